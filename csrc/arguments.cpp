@@ -111,6 +111,20 @@ Rows read_rows(Any rows, Index size = kAnySize) {
           member<int32_t>(rows, "offsets", {slots.size()})};
 }
 
+Runs read_runs(Any runs) {
+  const auto slots = member<int32_t>(runs, "slots", {kAnySize});
+  const auto ints = [&](const char* name) { return member<int32_t>(runs, name, {slots.size()}); };
+  return {.slots = slots,
+          .num_known = ints("num_known"),
+          .depths = ints("depths"),
+          .samples = ints("samples"),
+          .num_drafts = ints("num_drafts"),
+          .row_starts = ints("row_starts"),
+          .pick_starts = ints("pick_starts"),
+          .num_accepted = ints("num_accepted"),
+          .last_rows = ints("last_rows")};
+}
+
 Paged read_paged(Any cache, Index width = kAnySize) {
   Paged paged;
   if (cache.is_none()) return paged;
@@ -363,6 +377,22 @@ Op match_ngram(Any table, Any slots, Index longest, Any ends, Any sizes) {
   const auto inputs = view<int32_t>(slots, "slots", {kAnySize});
   return MatchNgram{read_slot_table(table), inputs, longest, view<int32_t>(ends, "ends", inputs.shape),
                     view<int32_t>(sizes, "sizes", inputs.shape)};
+}
+
+Op lay_out(Any runs, Any table, Any num_proposed, Any rows) {
+  const SlotTable slots = read_slot_table(table);
+  return LayOut{read_runs(runs), slots, view<int32_t>(num_proposed, "num_proposed", {slots.tokens.size()}),
+                read_rows(rows)};
+}
+
+Op pick(Any runs, Any rows, Any hidden, Any picks, Any out) {
+  const auto outputs = view<float>(out, "out", {kAnySize, kAnySize});
+  const auto states = view<float>(hidden, "hidden", {kAnySize, outputs.width()});
+  return Pick{read_runs(runs), read_rows(rows, states.size()), states, read_rows(picks, outputs.size()), outputs};
+}
+
+Op accept(Any runs, Any table, Any drawn) {
+  return Accept{read_runs(runs), read_slot_table(table), view<int32_t>(drawn, "drawn", {kAnySize})};
 }
 
 }  // namespace lockstep::arguments

@@ -33,5 +33,8 @@ Op select(Any q, Any weights, Any keys, Any rows, Any out);
 Op sample(Any logits, Any table, Any rows, Any out, Any masks);
 Op score(Any logits, Any tokens, Any logprobs, Any normalizers);
 Op match_ngram(Any table, Any slots, Index longest, Any ends, Any sizes);
+Op lay_out(Any runs, Any table, Any num_proposed, Any rows);
+Op pick(Any runs, Any rows, Any hidden, Any picks, Any out);
+Op accept(Any runs, Any table, Any drawn);
 
 }  // namespace lockstep::arguments

@@ -62,6 +62,7 @@ PRAGMA(GCC target(FEATURES))
 #include "kernels/pack.h"
 #include "kernels/route.h"
 #include "kernels/rowwise.h"
+#include "kernels/runs.h"
 #include "kernels/sample.h"
 #include "kernels/select.h"
 

@@ -132,5 +132,8 @@ NB_MODULE(_native, module) {
       .def("select", method(read::select), "q"_a, "weights"_a, "keys"_a, "rows"_a, "out"_a)
       .def("sample", method(read::sample), "logits"_a, "table"_a, "rows"_a, "out"_a, optional("masks"))
       .def("score", method(read::score), "logits"_a, "tokens"_a, "logprobs"_a, "normalizers"_a)
-      .def("match_ngram", method(read::match_ngram), "table"_a, "slots"_a, "longest"_a, "ends"_a, "sizes"_a);
+      .def("match_ngram", method(read::match_ngram), "table"_a, "slots"_a, "longest"_a, "ends"_a, "sizes"_a)
+      .def("lay_out", method(read::lay_out), "runs"_a, "table"_a, "num_proposed"_a, "rows"_a)
+      .def("pick", method(read::pick), "runs"_a, "rows"_a, "hidden"_a, "picks"_a, "out"_a)
+      .def("accept", method(read::accept), "runs"_a, "table"_a, "drawn"_a);
 }

@@ -137,7 +137,28 @@ struct MatchNgram {
   View<int32_t> ends, sizes;
 };
 
+struct LayOut {
+  Runs runs;
+  SlotTable table;
+  View<int32_t> num_proposed;
+  Rows rows;
+};
+
+struct Pick {
+  Runs runs;
+  Rows rows;
+  View<float, 2> hidden;
+  Rows picks;
+  View<float, 2> out;
+};
+
+struct Accept {
+  Runs runs;
+  SlotTable table;
+  View<int32_t> drawn;
+};
+
 using Op = std::variant<Pack, Embed, Linear, GatedLinear, Route, Experts, RmsNorm, Rotate, Store, Compress, HyperRead,
-                        HyperWrite, Attention, Select, Sample, Score, MatchNgram>;
+                        HyperWrite, Attention, Select, Sample, Score, MatchNgram, LayOut, Pick, Accept>;
 
 }  // namespace lockstep

@@ -84,6 +84,12 @@ struct Rows {
   Index size() const { return slots.size(); }
 };
 
+struct Runs {
+  View<int32_t> slots, num_known, depths, samples, num_drafts, row_starts, pick_starts, num_accepted, last_rows;
+
+  Index size() const { return slots.size(); }
+};
+
 constexpr Index kCacheGroup = 64;  // FP8 channels of a cache entry that share a scale.
 
 struct Paged {

@@ -7,12 +7,12 @@ import pytest
 from lockstep.errors import SettingsError
 from lockstep.ops.cpu import CpuOps, simd_levels
 from tests.engine.driving import start
-from tests.ops import test_attention, test_experts, test_matrices, test_rowwise, test_tokens
+from tests.ops import test_attention, test_experts, test_matrices, test_rowwise, test_runs, test_tokens
 from tests.ops.inputs import BACK_ENDS, Inputs
 
 
 def native_cases():
-    for module in (test_attention, test_experts, test_matrices, test_rowwise, test_tokens):
+    for module in (test_attention, test_experts, test_matrices, test_rowwise, test_runs, test_tokens):
         for name, test in vars(module).items():
             if name.startswith("test_") and "inputs" in signature(test).parameters:
                 (table,) = test.pytestmark

@@ -114,7 +114,7 @@ def scratch_overwritten(monkeypatch, when, value=0.5):
 
     def overwrite(runner, runs, extras):
         if when(runs):
-            last = sum(run.num_known for run in runs) + int(runner.batch.num_drafts.sum()) - 1
+            last = sum(run.num_known for run in runs) + int(runner.batch.runs.num_drafts.sum()) - 1
             runner._hidden[last, :2] = value
         score_prompts(runner, runs, extras)
 

@@ -17,7 +17,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from lockstep.ops.types import Experts, HyperWeights, Matrix, Norm, Paged, Rope, Routing, Rows, SlotTable, Window
+from lockstep.ops.types import Experts, HyperWeights, Matrix, Norm, Paged, Rope, Routing, Rows, Runs, SlotTable, Window
 
 Work = Callable[[], None]
 
@@ -195,3 +195,14 @@ class Ops(Protocol):
         `sizes` gets the size of the longest such suffix, up to `longest`, and `ends` the position, below `length`, at
         which its latest occurrence ends. Both are 0 if there is none or the slot is -1.
         """
+
+    # Runs. `rows` and `picks` must have room for them all; what is left over becomes padding.
+
+    def lay_out(self, runs: Runs, table: SlotTable, num_proposed: Tensor, rows: Rows) -> None:
+        """Fill `rows` with each run's tokens, from its length on. Drafts number min(depth, num_proposed[slot])."""
+
+    def pick(self, runs: Runs, rows: Rows, hidden: Tensor, picks: Rows, out: Tensor) -> None:
+        """Copy the rows that sample to `picks`, and theirs of `hidden` to `out`. Offsets count among the picks."""
+
+    def accept(self, runs: Runs, table: SlotTable, drawn: Tensor) -> None:
+        """Keep each run's drafts while they equal its picks' `drawn`, append the next draw, and advance its length."""

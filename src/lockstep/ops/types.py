@@ -80,6 +80,30 @@ class Rows:
         return Rows(self.slots[:num_rows], self.positions[:num_rows], self.tokens[:num_rows], self.offsets[:num_rows])
 
 
+@dataclass(frozen=True)
+class Runs:
+    """The runs of a step, each field int32 [runs]. They may end in padding, which is given slot -1 and otherwise 0.
+
+    A run's rows are its known tokens, then its drafts. Its *picks* are the rows that sample: the last known one if it
+    `samples`, and its drafts. Only a run that samples may have drafts.
+    """
+
+    slots: Tensor
+    num_known: Tensor
+    depths: Tensor  # The most drafts to verify.
+    samples: Tensor  # 0 or 1
+    # Written by `lay_out`:
+    num_drafts: Tensor
+    row_starts: Tensor
+    pick_starts: Tensor
+    # Written by `accept`:
+    num_accepted: Tensor
+    last_rows: Tensor  # The last row committed: row_start + num_known - 1 + num_accepted, for padding too.
+
+    def __len__(self) -> int:
+        return self.slots.shape[0]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Paged:
     """A stream's storage. Entry i of a slot covers positions [i * stride, (i + 1) * stride) and lives in cell

@@ -1,7 +1,10 @@
 """A launched step's results, on their way to the host."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lockstep.messages import Draft, LogprobQuery, Scored
@@ -9,6 +12,13 @@ from lockstep.plan import Outcome, Plan, Timing
 from lockstep.runner.transfer import Fence
 
 Details = tuple[Tensor, Tensor]  # From `describe`: tokens and logprobs, one row for each position.
+
+
+class Results(NamedTuple):
+    num_drafts: NDArray[np.int32]  # Per run.
+    num_accepted: NDArray[np.int32]
+    drawn: NDArray[np.int32]  # Per pick.
+    logprobs: NDArray[np.float32]
 
 
 @dataclass
@@ -25,16 +35,16 @@ class Extras:
 @dataclass(frozen=True)
 class Readback:
     plan: Plan
-    results: tuple[Tensor, Tensor, Tensor, Tensor]  # As `Batch.split_results` gives them.
+    results: Results
     extras: Extras
     fence: Fence
 
     def wait(self) -> list[Outcome]:
         self.fence.wait()
         runs, extras = self.plan.runs, self.extras
-        num_drafts, num_accepted = (tensor[: len(runs)].tolist() for tensor in self.results[:2])
+        num_drafts, num_accepted = (values[: len(runs)].tolist() for values in self.results[:2])
         num_picks = sum(num_drafts) + sum(run.samples for run in runs)
-        drawn, logprobs = (tensor[:num_picks].tolist() for tensor in self.results[2:])
+        drawn, logprobs = (values[:num_picks].tolist() for values in self.results[2:])
         outcomes, start = [], 0
         confidences, counts = (part.tolist() for part in extras.confidences) if extras.confidences else ([], [])
         for index, run in enumerate(runs):

@@ -53,7 +53,7 @@ class Runner:
         self.scratch = Scratch(shape.max_rows, device)
         self._slots = Slots(shape.num_slots, shape.max_positions, config.vocab_size, device)
         self._table = self._slots.table
-        self.batch = Batch(self._table, shape.num_slots, shape.max_rows, shape.max_picks, depth)
+        self.batch = Batch(shape.num_slots, shape.max_rows, shape.max_picks, device)
         self._hidden = torch.empty((shape.max_rows, config.hidden_size), dtype=ops.activation_dtype, device=device)
         self._logits = torch.empty((shape.logit_rows, config.vocab_size), device=device)
         self._normalizers = torch.empty(shape.logit_rows, device=device)
@@ -86,7 +86,7 @@ class Runner:
             self.ops.compile(run_every_size)
         run_every_size()
         for size in buckets(min(self._shape.logit_rows, self._shape.max_rows)):
-            self._score_rows(self.batch.pick_rows[:1].repeat(size), LogprobQuery(num_top=1, token_ids=(0,)))
+            self._score_rows(self.batch.runs.row_starts[:1].repeat(size), LogprobQuery(num_top=1, token_ids=(0,)))
         Fence(self.ops.device).wait()
 
     def launch(self, plan: Plan, masks_for: MaskSource) -> Readback:
@@ -108,7 +108,7 @@ class Runner:
         else:
             self._verify(sum(run.samples for run in runs) + num_drafts)
         self._describe_picks(runs, extras)
-        results = batch.split_results(download(batch.results))
+        results = batch.download()
         if self._observe:
             self._observe(num_rows)
         return Readback(plan, results, extras, Fence(self.ops.device))
@@ -135,28 +135,25 @@ class Runner:
         stage(self._step(self.batch.cursors.head(num_slots), drafting=True), self._drafts)
 
     def _run_target(self, num_rows: int) -> None:
-        self.ops.glue(lambda: self.batch.lay_out_rows(num_rows, self._drafts.counts))
-        self._model.forward(self._step(self.batch.rows.head(num_rows)), self._hidden[:num_rows])
+        rows = self.batch.rows.head(num_rows)
+        self.ops.lay_out(self.batch.runs, self._table, self._drafts.counts, rows)
+        self._model.forward(self._step(rows), self._hidden[:num_rows])
 
     def _run_verifier(self, num_picks: int, masks: Tensor | None = None) -> None:
         ops, batch = self.ops, self.batch
         if num_picks:
             step, drawn = self._step(batch.picks.head(num_picks)), batch.drawn[:num_picks]
             picked = step.buffer("picked", self._hidden.shape[1])
-
-            def pick() -> None:
-                batch.lay_out_picks(num_picks)
-                picked.copy_(self._hidden[batch.pick_rows[:num_picks]])
-
-            ops.glue(pick)
+            ops.pick(batch.runs, batch.rows.head(len(self._hidden)), self._hidden, step.rows, picked)
             logits = self._model.logits(step, picked, self._logits[:num_picks])
             ops.sample(logits, self._table, step.rows, drawn, masks)
             ops.score(logits, drawn, batch.logprobs[:num_picks], self._normalizers[:num_picks])
-        ops.glue(batch.accept)
+        ops.accept(batch.runs, self._table, batch.drawn)
 
     def _run_observer(self, num_rows: int) -> None:
         assert self._drafter is not None
-        seen = Observation(self._hidden[:num_rows], self.batch.slots[:num_rows], self.batch.last_rows[:num_rows])
+        runs = self.batch.runs
+        seen = Observation(self._hidden[:num_rows], runs.slots[:num_rows], runs.last_rows[:num_rows])
         self._drafter.observe(self._step(self.batch.rows.head(num_rows), drafting=True), self._drafts, seen)
 
     def _propose(self, plan: Plan, extras: Extras) -> int:
@@ -198,7 +195,7 @@ class Runner:
         for index, run in enumerate(runs):
             for start in range(run.scored.start, run.scored.stop, stride):
                 offsets = torch.arange(start, min(start + stride, run.scored.stop), device=self.ops.device)
-                scored = self._score_rows(self.batch.row_starts[index] + offsets, run.logprobs)
+                scored = self._score_rows(self.batch.runs.row_starts[index] + offsets, run.logprobs)
                 extras.prompts.setdefault(index, []).append(scored)
 
     def _score_rows(self, where: Tensor, query: LogprobQuery) -> tuple[Tensor, Tensor, Details | None]:
@@ -218,9 +215,8 @@ class Runner:
                 alike[run.logprobs].append(index)
         for query, indices in alike.items():
             size, device = 1 + max(runs[index].depth for index in indices), self.ops.device
-            where = self.batch.pick_starts[upload(indices, torch.int64, device), None] + torch.arange(
-                size, device=device
-            )
+            starts = self.batch.runs.pick_starts[upload(indices, torch.int64, device), None]
+            where = starts + torch.arange(size, device=device)
             tokens, logprobs = self._describe(where.flatten().clamp_(max=len(self._logits) - 1), query)
             extras.details.update(zip(indices, zip(tokens.split(size), logprobs.split(size), strict=True), strict=True))
 

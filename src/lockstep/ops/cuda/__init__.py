@@ -26,6 +26,7 @@ from lockstep.ops.cuda import (
     product,
     route,
     rowwise,
+    runs,
     tokens,
 )
 from lockstep.ops.cuda.launch import Workspace, compiling_only
@@ -177,3 +178,6 @@ class CudaOps:
     hyper_write = staticmethod(hyper.hyper_write)
     score = staticmethod(tokens.score)
     match_ngram = staticmethod(tokens.match_ngram)
+    lay_out = staticmethod(runs.lay_out)
+    pick = staticmethod(runs.pick)
+    accept = staticmethod(runs.accept)

@@ -6,7 +6,7 @@ Its library reductions choose their order from the shapes, so this back end does
 import torch
 
 from lockstep.ops.interface import Work
-from lockstep.ops.reference import attention, matrices, rowwise, tokens
+from lockstep.ops.reference import attention, matrices, rowwise, runs, tokens
 from lockstep.ops.types import Matrix
 
 
@@ -54,3 +54,6 @@ class ReferenceOps:
     sample = staticmethod(tokens.sample)
     score = staticmethod(tokens.score)
     match_ngram = staticmethod(tokens.match_ngram)
+    lay_out = staticmethod(runs.lay_out)
+    pick = staticmethod(runs.pick)
+    accept = staticmethod(runs.accept)

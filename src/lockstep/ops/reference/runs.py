@@ -1,0 +1,46 @@
+"""Reference bookkeeping of a step's runs."""
+
+import torch
+from torch import Tensor
+
+from lockstep.ops.types import Rows, Runs, SlotTable
+
+
+def _spread(runs: Runs, counts: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+    """Give each run `counts` adjacent rows, and pad the rest. Returns the run and the offset of each that is given."""
+    owners = torch.repeat_interleave(counts)
+    offsets = torch.arange(len(owners), device=counts.device) - (counts.cumsum(dim=0) - counts)[owners]
+    for field, filler in ((rows.slots, -1), (rows.positions, 0), (rows.tokens, 0), (rows.offsets, 0)):
+        field.fill_(filler)
+    rows.slots[: len(owners)], rows.offsets[: len(owners)] = runs.slots[owners], offsets
+    return owners, offsets
+
+
+def lay_out(runs: Runs, table: SlotTable, num_proposed: Tensor, rows: Rows) -> None:
+    torch.minimum(runs.depths, num_proposed[runs.slots], out=runs.num_drafts)
+    num_rows, num_picks = runs.num_known + runs.num_drafts, runs.samples + runs.num_drafts
+    runs.row_starts.copy_(num_rows.cumsum(dim=0) - num_rows)
+    runs.pick_starts.copy_(num_picks.cumsum(dim=0) - num_picks)
+    owners, offsets = _spread(runs, num_rows, rows)
+    slots = runs.slots[owners]
+    positions = table.lengths[slots] + offsets
+    rows.positions[: len(owners)], rows.tokens[: len(owners)] = positions, table.tokens[slots, positions]
+
+
+def pick(runs: Runs, rows: Rows, hidden: Tensor, picks: Rows, out: Tensor) -> None:
+    owners, offsets = _spread(runs, runs.samples + runs.num_drafts, picks)
+    where = (runs.row_starts + runs.num_known - 1)[owners] + offsets
+    picks.positions[: len(where)], picks.tokens[: len(where)] = rows.positions[where], rows.tokens[where]
+    out[: len(where)] = hidden[where]
+
+
+def accept(runs: Runs, table: SlotTable, drawn: Tensor) -> None:
+    runs.num_accepted.zero_()
+    for run in (runs.slots >= 0).nonzero().flatten().tolist():
+        slot, count, draws = int(runs.slots[run]), int(runs.num_drafts[run]), drawn[int(runs.pick_starts[run]) :]
+        first = int(table.lengths[slot] + runs.num_known[run])
+        accepted = int((draws[:count] == table.tokens[slot, first : first + count]).cumprod(dim=0).sum())
+        if runs.samples[run]:
+            table.tokens[slot, first + accepted] = draws[accepted]
+        table.lengths[slot], runs.num_accepted[run] = first + accepted, accepted
+    torch.add(runs.row_starts + runs.num_known - 1, runs.num_accepted, out=runs.last_rows)
