@@ -1,0 +1,1 @@
+"""`lockstep bench kernels`: Lockstep's GPU kernels beside other engines', on the same problems."""

@@ -1,0 +1,83 @@
+"""Running a contest. Each entrant has a process: they compile side by side, then take turns on the card."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from lockstep.bench.peers.results import Outcome, Result
+from lockstep.bench.peers.roster import CONTESTS
+
+if TYPE_CHECKING:
+    from lockstep.bench.ceilings import Ceilings
+
+_SHOWN_BYTES = 3000
+
+
+class _Process:
+    def __init__(self, stack: ExitStack, contest: str, name: str) -> None:
+        self._log = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        self._process = stack.enter_context(
+            subprocess.Popen(
+                [sys.executable, "-m", "lockstep.bench.peers.entrant", contest, name],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                bufsize=0,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"},
+            )
+        )
+        stack.callback(self._process.kill)
+
+    def answer(self, question: str = "") -> bytes:
+        """Raises `ChildProcessError` with the end of its output if it has died."""
+        assert self._process.stdin
+        assert self._process.stdout
+        with suppress(BrokenPipeError):
+            self._process.stdin.write(question.encode())
+        if line := self._process.stdout.readline():
+            return line
+        self._log.seek(0)
+        ending = self._log.read()[-_SHOWN_BYTES:].decode(errors="replace")
+        raise ChildProcessError(f"{ending}(status {self._process.wait()})")
+
+
+class Running:
+    """A contest whose entrants have been started. They end with `stack`."""
+
+    def __init__(self, stack: ExitStack, name: str) -> None:
+        entrants = CONTESTS[name].entrants
+        self._outcome = Outcome(name, absent={each.name: ", ".join(each.lacks()) for each in entrants if each.lacks()})
+        self._processes = {each.name: _Process(stack, name, each.name) for each in entrants if not each.lacks()}
+        self._turns: list[tuple[Result, int]] = []
+
+    def wait_prepared(self) -> None:
+        for name, process in self._processes.items():
+            try:
+                results = msgspec.json.decode(process.answer(), type=list[Result])
+            except ChildProcessError as error:
+                self._outcome.failed[name] = str(error)
+                continue
+            self._turns += [(msgspec.structs.replace(each, entrant=name), i) for i, each in enumerate(results)]
+        cases = [result.case for result, _ in self._turns]
+        self._turns.sort(key=lambda turn: cases.index(turn[0].case))
+
+    def time(self, ceilings: "Ceilings", num_passes: int, rest_seconds: float) -> Outcome:
+        """All entrants run a case one after another, so that they meet the card in the same state."""
+        outcome = self._outcome
+        for result, index in self._turns * num_passes:
+            try:
+                answer = self._processes[result.entrant].answer(f"{index} {rest_seconds}\n")
+                result.passes_us.append(float(answer) * 1e6)
+            except ChildProcessError as error:
+                outcome.failed[result.entrant] = str(error)
+        outcome.results = [result for result, _ in self._turns if result.entrant not in outcome.failed]
+        for result in outcome.results:
+            result.us = statistics.mean(result.passes_us)
+            result.floor_us = ceilings.seconds(result.num_bytes, result.flops, fp8=result.fp8) * 1e6
+        return outcome

@@ -1,0 +1,37 @@
+"""One entrant's process: `python -m lockstep.bench.peers.entrant CONTEST NAME`.
+
+It prints its checked results on one line. Then for each line "INDEX REST" that it reads, it times that result's graph.
+"""
+
+import os
+import sys
+from importlib import import_module
+
+import msgspec
+import torch
+
+from lockstep.bench.ceilings import Burst
+from lockstep.bench.peers import problems
+from lockstep.bench.peers.checks import check
+from lockstep.bench.peers.roster import CONTESTS
+
+
+def main(contest_name: str, name: str) -> None:
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # Peers and their compilers print.
+    contest = CONTESTS[contest_name]
+    module, function = next(entrant for entrant in contest.entrants if entrant.name == name).entry.split(".")
+    problem = getattr(problems, contest.problem)(**contest.arguments)
+    modes = getattr(import_module(f"lockstep.bench.peers.{module}"), function)(problem)
+    torch.cuda.empty_cache()
+    entries = [(mode, bind, case) for case in problem.cases() for mode, bind in modes.items()]
+    results = [check(*entry) for entry in entries]  # All of them first: scratch must not move once a graph holds it.
+    bursts = [Burst([bind(*inputs) for inputs in case.inputs]) for _, bind, case in entries]
+    torch.cuda.empty_cache()
+    print(msgspec.json.encode(results).decode(), file=answers)
+    for index, rest_seconds in map(str.split, sys.stdin):
+        print(bursts[int(index)].seconds(float(rest_seconds)), file=answers)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

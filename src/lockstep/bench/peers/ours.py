@@ -1,0 +1,72 @@
+"""Lockstep's entries, through the ops that its models call."""
+
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from lockstep.bench.peers.problems import BF16, BLOCK, Bind, Call, Gemm, Mla, Moe
+from lockstep.ops import load_ops
+from lockstep.ops.interface import Ops
+from lockstep.ops.types import Experts, Format, Matrix, Paged, Rows
+
+
+def _ops(device: str) -> Ops:
+    """Without a GPU the reference ops stand in, which lets the problems and the checks be tested."""
+    return load_ops("cuda" if device == "cuda" else "reference", torch.device(device), BF16)
+
+
+def _matrix(ops: Ops, format: Format, k: int, data: Tensor, scales: Tensor | None, groups: int = 1) -> Matrix:
+    block = (BLOCK, BLOCK) if format == "fp8" else (1, 1)
+    n = len(data) // groups
+    return ops.pack(Matrix(format=format, n=n, k=k, data=data, scales=scales, block=block, groups=groups))
+
+
+def _filling(out: Tensor, op: Callable[[Tensor], None]) -> Call:
+    def call() -> Tensor:
+        op(out)
+        return out
+
+    return call
+
+
+def moe(problem: Moe) -> dict[str, Bind]:
+    ops, gate_up, down = _ops(problem.device), [], []
+    for parts in map(problem.expert, range(problem.num_experts)):
+        gate_up.append(_matrix(ops, problem.format, problem.hidden, *parts[:2], groups=2))
+        down.append(_matrix(ops, problem.format, problem.inner, *parts[2:]))
+    experts = Experts.of(gate_up, down)
+
+    def bind(x: Tensor, ids: Tensor, weights: Tensor) -> Call:
+        return _filling(torch.empty_like(x), lambda out: ops.experts(x, experts, ids, weights, out, None, problem.limit))
+
+    return {"": bind}
+
+
+def gemm(problem: Gemm) -> dict[str, Bind]:
+    ops = _ops(problem.device)
+
+    @cache
+    def packed(data: Tensor, scales: Tensor | None) -> Matrix:
+        return _matrix(ops, "fp8" if problem.fp8 else "dense", data.shape[1], data, scales)
+
+    def bind(x: Tensor, data: Tensor, scales: Tensor | None) -> Call:
+        weight = packed(data, scales)
+        return _filling(x.new_empty(len(x), len(data)), lambda out: ops.linear(x, weight, out))
+
+    return {"": bind}
+
+
+def mla(problem: Mla) -> dict[str, Bind]:
+    ops = _ops(problem.device)
+
+    def bind(q: Tensor, pages: Tensor, table: Tensor, length: int) -> Call:
+        size, q = q.shape[1], q.flatten(0, 1)
+        index = torch.arange(len(q), dtype=torch.int32, device=q.device)
+        rows = Rows(index // size, length - size + index % size, index * 0, index % size)
+        paged = Paged(data=pages.flatten(0, 1), table=table, page_entries=problem.page_tokens)
+        out = q.new_empty(*q.shape[:2], problem.latent)
+        return _filling(out, lambda out: ops.latent_attention(q, paged, rows, problem.scale, out))
+
+    return {"": bind}
