@@ -1,21 +1,28 @@
-"""The floor of a step: the weight bytes that it touches, over the measured read bandwidth."""
+"""The floor of a step: the weight bytes that it touches, or its arithmetic, over a rate measured in the same run."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lockstep.ops.interface import Ops
-from lockstep.ops.types import Experts, Matrix
+from lockstep.ops.types import Experts, HyperWeights, Matrix, Paged, Rows, Window
 
-_PROBE_BYTES = {"cuda": 4 << 30, "cpu": 1 << 30}
+_PROBE_BYTES = 1 << 30
 
 
 def read_bandwidth(device: torch.device) -> float:
     """Bytes per second: the best of several sums over a buffer far larger than any cache."""
-    values = torch.rand(_PROBE_BYTES[device.type] // 4, device=device)
-    best = 0.0
+    if device.type == "cuda":
+        from lockstep.bench import ceilings  # Needs Triton.
+
+        with torch.cuda.device(device):
+            bandwidth = ceilings.read_bandwidth()
+        torch.cuda.empty_cache()
+        return bandwidth
+    values, best = torch.rand(_PROBE_BYTES // 4), 0.0
     for _ in range(6):
         began = time.perf_counter()
         float(sum(values.sum() for _ in range(4)))
@@ -23,27 +30,80 @@ def read_bandwidth(device: torch.device) -> float:
     return best
 
 
+def _visible(rows: Rows, stride: int = 1, most: int | None = None) -> int:
+    """The number of (row, cache entry) pairs."""
+    return int(((rows.positions + 1) // stride * (rows.slots >= 0)).clamp(0, most).sum())
+
+
 class Tally:
-    """Passes ops on and counts what they read, experts one by one, since random weights can collapse routing."""
+    """Passes ops on and counts what they read, experts one by one, since random weights can collapse routing.
+
+    FLOPs are two for each multiply-add that the result needs: none for masked entries, tile padding or row-wise ops.
+    """
 
     def __init__(self, ops: Ops) -> None:
         self._ops = ops
         self.num_bytes = self.num_experts = self.num_expert_layers = 0
+        self.weight_flops = self.attention_flops = 0
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._ops, name)
+        found = getattr(self._ops, name)
+        return self._counting(found) if callable(found) and name != "embed" else found
 
-    def linear(self, x: Tensor, weight: Matrix, *args: Any, **kwargs: Any) -> None:
-        self.num_bytes += weight.nbytes
-        self._ops.linear(x, weight, *args, **kwargs)
+    def _counting(self, op: Callable[..., Any]) -> Callable[..., Any]:
+        def counted(*args: Any, **kwargs: Any) -> Any:
+            for value in (*args, *kwargs.values()):
+                if isinstance(value, Matrix):
+                    self._multiply(len(args[0]), value)
+                elif isinstance(value, HyperWeights):
+                    self.num_bytes += value.fn.nbytes
+                    self.weight_flops += 2 * len(args[0]) * value.fn.numel()
+            return op(*args, **kwargs)
 
-    def gated_linear(self, x: Tensor, gate_up: Matrix, *args: Any, **kwargs: Any) -> None:
-        self.num_bytes += gate_up.nbytes
-        self._ops.gated_linear(x, gate_up, *args, **kwargs)
+        return counted
+
+    def _multiply(self, num_rows: int, weight: Matrix, num_copies: int = 1) -> None:
+        self.num_bytes += num_copies * weight.nbytes
+        self.weight_flops += 2 * num_rows * weight.groups * weight.n * weight.k
 
     def experts(self, x: Tensor, experts: Experts, ids: Tensor, *args: Any, **kwargs: Any) -> None:
-        distinct = len(set(ids.flatten().tolist()) - {-1})
-        self.num_bytes += distinct * (experts.gate_up[0].nbytes + experts.down[0].nbytes)
+        chosen = ids[ids >= 0]
+        distinct = len(chosen.unique())
+        for weight in (experts.gate_up[0], experts.down[0]):
+            self._multiply(len(chosen), weight, distinct)
         self.num_experts += distinct
         self.num_expert_layers += 1
         self._ops.experts(x, experts, ids, *args, **kwargs)
+
+    def attention(self, q: Tensor, keys: Paged, values: Paged, rows: Rows, scale: float, out: Tensor) -> None:
+        self._attend(_visible(rows), q, out)
+        self._ops.attention(q, keys, values, rows, scale, out)
+
+    def latent_attention(self, q: Tensor, cache: Paged, rows: Rows, scale: float, out: Tensor) -> None:
+        self._attend(_visible(rows), q, out)
+        self._ops.latent_attention(q, cache, rows, scale, out)
+
+    def sparse_attention(
+        self,
+        q: Tensor,
+        rows: Rows,
+        scale: float,
+        out: Tensor,
+        window: Window | None = None,
+        cache: Paged | None = None,
+        selected: Tensor | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        if window:
+            self._attend(_visible(rows, most=window.size), q, out)
+        if cache:
+            self._attend(_visible(rows, cache.stride, None if selected is None else selected.shape[1]), q, out)
+        self._ops.sparse_attention(q, rows, scale, out, window, cache, selected, *args, **kwargs)
+
+    def select(self, q: Tensor, weights: Tensor, keys: Paged, rows: Rows, out: Tensor) -> None:
+        self._attend(_visible(rows, keys.stride), q)
+        self._ops.select(q, weights, keys, rows, out)
+
+    def _attend(self, num_pairs: int, *operands: Tensor) -> None:
+        self.attention_flops += 2 * num_pairs * sum(operand[0].numel() for operand in operands)

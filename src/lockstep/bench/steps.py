@@ -3,7 +3,7 @@
 import random
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
@@ -19,17 +19,53 @@ from lockstep.messages import Request, Sampling, Update
 from lockstep.ops.interface import Ops
 from lockstep.settings import Settings
 
+NUM_SETTLING_STEPS = 4
 _NUM_COUNTED_STEPS = 8
 _NUM_STEERED_TOKENS = 256
 
+Step = Callable[[], Sequence[Update]]
+
 
 @dataclass(frozen=True)
-class Decoding:
-    seconds: float  # Of the median step.
+class Load:
+    """Sequences that decode together."""
+
+    batch_size: int
+    prompt_tokens: int
+    num_steps: int
+    depth: int | None = None  # Drafts to verify in each step. None leaves that to the engine.
+
+    def requests(self, core: Core) -> list[Request]:
+        settings, requests = core.info.settings, []
+        num_chunks = self.batch_size * self.prompt_tokens // (settings.chunked_prefill_size or 1)
+        num_steps = max(self.num_steps, _NUM_COUNTED_STEPS) + num_chunks + 2 * NUM_SETTLING_STEPS
+        for index in range(self.batch_size):
+            prompt = random_prompt(core, self.prompt_tokens, index)
+            # N-gram lookup finds nothing in random text, unless the output is steered to the prompt's own tokens.
+            looks_up = settings.speculative_algorithm == "NGRAM" and self.depth != 0
+            sampling = Sampling(
+                max_new_tokens=num_steps * ((settings.speculative_num_steps or 0) + 1),
+                temperature=1.0 if looks_up else 0.0,
+                seed=index,
+                logit_bias=dict.fromkeys(prompt[-_NUM_STEERED_TOKENS:] if looks_up else [], 100.0),
+            )
+            requests.append(Request(id=str(index), input_ids=prompt, sampling=sampling, depth=self.depth))
+        return requests
+
+
+@dataclass(frozen=True)
+class Timed:
+    seconds: float  # Of a step.
     rows: float  # Per sequence and step.
-    weight_bytes: float  # Per step.
+
+
+@dataclass(frozen=True)
+class Counted:
+    """Per step."""
+
+    weight_bytes: float
     experts_per_layer: float
-    num_messages: float  # Per step: collectives, and the bytes that they bring from other ranks.
+    num_messages: float  # Collectives, and the bytes that they bring from other ranks.
     message_bytes: float
 
 
@@ -43,28 +79,62 @@ def random_prompt(core: Core, num_tokens: int, seed: int) -> list[int]:
     return random.Random(seed).choices(range(core.info.vocab_size), k=num_tokens)
 
 
-def time_decoding(
-    core: Core, batch_size: int, prompt_tokens: int, num_steps: int, echo: Echo | None = None
-) -> Decoding:
-    """Time steps in which every sequence decodes, then run the first of them again to count the bytes they read."""
-    with _decoding(core, batch_size, prompt_tokens, num_steps) as steps:
-        times, num_drafts = [time.perf_counter()], 0
-        for _ in range(num_steps):
-            num_drafts += sum(update.num_drafts for update in next(steps))
-            times.append(time.perf_counter())
+class Direct:
+    """Drives the engine from this process."""
+
+    def __init__(self, core: Core) -> None:
+        self._core = core
+
+    @contextmanager
+    def decoding(self, load: Load) -> Iterator[Step]:
+        """The steps of a batch whose prompts are all done."""
+        core, requests = self._core, load.requests(self._core)
+        core.flush_cache()
+        for request in requests:
+            core.submit(request)
+
+        def step() -> Sequence[Update]:
+            updates = checked_step(core)
+            if any(update.finish or update.num_retractions for update in updates):
+                raise too_many(load)
+            return updates
+
+        while len(step()) < load.batch_size:
+            pass
+        yield step
+        for request in requests:
+            core.abort(request.id)
+        while core.busy:
+            core.step()
+
+    def time(self, load: Load) -> Timed:
+        """The median step."""
+        with self.decoding(load) as step:
+            times, num_drafts = [time.perf_counter()], 0
+            for _ in range(load.num_steps):
+                num_drafts += sum(update.num_drafts for update in step())
+                times.append(time.perf_counter())
+        seconds = statistics.median(end - begin for begin, end in pairwise(times))
+        return Timed(seconds, 1 + num_drafts / (load.batch_size * load.num_steps))
+
+
+def too_many(load: Load) -> EngineError:
+    return EngineError(f"{load.batch_size} requests do not fit at once: see --max-running-requests and the pool")
+
+
+def count_decoding(core: Core, load: Load, echo: Echo | None = None) -> Counted:
+    """Runs the load's first steps op by op."""
     tally, echo = Tally(core.runner.ops), echo or Echo()
-    with _decoding(core, batch_size, prompt_tokens, num_steps) as steps, core.runner.through(cast(Ops, tally)):
+    with Direct(core).decoding(load) as step, core.runner.through(cast(Ops, tally)):
         echo.num_messages = echo.num_bytes = 0
         for _ in range(_NUM_COUNTED_STEPS):
-            next(steps)
-    return Decoding(
-        seconds=statistics.median(end - begin for begin, end in pairwise(times)),
-        rows=1 + num_drafts / (batch_size * num_steps),
-        weight_bytes=tally.num_bytes / _NUM_COUNTED_STEPS,
-        experts_per_layer=tally.num_experts / max(tally.num_expert_layers, 1),
-        num_messages=echo.num_messages / _NUM_COUNTED_STEPS,
-        message_bytes=echo.num_bytes / _NUM_COUNTED_STEPS,
-    )
+            step()
+        return Counted(
+            weight_bytes=tally.num_bytes / _NUM_COUNTED_STEPS,
+            experts_per_layer=tally.num_experts / max(tally.num_expert_layers, 1),
+            num_messages=echo.num_messages / _NUM_COUNTED_STEPS,
+            message_bytes=echo.num_bytes / _NUM_COUNTED_STEPS,
+        )
 
 
 def time_prefill(core: Core, prompt_tokens: int) -> tuple[float, int | None]:
@@ -82,43 +152,11 @@ def time_prefill(core: Core, prompt_tokens: int) -> tuple[float, int | None]:
     return time.perf_counter() - began, torch.cuda.max_memory_allocated() - held if on_gpu else None
 
 
-@contextmanager
-def _decoding(core: Core, batch_size: int, prompt_tokens: int, num_steps: int) -> Iterator[Iterator[Sequence[Update]]]:
-    """The steps of a batch whose prompts are all done."""
-    settings = core.info.settings
-    depth, num_chunks = (
-        settings.speculative_num_steps or 0,
-        batch_size * prompt_tokens // (settings.chunked_prefill_size or 1),
-    )
-    max_new_tokens = (max(num_steps, _NUM_COUNTED_STEPS) + num_chunks + 8) * (depth + 1)
-    core.flush_cache()
-    for index in range(batch_size):
-        prompt = random_prompt(core, prompt_tokens, index)
-        # N-gram lookup finds nothing in random text, unless the output is steered to the prompt's own tokens.
-        steered = prompt[-_NUM_STEERED_TOKENS:] if settings.speculative_algorithm == "NGRAM" else []
-        sampling = Sampling(
-            max_new_tokens=max_new_tokens,
-            temperature=1.0 if steered else 0.0,
-            seed=index,
-            logit_bias=dict.fromkeys(steered, 100.0),
-        )
-        core.submit(Request(id=str(index), input_ids=prompt, sampling=sampling))
-
-    def steps() -> Iterator[Sequence[Update]]:
-        while True:
-            updates = checked_step(core)
-            if any(update.finish or update.num_retractions for update in updates):
-                raise EngineError(f"{batch_size} requests do not fit at once: see --max-running-requests and the pool")
-            yield updates
-
-    running = steps()
-    while len(next(running)) < batch_size:
-        pass
-    yield running
-    for index in range(batch_size):
-        core.abort(str(index))
-    while core.busy:
-        core.step()
+def count_prefill(core: Core, prompt_tokens: int) -> Tally:
+    tally = Tally(core.runner.ops)
+    with core.runner.through(cast(Ops, tally)):
+        time_prefill(core, prompt_tokens)
+    return tally
 
 
 def checked_step(core: Core) -> list[Update]:

@@ -18,8 +18,9 @@ _BENCHMARKS = {
     ),
     "prefill": (
         "bench_engine",
-        "Time one prompt to its first token, and report the GPU memory used beside weights and cache pools.",
+        "Time one prompt to its first token: on a GPU, against the card's matmul rate and with its peak memory.",
     ),
+    "launch": ("bench_launch", "Start a server, and time it from launch to first token."),
 }
 
 

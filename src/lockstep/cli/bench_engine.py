@@ -1,16 +1,20 @@
 """`lockstep bench decode` and `prefill`, which run the engine in this process."""
 
 import os
-import statistics
 import tempfile
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from lockstep.bench.shapes import SHAPES, write_config
 from lockstep.cli.arguments import Parser
+from lockstep.cli.bench_kernels import PAUSE_HELP, pause
 from lockstep.cli.flags import ENGINE_FLAGS, count
 from lockstep.cli.resolve import build, resolve
+from lockstep.errors import SettingsError
 from lockstep.settings import Settings
 
 
@@ -18,6 +22,9 @@ def run(name: str, summary: str, arguments: list[str]) -> int:
     usage = "%(prog)s (--model-path MODEL | --shape NAME) [flags]"
     parser = Parser(f"lockstep bench {name}", usage, summary, ENGINE_FLAGS)
     parser.add_argument("--shape", choices=SHAPES, help="A published model's dimensions, with dummy weights.")
+    parser.add_argument("--rounds", type=_size, default=3, help="The median round is reported. Default: 3.")
+    parser.add_argument("--profile", action="store_true", default=False, help="List a GPU's kernels and its idle time.")
+    parser.add_argument("--pause", action="store_true", default=False, help=PAUSE_HELP)
     with tempfile.TemporaryDirectory() as folder:
         _BENCHMARKS[name](parser, arguments, Path(folder))
     return 0
@@ -29,64 +36,73 @@ def _size(text: str) -> int:
     return count(text)
 
 
-def _read(parser: Parser, arguments: list[str], folder: Path) -> dict[str, Any]:
+def _batch(text: str) -> tuple[int, int | None]:
+    size, colon, depth = text.partition(":")
+    if colon and not depth.isdecimal():
+        raise ValueError(text)
+    return _size(size), int(depth) if colon else None
+
+
+def _read(parser: Parser, arguments: list[str], folder: Path) -> tuple[dict[str, Any], Settings]:
     given = parser.read(arguments)
     if "speculative_config" not in given:
         given.setdefault("speculative_algorithm", "NONE")
         given.setdefault("speculative_ngram_min_match", 1)  # So that every step has its drafts.
     if "shape" in given:
         given |= {"model_path": str(write_config(given["shape"], folder)), "load_format": "dummy"}
-    return resolve(given, os.environ)
+    fields = resolve(given, os.environ)
+
+    from lockstep.engine.resolve import resolve_device  # Imports PyTorch, which `--help` does not need.
+
+    settings = build(Settings, fields)
+    if fields["profile"] and resolve_device(settings).device != "cuda":
+        raise SettingsError("--profile lists the kernels of a GPU, and this run is on the CPU")
+    return fields, settings
 
 
 def _decode(parser: Parser, arguments: list[str], folder: Path) -> None:
-    parser.add_argument("--batch-sizes", type=_size, nargs="+", default=[1], help="Default: 1.")
+    batches = "Each SIZE, or SIZE:DEPTH to fix the number of drafts in a step. Default: 1."
+    parser.add_argument("--batch-sizes", type=_batch, nargs="+", default=[(1, None)], help=batches)
     parser.add_argument("--prompt-tokens", type=_size, default=256, help="Default: 256.")
     parser.add_argument("--steps", type=_size, default=64, help="Timed steps in a round. Default: 64.")
-    parser.add_argument("--rounds", type=_size, default=3, help="The median round is reported. Default: 3.")
+    parser.add_argument("--http", action="store_true", default=False, help="Time streaming clients of the server.")
     parser.add_argument("--against", choices=["transformers"], default=None, help="A peer, timed in alternate rounds.")
-    fields = _read(parser, arguments, folder)
+    parser.add_argument("--prefill-tokens", type=_size, nargs="+", default=[], help="Then `bench prefill` these sizes.")
+    fields, settings = _read(parser, arguments, folder)
 
-    from lockstep.bench import floor, peer, steps  # These import PyTorch, which `--help` does not need.
-    from lockstep.engine.resolve import place_rank, resolve_device
+    from lockstep.bench import peer, step_tables, steps
+    from lockstep.bench.served import Served
 
-    settings = build(Settings, fields)
-    bandwidth = floor.read_bandwidth(place_rank(resolve_device(settings), 0)[0])
     core, echo = steps.start(settings)
+    deepest = core.info.settings.speculative_num_steps or 0
+    if any((depth or 0) > deepest for _, depth in fields["batch_sizes"]):
+        raise SettingsError(f"--batch-sizes: the depth goes up to {deepest}; see --speculative-num-steps")
     rival = peer.TransformersPeer(core.info.settings) if fields["against"] else None
-    print(f"{core.info.fingerprint}, reading {bandwidth / 1e9:.1f} GB/s")
-    print("batch  rows  step ms  weights GB  experts  floor ms  of floor" + ("  peer ms  speed-up" if rival else ""))
-    for batch_size in fields["batch_sizes"]:
-        prompts = [steps.random_prompt(core, fields["prompt_tokens"], index) for index in range(batch_size)]
-        ours, theirs = [], []
-        for _ in range(fields["rounds"]):
-            ours.append(steps.time_decoding(core, batch_size, fields["prompt_tokens"], fields["steps"], echo))
-            theirs += [rival.time_decoding(prompts, fields["steps"])] if rival else []
-        step, seconds = ours[0], statistics.median(result.seconds for result in ours)
-        least = step.weight_bytes / bandwidth
-        line = (
-            f"{batch_size:5} {step.rows:5.1f} {seconds * 1e3:8.3f} {step.weight_bytes / 1e9:11.3f} "
-            f"{step.experts_per_layer:8.1f} {least * 1e3:9.3f} {least / seconds:9.1%}"
-        )
-        if theirs:
-            line += f" {statistics.median(theirs) * 1e3:8.2f} {statistics.median(theirs) / seconds:8.2f}x"
-        if step.num_messages:
-            line += f"  one rank, without its {step.num_messages:.0f} messages of {step.message_bytes / 1e6:.2f} MB"
-        print(line, flush=True)
+    loads = [steps.Load(size, fields["prompt_tokens"], fields["steps"], depth) for size, depth in fields["batch_sizes"]]
+    with ExitStack() as stack:
+        front_end = ["-m", "lockstep.cli.bench_front_end", msgspec.json.encode(settings).decode()]
+        driver = Served(stack, core, front_end) if fields["http"] else steps.Direct(core)
+        if fields["pause"]:
+            pause()
+        step_tables.decoding(core, driver, loads, fields["rounds"], echo, rival)
+        if fields["prefill_tokens"]:
+            step_tables.prefill(core, fields["prefill_tokens"], fields["rounds"])
+        if fields["profile"]:
+            step_tables.profiles(core, driver, loads, fields["prefill_tokens"])
 
 
 def _prefill(parser: Parser, arguments: list[str], folder: Path) -> None:
     parser.add_argument("--prompt-tokens", type=_size, nargs="+", default=[2048], help="Default: 2048.")
-    fields = _read(parser, arguments, folder)
+    fields, settings = _read(parser, arguments, folder)
 
-    from lockstep.bench import steps
+    from lockstep.bench import step_tables, steps
 
-    core, _ = steps.start(build(Settings, fields))
-    print(f"{core.info.fingerprint}\n tokens  seconds  tokens/s  scratch GB")
-    for num_tokens in fields["prompt_tokens"]:
-        seconds, scratch = steps.time_prefill(core, num_tokens)
-        used = "" if scratch is None else f"{scratch / 1e9:11.2f}"
-        print(f"{num_tokens:7} {seconds:8.3f} {num_tokens / seconds:9.0f} {used}", flush=True)
+    core, _ = steps.start(settings)
+    if fields["pause"]:
+        pause()
+    step_tables.prefill(core, fields["prompt_tokens"], fields["rounds"])
+    if fields["profile"]:
+        step_tables.profiles(core, steps.Direct(core), [], fields["prompt_tokens"])
 
 
 _BENCHMARKS: dict[str, Callable[[Parser, list[str], Path], None]] = {"decode": _decode, "prefill": _prefill}

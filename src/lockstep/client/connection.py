@@ -5,7 +5,7 @@ import json
 import random
 import resource
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -78,7 +78,7 @@ class Connection:
         async with self._response(path, {}) as response:
             await response.read()
 
-    async def events(self, path: str, kind: type[T], body: object) -> AsyncIterator[T]:
+    async def events(self, path: str, kind: type[T], body: object) -> AsyncGenerator[T, None]:
         async with self._response(path, body) as response:
             pending = b""
             async for data in response.content.iter_any():

@@ -22,6 +22,13 @@ _READ_BYTES = 1 << 18
 _EXIT_SECONDS = 5
 
 
+def socket_pair() -> tuple[socket.socket, socket.socket]:
+    ends = socket.socketpair()
+    for end in ends:
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER_BYTES)
+    return ends
+
+
 class WorkerClient:
     """Belongs to one event loop. The callbacks run on it; `on_update` is also told when the step began."""
 
@@ -47,9 +54,7 @@ class WorkerClient:
 
     async def spawn(self, settings: Settings) -> None:
         """Start the worker, which goes on to load the model."""
-        ours, theirs = socket.socketpair()
-        for end in (ours, theirs):
-            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER_BYTES)
+        ours, theirs = socket_pair()
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "lockstep.engine.worker", str(theirs.fileno())],
@@ -58,12 +63,16 @@ class WorkerClient:
                 pass_fds=[theirs.fileno()],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},  # The same Lockstep as this one.
             )
-        reader, self._writer = await asyncio.open_unix_connection(sock=ours, limit=_READ_BYTES)
-        self._tasks = [asyncio.create_task(self._listen(reader)), asyncio.create_task(self._watch())]
+        await self.attach(ours)
         try:
             self._send(wire.Start(settings, logging.getLogger("lockstep").getEffectiveLevel()))
         except OverflowError as error:
             raise SettingsError("a setting holds an integer of more than 64 bits") from error
+
+    async def attach(self, connection: socket.socket) -> None:
+        """Talk to a worker that is running already."""
+        reader, self._writer = await asyncio.open_unix_connection(sock=connection, limit=_READ_BYTES)
+        self._tasks = [asyncio.create_task(self._listen(reader)), asyncio.create_task(self._watch())]
 
     async def wait_ready(self) -> None:
         """Raises what the worker raised if it could not start."""
@@ -132,7 +141,8 @@ class WorkerClient:
         except Exception as error:
             self._end(EngineError(f"the front end failed: {error!r}"))
             raise
-        self._end(EngineError(f"the engine's process {describe_exit(await self._reap())}"))
+        ending = describe_exit(await self._reap()) if self._process else "hung up"
+        self._end(EngineError(f"the engine's process {ending}"))
 
     def _handle(self, report: wire.Report) -> None:
         if isinstance(report, wire.Failed):
@@ -156,8 +166,8 @@ class WorkerClient:
         while (left := self._watchdog_seconds - self.silent_seconds) > 0:
             await asyncio.sleep(left)
         self._end(EngineError(f"the engine made no progress for {self._watchdog_seconds:g} s (--watchdog-timeout)"))
-        assert self._process
-        self._process.kill()
+        if self._process:
+            self._process.kill()
 
     async def _reap(self) -> int:
         assert self._process

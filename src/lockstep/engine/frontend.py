@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from socket import socket
 from typing import Protocol, TypeVar
 
 import msgspec
@@ -113,12 +114,13 @@ class Frontend:
     text: TextModel
     prepare: Preparer
 
-    def __init__(self, settings: Settings, frontend_settings: FrontendSettings) -> None:
+    def __init__(self, settings: Settings, frontend_settings: FrontendSettings, worker: socket | None = None) -> None:
+        """It starts a worker, unless it is given a connection to one."""
         self.settings = frontend_settings
         self.totals = Totals()
         self.observers: list[Observer] = []
         self.num_admitted = 0  # Sequences between admission and their last byte.
-        self._asked = settings
+        self._asked, self._connection = settings, worker
         self._worker = WorkerClient(self._on_update, self._on_failure, frontend_settings.watchdog_timeout)
         self._running: dict[str, tuple[Reply, Batch]] = {}
         self._by_rid: dict[str, set[str]] = {}
@@ -127,7 +129,7 @@ class Frontend:
         self._cleanup = ExitStack()
 
     async def start(self) -> None:
-        await self._worker.spawn(self._asked)
+        await (self._worker.attach(self._connection) if self._connection else self._worker.spawn(self._asked))
         self.text = await asyncio.to_thread(load_text_model, self._asked, self.settings)  # While the weights load.
         await self._worker.wait_ready()
         self.prepare = Preparer(self.text, self.info, truncate=self.settings.allow_auto_truncate)

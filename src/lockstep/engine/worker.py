@@ -74,7 +74,7 @@ class Link:
                 del self._unsent[: self._socket.send(self._unsent)]
 
 
-def _obey(command: wire.Command, core: "Core", link: Link) -> None:
+def obey(command: wire.Command, core: "Core", link: Link) -> None:
     match command:
         case wire.Submit(request):
             try:
@@ -87,6 +87,12 @@ def _obey(command: wire.Command, core: "Core", link: Link) -> None:
             link.send(wire.Answer(core.flush_cache(), core.stats()))
         case wire.Ping():
             link.send(wire.Answer(True, core.stats()))
+
+
+def step(core: "Core", link: Link) -> list[Update]:
+    began_at, updates = time.monotonic(), core.step()
+    link.send(wire.Stepped(updates, core.stats(), time.monotonic() - began_at))
+    return updates
 
 
 class Worker:
@@ -130,10 +136,9 @@ class Worker:
         link.send(wire.Ready(core.info, core.stats()))
         while True:
             for command in link.receive(block=not core.busy):
-                _obey(command, core, link)
+                obey(command, core, link)
             if core.busy:
-                began_at = time.monotonic()
-                link.send(wire.Stepped(core.step(), core.stats(), time.monotonic() - began_at))
+                step(core, link)
 
     def _exit_with_parent(self) -> None:
         """Standard input is a pipe that only the parent holds. This ends a load or a hung step too."""

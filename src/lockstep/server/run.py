@@ -33,11 +33,15 @@ logger = logging.getLogger(__name__)
 
 def serve(settings: Settings, frontend_settings: FrontendSettings, server_settings: ServerSettings) -> None:
     """Returns after SIGTERM or SIGINT. Raises if the engine cannot start, or dies."""
-    _allow_many_connections()
-    with _listen(server_settings) as listener:  # Before the load, so that a port in use fails at once.
+    with listen(server_settings) as listener:  # Before the load, so that a port in use fails at once.
         server_settings = replace(server_settings, port=listener.getsockname()[1])
         name = server_settings.served_model_name or settings.model_path
-        asyncio.run(_serve(Service(Frontend(settings, frontend_settings), server_settings, name), listener))
+        serve_on(listener, Service(Frontend(settings, frontend_settings), server_settings, name))
+
+
+def serve_on(listener: socket.socket, service: Service) -> None:
+    _allow_many_connections()
+    asyncio.run(_serve(service, listener))
 
 
 class _HttpServer(uvicorn.Server):
@@ -132,7 +136,7 @@ async def _report(frontend: Frontend) -> None:
             )
 
 
-def _listen(settings: ServerSettings) -> socket.socket:
+def listen(settings: ServerSettings) -> socket.socket:
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:
         listener = socket.create_server((settings.host, settings.port), family=family, backlog=_BACKLOG)

@@ -100,17 +100,18 @@ def _humming_weights(problem: Moe) -> Any:
     held, parts = _module(anchor=torch.zeros(1, device="cuda")), problem.stacked()
     held.locks = torch.zeros(get_stream_k_locks_numel(0), dtype=torch.int32, device="cuda")
     config: dict[str, Any] = {"quant_method": problem.format}
-    scale_name, rounding = "weight_scale", {}
+    rounding: dict[str, Any] = {}
+    scale_name, count = "weight_scale", problem.num_experts
     if problem.format == "fp8":
         config["weight_block_size"], scale_name = [BLOCK, BLOCK], "weight_scale_inv"
         rounding = {"a_dtype": "float8e4m3", "input_quant_mode": "dynamic_group"}
-        rounding |= {"input_scale_group_size": BLOCK, "input_scale_dtype": "float32"}  # type: ignore[dict-item]
+        rounding |= {"input_scale_group_size": BLOCK, "input_scale_dtype": "float32"}
     for name, heights, k in (("w13", [problem.inner] * 2, problem.hidden), ("w2", [problem.hidden], problem.inner)):
-        shapes = dict(shape_n_stacks=heights, shape_k_stacks=[k], num_experts=problem.num_experts, param_dtype=BF16)
+        shapes = {"shape_n_stacks": heights, "shape_k_stacks": [k], "num_experts": count, "param_dtype": BF16}
         tensors = {"weight": parts.pop(0), scale_name: parts.pop(0)}
         schema, tensors = BaseWeightSchema.from_config(config).convert_humming(tensors=tensors, **shapes)
         inputs, _ = HummingInputSchema(**rounding).convert_humming(tensors={}, **shapes)
-        sizes = sum(heights), k, schema, inputs, problem.num_experts, 256, 128  # The last two pad n and k.
+        sizes = sum(heights), k, schema, inputs, count, 256, 128  # The last two pad n and k.
         HummingMethod.prepare_layer_meta(held, *sizes, torch_dtype=BF16, sublayer_name=name, tensors=tensors)
         for key, tensor in tensors.items():
             HummingMethod.may_set_param(held, f"{name}_{key}", tensor)
@@ -134,9 +135,9 @@ def triton_kernels(problem: Moe) -> dict[str, Bind]:
     from triton_kernels.tensor import Tensor as Swizzled
     from triton_kernels.tensor_details import layout
 
-    def swizzled(stack: Tensor, kind: Any, options: dict[str, Any], dtype: Any = None) -> Any:
+    def swizzled(stack: Tensor, form: Any, dtype: Any = None) -> Any:
         """A few experts at a time: all at once takes tens of gigabytes."""
-        whole = wrap_torch_tensor(stack.mT, dtype=dtype)
+        whole, (kind, options) = wrap_torch_tensor(stack.mT, dtype=dtype), form
         parts = [kind(some.shape, **options).swizzle_data(some) for some in stack.mT.split(4)]
         data = torch.cat([part.mT for part in parts]).mT if parts[0].stride(-2) == 1 else torch.cat(parts)
         return Swizzled(Storage(data, kind(stack.mT.shape, **options)), dtype=whole.dtype, shape=whole.shape)
@@ -147,7 +148,7 @@ def triton_kernels(problem: Moe) -> dict[str, Bind]:
     parts = problem.stacked()
     parts[:2] = [torch.stack(part.chunk(2, 1), 2).flatten(1, 2) for part in parts[:2]]  # Gate and up rows alternate.
     (gate_up, first), (down, second) = (
-        (swizzled(parts.pop(0), *codes, dtype=FP4), PrecisionConfig(weight_scale=swizzled(parts.pop(0), *scales)))
+        (swizzled(parts.pop(0), codes, FP4), PrecisionConfig(weight_scale=swizzled(parts.pop(0), scales)))
         for _ in range(2)
     )
     swiglu = FusedActivation(FnSpecs("clamped_swiglu", _clamped_swiglu, ("limit",)), (problem.limit,), 2)
@@ -171,9 +172,8 @@ def sglang_triton(problem: Moe) -> dict[str, Bind]:
     gate_up, gate_up_scales, down, down_scales = problem.stacked()
     folder, card = tempfile.TemporaryDirectory(), torch.cuda.get_device_name().replace(" ", "_")
     for name in ("default", "h200"):
-        (tables := Path(folder.name, name, "configs", f"triton_{triton.__version__.replace('.', '_')}")).mkdir(
-            parents=True
-        )
+        tables = Path(folder.name, name, "configs", f"triton_{triton.__version__.replace('.', '_')}")
+        tables.mkdir(parents=True)
     for path in Path(fused_moe.__file__).parent.glob("configs/triton_3_5_1/E=257,N=256,device_name=NVIDIA_H200,*"):
         shutil.copy(path, tables / path.name.replace("E=257", "E=256").replace("NVIDIA_H200", card))
 
@@ -181,7 +181,7 @@ def sglang_triton(problem: Moe) -> dict[str, Bind]:
         os.environ["SGLANG_MOE_CONFIG_DIR"] = str(Path(folder.name, tiles))
         switch.enable_deterministic_inference = deterministic
         fused_moe_triton_config.get_moe_configs.cache_clear()
-        fp8 = dict(use_fp8_w8a8=True, w1_scale=gate_up_scales, w2_scale=down_scales, block_shape=[BLOCK, BLOCK])
+        fp8 = {"use_fp8_w8a8": True, "w1_scale": gate_up_scales, "w2_scale": down_scales, "block_shape": [BLOCK, BLOCK]}
         return fused_moe.fused_experts_impl(x, gate_up, down, weights, ids, filter_expert=False, **fp8)
 
     return {

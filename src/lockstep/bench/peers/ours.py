@@ -39,7 +39,9 @@ def moe(problem: Moe) -> dict[str, Bind]:
     experts = Experts.of(gate_up, down)
 
     def bind(x: Tensor, ids: Tensor, weights: Tensor) -> Call:
-        return _filling(torch.empty_like(x), lambda out: ops.experts(x, experts, ids, weights, out, None, problem.limit))
+        return _filling(
+            torch.empty_like(x), lambda out: ops.experts(x, experts, ids, weights, out, None, problem.limit)
+        )
 
     return {"": bind}
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-_UNUSED_BY_SGLANG = "IPython fastapi meteorjson openai orjson pybase64 pydantic setproctitle starlette zmq".split()
+_UNUSED = "IPython fastapi meteorjson openai orjson pybase64 pydantic setproctitle sgl_kernel starlette zmq"
 
 
 class _Inert(type):
@@ -38,7 +38,7 @@ class _Hollow(ModuleType):
 
 class _HollowFinder(MetaPathFinder, Loader):
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        unused = name.partition(".")[0] in (*_UNUSED_BY_SGLANG, "sgl_kernel")
+        unused = name.partition(".")[0] in _UNUSED.split()
         return ModuleSpec(name, self, is_package=True) if unused else None
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:

@@ -1,0 +1,99 @@
+"""Decoding through HTTP, with this process as the server's worker so that its steps can be profiled.
+
+The front end and the clients each have a process, as in a deployment.
+"""
+
+import os
+import select
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+import msgspec
+
+from lockstep.bench.steps import NUM_SETTLING_STEPS, Load, Step, Timed, too_many
+from lockstep.bench.streams import Order
+from lockstep.engine import wire
+from lockstep.engine.client import socket_pair
+from lockstep.engine.core import Core
+from lockstep.engine.worker import Link, obey, step
+from lockstep.errors import EngineError
+from lockstep.messages import Update
+
+_IDLE_SECONDS = 0.002
+_SPARE_TOKENS = 2048  # The engine runs on while a client that has fallen behind catches up.
+
+
+class Served:
+    """Offers what `Direct` does."""
+
+    def __init__(self, stack: ExitStack, core: Core, front_end: Sequence[str]) -> None:
+        """`front_end` is Python's arguments for a server that takes its worker's socket as standard input.
+
+        It prints its URL. The processes end with `stack`.
+        """
+
+        def spawn(arguments: Sequence[str], stdin: int, stdout: int) -> subprocess.Popen[bytes]:
+            environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+            process = subprocess.Popen([sys.executable, *arguments], 0, stdin=stdin, stdout=stdout, env=environment)
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            return process
+
+        ours, theirs = socket_pair()
+        self._core, self._link = core, Link(stack.enter_context(ours))
+        self._client = spawn(["-m", "lockstep.bench.streams"], subprocess.PIPE, subprocess.PIPE)
+        with theirs:
+            server = spawn(front_end, theirs.fileno(), subprocess.PIPE)
+        assert server.stdout
+        if not (url := server.stdout.readline().decode().strip()):
+            raise EngineError("the HTTP front end did not start")
+        self._url = url
+        self._link.send(wire.Ready(core.info, core.stats()))
+
+    @contextmanager
+    def decoding(self, load: Load) -> Iterator[Step]:
+        core, link, client = self._core, self._link, self._client
+        assert client.stdin
+        answers = client.stdout
+        assert answers
+        requests = load.requests(core)
+        max_new_tokens = min(
+            requests[0].sampling.max_new_tokens + _SPARE_TOKENS, core.info.max_request_tokens - load.prompt_tokens
+        )
+        core.flush_cache()
+        order = msgspec.json.encode(Order(self._url, requests, max_new_tokens, NUM_SETTLING_STEPS, load.num_steps))
+        with open(client.stdin.fileno(), "wb", closefd=False) as pipe:
+            pipe.write(order + b"\n")
+
+        def turn() -> Sequence[Update]:
+            for command in link.receive(block=False):
+                if isinstance(command, wire.Submit):  # HTTP has no field for the depth.
+                    command = wire.Submit(msgspec.structs.replace(command.request, depth=load.depth))
+                obey(command, core, link)
+            if not core.busy:
+                time.sleep(_IDLE_SECONDS)
+                return []
+            return step(core, link)
+
+        def has_answered() -> bool:
+            return not core.busy and bool(select.select([answers], [], [], 0)[0])
+
+        while len(updates := turn()) < load.batch_size:
+            if has_answered() or any(update.finish or update.num_retractions for update in updates):
+                raise too_many(load)
+        yield turn
+        while not has_answered():
+            if any(update.num_retractions for update in turn()):
+                raise too_many(load)
+        if not (answer := answers.readline()):
+            raise EngineError("the HTTP clients failed")
+        self._seconds = float(answer)
+
+    def time(self, load: Load) -> Timed:
+        """The mean step, as the clients see it."""
+        with self.decoding(load) as turn:
+            num_drafts = sum(update.num_drafts for _ in range(load.num_steps) for update in turn())
+        return Timed(self._seconds, 1 + num_drafts / (load.batch_size * load.num_steps))

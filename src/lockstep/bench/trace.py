@@ -1,0 +1,96 @@
+"""Where a GPU's time goes, kernel by kernel; and whether anything is compiled or recorded meanwhile."""
+
+import json
+import re
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from lockstep.runner.runner import Runner
+
+_NUM_SHOWN = 32
+
+
+class Span(NamedTuple):
+    start: float  # Microseconds.
+    end: float
+    name: str
+
+
+@dataclass(frozen=True)
+class Profile:
+    """A kernel may start early and wait for the one before it, so each is charged only from that one's end."""
+
+    num_steps: int
+    microseconds: dict[str, float]
+    calls: Counter[str]
+    idle_share: float  # Of the time in which nothing runs. The first quarter is left out: the host starts level.
+
+    @classmethod
+    def of(cls, spans: Iterable[Span], num_steps: int) -> "Profile":
+        ordered = sorted(spans)
+        now, last = ordered[0].start, max(span.end for span in ordered)
+        settled, idle = now + (last - now) / 4, 0.0
+        microseconds = dict.fromkeys((span.name for span in ordered), 0.0)
+        for start, end, name in ordered:
+            idle += max(start - max(now, settled), 0)
+            microseconds[name] += max(end - max(start, now), 0)
+            now = max(now, end)
+        return cls(num_steps, microseconds, Counter(span.name for span in ordered), idle / (last - settled))
+
+    def table(self) -> Iterator[str]:
+        def row(calls: int, time: float, name: str) -> str:
+            steps = self.num_steps
+            return f"{calls / steps:7.1f}{time / calls:10.1f}{time / steps:11.1f}{time / total:7.1%}  {name}"
+
+        total = sum(self.microseconds.values())
+        names = sorted(self.microseconds, key=self.microseconds.__getitem__, reverse=True)
+        yield "  calls   us each  us in all  share  kernel and grid"
+        yield from (row(self.calls[name], self.microseconds[name], name) for name in names[:_NUM_SHOWN])
+        if rest := names[_NUM_SHOWN:]:
+            yield row(sum(map(self.calls.__getitem__, rest)), sum(map(self.microseconds.__getitem__, rest)), "others")
+        yield row(self.calls.total(), total, f"all; the GPU is idle for {self.idle_share:.1%} of the time")
+
+
+def profile(step: Callable[[], object], num_steps: int) -> Profile:
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        for _ in range(num_steps):
+            step()
+        torch.cuda.synchronize()
+    with tempfile.TemporaryDirectory() as folder:  # Only the exported trace has the grids.
+        profiler.export_chrome_trace(f"{folder}/trace.json")
+        with open(f"{folder}/trace.json", encoding="utf-8") as file:
+            events = json.load(file)["traceEvents"]
+    spans = (
+        Span(event["ts"], event["ts"] + event["dur"], _label(event["name"], event["args"].get("grid", "")))
+        for event in events
+        if event.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset")
+    )
+    return Profile.of(spans, num_steps)
+
+
+def _label(name: str, grid: object) -> str:
+    if "at::" in name or "cub::" in name:
+        return "PyTorch's kernels"
+    return f"{re.sub(r'^void ', '', name)[:60]} {grid}"
+
+
+@contextmanager
+def late_work(runner: Runner) -> Iterator[list[str]]:
+    """Lists the kernels that are compiled or loaded, and the graphs recorded, inside it."""
+    late: list[str] = []
+    before = sum(phase.num_recorded for phase in runner.phases)
+    with ExitStack() as stack:
+        if runner.ops.name == "cuda":
+            from triton import knobs
+
+            stack.enter_context(knobs.runtime.scope())
+            knobs.runtime.jit_cache_hook = lambda fn, **details: late.append(fn.name)
+        yield late
+    late += ["a graph"] * (sum(phase.num_recorded for phase in runner.phases) - before)
