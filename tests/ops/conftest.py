@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from lockstep.ops import Ops, load_ops
+from tests.ops import emulator
 from tests.ops.inputs import BACK_ENDS, Inputs
 
 
@@ -17,7 +18,9 @@ def _load(name: str) -> Ops:
 
 
 @pytest.fixture
-def inputs(request) -> Inputs:
-    if request.param == "interpreter" and (torch.cuda.is_available() or not importlib.util.find_spec("triton")):
-        pytest.skip("Triton's interpreter stands in for a GPU only where there is none, and needs Triton")
+def inputs(request, monkeypatch) -> Inputs:
+    if request.param in ("interpreter", "emulator"):
+        if torch.cuda.is_available() or not importlib.util.find_spec("triton"):
+            pytest.skip("Triton's interpreter stands in for a GPU only where there is none, and needs Triton")
+        monkeypatch.setattr("lockstep.ops.cuda.hopper.driver.run", emulator.run)
     return Inputs(_load(request.param), BACK_ENDS[request.param].effort)

@@ -33,6 +33,7 @@ class BackEnd(NamedTuple):
 BACK_ENDS = {
     "native": BackEnd("cpu", "cpu", F32, Effort(70, (1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 33), 1060, 3)),
     "interpreter": BackEnd("cuda", "cpu", F32, Effort(5, (1,), 67, 3)),
+    "emulator": BackEnd("cuda", "cpu", BF16, Effort(21, (1, 9), 67, 16)),  # The interpreter, and Hopper's CUDA C++
     "gpu_bf16": BackEnd("cuda", "cuda", BF16, Effort(1100, (1, 5, 17, 40, 100, 200, 300, 600), 10300, 16)),
     "gpu_f16": BackEnd("cuda", "cuda", F16, Effort(70, (1, 17), 1060, 3)),
     "gpu_f32": BackEnd("cuda", "cuda", F32, Effort(70, (1, 17), 1060, 3)),
@@ -62,6 +63,7 @@ class Weight:
     groups: int = 1
     dtype: torch.dtype = BF16
     rounds_inputs: bool = False
+    gated: bool = False
 
 
 @dataclass(frozen=True)
@@ -149,7 +151,7 @@ class Inputs:
                 "scales": self.integers(lowest, lowest + 3, rows, k // 32, dtype=torch.uint8),
             }
         matrix = Matrix(format=weight.format, n=weight.n, k=k, groups=weight.groups, **parts)
-        matrix = replace(matrix, rounds_inputs=weight.rounds_inputs)
+        matrix = replace(matrix, rounds_inputs=weight.rounds_inputs, gated=weight.gated)
         return {"rows": matrix, self.ops.layout: self.ops.pack(matrix)}
 
     def norm(self, width: int, weight: bool = True, bias: bool = False) -> Norm:

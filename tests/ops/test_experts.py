@@ -122,7 +122,8 @@ class Layer:
 
     def __init__(self, inputs, case):
         self.inputs, self.case, self.num_rows = inputs, case, inputs.effort.num_rows
-        shapes = replace(case.gate, groups=2), replace(case.gate, n=case.gate.k, k=case.gate.n, block=case.down_block)
+        down = replace(case.gate, n=case.gate.k, k=case.gate.n, block=case.down_block)
+        shapes = replace(case.gate, groups=2, gated=True), down
         matrices = [[inputs.matrix(shape) for _ in range(case.num_experts)] for shape in shapes]
         self.experts = {
             layout: Experts.of(*([matrix[layout] for matrix in part] for part in matrices)) for layout in matrices[0][0]

@@ -97,7 +97,7 @@ def test_linear(inputs, case):
 def test_gated_linear(inputs, case):
     shape, limit = case
     num_rows = max(inputs.effort.num_rows, 18)
-    gate_up, x = inputs.matrix(replace(shape, groups=2)), inputs.normal(num_rows, shape.k)
+    gate_up, x = inputs.matrix(replace(shape, groups=2, gated=True)), inputs.normal(num_rows, shape.k)
 
     def run(ops, index):
         out = inputs.output(len(index), shape.n)

@@ -58,7 +58,7 @@ class Inputs:
         return torch.full(shape, value, dtype=dtype, device=self.ops.device)
 
     def matrices(self, count: int, format: Format, n: int, k: int, groups: int = 1) -> list[Matrix]:
-        height, matrix = groups * n, partial(Matrix, format=format, n=n, k=k, groups=groups)
+        height, matrix = groups * n, partial(Matrix, format=format, n=n, k=k, groups=groups, gated=groups == 2)
         if format == "dense":
             first = matrix(data=self.floats(height, k, std=k**-0.5))
         elif format == "fp8":

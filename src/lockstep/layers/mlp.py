@@ -7,6 +7,7 @@ from torch import Tensor
 from lockstep.layers.step import Step
 from lockstep.ops.types import Format
 from lockstep.weights.plan import Plan
+from lockstep.weights.reshape import as_gated
 from lockstep.weights.stored import StoredMatrix
 
 MlpNames = tuple[str, str, str]
@@ -40,7 +41,7 @@ class Mlp:
     def __init__(self, plan: Plan, stored: StoredMlp, limit: float | None = None) -> None:
         self._share = plan.layout.world.share(stored.width, stored.unit)
         gate, up, down = stored.cut(self._share.span)
-        self._gate_up, self._down = plan.matrix(gate, up, groups=2), plan.matrix(down)
+        self._gate_up, self._down = plan.matrix(gate, up, groups=2, reshape=as_gated), plan.matrix(down)
         self._limit = limit
 
     def partial(self, step: Step, x: Tensor) -> Tensor | None:

@@ -34,6 +34,7 @@ class Matrix:
     scales: Tensor | None = None
     block: tuple[int, int] = (1, 1)
     groups: int = 1
+    gated: bool = False  # Its two groups are for `gated_linear` or `experts` alone, so `pack` may interleave them.
     fnuz: bool = False  # FP8 codes are e4m3fnuz.
     rounds_inputs: bool = False  # Kernels may round inputs to 16-bit integers, with a scale for each whole block of 32.
     layout: str = "rows"

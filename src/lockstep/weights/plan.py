@@ -18,7 +18,7 @@ from lockstep.streams import Stream
 from lockstep.weights.checkpoint import Checkpoint, Source
 from lockstep.weights.loader import Loader
 from lockstep.weights.quantize import SCHEMES, quantize
-from lockstep.weights.reshape import stack
+from lockstep.weights.reshape import as_gated, stack
 from lockstep.weights.stored import StoredMatrix
 
 T = TypeVar("T")
@@ -195,7 +195,7 @@ class Plan:
             def read(groups: Sequence[StoredMatrix]) -> Matrix:
                 return quantize(stack(list(map(loader.matrix, groups)), len(groups)), target, name, loader.dtype)
 
-            gate_up = loader.prepare_together([mlp[:2] for mlp in mlps], read, name)
+            gate_up = loader.prepare_together([mlp[:2] for mlp in mlps], lambda pair: as_gated(read(pair)), name)
             return Experts.of(gate_up, loader.prepare_together([mlp[2:] for mlp in mlps], read, name))
 
         return self.declare(_of_one_format(parts), build)

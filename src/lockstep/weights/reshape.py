@@ -32,6 +32,10 @@ def stack(parts: Sequence[Matrix], groups: int = 1) -> Matrix:
     return replace(first, n=n, groups=groups, data=_join([part.data for part in parts]), scales=scales, block=block)
 
 
+def as_gated(matrix: Matrix) -> Matrix:
+    return replace(matrix, gated=True)
+
+
 def slice_groups(matrix: Matrix, start: int, stop: int) -> Matrix:
     """Rows `start:stop` of each group."""
 

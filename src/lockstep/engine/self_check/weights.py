@@ -74,11 +74,11 @@ def _first(value: Matrix | Experts) -> Matrix:
 def _apply(ops: Ops, value: Matrix | Experts, num_rows: int) -> Tensor:
     """The result on inputs that depend on the shape alone."""
     first, generator = _first(value), torch.Generator().manual_seed(0)
-    groups = (first.groups,) if isinstance(value, Matrix) and first.groups > 1 else ()
+    groups = (first.groups,) if first.groups > 1 and not first.gated else ()
     x = torch.randn((num_rows, *groups, first.k), generator=generator).to(ops.device, ops.activation_dtype)
     if isinstance(value, Matrix):
         out = x.new_empty((num_rows, *groups, value.n))
-        ops.linear(x, value, out)
+        (ops.gated_linear if value.gated else ops.linear)(x, value, out)
         return out
     last = len(value.down) - 1
     ids = torch.tensor([[last * (row % 2), -1] for row in range(num_rows)], dtype=torch.int32, device=ops.device)

@@ -28,7 +28,7 @@ from lockstep.ops.cuda import (
     rowwise,
     tokens,
 )
-from lockstep.ops.cuda.launch import Workspace, compiling_only
+from lockstep.ops.cuda.launch import Workspace, compilers
 from lockstep.ops.cuda.primitives import INTERPRETED
 from lockstep.ops.interface import Work
 from lockstep.ops.types import Experts, HyperWeights, Matrix, Paged, Rows, SlotTable, Window
@@ -68,8 +68,6 @@ class CudaOps:
             raise ValueError(f"the cuda back end computes in bfloat16, float16 or float32, not {dtype}")
         if (device.type == "cpu") != bool(INTERPRETED):
             raise ValueError("the cuda back end runs on a GPU, or with TRITON_INTERPRET=1 on the CPU")
-        if INTERPRETED and dtype == torch.bfloat16:
-            raise ValueError("Triton's interpreter cannot compute in bfloat16: use float16 or float32")
         self.device = device
         self.activation_dtype = dtype
         self.fnuz = fnuz
@@ -107,15 +105,15 @@ class CudaOps:
     def compile(self, work: Work) -> None:
         if INTERPRETED:
             return
-        with ThreadPoolExecutor(available_cores()) as compilers, triton.AsyncCompileMode(compilers):
-            token = compiling_only.set(True)
+        with ThreadPoolExecutor(available_cores()) as pool, triton.AsyncCompileMode(pool):
+            token = compilers.set(pool)
             try:
                 work()
             finally:
-                compiling_only.reset(token)
+                compilers.reset(token)
 
     def glue(self, work: Work) -> None:
-        if not compiling_only.get():
+        if not compilers.get():
             work()
 
     def linear(self, x: Tensor, weight: Matrix, out: Tensor, bias: Tensor | None = None, scale: float = 1.0) -> None:

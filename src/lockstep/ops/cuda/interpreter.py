@@ -12,6 +12,14 @@ _FNUZ = "fp8e4b8"
 _NARROW = {"bf16": (torch.bfloat16, torch.uint16), "fp8e4nv": (torch.float8_e4m3fn, torch.uint8)}
 
 
+def _widened(operand: Any) -> Any:
+    """A bfloat16 is held as its bits."""
+    values = operand.data
+    return (
+        (values.astype(np.uint32) << 16).view(np.float32) if operand.dtype.scalar == tl.bfloat16 else values
+    ).astype(np.float64)
+
+
 @cache
 def repair() -> None:
     patch_tensor, convert_float = interpreter._patch_lang_tensor, interpreter._convert_float
@@ -39,7 +47,7 @@ def repair() -> None:
 
     def dot(builder: Any, a: Any, b: Any, acc: Any, *precision: object) -> Any:
         """NumPy's order of summation follows the shapes. A tensor core adds 16 products at a time under any tiling."""
-        left, right, total = a.data.astype(np.float64), b.data.astype(np.float64), acc.data
+        left, right, total = _widened(a), _widened(b), acc.data
         for k in range(0, len(right), 16):
             total = (total + left[:, k : k + 16] @ right[k : k + 16]).astype(np.float32)
         return interpreter.TensorHandle(total, tl.float32)

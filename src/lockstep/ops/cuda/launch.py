@@ -1,6 +1,7 @@
 """How every kernel is launched, and the scratch memory that kernels share."""
 
 import math
+from concurrent.futures import Executor
 from contextvars import ContextVar
 from typing import Any
 
@@ -11,7 +12,7 @@ from lockstep.ops.cuda import card
 
 MAX_SPLIT_TILES = 4096
 
-compiling_only = ContextVar("compiling_only", default=False)
+compilers: ContextVar[Executor | None] = ContextVar("compilers", default=None)  # While set, launches only compile.
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: object, **options: object) -> None:
@@ -22,7 +23,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: object, **options: object)
     options |= {"enable_fp_fusion": False}
     if card.current().is_hopper:
         options["launch_pdl"] = True
-    if compiling_only.get():
+    if compilers.get():
         kernel.run(*args, grid=grid, warmup=True, **options)
     else:
         kernel[grid](*args, **options)

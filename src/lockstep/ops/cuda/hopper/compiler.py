@@ -1,0 +1,109 @@
+"""Compiling a kernel for one set of constants with NVRTC, which PyTorch's CUDA builds bring along."""
+
+import hashlib
+import os
+import tempfile
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lockstep.errors import EngineError
+
+FOLDER = Path(__file__).parent
+MMA_WIDTHS = (8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 256)
+# The compiler may not fuse a product into a sum, since it would choose differently in different variants.
+_OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++20", "--fmad=false", "--ptxas-options=--verbose")
+
+
+class Variant(NamedTuple):
+    """A `.cu` file of this folder, and the constants that it expects."""
+
+    name: str
+    constants: tuple[tuple[str, int], ...]
+
+    @property
+    def source(self) -> str:
+        lines = [f"constexpr int {name} = {int(value)};" for name, value in self.constants]
+        return "\n".join([*lines, "#line 1", (FOLDER / f"{self.name}.cu").read_text()])
+
+
+def cubin(variant: Variant) -> bytes:
+    """From the user's cache folder, if it was compiled before."""
+    identity = repr((variant.source, _headers(), _OPTIONS, _nvrtc().nvrtcVersion()))
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lockstep" / "kernels"
+    path = folder / f"{variant.name}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.cubin"
+    with suppress(OSError):
+        return path.read_bytes()
+    binary, _ = build(variant)
+    with suppress(OSError):  # Without a writable cache, every start compiles.
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
+            file.write(binary)
+        Path(file.name).replace(path)
+    return binary
+
+
+def build(variant: Variant) -> tuple[bytes, str]:
+    """The machine code, and the compiler's report."""
+    nvrtc, headers = _nvrtc(), _headers()
+    texts, names = ([text.encode() for text in part] for part in (headers.values(), headers))
+    _, program = nvrtc.nvrtcCreateProgram(variant.source.encode(), variant.name.encode(), len(names), texts, names)
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(_OPTIONS), [option.encode() for option in _OPTIONS])
+        log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+        nvrtc.nvrtcGetProgramLog(program, log)
+        report = log.rstrip(b"\0").decode()
+        if status:
+            raise EngineError(f"the GPU kernel {variant} does not compile: {report}")
+        binary = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
+        nvrtc.nvrtcGetCUBIN(program, binary)
+        return bytes(binary), report
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+@cache
+def _nvrtc() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError) as error:
+        raise EngineError(
+            f"the kernels for Hopper need cuda-bindings and NVRTC, which PyTorch's CUDA builds install: {error}"
+        ) from error
+    return nvrtc
+
+
+@cache
+def _headers() -> dict[str, str]:
+    headers = {path.name: path.read_text() for path in sorted(FOLDER.glob("*.cuh"))}
+    return headers | {"mma.cuh": "".join(map(_mma_functions, MMA_WIDTHS))}
+
+
+def _mma_functions(width: int) -> str:
+    """The functions that ptx.cuh describes. Inline assembly must name each accumulator, so no template can do this."""
+    count = width // 2
+    slots = [f"%{index}" for index in range(count + 8)]
+    results, outputs = ", ".join(slots[:count]), ", ".join(f'"+f"(d[{index}])' for index in range(count))
+
+    def function(head: str, a: str, shape: str, operands: str, inputs: str) -> str:
+        operands = operands.format(*slots[count + 1 :])
+        return (
+            f"{head}(float (&d)[{count}], {a}, u64 b, bool accumulate) {{ asm volatile("
+            f'"{{ .reg .pred p; setp.ne.b32 p, %{count}, 0; wgmma.mma_async.sync.aligned.m64n{width}{shape} '
+            f'{{{results}}}, {operands}; }}" : {outputs} : "r"(int{{accumulate}}), {inputs}); }}\n'
+        )
+
+    return (
+        function(
+            "template <int A_TURNED = 0, int B_TURNED = 0> DEVICE void mma_bf16", "u64 a", "k16.f32.bf16.bf16",
+            "{}, {}, p, 1, 1, {}, {}", '"l"(a), "l"(b), "n"(A_TURNED), "n"(B_TURNED)',
+        )
+        + function(
+            "template <int B_TURNED = 0> DEVICE void mma_bf16", "const u32 (&a)[4]", "k16.f32.bf16.bf16",
+            "{{{}, {}, {}, {}}}, {}, p, 1, 1, {}", '"r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(B_TURNED)',
+        )
+        + function("DEVICE void mma_fp8", "u64 a", "k32.f32.e4m3.e4m3", "{}, {}, p, 1, 1", '"l"(a), "l"(b)')
+    )  # fmt: skip

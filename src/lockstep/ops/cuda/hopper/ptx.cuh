@@ -1,0 +1,140 @@
+// Every instruction that C++ cannot spell. The tests' emulator has a file of the same name that does them on a CPU.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+#define DEVICE __device__ __forceinline__
+#define KERNEL(threads, residents) \
+  extern "C" __global__ __launch_bounds__(threads, residents) void kernel(const __grid_constant__ Args args)
+
+// The block's shared memory, aligned to 1024 bytes.
+template <class T>
+DEVICE T& shared_memory() {
+  extern __shared__ __align__(1024) u8 bytes[];
+  return *reinterpret_cast<T*>(bytes);
+}
+
+DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
+
+// A kernel may start before the one before it has ended, and may touch only what that leaves alone until it has waited.
+DEVICE void await_inputs() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+DEVICE void start_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+template <int COUNT>
+DEVICE void release_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+template <int COUNT>
+DEVICE void claim_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+// Barriers 1 to 15, among whole warps.
+DEVICE void sync_threads(int name, int count) { asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(count) : "memory"); }
+
+// A phase ends when `count` threads have arrived and all the bytes that they announced have landed.
+struct Barrier {
+  u64 state;
+
+  DEVICE void init(int count) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(count) : "memory");
+  }
+  DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  DEVICE void arrive_expecting(u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
+  // This thread arrives once all its `copy_async`s so far have landed.
+  DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  // Until the current phase's number no longer has this parity. A new barrier is in phase 0.
+  DEVICE void wait(u32 parity) {
+    asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }" ::"r"(
+                     shared_address(this)),
+                 "r"(parity)
+                 : "memory");
+  }
+};
+
+// Makes this thread's plain writes to shared memory visible to the tensor cores and the copy engine.
+DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// By the copy engine, in multiples of 16 bytes. What is read `once` is the first to leave L2.
+DEVICE void copy_bulk(void* to, const void* from, u32 bytes, Barrier& landed, bool once = false) {
+  const u64 policy = once ? 0x12F0000000000000 : 0x1000000000000000;
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+          "r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(&landed)), "l"(policy)
+      : "memory");
+}
+
+DEVICE void prefetch_bulk(const void* from, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
+// 4 or 16 bytes, or as many zeros if not `present`.
+template <int BYTES>
+DEVICE void copy_async(void* to, const void* from, bool present = true) {
+  const u32 size = present ? BYTES : 0;
+  if constexpr (BYTES == 16)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(size)
+                 : "memory");
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from), "r"(size)
+                 : "memory");
+}
+
+// Two bfloat16s in a word, `low` first. Conversions round to nearest even.
+DEVICE u32 to_bfloat16s(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+DEVICE u32 multiply_bfloat16s(u32 a, u32 b) {
+  u32 pair;
+  asm("mul.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+  return pair;
+}
+
+// These keep a NaN.
+DEVICE float minimum(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+DEVICE float maximum(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+// A warpgroup's products run in the background: fence, start some, commit them, and wait until at most PENDING commits
+// are unfinished. `pin` keeps the compiler from moving its own uses of registers across those.
+DEVICE void mma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING>
+DEVICE void mma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+// d = a b + (accumulate ? d : 0), for 64 x N results and 32 bytes of inputs. `b` is a descriptor, and `a` a descriptor
+// or four registers. A TURNED operand has its inputs, not its rows, 128 bytes apart. compiler.py writes these for each
+// N:
+//
+//   template <int A_TURNED = 0, int B_TURNED = 0> void mma_bf16(float (&d)[N / 2], u64 a, u64 b, bool accumulate);
+//   template <int B_TURNED = 0> void mma_bf16(float (&d)[N / 2], const u32 (&a)[4], u64 b, bool accumulate);
+//   void mma_fp8(float (&d)[N / 2], u64 a, u64 b, bool accumulate);
+//
+// In warp w, lane 4 g + t holds d[4 j + 2 h + i] = result [16 w + 8 h + g][8 j + 2 t + i], and in a[2 c + h] the inputs
+// 8 c + 2 t and the next of that row.
+#include <mma.cuh>

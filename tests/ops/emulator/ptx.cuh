@@ -1,0 +1,246 @@
+// The kernels' ptx.cuh, and the CUDA built-ins that they use, on a CPU.
+#pragma once
+
+#include "threads.h"
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+#define DEVICE inline
+#define KERNEL(threads, residents)          \
+  constexpr unsigned max_threads = threads; \
+  static void kernel(const Args args)
+
+// CUDA's own
+
+struct alignas(8) float2 {
+  float x, y;
+};
+struct alignas(16) float4 {
+  float x, y, z, w;
+};
+struct alignas(8) int2 {
+  int x, y;
+};
+struct alignas(8) uint2 {
+  u32 x, y;
+};
+struct alignas(16) uint4 {
+  u32 x, y, z, w;
+};
+
+template <class T>
+T min(T a, T b) {
+  return b < a ? b : a;
+}
+template <class T>
+T max(T a, T b) {
+  return a < b ? b : a;
+}
+template <class T>
+T __ldcg(const T* pointer) {
+  return *pointer;
+}
+inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
+inline u32 __float_as_uint(float value) { return __builtin_bit_cast(u32, value); }
+inline float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline float __expf(float x) { return __builtin_expf(x); }
+inline float __fdividef(float a, float b) { return a / b; }
+inline int atomicAdd(int* cell, int value) { return (*cell += value) - value; }
+
+inline u32 __byte_perm(u32 a, u32 b, u32 selector) {
+  u32 result = 0;
+  for (int i = 0; i < 4; i++) result |= u32((u64{b} << 32 | a) >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i;
+  return result;
+}
+
+inline void __syncthreads() { emulator::named[0].join(blockDim.x); }
+inline void __syncwarp() { emulator::exchange(0); }
+template <class T>
+T __shfl_sync(u32, T value, int lane) {
+  return emulator::exchange(value)[lane];
+}
+template <class T>
+T __shfl_xor_sync(u32, T value, int mask) {
+  return emulator::exchange(value)[threadIdx.x % 32 ^ mask];
+}
+template <class T>
+T __shfl_up_sync(u32, T value, u32 by) {
+  return emulator::exchange(value)[threadIdx.x % 32 < by ? threadIdx.x % 32 : threadIdx.x % 32 - by];
+}
+
+// ptx.cuh
+
+template <class T>
+T& shared_memory() {
+  emulator::require(int{sizeof(T)} <= emulator::shared_bytes, "the launch gives too little shared memory");
+  return *reinterpret_cast<T*>(emulator::shared);
+}
+
+inline u32 shared_address(const void* pointer) { return static_cast<const u8*>(pointer) - emulator::shared; }
+inline void await_inputs() {}
+inline void start_next_kernel() {}
+template <int COUNT>
+void release_registers() {}
+template <int COUNT>
+void claim_registers() {}
+inline void sync_threads(int name, int count) { emulator::named[name].join(count); }
+inline void fence_async() {}
+
+struct Barrier {
+  i64 count : 12, pending : 12, bytes : 24, phase : 16;
+
+  void init(int arrivals) { count = pending = arrivals, bytes = phase = 0; }
+  void arrive() { change(1, 0); }
+  void arrive_expecting(u32 size) { change(1, size); }
+  void arrive_after_copies();
+  void wait(u32 parity) {
+    emulator::wait_until([&] { return u32(phase & 1) != parity; });
+  }
+  void change(int arrivals, int size) {
+    emulator::progressed = true;
+    pending -= arrivals, bytes += size;
+    if (pending < 0) emulator::fault = "too many arrivals at a barrier";
+    if (!pending && !bytes) pending = count, phase++;
+  }
+};
+
+namespace emulator {
+
+// A copy poisons its target at once, and lands only when no thread can go on without it.
+static struct Copies {
+  struct Copy {
+    void* to;
+    const void* from;
+    int size, arrivals, announced;
+    Barrier* barrier;
+  } queue[1 << 16];
+  int count;
+
+  void add(Copy copy, int alignment) {
+    require(count < 1 << 16, "too many copies in flight");
+    require((u64(copy.to) | u64(copy.from) | copy.size) % alignment == 0, "a copy is misaligned");
+    require(!copy.size || int(shared_address(copy.to)) + copy.size <= shared_bytes, "a copy overruns shared memory");
+    memset(copy.to, 0xFF, copy.size);
+    queue[count++] = copy, progressed = true;
+  }
+  bool land_some() {
+    int done = 0;
+    for (bool ended_phase = false; done < count && !ended_phase; done++) {
+      const Copy& copy = queue[done];
+      copy.from ? memcpy(copy.to, copy.from, copy.size) : memset(copy.to, 0, copy.size);
+      if (!copy.barrier) continue;
+      const int phase = copy.barrier->phase;
+      copy.barrier->change(copy.arrivals, -copy.announced);
+      ended_phase = copy.barrier->phase != phase;
+    }
+    memmove(queue, queue + done, (count -= done) * sizeof(Copy));
+    return done;
+  }
+} copies;
+
+inline float from_bfloat16(u32 bits) { return __uint_as_float(bits << 16); }
+
+inline u32 to_bfloat16(float value) {
+  const u32 bits = __float_as_uint(value);
+  return value != value ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
+inline float from_e4m3(u8 code) {
+  return code % 128 == 127 ? __builtin_nanf("")
+                           : __uint_as_float(u32(code & 128) << 24 | (code & 127) << 20) * 0x1p120f;
+}
+
+// Input k of a row of the operand that `descriptor` describes, in elements of SIZE bytes.
+template <int SIZE, int TURNED>
+float element(u64 descriptor, int row, int k) {
+  const u32 start = (descriptor & 0x3FFF) << 4, strip = (descriptor >> 16 & 0x3FFF) << 4;
+  const u32 eight_lines = (descriptor >> 32 & 0x3FFF) << 4, line = TURNED ? k : row;
+  const u32 within = TURNED ? row / 64 * strip + row % 64 * SIZE : k * SIZE;
+  const u32 address = start + line / 8 * eight_lines + line % 8 * 128 + within;
+  const u8* cell = shared + (address ^ (address >> 3 & 0x70));
+  return SIZE == 1 ? from_e4m3(*cell) : from_bfloat16(*reinterpret_cast<const u16*>(cell));
+}
+
+template <int SIZE, int B_TURNED, class A>
+void multiply(float* d, int count, A a, u64 b, bool accumulate) {
+  constexpr int K = 32 / SIZE;
+  float rows[2][K];
+  for (int i = 0; i < 2 * K; i++) rows[i / K][i % K] = a(i / K, i % K);
+  for (int column = 0; column < count / 2; column++) {
+    float* cell = d + column / 2 * 4 + column % 2;
+    double sums[2] = {accumulate ? cell[0] : 0, accumulate ? cell[2] : 0};
+    for (int k = 0; k < K; k++) {
+      const double value = element<SIZE, B_TURNED>(b, column / 2 * 8 + threadIdx.x % 4 * 2 + column % 2, k);
+      sums[0] += rows[0][k] * value, sums[1] += rows[1][k] * value;
+    }
+    cell[0] = sums[0], cell[2] = sums[1];
+  }
+}
+
+inline int own_row(int half) { return threadIdx.x % 128 / 32 * 16 + half * 8 + threadIdx.x % 32 / 4; }
+
+}  // namespace emulator
+
+inline void Barrier::arrive_after_copies() { emulator::copies.add({nullptr, nullptr, 0, 1, 0, this}, 1); }
+
+inline void copy_bulk(void* to, const void* from, u32 bytes, Barrier& landed, bool = false) {
+  emulator::copies.add({to, from, int(bytes), 0, int(bytes), &landed}, 16);
+}
+
+inline void prefetch_bulk(const void* from, u32 bytes) {
+  emulator::require((u64(from) | bytes) % 16 == 0, "a prefetch is misaligned");
+}
+
+template <int BYTES>
+void copy_async(void* to, const void* from, bool present = true) {
+  emulator::copies.add({to, present ? from : nullptr, BYTES, 0, 0, nullptr}, BYTES);
+}
+
+inline u32 to_bfloat16s(float low, float high) {
+  return emulator::to_bfloat16(low) | emulator::to_bfloat16(high) << 16;
+}
+
+inline u32 multiply_bfloat16s(u32 a, u32 b) {
+  using emulator::from_bfloat16;
+  return to_bfloat16s(from_bfloat16(a) * from_bfloat16(b), from_bfloat16(a >> 16) * from_bfloat16(b >> 16));
+}
+
+inline float minimum(float a, float b) { return a != a || a < b ? a : b; }
+inline float maximum(float a, float b) { return a != a || a > b ? a : b; }
+
+// Products run at once, so a missing `mma_wait` does not show.
+inline void mma_fence() {}
+inline void mma_commit() {}
+template <int PENDING>
+void mma_wait() {
+  __syncwarp();
+}
+inline void pin(float&) {}
+inline void pin(u32&) {}
+
+template <int A_TURNED = 0, int B_TURNED = 0, int COUNT>
+void mma_bf16(float (&d)[COUNT], u64 a, u64 b, bool accumulate) {
+  using namespace emulator;
+  multiply<2, B_TURNED>(
+      d, COUNT, [&](int half, int k) { return element<2, A_TURNED>(a, own_row(half), k); }, b, accumulate);
+}
+
+template <int B_TURNED = 0, int COUNT>
+void mma_bf16(float (&d)[COUNT], const u32 (&a)[4], u64 b, bool accumulate) {
+  using namespace emulator;
+  const uint4* quad = exchange(uint4{a[0], a[1], a[2], a[3]}) + threadIdx.x % 32 / 4 * 4;
+  const auto input = [&](int half, int k) {
+    return from_bfloat16((&quad[k % 8 / 2].x)[k / 8 * 2 + half] >> k % 2 * 16);
+  };
+  multiply<2, B_TURNED>(d, COUNT, input, b, accumulate);
+}
+
+template <int COUNT>
+void mma_fp8(float (&d)[COUNT], u64 a, u64 b, bool accumulate) {
+  using namespace emulator;
+  multiply<1, 0>(d, COUNT, [&](int half, int k) { return element<1, 0>(a, own_row(half), k); }, b, accumulate);
+}
