@@ -85,12 +85,16 @@ def _label(name: str, grid: object) -> str:
 def late_work(runner: Runner) -> Iterator[list[str]]:
     """Lists the kernels that are compiled or loaded, and the graphs recorded, inside it."""
     late: list[str] = []
-    before = sum(phase.num_recorded for phase in runner.phases)
+    counts: dict[str, Callable[[], int]] = {"a graph": lambda: sum(phase.num_recorded for phase in runner.phases)}
     with ExitStack() as stack:
         if runner.ops.name == "cuda":
             from triton import knobs
 
+            from lockstep.ops.cuda.hopper import driver
+
             stack.enter_context(knobs.runtime.scope())
             knobs.runtime.jit_cache_hook = lambda fn, **details: late.append(fn.name)
+            counts["a CUDA C++ kernel"] = driver.num_loaded
+        before = {name: count() for name, count in counts.items()}
         yield late
-    late += ["a graph"] * (sum(phase.num_recorded for phase in runner.phases) - before)
+    late += [name for name, count in counts.items() for _ in range(count() - before[name])]

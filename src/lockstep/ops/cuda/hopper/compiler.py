@@ -23,6 +23,15 @@ class Variant(NamedTuple):
     constants: tuple[tuple[str, int], ...]
 
     @property
+    def symbol(self) -> str:
+        """The entry point's name, which profiles show."""
+        return f"{self.name}_kernel"
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        return *_OPTIONS, f"-Dkernel={self.symbol}"
+
+    @property
     def source(self) -> str:
         lines = [f"constexpr int {name} = {int(value)};" for name, value in self.constants]
         return "\n".join([*lines, "#line 1", (FOLDER / f"{self.name}.cu").read_text()])
@@ -30,7 +39,7 @@ class Variant(NamedTuple):
 
 def cubin(variant: Variant) -> bytes:
     """From the user's cache folder, if it was compiled before."""
-    identity = repr((variant.source, _headers(), _OPTIONS, _nvrtc().nvrtcVersion()))
+    identity = repr((variant.source, _headers(), variant.options, _nvrtc().nvrtcVersion()))
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lockstep" / "kernels"
     path = folder / f"{variant.name}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.cubin"
     with suppress(OSError):
@@ -50,7 +59,8 @@ def build(variant: Variant) -> tuple[bytes, str]:
     texts, names = ([text.encode() for text in part] for part in (headers.values(), headers))
     _, program = nvrtc.nvrtcCreateProgram(variant.source.encode(), variant.name.encode(), len(names), texts, names)
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(_OPTIONS), [option.encode() for option in _OPTIONS])
+        options = [option.encode() for option in variant.options]
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
         nvrtc.nvrtcGetProgramLog(program, log)
         report = log.rstrip(b"\0").decode()

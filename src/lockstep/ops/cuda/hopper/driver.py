@@ -42,6 +42,10 @@ def run(variant: Variant, grid: int, threads: int, shared_bytes: int, packed_arg
     _checked(cuda.cuLaunchKernelEx(config, _function(variant), ctypes.addressof(pointer), 0), variant)
 
 
+def num_loaded() -> int:
+    return _function.cache_info().currsize
+
+
 @cache
 def _cuda() -> Any:
     from cuda.bindings import driver
@@ -59,7 +63,7 @@ def _checked(results: tuple[Any, ...], variant: Variant) -> Any:
 def _function(variant: Variant) -> Any:
     cuda, binary = _cuda(), _compiling[variant].result() if variant in _compiling else compiler.cubin(variant)
     module = _checked(cuda.cuModuleLoadData(binary), variant)
-    function = _checked(cuda.cuModuleGetFunction(module, b"kernel"), variant)
+    function = _checked(cuda.cuModuleGetFunction(module, variant.symbol.encode()), variant)
     limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     _checked(cuda.cuFuncSetAttribute(function, limit, SHARED_BYTES), variant)
     return function
