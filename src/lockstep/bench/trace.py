@@ -1,13 +1,12 @@
 """Where a GPU's time goes, kernel by kernel; and whether anything is compiled or recorded meanwhile."""
 
 import json
-import re
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -50,7 +49,7 @@ class Profile:
 
         total = sum(self.microseconds.values())
         names = sorted(self.microseconds, key=self.microseconds.__getitem__, reverse=True)
-        yield "  calls   us each  us in all  share  kernel and grid"
+        yield "  calls   us each  us in all  share  kernel, grid and shared memory"
         yield from (row(self.calls[name], self.microseconds[name], name) for name in names[:_NUM_SHOWN])
         if rest := names[_NUM_SHOWN:]:
             yield row(sum(map(self.calls.__getitem__, rest)), sum(map(self.microseconds.__getitem__, rest)), "others")
@@ -68,17 +67,19 @@ def profile(step: Callable[[], object], num_steps: int) -> Profile:
         with open(f"{folder}/trace.json", encoding="utf-8") as file:
             events = json.load(file)["traceEvents"]
     spans = (
-        Span(event["ts"], event["ts"] + event["dur"], _label(event["name"], event["args"].get("grid", "")))
+        Span(event["ts"], event["ts"] + event["dur"], _label(event["name"], event["args"]))
         for event in events
         if event.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset")
     )
     return Profile.of(spans, num_steps)
 
 
-def _label(name: str, grid: object) -> str:
+def _label(name: str, launch: dict[str, Any]) -> str:
     if "at::" in name or "cub::" in name:
         return "PyTorch's kernels"
-    return f"{re.sub(r'^void ', '', name)[:60]} {grid}"
+    if "grid" not in launch:
+        return name
+    return f"{name.removeprefix('void ')[:60]} {launch['grid']} {launch.get('shared memory', 0) >> 10} KB"
 
 
 @contextmanager
