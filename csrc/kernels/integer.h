@@ -90,9 +90,11 @@ inline void round_rows(const Matrix& matrix, std::vector<const float*>& rows, Po
   });
 }
 
+constexpr int integer_vectors(Index num_rows) { return num_rows == 1 ? kStrip / kLanes : 2; }
+
 template <class W, int Rows>
 [[gnu::noinline]] void integer_tile(const Product& product, Index first_row, const Panels& w, Prefetcher& prefetcher) {
-  constexpr int kVectors = Rows == 1 ? kStrip / kLanes : 2, kPanelVectors = kPanel / kLanes, kPairs = W::kDepth / 2;
+  constexpr int kVectors = integer_vectors(Rows), kPanelVectors = kPanel / kLanes, kPairs = W::kDepth / 2;
   const InputBlock* x[Rows];
   UNROLL for (int r = 0; r < Rows; ++r) x[r] = reinterpret_cast<const InputBlock*>(product.x[first_row + r]);
   Prefetcher ahead = prefetcher;
@@ -150,7 +152,7 @@ void multiply_rounded(const Product& product, const Panels& w, const Byte* next,
     if (product.num_rows > kWidenRows)
       return multiply_rounded<WidePairs>(product, widen_pairs<W>(w, product.k), next, 128 / W::kDepth);
   }
-  cover_rows(product.num_rows, kMaxIntegerRows<W>, w, next, pace,
+  cover_rows(product.num_rows, kMaxIntegerRows<W>, integer_vectors(product.num_rows) * kLanes == kStrip, w, next, pace,
              [&](Index row, Index height, Prefetcher& ahead) { integer_tile_of<W>(height, product, row, w, ahead); });
 }
 

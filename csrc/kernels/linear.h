@@ -14,7 +14,7 @@ template <class W>
 Panels widen(const Panels& w, Index k) {
   thread_local Scratch<float> scratch;
   float* floats = scratch.get(kStrip * k);
-  Prefetcher idle{reinterpret_cast<uintptr_t>(floats), 0};
+  Prefetcher idle(floats);
   for (Index column = 0; column < kStrip; column += kPanel) {
     read_columns<W, kPanel / kLanes>(w, column, k, idle, [&](Index i, const Floats* weights) {
       UNROLL for (int v = 0; v < kPanel / kLanes; ++v) store(floats + column * k + i * kPanel + v * kLanes, weights[v]);
@@ -44,7 +44,7 @@ inline void multiply_strip(const Matrix& matrix, const Panels& strip, const Byte
   if (matrix.rounds_inputs) return multiply_rounded<Mxfp4Pairs>(product, strip, next);
 #endif
   visit(matrix.format, [&]<class W>(W) {
-    if (num_rows <= kWidenRows || std::is_same_v<W, F32>) return multiply<W>(product, strip, next);
+    if (num_rows <= kWidenRows || std::is_same_v<W, F32>) return multiply<W>(product, strip, next, 64);
     multiply<F32>(product, widen<W>(strip, matrix.k), next, 64 * W::kUnitBytes / (4 * W::kDepth));
   });
 }
@@ -112,7 +112,7 @@ inline void run(const Embed& op, Pool& pool) {
     const Index token = checked(op.tokens[row], table.groups * table.n, "token");
     const Index column = token / table.n * table.num_strips() * kStrip + token % table.n;
     float* out = op.out.at(row);
-    Prefetcher idle{reinterpret_cast<uintptr_t>(out), 0};
+    Prefetcher idle(out);
     visit(table.format, [&]<class W>(W) {
       read_columns<W, kPanel / kLanes>(table.panels, column, table.k, idle, [&](Index i, const Floats* weights) {
         out[i] = weights[column % kPanel / kLanes][column % kLanes] * op.scale;

@@ -9,14 +9,22 @@ namespace lockstep::LEVEL {
 
 constexpr Index kWidenRows = 3 * kTileRows;  // With more, converting a strip once is cheaper than in every tile.
 
-// Walks through the weights that are needed next, so that they arrive during the arithmetic on the present ones.
+constexpr Index kLeadBytes = 1024;
+
+inline void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }
+
+// Walks through the weights that are needed next, so that they arrive during the arithmetic on the present ones. It
+// takes two panels in turn, because a core reads two streams faster than one.
 struct Prefetcher {
-  uintptr_t address = 0;
-  Index step = 0;
+  uintptr_t address, other;
+  Index step;
+
+  explicit Prefetcher(const void* first, Index apart = 0, Index step = 0)
+      : address(reinterpret_cast<uintptr_t>(first)), other(address + apart), step(step) {}
 
   void advance() {
-    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
-    address += step;
+    prefetch(address);
+    address = std::exchange(other, address + step);
   }
 };
 
@@ -110,7 +118,7 @@ template <class W, int Rows>
       UNROLL for (int v = 0; v < kVectors; ++v) store(out + r * stride + v * kLanes, sums[r][v]);
     }
   }
-  prefetcher.address = ahead.address;
+  prefetcher = ahead;
 }
 
 template <class W, int Rows = kMaxRows<W>>
@@ -119,12 +127,23 @@ inline void tile_of(Index num_rows, const Product& product, Index first_row, con
   if constexpr (Rows > 1) tile_of<W, Rows - 1>(num_rows, product, first_row, w, ahead);
 }
 
-// Covers the rows with tiles of nearly equal height, which fetch from `next`, `pace` bytes for every 64 of `w`.
+// For a strip that is read once, both panels side by side. Staying just ahead of the loads is a third faster than
+// fetching the next strip, of which only the beginning is asked for.
+inline Prefetcher follow(const Panels& w, const Byte* next) {
+  Prefetcher beginning(next, w.panel_bytes, 64);
+  for (Index bytes = 0; next && bytes < 2 * std::min(kLeadBytes, w.panel_bytes); bytes += 64) beginning.advance();
+  return Prefetcher(w.data + std::min(kLeadBytes, w.panel_bytes), w.panel_bytes, 64);
+}
+
+// Covers the rows with tiles of nearly equal height, which fetch `pace` bytes for every 64 of `w`: of the strip `next`,
+// unless one tile reads all of `w` in a single pass.
 template <class Tile>
-inline void cover_rows(Index num_rows, Index max_rows, const Panels& w, const Byte* next, Index pace,
+inline void cover_rows(Index num_rows, Index max_rows, bool spans_strip, const Panels& w, const Byte* next, Index pace,
                        const Tile& tile) {
   Index num_tiles = ceil_div(num_rows, max_rows);
-  Prefetcher ahead{reinterpret_cast<uintptr_t>(next ? next : w.data), next ? ceil_div(pace, num_tiles) : 0};
+  Prefetcher ahead = num_tiles == 1 && spans_strip && pace == 64 ? follow(w, next)
+                     : next ? Prefetcher(next, w.panel_bytes * pace / 64, ceil_div(pace, num_tiles))
+                            : Prefetcher(w.data);
   for (Index row = 0; row < num_rows; --num_tiles) {
     const Index height = ceil_div(num_rows - row, num_tiles);
     tile(row, height, ahead);
@@ -133,8 +152,8 @@ inline void cover_rows(Index num_rows, Index max_rows, const Panels& w, const By
 }
 
 template <class W>
-void multiply(const Product& product, const Panels& w, const Byte* next = nullptr, Index pace = 64) {
-  cover_rows(product.num_rows, kMaxRows<W>, w, next, pace,
+void multiply(const Product& product, const Panels& w, const Byte* next = nullptr, Index pace = 0) {
+  cover_rows(product.num_rows, kMaxRows<W>, tile_vectors(product.num_rows) * kLanes == kStrip, w, next, pace,
              [&](Index row, Index height, Prefetcher& ahead) { tile_of<W>(height, product, row, w, ahead); });
 }
 
