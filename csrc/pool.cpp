@@ -1,5 +1,6 @@
 #include "pool.h"
 
+#include <algorithm>
 #include <cfenv>
 #include <chrono>
 #include <utility>
@@ -9,6 +10,7 @@ namespace {
 
 // Long enough to bridge the Python between two steps, short enough that an idle server uses no CPU.
 constexpr std::chrono::microseconds kSpinTime{500};
+constexpr uint32_t kMaxClaim = 8;
 
 // Spins for a few microseconds, then offers the core to any thread that needs it.
 template <class Ready>
@@ -44,13 +46,15 @@ void Pool::stop() {
   for (std::thread& worker : workers_) worker.join();
 }
 
-Index Pool::Stretch::claim(bool from_front) {
+// A claim waits for the thread's earlier stores to reach the cache, so the owner takes a few tasks while many are left.
+std::pair<Index, Index> Pool::Stretch::claim(bool from_front) {
   uint64_t seen = bounds.load(std::memory_order_relaxed);
   while (true) {
     const uint32_t first = uint32_t(seen), end = uint32_t(seen >> 32);
-    if (first == end) return -1;
-    if (bounds.compare_exchange_weak(seen, from_front ? seen + 1 : seen - (uint64_t(1) << 32)))
-      return from_front ? first : end - 1;
+    if (first == end) return {};
+    const uint32_t count = std::clamp((end - first) / 3, 1u, kMaxClaim);
+    if (bounds.compare_exchange_weak(seen, from_front ? seen + count : seen - (uint64_t(1) << 32)))
+      return from_front ? std::pair(first, first + count) : std::pair(end - 1, end);
   }
 }
 
@@ -82,9 +86,12 @@ void Pool::drain(int thread) {
   for (int step = 0; step < size(); ++step) {
     Stretch& stretch = stretches_[(thread + step) % size()];
     // The job is read only after a claim, which holds it open. A late worker therefore cannot run a stale one.
-    for (Index task; (task = stretch.claim(step == 0)) >= 0; ++num_done) {
+    while (true) {
+      const auto [first, end] = stretch.claim(step == 0);
+      if (first == end) break;
+      num_done += end - first;
       try {
-        call_(context_, task);
+        for (Index task = first; task < end; ++task) call_(context_, task);
       } catch (...) {
         std::lock_guard lock(mutex_);
         error_ = std::current_exception();

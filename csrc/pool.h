@@ -8,6 +8,7 @@
 #include <mutex>
 #include <new>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "types.h"
@@ -39,7 +40,7 @@ class Pool {
 
   struct alignas(128) Stretch {
     std::atomic<uint64_t> bounds{0};  // The first unclaimed task in the low half, and the end in the high half.
-    Index claim(bool from_front);     // -1 if there is none.
+    std::pair<Index, Index> claim(bool from_front);  // The first task and the end.
   };
 
   void share(Index count, Call call, const void* context);

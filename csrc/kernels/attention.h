@@ -10,6 +10,8 @@
 namespace lockstep::LEVEL {
 
 constexpr Index kMaxQueries = 12 * kTileRows;
+constexpr Index kFewQueries = 16;
+constexpr Index kMaxFetchedChannels = 512;  // A segment's keys and values then fit in a second-level cache.
 constexpr Index kMaxPartialBytes = 32 << 20;
 
 // Some heads of one KV head, in rows that see the same list; each row may see more of it than the one before.
@@ -112,26 +114,19 @@ inline void weigh_values(const Queries& queries, const Index* num_seen, const fl
   }
 }
 
-inline void attend_segment(const Attention& op, const Queries& queries, Index segment, const Partial& out) {
-  const Index first = segment * kSegment, count = std::min(kSegment, queries.num_entries - first);
-  Entry key_entries[kSegment], value_entries[kSegment];
-  locate_list(op, queries, op.keys, first, count, key_entries);
-  locate_list(op, queries, op.values, first, count, value_entries);
-  const Segment keys{key_entries, count, queries.kv_head * op.q.width(), op.q.width()};
-  const Segment values{value_entries, count, queries.kv_head * op.out.width(), op.out.width()};
-  keys.prefetch(0, kStrip);
-
+// `keys` and `values` are the items of the list from `first`.
+inline void attend_segment(const Attention& op, const Queries& queries, Index first, const Segment& keys,
+                           const Segment& values, const Partial& out) {
   const float* x[kMaxQueries];
   Index num_seen[kMaxQueries];
   for (Index r = 0; r < queries.num_rows; ++r) {
     const Index row = queries.first_row + r;
-    num_seen[r] = std::clamp<Index>(queries.window_count + num_cache_entries(op, row) - first, 0, count);
+    num_seen[r] = std::clamp<Index>(queries.window_count + num_cache_entries(op, row) - first, 0, keys.count);
     for (Index h = 0; h < queries.num_heads; ++h) x[r * queries.num_heads + h] = op.q.at(row, queries.first_head + h);
   }
   thread_local Scratch<float> scratch;
   float* scores = scratch.get(kMaxQueries * kSegment);
   score_keys(x, queries.size(), keys, scores);
-  values.prefetch(0, kStrip);
 
   for (Index r = 0, q = 0; r < queries.num_rows; ++r) {
     const Index padded = round_up(num_seen[r], kLanes);
@@ -145,6 +140,24 @@ inline void attend_segment(const Attention& op, const Queries& queries, Index se
   }
   std::fill_n(out.values, queries.size() * out.stride, 0.f);
   weigh_values(queries, num_seen, scores, values, out);
+}
+
+// One segment for `num_groups` groups of the same rows and of consecutive KV heads, which lie side by side in an entry.
+template <class Out>
+void attend_heads(const Attention& op, const Queries* groups, Index num_groups, Index segment, const Out& out) {
+  const Index first = segment * kSegment, count = std::min(kSegment, groups->num_entries - first);
+  Entry key_entries[kSegment], value_entries[kSegment];
+  locate_list(op, *groups, op.keys, first, count, key_entries);
+  locate_list(op, *groups, op.values, first, count, value_entries);
+  const auto heads = [&](const Entry* entries, Index width, Index from, Index num_heads) {
+    return Segment{entries, count, groups[from].kv_head * width, num_heads * width};
+  };
+  heads(key_entries, op.q.width(), 0, num_groups).fetch();
+  if (op.values.data.data != op.keys.data.data) heads(value_entries, op.out.width(), 0, num_groups).fetch();
+  for (Index i = 0; i < num_groups; ++i) {
+    attend_segment(op, groups[i], first, heads(key_entries, op.q.width(), i, 1),
+                   heads(value_entries, op.out.width(), i, 1), out(i));
+  }
 }
 
 // A query that sees nothing of the segment keeps its bits: its sums are multiplied by 1, and 0 is added.
@@ -184,6 +197,18 @@ void attend(const Attention& op, const Queries& queries, const Compute& compute)
   }
 }
 
+// How many KV heads a task takes. With few queries it waits for memory, which gives whole entries fastest.
+inline Index heads_per_task(const Attention& op, const std::vector<Queries>& groups, Index num_threads) {
+  Index num_entries = 0;
+  for (const Queries& queries : groups) {
+    if (queries.size() > kFewQueries || queries.num_heads * op.num_kv_heads < op.q.shape[1]) return 1;
+    num_entries += queries.num_entries;
+  }
+  Index count = std::max<Index>(std::min(num_entries / (kSegment * num_threads), kMaxFetchedChannels / op.q.width()), 1);
+  while (op.num_kv_heads % count != 0) --count;
+  return count;
+}
+
 inline void run(const Attention& op, Pool& pool) {
   const std::vector<Queries> groups = group_queries(op, pool.size());
   const Index num_groups = groups.size(), width = op.out.width();
@@ -196,13 +221,14 @@ inline void run(const Attention& op, Pool& pool) {
   const Index num_segments = starts.back(), num_floats = Partial::num_floats(max_queries, width);
   const Index segment_cost = kSegment * (op.q.width() + width) * max_queries;
 
-  const bool has_enough_groups = pool.size() == 1 || num_groups >= 4 * pool.size();
-  if (has_enough_groups || num_segments == num_groups || num_segments * num_floats * 4 > kMaxPartialBytes) {
+  const Index num_heads = heads_per_task(op, groups, pool.size());
+  const bool has_enough_groups = pool.size() == 1 || num_groups >= 4 * pool.size() || num_segments == num_groups;
+  if ((has_enough_groups && num_heads == 1) || num_segments * num_floats * 4 > kMaxPartialBytes) {
     return pool.for_each(num_groups, segment_cost, [&](Index i) {
       thread_local Scratch<float> scratch;
       const Partial part(scratch.get(num_floats), max_queries, width);
       attend(op, groups[i], [&](Index segment) {
-        attend_segment(op, groups[i], segment, part);
+        attend_heads(op, &groups[i], 1, segment, [&](Index) { return part; });
         return part;
       });
     });
@@ -211,9 +237,10 @@ inline void run(const Attention& op, Pool& pool) {
   thread_local Scratch<float> scratch;
   float* memory = scratch.get(num_segments * num_floats);
   const auto part = [&](Index task) { return Partial(memory + task * num_floats, max_queries, width); };
-  pool.for_each(num_segments, segment_cost, [&](Index task) {
-    const Index i = std::upper_bound(starts.begin(), starts.end(), task) - starts.begin() - 1;
-    attend_segment(op, groups[i], task - starts[i], part(task));
+  pool.for_each(num_segments / num_heads, num_heads * segment_cost, [&](Index task) {
+    const Index found = std::upper_bound(starts.begin(), starts.end(), task * num_heads) - starts.begin() - 1;
+    const Index first = found - found % num_heads, segment = task - starts[first] / num_heads;
+    attend_heads(op, &groups[first], num_heads, segment, [&](Index i) { return part(starts[first + i] + segment); });
   });
   pool.for_each(num_groups, num_segments / num_groups * num_floats,
                 [&](Index i) { attend(op, groups[i], [&](Index segment) { return part(starts[i] + segment); }); });

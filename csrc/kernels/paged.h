@@ -41,12 +41,14 @@ inline void read_entry(const Paged& cache, Index cell, Index first, Index count,
   });
 }
 
-// Starts to fetch what read_entry will read.
-inline void prefetch_entry(const Paged& cache, Index cell, Index first, Index count) {
+// Brings in what read_entry will read. With loads, because prefetches are dropped when they come this fast.
+[[gnu::always_inline]] inline void touch_entry(const Paged& cache, Index cell, Index first, Index count) {
+  const auto touch = [](const volatile Byte* bytes, Index from, Index to) {
+    for (Index i = from; i < to; i += 64) static_cast<void>(+bytes[i]);
+  };
   const Index num_codes = cache.codes.width(), size = cache.format == Format::f32 ? 4 : 2;
-  for (Index i = first; i < std::min(first + count, num_codes); i += 64) __builtin_prefetch(cache.codes.at(cell) + i);
-  for (Index i = std::max<Index>(first - num_codes, 0) * size; i < (first + count - num_codes) * size; i += 64)
-    __builtin_prefetch(cache.data.at(cell) + i, 0, 2);
+  if (num_codes > 0) touch(cache.codes.at(cell), first, std::min(first + count, num_codes));
+  touch(cache.data.at(cell), std::max<Index>(first - num_codes, 0) * size, (first + count - num_codes) * size);
 }
 
 // The bits of the nearest number in a narrower format, ties to even. Past the largest, that is the code `Overflow`.

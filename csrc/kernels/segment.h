@@ -30,29 +30,28 @@ struct Segment {
 
   Index stride() const { return round_up(width, kStrip); }
 
-  void prefetch(Index first, Index end) const {
-    for (Index i = first; i < std::min(end, count); ++i)
-      prefetch_entry(*entries[i].cache, entries[i].cell, channel, width);
+  // Asks memory for all the entries at once, in four streams. `read` would wait for each in turn.
+  void fetch() const {
+    for (Index first = 0; first < std::min(count, kSegment / 4); ++first) {
+      for (Index i = first; i < count; i += kSegment / 4)
+        touch_entry(*entries[i].cache, entries[i].cell, channel, width);
+    }
   }
 
-  // Up to kStrip entries from `first`, as rows of floats. Meanwhile the next kStrip are fetched.
+  // Up to kStrip entries from `first`, as rows of floats.
   const float* read(Index first) const {
     thread_local Scratch<float> scratch;
     float* rows = scratch.get(kStrip * stride());
     const Index end = std::min(first + kStrip, count);
     const Paged& cache = *entries[first].cache;
     if (cache.codes || entries[count - 1].cache != &cache) {
-      for (Index i = first; i < end; ++i) {
-        prefetch(i + kStrip, i + kStrip + 1);
+      for (Index i = first; i < end; ++i)
         read_entry(*entries[i].cache, entries[i].cell, channel, width, rows + (i - first) * stride());
-      }
       return rows;
     }
     // The same for one plain cache. A small head is read in less time than it takes to ask for its format.
     visit_values(cache, [&](Index size, const auto& load_values) {
       for (Index i = first; i < end; ++i) {
-        const Byte* ahead = cache.data.at(entries[std::min(i + kStrip, count - 1)].cell) + channel * size;
-        for (Index offset = 0; offset < width * size; offset += 64) __builtin_prefetch(ahead + offset, 0, 2);
         widen_values(cache.data.at(entries[i].cell) + channel * size, size, width, rows + (i - first) * stride(),
                      load_values);
       }

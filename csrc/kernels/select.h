@@ -17,7 +17,9 @@ inline void rank_segment(const Select& op, Index row, Index first, Index count, 
   for (Index head = 0; head < num_heads; ++head) queries[head] = op.q.at(row, head);
   Entry entries[kSegment];
   locate(op.keys, op.rows.slots[row], first, count, entries);
-  score_keys(queries, num_heads, {entries, count, 0, op.q.width()}, scores);
+  const Segment keys{entries, count, 0, op.q.width()};
+  keys.fetch();
+  score_keys(queries, num_heads, keys, scores);
   for (Index i = 0; i < count; i += kLanes) {
     Floats total{};
     for (Index head = 0; head < num_heads; ++head)
