@@ -105,9 +105,21 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     architectures: list[str]
     vocab_size: int
     max_request_tokens: int  # Prompt plus output: the context length, or the pool if that is smaller.
-    weight_bytes: int
+    weight_bytes: int  # On the device.
     cache_bytes: int
     fingerprint: str  # Names everything that the promise is conditional on.
+
+
+class OffloadStats(Struct, frozen=True, kw_only=True):
+    """The first rank's experts. A *read* is an expert that one pass of its layer needs, for however many rows."""
+
+    num_experts: int
+    num_host_experts: int
+    host_bytes: int
+    num_reads: int  # This and the rest are totals since the start, up to two steps ago.
+    num_host_reads: int
+    host_read_bytes: int
+    num_swaps: int
 
 
 class EngineStats(Struct, frozen=True, kw_only=True):
@@ -117,6 +129,7 @@ class EngineStats(Struct, frozen=True, kw_only=True):
     evictable_tokens: int  # Pool tokens held by the prefix cache alone.
     num_steps: int
     num_preemptions: int
+    offload: OffloadStats | None = None
 
 
 def check_request(request: Request, info: EngineInfo) -> None:

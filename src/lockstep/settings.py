@@ -1,5 +1,6 @@
 """What the operator asked of the engine. Field names are SGLang's flags in snake case."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
@@ -63,6 +64,7 @@ class Settings:
     context_length: int | None = None
     max_total_tokens: int | None = None
     mem_fraction_static: float | None = None
+    cpu_offload_gb: float | None = None  # GiB of each rank's experts. None is as many as do not fit on the GPU.
     max_running_requests: int | None = None
     chunked_prefill_size: int | None = None
     page_size: int | None = None
@@ -89,6 +91,8 @@ class Settings:
                 raise SettingsError(f"{flag(name)} must be a positive integer, not {value!r}")
         if self.mem_fraction_static is not None and not 0 < self.mem_fraction_static <= 1:
             raise SettingsError(f"--mem-fraction-static must be in (0, 1], not {self.mem_fraction_static}")
+        if self.cpu_offload_gb is not None and not 0 <= self.cpu_offload_gb < math.inf:
+            raise SettingsError(f"--cpu-offload-gb must be 0 or more, and finite, not {self.cpu_offload_gb}")
         if self.dtype == "float32" and self.kv_cache_dtype != "auto":
             raise SettingsError(f"--dtype float32 rounds no cache: drop --kv-cache-dtype {self.kv_cache_dtype}")
         self._check_speculation()

@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from lockstep.engine.placement import Room
 from lockstep.engine.planned import Planned
 from lockstep.errors import SettingsError
 from lockstep.messages import LogprobQuery
@@ -84,7 +85,9 @@ def test_what_cannot_be_rounded_is_refused_by_name():
 @pytest.mark.parametrize(("method", "rest"), [("int8", "int8"), ("fp8", "fp8"), ("mxfp4", "int8")])
 def test_each_matrix_gets_the_format_of_its_role(model, method, rest):
     planned = Planned.of(small(model, quantization=method), Layout())
-    expected_bytes = planned.load(load_ops("reference", torch.device("cpu"), torch.float32), torch.float32, 1 << 30)
+    ops = load_ops("reference", torch.device("cpu"), torch.float32)
+    planned.load_all_but_experts(ops, torch.float32, Room(1 << 30))
+    planned.load_experts(ops, torch.float32, None)
     formats, num_bytes = {}, 0
     for weight in planned.target.weights:
         value = weight.value
@@ -96,7 +99,7 @@ def test_each_matrix_gets_the_format_of_its_role(model, method, rest):
         role = "dense" if name.endswith(".gate") else "int8" if name in ("lm_head", "model.embed_tokens") else rest
         assert found == {method if ".experts." in name else role}, name
     assert any("shared_experts" in name for name in formats) == (method == "mxfp4")
-    assert expected_bytes == pytest.approx(num_bytes, rel=0.03)
+    assert planned.weight_bytes(torch.float32) == pytest.approx(num_bytes, rel=0.03)
 
 
 @methods

@@ -17,14 +17,13 @@ from tests.engine.driving import TOYS
 
 
 def after_loading(monkeypatch, damage):
-    load = Planned.load
+    load = Planned.load_experts
 
     def load_and_damage(planned, *arguments):
-        weight_bytes = load(planned, *arguments)
+        load(planned, *arguments)
         damage(planned)
-        return weight_bytes
 
-    monkeypatch.setattr(Planned, "load", load_and_damage)
+    monkeypatch.setattr(Planned, "load_experts", load_and_damage)
 
 
 def loaded(plan, name):

@@ -1,5 +1,6 @@
 """A server that a benchmark starts and stops, so that its launch and its memory can be measured."""
 
+import os
 import shlex
 import subprocess
 import tempfile
@@ -37,9 +38,10 @@ class Launched:
 
     def check(self) -> None:
         if (status := self._process.poll()) is not None:
-            self._log.seek(0)
-            ending = self._log.read()[-500:].decode(errors="replace")
-            raise ServerError(f"{self._command!r} ended with status {status}: {ending}")
+            raise ServerError(f"{self._command!r} ended with status {status}: {self.output()[-500:]}")
+
+    def output(self) -> str:
+        return os.pread(self._log.fileno(), os.fstat(self._log.fileno()).st_size, 0).decode(errors="replace")
 
     def peak_bytes(self) -> int | None:
         """The sum of the peak resident sizes of the server's processes, on Linux."""

@@ -13,10 +13,12 @@ class Echo:
     Collectives then cost only their local copies and sums. It counts those that run outside a recording.
     """
 
+    rank, is_real = 0, False
+
     def __init__(self) -> None:
         self.num_messages = self.num_bytes = 0
 
-    def join(self, settings: Settings, device: torch.device) -> Layout:
+    def layout(self, settings: Settings, device: torch.device) -> Layout:
         return Layout.of(settings, 0, lambda name, members: self)
 
     def all_gather(self, part: Tensor, out: Tensor) -> None:

@@ -36,7 +36,7 @@ class Decoding:
 def start(settings: Settings) -> tuple[Core, Echo]:
     """The engine, or with --tp-size its first rank alone."""
     echo = Echo()
-    return Core(settings, join=echo.join if settings.tp_size > 1 else None), echo
+    return Core(settings, join=echo if settings.tp_size > 1 else None), echo
 
 
 def random_prompt(core: Core, num_tokens: int, seed: int) -> list[int]:

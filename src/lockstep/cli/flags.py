@@ -99,6 +99,8 @@ ENGINE_FLAGS = {
     ),
     "Memory and scheduling": (
         Flag("--mem-fraction-static --mem-frac --mem-fraction", float, "Share of memory for weights and cache pool."),
+        Flag("--cpu-offload-gb", float,
+             "GiB of each rank's [experts in host memory](offload.md); 0 is none. Default: those that do not fit."),
         Flag("--max-total-tokens", count, "Tokens in the cache pool. Default: what the memory holds."),
         Flag("--max-running-requests", int, "The largest batch. Further requests wait."),
         Flag("--max-queued-requests", int, "How many may wait. Further requests get a 429."),

@@ -59,8 +59,9 @@ REFUSED = (
     Refused("--pp-size --pipeline-parallel-size --pp", "pipeline parallelism", 1),
     Refused("--dcp-size", "dividing the cache among ranks", 1),
     Refused("--disaggregation-mode", "prefill and decode on separate servers", "null"),
-    Refused("--cpu-offload-gb", "offloading weights to host memory", 0),
-    Refused("--kt-num-gpu-experts --kt-weight-path --kt-method --kt-cpuinfer", "experts in host memory"),
+    Refused(
+        "--kt-num-gpu-experts --kt-weight-path --kt-method --kt-cpuinfer", "computing experts on the CPU beside a GPU"
+    ),
     Refused("--download-dir", "choosing the download folder by flag (set HF_HUB_CACHE)"),
     Refused("--enable-lora --lora-paths --max-lora-rank --lora-target-modules --max-loras-per-batch", "LoRA"),
     Refused("--torchao-config --modelopt-quant --quantize-and-serve", "other quantisers than --quantization"),

@@ -4,6 +4,7 @@ import random
 from collections.abc import Sequence
 
 import torch
+from msgspec.structs import replace
 
 from lockstep.engine.constraints import Constraints
 from lockstep.engine.ranks.channel import GrammarMasks
@@ -25,7 +26,7 @@ class Core:
         """With several ranks, `leader` holds the others. `join` stands in for them, to run one rank's shard alone."""
         assert leader or join or settings.tp_size == 1
         parts = start(settings, leader.meeting if leader else join)
-        self._leader = leader
+        self._leader, self._offload = leader, parts.offload
         self.info, self.runner, self.scheduler = parts.info, parts.runner, parts.scheduler
         self._constraints = Constraints(parts.grammars, self.info.vocab_size)
         self._seeds = random.Random(settings.random_seed)
@@ -78,7 +79,8 @@ class Core:
         return True
 
     def stats(self) -> EngineStats:
-        return self.scheduler.stats()
+        stats = self.scheduler.stats()
+        return replace(stats, offload=self._offload.stats()) if self._offload else stats
 
     def _end(self, request_id: str, finish: Finish) -> Update:
         self._constraints.follow(update := self.scheduler.end(request_id, finish))

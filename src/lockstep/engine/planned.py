@@ -1,13 +1,18 @@
 """A model and its drafter, from their declaration to loaded and checked weights."""
 
 import logging
+import math
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
 from lockstep.drafters import plan_drafter, resolve_algorithm
 from lockstep.drafters.base import Drafter
+from lockstep.engine.placement import Room, Spill
 from lockstep.engine.self_check.drafter import DrafterCheck
 from lockstep.engine.self_check.weights import check_weights
 from lockstep.errors import CapacityError
@@ -16,14 +21,19 @@ from lockstep.models import plan_model
 from lockstep.models.base import Model
 from lockstep.ops.interface import Ops
 from lockstep.parallel.layout import Layout
-from lockstep.runner import memory
 from lockstep.runner.caches import CacheFormat
+from lockstep.runner.memory import gigabytes
 from lockstep.settings import Settings
 from lockstep.weights.checkpoint import Checkpoint
+from lockstep.weights.experts import cell_bytes
 from lockstep.weights.loader import Loader
-from lockstep.weights.plan import Plan
+from lockstep.weights.pinned import pinned
+from lockstep.weights.plan import ExpertLayer, Plan
 
 _MAX_WEIGHT_SHARE = 0.9  # Of the free memory: a drafter that nobody asked for must leave room for a cache.
+_MAX_OFFLOADING_WEIGHT_SHARE = 0.75  # And for staging.
+_NUM_PINNING_THREADS = 4
+_PROGRESS_SECONDS = 10
 
 logger = logging.getLogger(__name__)
 
@@ -59,35 +69,75 @@ class Planned:
         return cls(settings, target, model, draft, drafter)
 
     @classmethod
-    def within(cls, settings: Settings, layout: Layout, device: torch.device, free_bytes: int) -> "Planned":
+    def within(cls, settings: Settings, layout: Layout, device: torch.device, room: Room) -> "Planned":
         """Without the drafter that AUTO found, if on any rank it does not fit."""
         planned = cls.of(settings, layout)
         if settings.speculative_algorithm != "AUTO" or not planned.draft.weights:
             return planned
-        if all(layout.world.poll(device, planned.weight_bytes(torch.bfloat16) < free_bytes * _MAX_WEIGHT_SHARE)):
+        if all(layout.world.poll(device, planned._drafter_fits(room))):
             return planned
         logger.warning("the checkpoint's drafter does not fit in memory: serving with n-gram lookup instead")
         return cls.of(replace(planned.settings, speculative_algorithm="NGRAM"), layout)
 
-    def weight_bytes(self, dtype: torch.dtype) -> int:
-        return self.target.loaded_bytes(dtype) + self.draft.loaded_bytes(dtype)
+    def _drafter_fits(self, room: Room) -> bool:
+        """It may add to the experts on the host, but is never the reason that there are some."""
+        dtype, ample = torch.bfloat16, room.device_bytes * _MAX_WEIGHT_SHARE
+        if (weight_bytes := self.weight_bytes(dtype)) < ample:
+            return True
+        if not room.asked_bytes and self.target.loaded_bytes(dtype) < ample:
+            return False
+        on_host = room.most_on_host(self.weight_bytes(dtype, experts_only=True))
+        return weight_bytes - on_host < room.device_bytes * _MAX_OFFLOADING_WEIGHT_SHARE
 
-    def load(self, ops: Ops, dtype: torch.dtype, free_bytes: int) -> int:
-        """Returns the weights' size in bytes."""
-        plans, began = (self.target, self.draft), time.monotonic()
+    def weight_bytes(self, dtype: torch.dtype, *, experts_only: bool = False) -> int:
+        return sum(plan.loaded_bytes(dtype, experts_only=experts_only) for plan in (self.target, self.draft))
+
+    def load_all_but_experts(self, ops: Ops, dtype: torch.dtype, room: Room) -> None:
+        """First refuses weights that cannot fit."""
         weight_bytes = self.weight_bytes(dtype)
-        if weight_bytes > free_bytes:
-            raise CapacityError(
-                f"the weights need {memory.gigabytes(weight_bytes)} on each rank, but {ops.device} has only "
-                f"{memory.gigabytes(free_bytes)} of memory free for it"
-            )
-        for plan in plans:
-            plan.load(Loader(plan.checkpoint, ops, dtype))
-        for plan in plans:
+        if weight_bytes > room.device_bytes:
+            expert_bytes = self.weight_bytes(dtype, experts_only=True)
+            if weight_bytes > room.device_bytes + (on_host := room.most_on_host(expert_bytes)):
+                if room.host_bytes is None:
+                    why = ", and --cpu-offload-gb 0 keeps experts off the host" * (self.settings.cpu_offload_gb == 0)
+                elif on_host == expert_bytes:
+                    why = f", and only the {gigabytes(on_host)} of routed experts can stay in host memory"
+                elif on_host == room.asked_bytes:
+                    why = f", and --cpu-offload-gb puts only {gigabytes(on_host)} in host memory"
+                else:
+                    why = f", and {room.describe_host()}"
+                raise CapacityError(
+                    f"the weights need {gigabytes(weight_bytes)} on each rank, but {ops.device} has only "
+                    f"{gigabytes(room.device_bytes)} of memory free for it{why}"
+                )
+        for plan in self.target, self.draft:
+            plan.load_all_but_experts(Loader(plan.checkpoint, ops, dtype))
+
+    def measure_experts(self, ops: Ops, dtype: torch.dtype) -> Spill:
+        """With none on the host. Only packing an expert tells its size."""
+        layers = self._expert_layers(ops, dtype)
+        return Spill([layer.count for layer, _ in layers], [cell_bytes(layer.read(by, 0)) for layer, by in layers])
+
+    def load_experts(self, ops: Ops, dtype: torch.dtype, spill: Spill | None) -> None:
+        """Host memory is pinned in other threads, for later layers while the earlier ones load."""
+        layers, reported = self._expert_layers(ops, dtype), time.monotonic()
+        shapes = zip(spill.num_on_host, spill.cell_bytes, strict=True) if spill else [(0, 0)] * len(layers)
+
+        def pin(shape: tuple[int, int]) -> Tensor | None:
+            return pinned(math.prod(shape), ops.device).view(shape) if shape[0] else None
+
+        with ThreadPoolExecutor(_NUM_PINNING_THREADS) as threads, closing(threads.map(pin, shapes)) as hosts:  # type: ignore[type-var]
+            for index, ((layer, loader), host) in enumerate(zip(layers, hosts, strict=True)):
+                layer.load(replace(loader, host_cells=host))
+                if time.monotonic() > reported + _PROGRESS_SECONDS:
+                    logger.info("loaded %d of %d layers of experts", index + 1, len(layers))
+                    reported = time.monotonic()
+        for plan in self.target, self.draft:
             plan.checkpoint.close()
-        seconds = time.monotonic() - began
-        logger.info("weights: %s in %.1f s, on %s", memory.gigabytes(weight_bytes), seconds, ops.hardware)
-        return weight_bytes
+
+    def _expert_layers(self, ops: Ops, dtype: torch.dtype) -> list[tuple[ExpertLayer, Loader]]:
+        plans = self.target, self.draft
+        return [(layer, Loader(plan.checkpoint, ops, dtype)) for plan in plans for layer in plan.expert_layers]
 
     def check(self, ops: Ops, cache_format: CacheFormat) -> None:
         """Compare what was loaded with the checkpoints. Every rank calls this at once."""

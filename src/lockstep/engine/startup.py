@@ -4,15 +4,17 @@ import logging
 import re
 import time
 import zlib
-from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from typing import Protocol, cast
 
 import torch
 
 from lockstep import __version__
+from lockstep.engine.placement import Room
 from lockstep.engine.planned import Planned
-from lockstep.engine.resolve import place_rank, resolve_device, resolve_formats, resolve_sizes
-from lockstep.engine.sizing import fit_to_memory
+from lockstep.engine.resolve import place_rank, resolve_device, resolve_formats
+from lockstep.engine.sizing import Sizer
 from lockstep.errors import CapacityError, SettingsError
 from lockstep.messages import EngineInfo
 from lockstep.ops import load_ops
@@ -20,8 +22,9 @@ from lockstep.ops.cores import available_cores
 from lockstep.ops.interface import Ops
 from lockstep.parallel.layout import Layout
 from lockstep.parallel.transport import Connector, Store
-from lockstep.runner import memory
 from lockstep.runner.caches import CacheFormat, Caches
+from lockstep.runner.memory import gigabytes
+from lockstep.runner.offload import Offload
 from lockstep.runner.runner import Runner
 from lockstep.sampling.grammar import Grammars
 from lockstep.scheduler.depth import DepthPolicy
@@ -30,8 +33,22 @@ from lockstep.scheduler.scheduler import Scheduler
 from lockstep.settings import Settings
 from lockstep.streams import group_streams
 from lockstep.weights.checkpoint import Checkpoint
+from lockstep.weights.experts import HousedExperts
 
 logger = logging.getLogger(__name__)
+
+
+class Join(Protocol):
+    """How a rank gets its place in the layout."""
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def is_real(self) -> bool:
+        """Whether the other ranks exist. If they are only stood in for, the shard's output means nothing."""
+
+    def layout(self, settings: Settings, device: torch.device) -> Layout: ...
 
 
 @dataclass(frozen=True)
@@ -41,13 +58,11 @@ class Meeting:
     rank: int
     store: Store
     host: str
+    is_real = True
 
-    def __call__(self, settings: Settings, device: torch.device) -> Layout:
+    def layout(self, settings: Settings, device: torch.device) -> Layout:
         connect = Connector(self.store, settings.dist_backend, self.rank, device, self.host, settings.nnodes == 1)
         return Layout.of(settings, self.rank, connect)
-
-
-Join = Callable[[Settings, torch.device], Layout]
 
 
 @dataclass(frozen=True)
@@ -56,6 +71,7 @@ class Parts:
     runner: Runner
     scheduler: Scheduler
     grammars: Grammars
+    offload: Offload | None
 
 
 @torch.inference_mode()
@@ -71,19 +87,18 @@ def start(settings: Settings, join: Join | None = None) -> Parts:
 
 
 def _start(settings: Settings, join: Join | None) -> Parts:
-    device, num_sharers = (
-        place_rank(settings, join.rank) if isinstance(join, Meeting) else (place_rank(settings, 0)[0], 1)
-    )
+    rank, is_real = (join.rank, join.is_real) if join else (0, True)
+    device, num_sharers = place_rank(settings, rank)
+    num_sharers = num_sharers if is_real else 1
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    layout = join(settings, device) if join else Layout()
-    free_bytes = memory.Memory.of(device, num_sharers).free_bytes
-    planned = Planned.within(settings, layout, device, free_bytes)
+    layout = join.layout(settings, device) if join else Layout()
+    room = Room.of(settings, device, num_sharers)
+    planned = Planned.within(settings, layout, device, room)
     settings = planned.settings
     model, drafter, config = planned.model, planned.drafter, planned.model.config
     pools = group_streams(planned.target.streams + planned.draft.streams, settings.page_size)
     settings = resolve_formats(settings, planned.target, config, device)
-    limits, shape = resolve_sizes(settings, config, *((drafter.depth, drafter.num_rows) if drafter else (0, 0)))
 
     dtype = getattr(torch, settings.dtype)
     num_threads = settings.cpu_threads or max(available_cores() // num_sharers, 1)
@@ -95,12 +110,13 @@ def _start(settings: Settings, join: Join | None) -> Parts:
     fingerprint = _fingerprint(settings, ops, planned.target.checkpoint)
     if len(set(layout.world.poll(device, zlib.crc32((fingerprint + planned.draft.checkpoint.digest()).encode())))) > 1:
         raise SettingsError(f"the ranks differ in their checkpoint, build or processor; this one is {fingerprint}")
-    weight_bytes = planned.load(ops, dtype, free_bytes)
     cache_format = CacheFormat(dtype, fp8=settings.kv_cache_dtype == "fp8_e4m3")
-    if not settings.skip_self_check and (join is None or isinstance(join, Meeting)):  # A lone shard has no reference.
+    sizer = Sizer(planned, ops, pools, cache_format, num_sharers)
+    offload = _load(planned, ops, dtype, room, sizer)
+    if not settings.skip_self_check and is_real:
         planned.check(ops, cache_format)
 
-    sizes = fit_to_memory(planned, ops, pools, cache_format, limits, shape, num_sharers)
+    sizes = sizer.fit()
     shape, context_length = sizes.shape, settings.context_length or config.context_length
     if sizes.max_request_tokens < context_length:
         logger.warning(
@@ -108,10 +124,12 @@ def _start(settings: Settings, join: Join | None) -> Parts:
         )
 
     caches = Caches(pools, sizes.num_pages, cache_format, shape.num_slots, shape.max_positions, device)
-    runner = Runner(ops, layout, model, drafter, caches, planned.draft.streams, shape)
+    served_ops, between_steps = (cast(Ops, offload), offload.between_steps) if offload else (ops, lambda: None)
+    runner = Runner(served_ops, layout, model, drafter, caches, planned.draft.streams, shape, between_steps)
     if shape.asynchronous and ops.name != "reference":
         began = time.monotonic()
-        runner.warm_up()
+        with offload.on_padding() if offload else nullcontext():
+            runner.warm_up()
         logger.info("compiled and recorded every step size in %.1f s", time.monotonic() - began)
 
     info = EngineInfo(
@@ -129,7 +147,7 @@ def _start(settings: Settings, join: Join | None) -> Parts:
         architectures=list(config.architectures or ()),
         vocab_size=config.vocab_size,
         max_request_tokens=sizes.max_request_tokens,
-        weight_bytes=weight_bytes,
+        weight_bytes=sizer.weight_bytes,
         cache_bytes=sizes.cache_bytes,
         fingerprint=fingerprint,
     )
@@ -145,7 +163,28 @@ def _start(settings: Settings, join: Join | None) -> Parts:
         runner,
         Scheduler(ledger, sizes.limits, policy),
         Grammars(tokenizer_path, config.vocab_size, config.eos_token_id),
+        offload,
     )
+
+
+def _load(planned: Planned, ops: Ops, dtype: torch.dtype, room: Room, sizer: Sizer) -> Offload | None:
+    began, layout = time.monotonic(), planned.target.layout
+    planned.load_all_but_experts(ops, dtype, room)
+    if spill := sizer.place_experts(room):
+        logger.warning(
+            "%s%d of %d experts (%s) stay in host memory, up to %d in a layer, and are read over the bus",
+            "" if layout.world.is_alone else f"rank {layout.world.rank}: ",
+            *(spill.total_on_host, sum(spill.num_experts), gigabytes(spill.host_bytes), max(spill.num_on_host)),
+        )
+    planned.load_experts(ops, dtype, spill)
+    logger.info("weights: %s in %.1f s, on %s", gigabytes(sizer.weight_bytes), time.monotonic() - began, ops.hardware)
+    if not spill:
+        return None
+    target, draft = (
+        [cast(HousedExperts, layer.weight.value) for layer in plan.expert_layers]
+        for plan in (planned.target, planned.draft)
+    )
+    return Offload(ops, target, draft, layout.ep_size)
 
 
 def _fingerprint(settings: Settings, ops: Ops, checkpoint: Checkpoint) -> str:

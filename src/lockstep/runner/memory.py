@@ -1,6 +1,7 @@
 """How much memory there is, and how it is shared among weights, scratch and the pools."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,10 @@ _GPU_RESERVE_BYTES = 5 << 30  # Kernels' workspaces, graphs and the drafter's sc
 _MAX_SCRATCH_SHARE, _MIN_CHUNK_TOKENS = 0.25, 512
 _CPU_SHARE = 0.5  # Of the memory left, since a CPU's is shared with other programs.
 _SAVED_WINDOWS_PER_SLOT = 2  # Places in the prefix tree from which windowed streams can resume.
+_CGROUP_FILES = {  # By controller, for versions 2 and 1.
+    "": ("memory.max", ("anon", "shmem")),
+    "memory": ("memory.limit_in_bytes", ("total_rss", "total_shmem")),
+}
 
 
 def gigabytes(num_bytes: float) -> str:
@@ -39,18 +44,30 @@ class Memory:
         """One rank's share."""
         if device.type == "cuda":
             torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info(device) if device.type == "cuda" else _host_memory()
-        return cls(free // num_sharers, total // num_sharers)
+        whole = cls(*torch.cuda.mem_get_info(device)) if device.type == "cuda" else cls.of_host()
+        return cls(whole.free_bytes // num_sharers, whole.total_bytes // num_sharers)
+
+    @classmethod
+    def of_host(cls, root: Path = Path("/")) -> "Memory":
+        """Within the limits of this process's cgroup and of those above it."""
+        host = psutil.virtual_memory()
+        bounds = [(host.available, host.total), *_cgroup_bounds(root)]
+        return cls(*map(min, zip(*bounds, strict=True)))
 
 
-def _host_memory() -> tuple[int, int]:
-    host = psutil.virtual_memory()
-    with suppress(OSError, ValueError):  # No cgroup, or one without a limit.
-        group = Path("/sys/fs/cgroup")
-        limit = int((group / "memory.max").read_text())
-        used = int(dict(line.split() for line in (group / "memory.stat").read_text().splitlines())["anon"])
-        return min(host.available, limit - used), min(host.total, limit)
-    return host.available, host.total
+def _cgroup_bounds(root: Path) -> Iterator[tuple[int, int]]:
+    """What each group has left, and its limit. Cached files give way, so they do not count as used."""
+    listing = root / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else ():
+        _, controller, name = line.split(":", 2)
+        if controller not in _CGROUP_FILES:
+            continue
+        (limit_file, used_keys), own = _CGROUP_FILES[controller], Path(name.lstrip("/"))
+        for group in (root / "sys/fs/cgroup" / controller / path for path in (own, *own.parents)):
+            with suppress(OSError, ValueError):  # A group that a container hides, or one without a limit.
+                limit = int((group / limit_file).read_text())
+                usage = dict(entry.split() for entry in (group / "memory.stat").read_text().splitlines())
+                yield limit - sum(int(usage.get(key, 0)) for key in used_keys), limit
 
 
 class _DryOps:
@@ -64,7 +81,7 @@ class _DryOps:
 
 
 def bytes_per_row(ops: Ops, layout: Layout, model: Model) -> int:
-    """The scratch that a row of a step takes, for a loaded model."""
+    """The scratch that a row of a step takes, for a model that is loaded but for its experts."""
     scratch, row = Scratch(1, torch.device("cpu")), torch.zeros(1, dtype=torch.int32)
     no_caches: defaultdict[Stream, Any] = defaultdict(lambda: None)
     step = Step(cast(Ops, _DryOps(ops.activation_dtype)), Rows(row, row, row, row), no_caches, scratch, layout)
@@ -122,6 +139,10 @@ def pool_tokens(
 def pool_pages(pools: tuple[Pool, ...], shape: Shape, overshoot_tokens: int, num_tokens: int) -> tuple[int, ...]:
     windowed = (_window_pages(pool, shape, overshoot_tokens) for pool in pools[1:])
     return pools[0].pages_for(num_tokens + overshoot_tokens), *windowed
+
+
+def pool_bytes(pools: tuple[Pool, ...], cache_format: CacheFormat, num_pages: tuple[int, ...]) -> int:
+    return sum(count * cache_format.page_bytes(pool) for pool, count in zip(pools, num_pages, strict=True))
 
 
 def _window_pages(pool: Pool, shape: Shape, overshoot_tokens: int) -> int:

@@ -12,7 +12,7 @@ from lockstep.drafters.base import Drafter, Drafts, Observation, Stage
 from lockstep.layers.step import Scratch, Step
 from lockstep.messages import LogprobQuery
 from lockstep.models.base import Model
-from lockstep.ops.interface import Ops
+from lockstep.ops.interface import Ops, Work
 from lockstep.ops.types import Rows
 from lockstep.parallel.layout import Layout
 from lockstep.plan import Plan, Run
@@ -45,10 +45,11 @@ class Runner:
         caches: Caches,
         draft_streams: Sequence[Stream],
         shape: Shape,
+        between_steps: Work = lambda: None,
     ) -> None:
         config, device, depth = model.config, ops.device, drafter.depth if drafter else 0
         self.ops, self._model, self._drafter, self._shape = ops, model, drafter, shape
-        self.caches, self._layout = caches, layout
+        self.caches, self._layout, self._between_steps = caches, layout, between_steps
         self._draft_caches = {stream: caches.streams[stream] for stream in draft_streams}
         self.scratch = Scratch(shape.max_rows, device)
         self._slots = Slots(shape.num_slots, shape.max_positions, config.vocab_size, device)
@@ -91,6 +92,7 @@ class Runner:
 
     def launch(self, plan: Plan, masks_for: MaskSource) -> Readback:
         runs, batch, extras = plan.runs, self.batch, Extras()
+        self._between_steps()
         self._slots.admit(plan.admissions)
         self.caches.write_tables(plan.table_writes)
         batch.load(runs)

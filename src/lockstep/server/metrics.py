@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from lockstep.engine.frontend import Frontend
 from lockstep.engine.reply import Acceptance, Block, Reply
+from lockstep.messages import OffloadStats
 
 _HIT_RATE_REQUESTS = 100
 _SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 1.5, 2, 3, 5, 7)]
@@ -19,6 +20,17 @@ _COUNTERS = {
     "generation_tokens": "Tokens generated.",
     "num_requests": "Requests finished, aborted ones included.",
     "num_aborted_requests": "Requests aborted by their clients or by an error.",
+}
+_OFFLOAD_GAUGES = {
+    "num_experts": "Routed experts of the first rank.",
+    "num_host_experts": "Those in host memory.",
+    "host_bytes": "Their size.",
+}
+_OFFLOAD_COUNTERS = {
+    "num_reads": "Experts that a pass of their layer needed.",
+    "num_host_reads": "Those that were in host memory.",
+    "host_read_bytes": "Their size.",
+    "num_swaps": "Experts that moved to the GPU, each in place of another.",
 }
 
 
@@ -77,6 +89,7 @@ class Metrics:
             ("spec_accept_length", recent.tokens_per_pass or 0, "Tokens per verify pass, since the last flush."),
             ("spec_accept_rate", recent.rate, "Accepted share of the drafts."),
             ("spec_accept_collapsed", frontend.totals.collapse.is_raised, "1 while hardly any draft is accepted."),
+            *_offload_rows(stats.offload, _OFFLOAD_GAUGES),
         ):
             gauge = GaugeMetricFamily(f"sglang:{name}", text, labels=["model_name"])
             gauge.add_metric([self._model_name], value)
@@ -85,6 +98,7 @@ class Metrics:
             *((name, self._counts[name], text) for name, text in _COUNTERS.items()),
             ("num_retracted_requests", stats.num_preemptions, "Preemptions for lack of pool space."),
             ("spec_verify_calls", self._acceptance.num_passes, "Verify passes, counted per request."),
+            *_offload_rows(stats.offload, _OFFLOAD_COUNTERS),
         ):
             counter = CounterMetricFamily(f"sglang:{name}", text, labels=["model_name"])
             counter.add_metric([self._model_name], value)
@@ -104,6 +118,10 @@ class Metrics:
             f"sglang:{name}", text, ["model_name"], buckets=_BUCKETS, registry=self._registry
         )
         return family.labels(self._model_name)
+
+
+def _offload_rows(stats: OffloadStats | None, texts: dict[str, str]) -> list[tuple[str, int, str]]:
+    return [(f"offload_{name}", getattr(stats, name), text) for name, text in texts.items()] if stats else []
 
 
 def _ratio(part: float, whole: float) -> float:

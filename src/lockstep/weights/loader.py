@@ -1,23 +1,20 @@
 """Reading planned tensors onto the device, through the stages that end in the form that the kernels declare."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import TypeVar
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from lockstep.errors import CheckpointError, EngineError
 from lockstep.ops.interface import Ops
-from lockstep.ops.types import Matrix
+from lockstep.ops.types import Experts, Matrix
 from lockstep.weights.checkpoint import Checkpoint, Source
+from lockstep.weights.experts import Expert, house
 from lockstep.weights.reshape import to_fnuz
 from lockstep.weights.stored import StoredMatrix
 
-T = TypeVar("T")
-
-_ALIGNMENT_BYTES = 256
 _MIN_FP8_BLOCK = 16
 
 
@@ -26,6 +23,7 @@ class Loader:
     checkpoint: Checkpoint
     ops: Ops
     dtype: torch.dtype
+    host_cells: Tensor | None = field(default=None, kw_only=True)  # For the first experts of the layer being loaded.
 
     def read(self, source: Source, *index: int | slice) -> Tensor:
         return self.checkpoint.read(source, self.ops.device, index)
@@ -64,21 +62,6 @@ class Loader:
             )
         return matrix
 
-    def prepare_together(self, items: Sequence[T], read: Callable[[T], Matrix], name: str) -> list[Matrix]:
-        """Matrices of one shape in one allocation, since thousands of small ones would fragment the device's memory."""
-        matrices: list[Matrix] = []
-        for index, item in enumerate(items):
-            packed = self.prepare(read(item), name)
-            if not index:
-                data = self._slab(packed.data, len(items))
-                scales = None if packed.scales is None else self._slab(packed.scales, len(items))
-            assert not matrices or packed.block == matrices[0].block
-            placed = replace(packed, data=data[index].copy_(packed.data))
-            if scales is not None and packed.scales is not None:
-                placed = replace(placed, scales=scales[index].copy_(packed.scales))
-            matrices.append(placed)
-        return matrices
-
-    def _slab(self, like: Tensor, count: int) -> Tensor:
-        slab = self.ops.empty(count * (like.nbytes + -like.nbytes % _ALIGNMENT_BYTES)).view(count, -1)
-        return slab[:, : like.nbytes].view(like.dtype).view(count, *like.shape)
+    def experts(self, read: Callable[["Loader", int], Expert], count: int) -> Experts:
+        """A layer's experts, each packed by `read`."""
+        return house((read(self, index) for index in range(count)), count, self.ops, self.host_cells)

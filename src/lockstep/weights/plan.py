@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
-from typing import Any, Generic, Literal, Self, TypeVar
+from typing import Any, Generic, Literal, Self, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from lockstep.parallel.layout import Layout
 from lockstep.parallel.share import Share
 from lockstep.streams import Stream
 from lockstep.weights.checkpoint import Checkpoint, Source
+from lockstep.weights.experts import Expert
 from lockstep.weights.loader import Loader
 from lockstep.weights.quantize import SCHEMES, quantize
 from lockstep.weights.reshape import stack
@@ -40,13 +41,27 @@ _MXFP4_RMS = 2.93  # Of uniformly random codes.
 
 @dataclass(eq=False)
 class Weight(Generic[T]):
-    """A parameter: the tensors that it is made from, and how. `value` is set by `Plan.load`."""
+    """A parameter: the tensors that it is made from, and how. `value` is set by loading."""
 
     sources: list[Source]
     build: Callable[[Loader], T]
 
     def __post_init__(self) -> None:
         self.value: T
+
+
+@dataclass(frozen=True)
+class ExpertLayer:
+    """Experts are loaded last, when it is known how many the device has room for."""
+
+    weight: Weight[Experts]
+    count: int
+    parts: Sequence[StoredMatrix]
+    read: Callable[[Loader, int], Expert]
+
+    def load(self, loader: Loader) -> None:
+        self.weight.value = self.weight.build(loader)
+        _trim_heap()
 
 
 class Plan:
@@ -70,6 +85,7 @@ class Plan:
         self.prefix = ""
         self.lookahead = 0  # Given to every stream declared through this view.
         self.weights: list[Weight[Any]] = []
+        self.expert_layers: list[ExpertLayer] = []
         self.streams: list[Stream] = []
         self.scale_style: tuple[str, torch.dtype] = "weight_scale_inv", torch.float32
         self._matrices: dict[StoredMatrix, Format] = {}  # The parts that this rank loads, and what it rounds them to.
@@ -92,13 +108,14 @@ class Plan:
     def sources(self) -> list[Source]:
         return list({source.name: source for weight in self.weights for source in weight.sources}.values())
 
-    def loaded_bytes(self, dtype: torch.dtype) -> int:
+    def loaded_bytes(self, dtype: torch.dtype, *, experts_only: bool = False) -> int:
         """About what this rank's matrices take once loaded. The other weights are small."""
+        matrices = [part for layer in self.expert_layers for part in layer.parts] if experts_only else self._matrices
         return sum(
             int(matrix.n * matrix.k * SCHEMES[target].bits / 8)
-            if matrix.format == "dense" != target
+            if (target := self._matrices[matrix]) != "dense" == matrix.format
             else matrix.loaded_bytes(dtype.itemsize)
-            for matrix, target in self._matrices.items()
+            for matrix in matrices
         )
 
     def rounds_to(self, role: Role) -> Format:
@@ -191,14 +208,17 @@ class Plan:
         name, target = parts[0].weight.name, self.rounds_to("expert")
         self._matrices.update(dict.fromkeys(parts, target))
 
-        def build(loader: Loader) -> Experts:
-            def read(groups: Sequence[StoredMatrix]) -> Matrix:
-                return quantize(stack(list(map(loader.matrix, groups)), len(groups)), target, name, loader.dtype)
+        def read(loader: Loader, index: int) -> Expert:
+            def packed(*groups: StoredMatrix) -> Matrix:
+                whole = stack(list(map(loader.matrix, groups)), len(groups))
+                return loader.prepare(quantize(whole, target, name, loader.dtype), name)
 
-            gate_up = loader.prepare_together([mlp[:2] for mlp in mlps], read, name)
-            return Experts.of(gate_up, loader.prepare_together([mlp[2:] for mlp in mlps], read, name))
+            gate, up, down = mlps[index]
+            return packed(gate, up), packed(down)
 
-        return self.declare(_of_one_format(parts), build)
+        weight = self.declare(_of_one_format(parts), lambda loader: loader.experts(read, len(mlps)))
+        self.expert_layers.append(ExpertLayer(weight, len(mlps), parts, read))
+        return weight
 
     def leave_to_other_ranks(self, matrices: Iterable[StoredMatrix]) -> None:
         """Check `matrices` like the rest, without loading them."""
@@ -222,16 +242,18 @@ class Plan:
         if unclaimed := {name for name in unclaimed if not any(matches(name) for matches in self._ignored)}:
             raise CheckpointError(f"{folder} holds {_some(sorted(unclaimed))}, which no layer of this model uses")
 
-    def load(self, loader: Loader) -> None:
-        # glibc seldom reuses a freed aligned block, so each layer's temporary copies would stay resident.
-        trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda spare_bytes: 0)
-        # The largest tensor goes first, so that its temporary copies do not add to the peak.
-        largest = max((source.nbytes for source in self.sources), default=0)
-        ordered = sorted(self.weights, key=lambda weight: all(source.nbytes < largest for source in weight.sources))
-        for index, weight in enumerate(ordered):
+    def load_all_but_experts(self, loader: Loader) -> None:
+        """The largest tensor goes first, so that its temporary copies do not add to the peak."""
+        experts = {layer.weight for layer in self.expert_layers}
+        weights = [weight for weight in self.weights if weight not in experts]
+        largest = max((source.nbytes for weight in weights for source in weight.sources), default=0)
+        weights.sort(key=lambda weight: all(source.nbytes < largest for source in weight.sources))
+        for index, weight in enumerate(weights):
             weight.value = weight.build(loader)
             if index % _TRIM_WEIGHTS == 0:
-                trim_heap(0)
+                _trim_heap()
+        for weight in experts:
+            weight.value = cast(Experts, None)  # A dry run hands it to ops that do nothing.
 
     def _stored_dtype(self, name: str, published: torch.dtype) -> torch.dtype:
         header = (self.checkpoint.headers or {}).get(name)
@@ -244,6 +266,11 @@ class Plan:
         if dtype not in dtypes:
             raise CheckpointError(f"{name} is stored as {dtype}, where {dtypes[0]} is expected")
         return Source(name, shape, dtype, "constant", 2.0 ** round(math.log2(size)))
+
+
+def _trim_heap() -> None:
+    """glibc seldom reuses a freed aligned block, so each layer's temporary copies would stay resident."""
+    getattr(ctypes.CDLL(None), "malloc_trim", lambda spare_bytes: 0)(0)
 
 
 def _fp8_block(quantization: Any) -> tuple[int, int] | None:

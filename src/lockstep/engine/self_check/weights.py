@@ -1,8 +1,7 @@
 """The kernels on the weights as they were loaded, against plain PyTorch on the checkpoint's own bytes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -12,10 +11,10 @@ from lockstep.errors import SelfCheckError
 from lockstep.ops.interface import Ops
 from lockstep.ops.reference import ReferenceOps
 from lockstep.ops.types import Experts, Matrix
+from lockstep.weights.experts import Expert
+from lockstep.weights.loader import Loader
 from lockstep.weights.plan import Plan, Weight
 from lockstep.weights.stored import StoredMatrix
-
-T = TypeVar("T")
 
 _NUM_ROWS = (1, 48)  # Kernels tile a decoding step and a prefill differently.
 _MAX_OUTPUTS = 1024  # Of a matrix's rows, so that a vocabulary is never decoded whole.
@@ -33,8 +32,8 @@ class _SamplingLoader(DecodingLoader):
         is_cut = (stored.n, stored.k) == self.shape
         return super().matrix(stored.cut(rows=range(min(stored.n, _MAX_OUTPUTS))) if is_cut else stored)
 
-    def prepare_together(self, items: Sequence[T], read: Callable[[T], Matrix], name: str) -> list[Matrix]:
-        return [read(items[0]), read(items[-1])]
+    def experts(self, read: Callable[[Loader, int], Expert], count: int) -> Experts:
+        return Experts.of(*zip(read(self, 0), read(self, count - 1), strict=True))
 
 
 def check_weights(plan: Plan, ops: Ops, dtype: torch.dtype) -> None:

@@ -1,0 +1,103 @@
+"""A server with experts in host memory, against the floor that the bus sets: their bytes over its measured rate."""
+
+import asyncio
+import math
+import random
+import time
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from msgspec import Struct
+
+from lockstep.client.connection import Connection
+from lockstep.client.errors import ServerError
+from lockstep.client.generation import GENERATE, generate
+from lockstep.messages import MAX_BIASES, OffloadStats
+from lockstep.weights.pinned import pinned
+
+_PROBE_BYTES = 256 << 20
+_TEMPERATURE = 1000.0  # So high that the model's logits have no say in what is drawn.
+_LAG_STEPS = 2  # Of the server's counts.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sizes:
+    vocab_size: int
+    output_tokens: int
+    batch_size: int
+    prompt_tokens: int
+    skew: float
+    num_skewed_rounds: int
+
+
+@dataclass(frozen=True)
+class Round:
+    name: str
+    tokens_per_second: float
+    host_share: float  # Of the experts that were read.
+    host_bytes_per_second: float
+    num_swaps: int
+
+
+class _State(Struct):
+    offload: OffloadStats | None = None
+
+
+class _Info(Struct):
+    internal_states: list[_State]
+    device: str
+    base_gpu_id: int
+
+
+async def bus_bandwidth(server: Connection) -> float:
+    """Bytes per second to the idle server's first device, which is on this machine: the best of several copies."""
+    info = await server.fetch("/get_server_info", _Info)
+    device = torch.device("cuda", info.base_gpu_id) if info.device == "cuda" else torch.device("cpu")
+    source = pinned(_PROBE_BYTES, device)
+    target, best = torch.empty_like(source, device=device), 0.0
+    for _ in range(8):
+        began = time.perf_counter()
+        target.copy_(source)  # Returns when it is done.
+        best = max(best, _PROBE_BYTES / (time.perf_counter() - began))
+    return best
+
+
+async def read_stats(server: Connection) -> OffloadStats:
+    if not (stats := (await server.fetch("/get_server_info", _Info)).internal_states[0].offload):
+        raise ServerError("every expert is on the device: give a larger model, or --cpu-offload-gb")
+    return stats
+
+
+async def measure(server: Connection, sizes: Sizes) -> AsyncIterator[Round]:
+    """Where experts go by token, drawing tokens evenly routes uniformly, and drawing by Zipf's law skews routing."""
+    rng, vocabulary = random.Random(0), range(sizes.vocab_size)
+
+    async def ask(prompt_tokens: int, output_tokens: int, **params: Any) -> None:
+        params |= {"max_tokens": output_tokens, "temperature": _TEMPERATURE, "seed": rng.getrandbits(32)}
+        await generate(server, GENERATE, rng.choices(vocabulary, k=prompt_tokens), params | {"ignore_eos": True})
+
+    async def timed(name: str, requests: Sequence[tuple[int, int]], **params: Any) -> Round:
+        before, began = await read_stats(server), time.perf_counter()
+        await asyncio.gather(*(ask(*request, **params) for request in requests))
+        seconds = time.perf_counter() - began
+        await ask(1, _LAG_STEPS, **params)  # Brings the counts up to date. It is in them, and so in their time.
+        counted_seconds, after = time.perf_counter() - began, await read_stats(server)
+        return Round(
+            name,
+            sum(map(max, requests)) / seconds,
+            (after.num_host_reads - before.num_host_reads) / (after.num_reads - before.num_reads),
+            (after.host_read_bytes - before.host_read_bytes) / counted_seconds,
+            after.num_swaps - before.num_swaps,
+        )
+
+    await ask(1, 4 * _LAG_STEPS)
+    yield await timed("decode, uniform", [(1, sizes.output_tokens)])
+    each = max(sizes.output_tokens // sizes.batch_size, 2)
+    yield await timed(f"{sizes.batch_size} at once, uniform", [(1, each)] * sizes.batch_size)
+    yield await timed(f"prefill of {sizes.prompt_tokens}", [(sizes.prompt_tokens, 1)])
+    favourites = rng.sample(vocabulary, min(MAX_BIASES, sizes.vocab_size))
+    bias = {token: _TEMPERATURE * (50 - sizes.skew * math.log(rank)) for rank, token in enumerate(favourites, 1)}
+    for index in range(sizes.num_skewed_rounds):
+        yield await timed(f"decode, skewed, round {index + 1}", [(1, sizes.output_tokens)], logit_bias=bias)

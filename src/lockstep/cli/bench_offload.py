@@ -1,0 +1,81 @@
+"""`lockstep bench offload`."""
+
+import asyncio
+import shlex
+import socket
+import sys
+import tempfile
+from pathlib import Path
+
+from lockstep.bench import offload
+from lockstep.bench.launched import Launched
+from lockstep.bench.shapes import SHAPES, write_config
+from lockstep.cli.remote import ToolParser, json_object, number, positive
+from lockstep.client.connection import Address, connect
+from lockstep.client.errors import ServerError
+
+_POLL_SECONDS = 0.2
+
+
+def run(name: str, summary: str, arguments: list[str]) -> int:
+    parser = ToolParser(f"lockstep bench {name}", f"{summary} Other flags go to `lockstep serve`.")
+    add = parser.flag_group("load")
+    add("--shape", choices=SHAPES, default="v4-flash", help="With dummy weights. V4's layers all route by token.")
+    add("--json-model-override-args", type=json_object, default={}, metavar="JSON", help="Laid over the shape.")
+    add("--output-tokens", type=positive, default=128, help="In each round of decoding.")
+    add("--batch-size", type=positive, default=8, help="Of the round with several requests.")
+    add("--prompt-tokens", type=positive, default=16384, help="Of the round of prefill.")
+    add("--skew", type=number(float, 0, 5), default=1.2, help="The exponent of Zipf's law, over 1,024 tokens.")
+    add("--skewed-rounds", type=number(int, 0), default=6, help="Experts move as they go.")
+    given, flags = parser.parse_known_args(arguments)
+    changes = {"num_hash_layers": sys.maxsize} | given.json_model_override_args
+    sizes = offload.Sizes(
+        vocab_size=(SHAPES[given.shape] | changes)["vocab_size"],
+        output_tokens=given.output_tokens,
+        batch_size=given.batch_size,
+        prompt_tokens=given.prompt_tokens,
+        skew=given.skew,
+        num_skewed_rounds=given.skewed_rounds,
+    )
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        host, port = probe.getsockname()
+    with tempfile.TemporaryDirectory() as folder:
+        flags = ["--skip-tokenizer-init", "--speculative-algorithm", "NONE", *flags, "--load-format", "dummy"]
+        flags += ["--model-path", str(write_config(given.shape, Path(folder), **changes))]
+        command = [sys.executable, "-m", "lockstep", "serve", *flags, "--host", host, "--port", str(port)]
+        with Launched(shlex.join(command)) as process:
+            asyncio.run(_report(process, Address(url=f"http://{host}:{port}"), sizes))
+    return 0
+
+
+async def _report(process: Launched, address: Address, sizes: offload.Sizes) -> None:
+    await _show_start(process, address)
+    async with connect(address) as server:
+        stats, bandwidth = await offload.read_stats(server), await offload.bus_bandwidth(server)
+        print(
+            f"{server.served.fingerprint}\n{stats.num_host_experts} of {stats.num_experts} experts on the host "
+            f"({stats.host_bytes / 1e9:.1f} GB), which copies {bandwidth / 1e9:.1f} GB/s to the device\n"
+            f"{'':26}tokens/s  reads from host    GB/s  of floor  swaps"
+        )
+        async for result in offload.measure(server, sizes):
+            rate = result.host_bytes_per_second
+            print(
+                f"{result.name:26}{result.tokens_per_second:8.1f} {result.host_share:16.1%} {rate / 1e9:7.1f} "
+                f"{rate / bandwidth:9.1%} {result.num_swaps:6}",
+                flush=True,
+            )
+
+
+async def _show_start(process: Launched, address: Address) -> None:
+    num_shown = 0
+    while True:
+        print(news := process.output()[num_shown:], end="", file=sys.stderr, flush=True)
+        num_shown += len(news)
+        try:
+            async with connect(address, num_retries=0):
+                return
+        except ServerError as error:
+            if not error.is_transient:
+                raise
+        process.check()
+        await asyncio.sleep(_POLL_SECONDS)

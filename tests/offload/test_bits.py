@@ -1,0 +1,120 @@
+"""Where the experts are, and whether they are moving, changes no bit."""
+
+import random
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+
+from lockstep.bench.shapes import write_config
+from lockstep.messages import LogprobQuery
+from lockstep.runner.offload import staging, swaps
+from lockstep.runner.offload.lane import Lane
+from lockstep.runner.offload.usage import Swap, Usage
+from tests.engine.driving import request, run, start
+from tests.engine.test_promise import DRAFTERS, speculating, workload
+from tests.parallel.threads import ranks
+
+devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+EXPERT_BYTES = {"deepseek-v3": 68 * 12_800, "deepseek-v4": 80 * 13_056, "deepseek-v4-dspark": 112 * 13_056}
+
+
+def offloading(toy, device, share, **settings):
+    settings |= {"chunked_prefill_size": 100, "speculative_num_steps": 3, "cpu_threads": 1}
+    return speculating(toy, device, cpu_offload_gb=share * EXPERT_BYTES[toy] / 2**30, **settings)
+
+
+def serve(core, toy):
+    """Prompts arrive while others decode. A drafter's experts could be wrong without changing a token."""
+    replies = run(core, workload(toy)[:5], arrivals=range(0, 15, 3))
+    return [(reply, reply.first_draft, reply.accepted) for reply in replies]
+
+
+@cache
+def resident(toy, device):
+    core = offloading(toy, device, 0)
+    assert core.stats().offload is None
+    return serve(core, toy)
+
+
+@pytest.fixture
+def restless(monkeypatch):
+    """Experts are swapped at random, as fast as they can be."""
+    rng = random.Random(0)
+
+    def choose(usage, on_host, limit):
+        pairs = []
+        for layer, row in enumerate(on_host):
+            sides = [rng.sample(side, len(side)) for side in (np.flatnonzero(mask).tolist() for mask in (row, ~row))]
+            pairs += [Swap(layer, hot, cold) for hot, cold in zip(*sides, strict=False)]
+        return rng.sample(pairs, min(limit, len(pairs)))
+
+    monkeypatch.setattr(Usage, "choose_swaps", choose)
+
+
+class SlowLane(Lane):
+    """The worst that a stream may do: a copy spoils its target at once, and reads and ends only when it is joined."""
+
+    def __init__(self, device):
+        super().__init__(device)
+        self.pending = []
+
+    def copy(self, pairs):
+        for target, source in pairs:
+            self.pending.append((target.fill_(0xFF), source))
+
+    def join(self):
+        while self.pending:
+            target, source = self.pending.pop(0)
+            target.copy_(source)
+
+
+@devices
+@pytest.mark.parametrize("toy", EXPERT_BYTES)
+@pytest.mark.parametrize("share", [0.5, 2], ids=["half", "all"])
+def test_a_share_of_the_experts_on_the_host(toy, device, share):
+    core = offloading(toy, device, share, skip_self_check=False)
+    assert serve(core, toy) == resident(toy, device)
+    stats = core.stats().offload
+    assert stats.num_host_experts / stats.num_experts == pytest.approx(min(share, 1), abs=0.1)
+    assert (stats.num_host_reads == stats.num_reads) == (share > 1)
+    assert stats.host_read_bytes * stats.num_host_experts == stats.num_host_reads * stats.host_bytes > 0
+
+
+@devices
+@pytest.mark.parametrize("toy", ["deepseek-v3", "deepseek-v4"])
+def test_while_experts_move(toy, device, restless, monkeypatch):
+    if device == "cpu":
+        for module in staging, swaps:
+            monkeypatch.setattr(module, "Lane", SlowLane)
+    core = offloading(toy, device, 0.45)
+    assert serve(core, toy) == resident(toy, device)
+    assert core.stats().offload.num_swaps > 20
+
+
+@pytest.mark.parametrize("layout", [{"tp_size": 2}, {"tp_size": 2, "ep_size": 2}], ids=["tp", "ep"])
+def test_each_rank_keeps_its_own(layout, restless):
+    toy, replies = "deepseek-v4", []
+    for size in 0, 2e5:
+        with ranks(toy, speculative_algorithm=DRAFTERS[toy], cpu_offload_gb=size / 2**30, **layout) as core:
+            replies.append(run(core, workload(toy)[:2]))
+    assert replies[0] == replies[1]
+    assert core.stats().offload.num_swaps > 0
+
+
+@pytest.mark.gpu
+def test_real_dimensions(tmp_path, restless):
+    """Copies of this size outlast the kernels around them."""
+    folder = write_config("v4-flash", tmp_path, num_hidden_layers=4, n_routed_experts=32)
+    requests = [
+        request(size, range(size), logprobs=LogprobQuery(prompt_start=0), max_new_tokens=40) for size in (1, 100, 1500)
+    ]
+    replies = []
+    for size in 0, 1:
+        settings = {"chunked_prefill_size": 1024, "cuda_graph_max_bs": 128, "cpu_offload_gb": size}
+        core = start(folder, device="cuda", load_format="dummy", **settings)
+        replies.append(run(core, requests, arrivals=(0, 10, 20)))
+    assert replies[0] == replies[1]
+    assert core.stats().offload.num_swaps > 100
+    assert all(torch.tensor([scored.logprob for scored in reply.output]).isfinite().all() for reply in replies[1])

@@ -1,0 +1,102 @@
+"""What crosses the bus, and what the server says of it."""
+
+import json
+
+import numpy as np
+import torch
+
+from lockstep.cli import bench
+from lockstep.runner.offload import staging
+from lockstep.runner.offload.lane import Lane
+from lockstep.runner.offload.usage import Usage
+from tests.engine.driving import request, run, start
+from tests.server.process import SMALL, V4, Server
+
+NUM_LAYERS, NUM_EXPERTS, NUM_CHOSEN, NUM_ON_HOST = 4, 256, 6, 148
+EXPERT_BYTES = 13_056  # Of the toy V4, which has 4 layers of 16 and chooses 3.
+
+
+def simulate(*phases):
+    """For each (popularity, steps): the share of reads from the host over its last 200 steps, and its swaps."""
+    rng, usage, results = np.random.default_rng(0), Usage([NUM_EXPERTS] * NUM_LAYERS), []
+    on_host = np.tile(np.arange(NUM_EXPERTS) < NUM_ON_HOST, (NUM_LAYERS, 1))
+    for popularity, num_steps in phases:
+        num_swaps, misses = 0, []
+        for _ in range(num_steps):
+            keys = np.log(popularity) + rng.gumbel(size=on_host.shape)
+            reads = keys >= np.sort(keys)[:, -NUM_CHOSEN, None]
+            misses.append((reads & on_host).sum() / reads.sum())
+            usage.add(reads)
+            for layer, hot, cold in usage.choose_swaps(on_host, 1):
+                assert on_host[layer, hot] > on_host[layer, cold]
+                on_host[layer, [hot, cold]] = False, True
+                num_swaps += 1
+        results.append((np.mean(misses[-200:]), num_swaps))
+    return results
+
+
+def test_uniform_routing_moves_hardly_anything():
+    ((share, num_swaps),) = simulate((np.ones(NUM_EXPERTS), 4000))
+    assert 2 * num_swaps < 0.005 * share * 4000 * NUM_LAYERS * NUM_CHOSEN
+
+
+def test_often_used_experts_move_to_the_device_and_follow_a_change():
+    zipf = 1 / np.arange(1, NUM_EXPERTS + 1)  # The best placement leaves 16% of the reads on the host, the first 91%.
+    (first, _), (second, _) = simulate((zipf, 2000), (np.roll(zipf, 128), 2000))
+    assert first < 0.21
+    assert second < 0.25
+
+
+def test_a_shorter_layer_gives_up_no_expert_that_it_lacks():
+    usage, on_host = Usage([4, 2]), np.array([[True, True, False, False], [True, False, False, False]])
+    usage.add(np.array([[0, 0, 0, 0], [50, 40, 0, 0]]))
+    assert usage.choose_swaps(on_host, 8) == []
+
+
+def test_a_chunk_fetches_each_expert_once_and_a_decoding_step_none(monkeypatch):
+    fetched = []
+
+    class CountingLane(Lane):
+        def copy(self, pairs):
+            fetched.extend(source.nbytes for _, source in pairs)
+            super().copy(pairs)
+
+    monkeypatch.setattr(staging, "Lane", CountingLane)
+    core = start("deepseek-v4", cpu_offload_gb=32 * EXPERT_BYTES / 2**30, chunked_prefill_size=100)
+    run(core, [request(0, range(300), max_new_tokens=5)])
+    assert sum(fetched) == 3 * 32 * EXPERT_BYTES
+
+
+def test_staged_experts_are_read_on_the_device(monkeypatch):
+    core, tables = start("deepseek-v4", cpu_offload_gb=1), []
+    offload, inner = core.runner.ops, type(core.runner.ops._ops)
+    monkeypatch.setattr(inner, "experts", lambda ops, x, layer, *rest: tables.append(layer.addresses.clone()), False)
+    run(core, [request(0, range(100), max_new_tokens=1)])
+    buffer = offload._staging._buffer
+    offsets = torch.stack(tables) - buffer.data_ptr()
+    assert 0 <= offsets.min() < offsets.max() < len(buffer) <= 1.26 * 16 * EXPERT_BYTES
+
+
+def test_the_server_reports_placement_and_reads():
+    with Server(V4, *SMALL, "--cpu-offload-gb", str(32 * EXPERT_BYTES / 2**30), "--enable-metrics") as server:
+        server.wait_for_log("fired up")
+        params = {"max_new_tokens": 12, "ignore_eos": True}
+        server.http.post("/generate", json={"input_ids": [5], "sampling_params": params}).raise_for_status()
+        stats = server.http.get("/get_server_info").json()["internal_states"][0]["offload"]
+        metrics = server.http.get("/metrics").text
+    assert (stats["num_experts"], stats["num_host_experts"], stats["host_bytes"]) == (64, 32, 32 * EXPERT_BYTES)
+    assert stats["num_reads"] == (12 - 2) * 4 * 3
+    assert 0 < stats["host_read_bytes"] == stats["num_host_reads"] * EXPERT_BYTES < stats["num_reads"] * EXPERT_BYTES
+    assert f'sglang:offload_num_host_experts{{model_name="{V4}"}} 32.0' in metrics
+    assert f'sglang:offload_num_reads_total{{model_name="{V4}"}} 120.0' in metrics
+
+
+def test_the_benchmark_shows_the_gain_from_skew(capsys):
+    shape = {"num_hidden_layers": 2, "hidden_size": 128, "vocab_size": 2000, "num_attention_heads": 8}
+    shape |= {"q_lora_rank": 128, "o_lora_rank": 128, "moe_intermediate_size": 64, "n_routed_experts": 64}
+    flags = ["--json-model-override-args", json.dumps(shape), "--prompt-tokens", "200", "--skewed-rounds", "3"]
+    assert bench.run(["offload", *flags, *SMALL, "--cpu-offload-gb", str(80 * EXPERT_BYTES / 2**30)]) == 0
+    shares = [float(line.split()[-4].rstrip("%")) for line in capsys.readouterr().out.splitlines()[3:]]
+    assert len(shares) == 6
+    assert all(abs(share - 100 * 80 / 128) < 4 for share in shares[:3])
+    assert shares[-1] < 45
