@@ -79,7 +79,7 @@ def test_staged_experts_are_read_on_the_device(monkeypatch):
 
 def test_the_server_reports_placement_and_reads():
     with Server(V4, *SMALL, "--cpu-offload-gb", str(32 * EXPERT_BYTES / 2**30), "--enable-metrics") as server:
-        server.wait_for_log("fired up")
+        server.ready()
         params = {"max_new_tokens": 12, "ignore_eos": True}
         server.http.post("/generate", json={"input_ids": [5], "sampling_params": params}).raise_for_status()
         stats = server.http.get("/get_server_info").json()["internal_states"][0]["offload"]

@@ -12,14 +12,16 @@ _BENCHMARKS = {
     "versus": ("bench_versus", "Compare a server with llama.cpp's in alternating rounds: speed, memory and error."),
     "offload": ("bench_offload", "Serve with experts in host memory, against the floor that the bus sets."),
     "speculation": ("bench_speculation", "Compare fixed depths and the automatic one, by kind of content."),
+    "kernels": ("bench_kernels", "Check and time the GPU kernels beside other engines', against the card's floor."),
     "decode": (
         "bench_engine",
         "Time decoding steps, or with a drafter verify steps, against the floor that memory bandwidth sets.",
     ),
     "prefill": (
         "bench_engine",
-        "Time one prompt to its first token, and report the GPU memory used beside weights and cache pools.",
+        "Time one prompt to its first token: on a GPU, against the card's matmul rate and with its peak memory.",
     ),
+    "launch": ("bench_launch", "Start a server, and time it from launch to first token."),
 }
 
 

@@ -19,7 +19,7 @@ from lockstep.weights.checkpoint import Checkpoint, Source
 from lockstep.weights.experts import Expert
 from lockstep.weights.loader import Loader
 from lockstep.weights.quantize import SCHEMES, quantize
-from lockstep.weights.reshape import stack
+from lockstep.weights.reshape import as_gated, stack
 from lockstep.weights.stored import StoredMatrix
 
 T = TypeVar("T")
@@ -209,12 +209,11 @@ class Plan:
         self._matrices.update(dict.fromkeys(parts, target))
 
         def read(loader: Loader, index: int) -> Expert:
-            def packed(*groups: StoredMatrix) -> Matrix:
-                whole = stack(list(map(loader.matrix, groups)), len(groups))
-                return loader.prepare(quantize(whole, target, name, loader.dtype), name)
+            def packed(matrix: Matrix) -> Matrix:
+                return loader.prepare(quantize(matrix, target, name, loader.dtype), name)
 
-            gate, up, down = mlps[index]
-            return packed(gate, up), packed(down)
+            gate, up, down = map(loader.matrix, mlps[index])
+            return packed(as_gated(stack([gate, up], 2))), packed(down)
 
         weight = self.declare(_of_one_format(parts), lambda loader: loader.experts(read, len(mlps)))
         self.expert_layers.append(ExpertLayer(weight, len(mlps), parts, read))
