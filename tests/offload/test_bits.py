@@ -10,7 +10,7 @@ import torch
 from lockstep.bench.shapes import write_config
 from lockstep.messages import LogprobQuery
 from lockstep.runner.offload import staging, swaps
-from lockstep.runner.offload.lane import Lane
+from lockstep.runner.offload.copier import Copier
 from lockstep.runner.offload.usage import Swap, Usage
 from tests.engine.driving import request, run, start
 from tests.engine.test_promise import DRAFTERS, speculating, workload
@@ -53,7 +53,7 @@ def restless(monkeypatch):
     monkeypatch.setattr(Usage, "choose_swaps", choose)
 
 
-class SlowLane(Lane):
+class SlowCopier(Copier):
     """The worst that a stream may do: a copy spoils its target at once, and reads and ends only when it is joined."""
 
     def __init__(self, device):
@@ -87,7 +87,7 @@ def test_a_share_of_the_experts_on_the_host(toy, device, share):
 def test_while_experts_move(toy, device, restless, monkeypatch):
     if device == "cpu":
         for module in staging, swaps:
-            monkeypatch.setattr(module, "Lane", SlowLane)
+            monkeypatch.setattr(module, "Copier", SlowCopier)
     core = offloading(toy, device, 0.45)
     assert serve(core, toy) == resident(toy, device)
     assert core.stats().offload.num_swaps > 20

@@ -10,7 +10,6 @@ import torch
 from lockstep.engine import placement
 from lockstep.engine.placement import Room, Spill
 from lockstep.errors import CapacityError, SettingsError
-from lockstep.ops.cpu import CpuOps
 from lockstep.runner import memory
 from lockstep.runner.memory import Memory
 from lockstep.weights.pinned import pinned
@@ -53,10 +52,14 @@ def card(monkeypatch):
     def on(device_bytes, host_bytes=GB, **settings):
         held = []
 
+        def take(ops, size):
+            held.append(size)
+            return ops.arena.empty(size)
+
         def measure(device, num_sharers):
             return Memory(device_bytes - sum(held), device_bytes)
 
-        monkeypatch.setattr(CpuOps, "empty", lambda ops, size: held.append(size) or ops.arena.empty(size))
+        monkeypatch.setattr("lockstep.ops.cpu.CpuOps.empty", take)
         monkeypatch.setattr(Memory, "of", measure)
         monkeypatch.setattr(Memory, "of_host", lambda: Memory(host_bytes, 0))
         monkeypatch.setattr(memory, "_CPU_SHARE", 1)

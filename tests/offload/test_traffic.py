@@ -7,7 +7,7 @@ import torch
 
 from lockstep.cli import bench
 from lockstep.runner.offload import staging
-from lockstep.runner.offload.lane import Lane
+from lockstep.runner.offload.copier import Copier
 from lockstep.runner.offload.usage import Usage
 from tests.engine.driving import request, run, start
 from tests.server.process import SMALL, V4, Server
@@ -56,12 +56,12 @@ def test_a_shorter_layer_gives_up_no_expert_that_it_lacks():
 def test_a_chunk_fetches_each_expert_once_and_a_decoding_step_none(monkeypatch):
     fetched = []
 
-    class CountingLane(Lane):
+    class CountingCopier(Copier):
         def copy(self, pairs):
             fetched.extend(source.nbytes for _, source in pairs)
             super().copy(pairs)
 
-    monkeypatch.setattr(staging, "Lane", CountingLane)
+    monkeypatch.setattr(staging, "Copier", CountingCopier)
     core = start("deepseek-v4", cpu_offload_gb=32 * EXPERT_BYTES / 2**30, chunked_prefill_size=100)
     run(core, [request(0, range(300), max_new_tokens=5)])
     assert sum(fetched) == 3 * 32 * EXPERT_BYTES

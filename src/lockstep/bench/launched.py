@@ -1,16 +1,22 @@
 """A server that a benchmark starts and stops, so that its launch and its memory can be measured."""
 
+import asyncio
 import os
 import shlex
+import socket
 import subprocess
+import sys
 import tempfile
 import time
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
+from lockstep.client.connection import Address, connect
 from lockstep.client.errors import ServerError
 
+_POLL_SECONDS = 0.05
 _STOP_SECONDS = 10
 
 
@@ -46,6 +52,32 @@ class Launched:
     def peak_bytes(self) -> int | None:
         """The sum of the peak resident sizes of the server's processes, on Linux."""
         return _peak_bytes(self._process.pid) if Path("/proc/self/status").exists() else None
+
+
+@contextmanager
+def own_server(flags: Sequence[str]) -> Iterator[tuple[Launched, str]]:
+    """`lockstep serve` on a free loopback port, and its URL."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        host, port = probe.getsockname()
+    command = [sys.executable, "-m", "lockstep", "serve", *flags, "--host", host, "--port", str(port)]
+    with Launched(shlex.join(command)) as server:
+        yield server, f"http://{host}:{port}"
+
+
+async def wait_until_serving(server: Launched, address: Address) -> None:
+    """Meanwhile its log goes to standard error."""
+    num_shown, is_serving = 0, False
+    while not is_serving:
+        try:
+            async with connect(address, num_retries=0):
+                is_serving = True
+        except ServerError as error:
+            if not error.is_transient:
+                raise
+            await asyncio.sleep(_POLL_SECONDS)
+        print(news := server.output()[num_shown:], end="", file=sys.stderr, flush=True)
+        num_shown += len(news)
+        server.check()
 
 
 def _peak_bytes(pid: int) -> int:

@@ -1,20 +1,15 @@
 """`lockstep bench offload`."""
 
 import asyncio
-import shlex
-import socket
 import sys
 import tempfile
 from pathlib import Path
 
 from lockstep.bench import offload
-from lockstep.bench.launched import Launched
+from lockstep.bench.launched import Launched, own_server, wait_until_serving
 from lockstep.bench.shapes import SHAPES, write_config
 from lockstep.cli.remote import ToolParser, json_object, number, positive
 from lockstep.client.connection import Address, connect
-from lockstep.client.errors import ServerError
-
-_POLL_SECONDS = 0.2
 
 
 def run(name: str, summary: str, arguments: list[str]) -> int:
@@ -37,19 +32,16 @@ def run(name: str, summary: str, arguments: list[str]) -> int:
         skew=given.skew,
         num_skewed_rounds=given.skewed_rounds,
     )
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        host, port = probe.getsockname()
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--skip-tokenizer-init", "--speculative-algorithm", "NONE", *flags, "--load-format", "dummy"]
         flags += ["--model-path", str(write_config(given.shape, Path(folder), **changes))]
-        command = [sys.executable, "-m", "lockstep", "serve", *flags, "--host", host, "--port", str(port)]
-        with Launched(shlex.join(command)) as process:
-            asyncio.run(_report(process, Address(url=f"http://{host}:{port}"), sizes))
+        with own_server(flags) as (process, url):
+            asyncio.run(_report(process, Address(url=url), sizes))
     return 0
 
 
 async def _report(process: Launched, address: Address, sizes: offload.Sizes) -> None:
-    await _show_start(process, address)
+    await wait_until_serving(process, address)
     async with connect(address) as server:
         stats, bandwidth = await offload.read_stats(server), await offload.bus_bandwidth(server)
         print(
@@ -64,18 +56,3 @@ async def _report(process: Launched, address: Address, sizes: offload.Sizes) -> 
                 f"{rate / bandwidth:9.1%} {result.num_swaps:6}",
                 flush=True,
             )
-
-
-async def _show_start(process: Launched, address: Address) -> None:
-    num_shown = 0
-    while True:
-        print(news := process.output()[num_shown:], end="", file=sys.stderr, flush=True)
-        num_shown += len(news)
-        try:
-            async with connect(address, num_retries=0):
-                return
-        except ServerError as error:
-            if not error.is_transient:
-                raise
-        process.check()
-        await asyncio.sleep(_POLL_SECONDS)

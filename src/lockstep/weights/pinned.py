@@ -19,7 +19,8 @@ def pinned(num_bytes: int, device: torch.device) -> Tensor:
         pages = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE)
     except OSError as error:
         raise CapacityError(f"the host refused {num_bytes / 1e9:.2f} GB of memory for experts: {error}") from error
-    with suppress(AttributeError, OSError):  # A system without huge pages
+    with suppress(AttributeError, OSError):  # Not Linux, or one without huge pages
+        pages.madvise(mmap.MADV_DONTFORK)  # A fork would copy every pinned page at once.
         pages.madvise(mmap.MADV_HUGEPAGE)
     buffer = memoryview(pages)
     tensor = torch.frombuffer(buffer, dtype=torch.uint8)

@@ -9,7 +9,7 @@ import torch
 
 from lockstep.ops.interface import Ops
 from lockstep.ops.types import Experts
-from lockstep.runner.offload.lane import Lane
+from lockstep.runner.offload.copier import Copier
 from lockstep.weights.experts import HousedExperts
 
 _ALIGNMENT_BYTES = 256
@@ -29,7 +29,7 @@ class Staging:
 
     def __init__(self, ops: Ops, target: Sequence[HousedExperts], draft: Sequence[HousedExperts]) -> None:
         target, draft = ([layer for layer in layers if len(layer.host)] for layers in (target, draft))
-        self._ops, self._lane = ops, Lane(ops.device)
+        self._ops, self._copier = ops, Copier(ops.device)
         self._buffer = ops.empty(staging_bytes(max(layer.host.nbytes for layer in (*target, *draft))))
         self._starts = {
             id(layer): index % 2 * (len(self._buffer) - layer.host.nbytes)
@@ -52,7 +52,7 @@ class Staging:
         self._ahead, staged = successor, self._staged[id(layer)]
 
         def redirect() -> None:
-            self._lane.join()
+            self._copier.join()
             offsets = layer.addresses - layer.host.data_ptr()
             moved = offsets + (self._buffer.data_ptr() + span.start)
             torch.where((offsets >= 0) & (offsets < len(span)), moved, layer.addresses, out=staged.addresses)
@@ -77,7 +77,7 @@ class Staging:
         source = layer.host.view(-1)[part.start - self._starts[id(layer)] :][: len(part)]
 
         def copy() -> None:
-            if not self.skips_copies or self._lane.is_recording:
-                self._lane.copy([(target, source)])
+            if not self.skips_copies or self._copier.is_recording:
+                self._copier.copy([(target, source)])
 
         self._ops.glue(copy)

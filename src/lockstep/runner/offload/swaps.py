@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lockstep.runner.offload.lane import Lane
+from lockstep.runner.offload.copier import Copier
 from lockstep.runner.offload.usage import Swap
 from lockstep.weights.experts import HousedExperts
 
@@ -29,7 +29,7 @@ class Swapper:
     """
 
     def __init__(self, device: torch.device, layers: Sequence[HousedExperts]) -> None:
-        self._layers, self._lane = layers, Lane(device)
+        self._layers, self._copier = layers, Copier(device)
         self._cells = [[*layer.host, *layer.device] for layer in layers]  # By expert.
         self._tables = [layer.addresses.cpu().numpy().copy() for layer in layers]
         num_on_host = [len(layer.host) for layer in layers]
@@ -55,9 +55,9 @@ class Swapper:
             inward.append((layer, hot, cells[cold]))
             outward.append((layer, cold, cells[hot]))
         for moves in aside, inward, outward:
-            self._lane.copy([(cell, self._cells[layer][expert]) for layer, expert, cell in moves])
+            self._copier.copy([(cell, self._cells[layer][expert]) for layer, expert, cell in moves])
             yield True
-            self._lane.join()
+            self._copier.join()
             self._publish(moves, on_host=moves is outward)
         self.num_swaps += len(swaps)
 

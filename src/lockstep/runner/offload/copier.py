@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 
-class Lane:
+class Copier:
     """A stream of its own, which a recording takes in if it is joined before the end. The CPU copies at once."""
 
     def __init__(self, device: torch.device) -> None:
