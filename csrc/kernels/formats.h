@@ -17,10 +17,8 @@ struct F32 : Reader<Format::f32> {
 };
 
 struct Bf16 : Reader<Format::bf16> {
-  static Floats value(const Byte* units, int j) {
-    const Words pairs = Words(load(units));
-    return Floats(j == 0 ? pairs << 16 : pairs & 0xFFFF0000);
-  }
+  static Floats half(Words pairs, int j) { return Floats(j == 0 ? pairs << 16 : pairs & 0xFFFF0000); }
+  static Floats value(const Byte* units, int j) { return half(Words(load(units)), j); }
 };
 
 struct F16 : Reader<Format::f16> {

@@ -4,6 +4,7 @@ The host knows only upper bounds. The ops `lay_out`, `pick` and `accept` read tr
 """
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from torch import Tensor
 from lockstep.ops.types import Rows, Runs
 from lockstep.plan import Run
 from lockstep.runner.readback import Results
-from lockstep.runner.transfer import download_array, upload
+from lockstep.runner.transfer import download, upload
 
 
 class Batch:
@@ -30,6 +31,10 @@ class Batch:
         sizes = [len(slots)] * 2 + [len(self.picks)] * 2
         self._results = zeros(1, sum(sizes))[0]
         num_drafts, num_accepted, self.drawn, logprobs = self._results.split(sizes)
+        ends = list(accumulate(sizes))
+        self._parts = [slice(end - size, end) for size, end in zip(sizes, ends, strict=True)]
+        # Once a step has emptied the caches, a call of NumPy takes a fraction of the time of one of PyTorch.
+        self._array = self._results.numpy() if device.type == "cpu" else None
         self.logprobs = logprobs.view(torch.float32)
         row_starts, pick_starts, last_rows = zeros(3, max_runs)
         self.runs = Runs(
@@ -49,6 +54,7 @@ class Batch:
         self._loaded = wanted
 
     def download(self) -> Results:
-        values, runs = download_array(self._results), len(self.runs)
-        end = 2 * runs + len(self.picks)
-        return Results(values[:runs], values[runs : 2 * runs], values[2 * runs : end], values[end:].view("float32"))
+        """As they will be at this point of the device's queue. Read them after a `Fence`."""
+        values = download(self._results).numpy() if self._array is None else self._array.copy()
+        num_drafts, num_accepted, drawn, logprobs = map(values.__getitem__, self._parts)
+        return Results(num_drafts, num_accepted, drawn, logprobs.view("float32"))

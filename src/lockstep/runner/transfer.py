@@ -2,10 +2,8 @@
 
 import time
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 
@@ -16,11 +14,6 @@ def upload(values: Sequence[object], dtype: torch.dtype, device: torch.device) -
 def download(tensor: Tensor) -> Tensor:
     """A host copy of `tensor` as it will be at this point of the device's queue. Read it after a `Fence`."""
     return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda).copy_(tensor, non_blocking=True)
-
-
-def download_array(tensor: Tensor) -> NDArray[Any]:
-    """The same in NumPy, whose calls take a fraction of the time of PyTorch's once a step has emptied the caches."""
-    return download(tensor).numpy() if tensor.is_cuda else tensor.numpy().copy()
 
 
 class Fence:
