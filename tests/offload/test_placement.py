@@ -80,6 +80,7 @@ def test_placement_needs_no_flag(card):
     assert roomy.stats().offload is None
     assert tight.info.settings.max_total_tokens == 1024
     assert 25 * MB < tight.info.weight_bytes + tight.info.cache_bytes < 30 * MB
+    assert tight.info.settings.cpu_offload_gb * 2**30 == tight.stats().offload.host_bytes
     assert tight.info.fingerprint == roomy.info.fingerprint
     assert run(tight, requests) == run(roomy, requests)
 
@@ -111,6 +112,7 @@ def test_auto_keeps_a_drafter_that_fits_beside_the_hosts_experts(card, device_by
     [
         (20 * MB, 10 * MB, {}, r"the weights need 0\.04 GB.*the host has 0\.01 GB"),
         (30 * MB, 12 * MB, {}, "to leave room for a cache.*the host has"),
+        (30 * MB, GB, {"max_total_tokens": 10**6}, "missing even with every expert in host memory"),
         (MB // 2, GB, {}, r"only the 0\.04 GB of routed experts can stay"),
         (30 * MB, GB, {"cpu_offload_gb": 0}, "--cpu-offload-gb 0 keeps experts off the host"),
         (20 * MB, GB, {"cpu_offload_gb": 0.01}, r"--cpu-offload-gb puts only 0\.01 GB"),

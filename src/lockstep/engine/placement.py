@@ -1,6 +1,7 @@
 """How many of each layer's experts stay in host memory."""
 
 import logging
+import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from lockstep.runner.offload import overhead_bytes
 from lockstep.settings import Settings
 
 _AUTOMATIC_BACK_ENDS = ("cuda",)  # Those that have a memory of their own, and read the host's too.
+_MOST_GIB = 2**30  # Any more means all of them too.
 _HOST_RESERVE_BYTES = 4 << 30  # On each machine, for the processes themselves and the files that they map.
 
 logger = logging.getLogger(__name__)
@@ -31,18 +33,39 @@ class Room:
     @classmethod
     def of(cls, settings: Settings, device: torch.device, num_sharers: int) -> "Room":
         device_bytes, asked = memory.Memory.of(device, num_sharers).free_bytes, settings.cpu_offload_gb
+        asked_bytes = None if asked is None else math.ceil(min(asked, _MOST_GIB) * 2**30)
         if asked and settings.kernel_backend == "reference":
             raise SettingsError("--cpu-offload-gb needs kernels that read host memory: drop --kernel-backend reference")
         if asked and device.type == "cpu":
             logger.warning("--cpu-offload-gb saves nothing on --device cpu, where experts only move within its memory")
         if asked == 0 or (asked is None and settings.kernel_backend not in _AUTOMATIC_BACK_ENDS):
-            return cls(device_bytes)
+            return cls(device_bytes, None, asked_bytes)
         host = memory.Memory.of_host()
         spare = max(host.free_bytes - min(_HOST_RESERVE_BYTES, host.total_bytes // 8), 0)
-        return cls(device_bytes, spare // settings.ranks_per_node, None if asked is None else int(asked * 2**30))
+        return cls(device_bytes, spare // settings.ranks_per_node, asked_bytes)
 
     def most_on_host(self, expert_bytes: int) -> int:
         return min(expert_bytes, self.host_bytes or 0, expert_bytes if self.asked_bytes is None else self.asked_bytes)
+
+    def check(self, device: torch.device, weight_bytes: int, expert_bytes: int) -> None:
+        """Refuse weights that do not fit even with as many experts on the host as may be."""
+        on_host = self.most_on_host(expert_bytes)
+        if weight_bytes <= self.device_bytes + on_host:
+            return
+        if self.asked_bytes == 0:
+            why = ", and --cpu-offload-gb 0 keeps experts off the host"
+        elif self.host_bytes is None or not expert_bytes:
+            why = ""
+        elif on_host == expert_bytes:
+            why = f", and only the {gigabytes(on_host)} of routed experts can stay in host memory"
+        elif on_host == self.asked_bytes:
+            why = f", and --cpu-offload-gb puts only {gigabytes(on_host)} in host memory"
+        else:
+            why = f", and {self.describe_host()}"
+        raise CapacityError(
+            f"the weights need {gigabytes(weight_bytes)} on each rank, but {device} has only "
+            f"{gigabytes(self.device_bytes)} of memory free for it{why}"
+        )
 
     def describe_host(self) -> str:
         return (
@@ -90,8 +113,14 @@ class Spill:
         """The fewest experts that save `wanted_bytes`, or as many as the host holds if they save `least_bytes`."""
         options = self._options()
         wanted, least = (
-            bisect_left(options[:-1], size, key=lambda spill: spill.saved_bytes) for size in (wanted_bytes, least_bytes)
+            bisect_left(options, size, key=lambda spill: spill.saved_bytes) for size in (wanted_bytes, least_bytes)
         )
+        if least == len(options):
+            raise CapacityError(
+                f"too little memory for the cache: {gigabytes(least_bytes - options[-1].saved_bytes)} is missing even "
+                "with every expert in host memory. Raise --mem-fraction-static, or lower --max-total-tokens, "
+                "--chunked-prefill-size or --max-running-requests"
+            )
         most = bisect_left(options, (room.host_bytes or 0) + 1, key=lambda spill: spill.host_bytes) - 1
         if most < least:
             raise CapacityError(

@@ -15,14 +15,12 @@ from lockstep.drafters.base import Drafter
 from lockstep.engine.placement import Room, Spill
 from lockstep.engine.self_check.drafter import DrafterCheck
 from lockstep.engine.self_check.weights import check_weights
-from lockstep.errors import CapacityError
 from lockstep.hub import find_model
 from lockstep.models import plan_model
 from lockstep.models.base import Model
 from lockstep.ops.interface import Ops
 from lockstep.parallel.layout import Layout
 from lockstep.runner.caches import CacheFormat
-from lockstep.runner.memory import gigabytes
 from lockstep.settings import Settings
 from lockstep.weights.checkpoint import Checkpoint
 from lockstep.weights.experts import cell_bytes
@@ -94,22 +92,8 @@ class Planned:
 
     def load_all_but_experts(self, ops: Ops, dtype: torch.dtype, room: Room) -> None:
         """First refuses weights that cannot fit."""
-        weight_bytes = self.weight_bytes(dtype)
-        if weight_bytes > room.device_bytes:
-            expert_bytes = self.weight_bytes(dtype, experts_only=True)
-            if weight_bytes > room.device_bytes + (on_host := room.most_on_host(expert_bytes)):
-                if room.host_bytes is None:
-                    why = ", and --cpu-offload-gb 0 keeps experts off the host" * (self.settings.cpu_offload_gb == 0)
-                elif on_host == expert_bytes:
-                    why = f", and only the {gigabytes(on_host)} of routed experts can stay in host memory"
-                elif on_host == room.asked_bytes:
-                    why = f", and --cpu-offload-gb puts only {gigabytes(on_host)} in host memory"
-                else:
-                    why = f", and {room.describe_host()}"
-                raise CapacityError(
-                    f"the weights need {gigabytes(weight_bytes)} on each rank, but {ops.device} has only "
-                    f"{gigabytes(room.device_bytes)} of memory free for it{why}"
-                )
+        if (weight_bytes := self.weight_bytes(dtype)) > room.device_bytes:
+            room.check(ops.device, weight_bytes, self.weight_bytes(dtype, experts_only=True))
         for plan in self.target, self.draft:
             plan.load_all_but_experts(Loader(plan.checkpoint, ops, dtype))
 

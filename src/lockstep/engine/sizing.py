@@ -75,7 +75,7 @@ class Sizer:
             self._settle_chunk(before)  # Each chunk costs a crossing of the bus, so experts give way to its scratch.
             slack = before.total_bytes // _SLACK_PARTS
             wanted, least = (self._shortfall(left, self._shape, size) for size in (_CACHE_TOKENS, _LEAST_CACHE_TOKENS))
-            spill = spill.to_save(room, wanted + slack if least > 0 else 0, least)
+            spill = spill.to_save(room, wanted + slack, least) if least > 0 else spill
         self.weight_bytes -= spill.saved_bytes
         return spill if spill.total_on_host else None
 

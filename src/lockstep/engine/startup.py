@@ -137,6 +137,7 @@ def _start(settings: Settings, join: Join | None) -> Parts:
             settings,
             context_length=context_length,
             max_total_tokens=sizes.pool_tokens,
+            cpu_offload_gb=offload.stats().host_bytes / 2**30 if offload else settings.cpu_offload_gb,
             max_running_requests=shape.num_slots,
             chunked_prefill_size=shape.chunk_tokens,
             page_size=pools[0].page_tokens,
