@@ -106,7 +106,7 @@ template <class W, int Rows>
     for (Index block = 0; block < product.k / kInputBlock; ++block) {
       Ints sums[Rows][kVectors] = {};
       PRAGMA(GCC unroll 2) for (int unit = 0; unit < kInputBlock / W::kDepth; ++unit, line += kPanel * 4) {
-        UNROLL for (int bytes = 0; bytes < kVectors * kLanes * 4; bytes += 64) ahead.advance();
+        ahead.advance<is_streaming(Rows, kVectors)>(kVectors * kLanes * 4);
         UNROLL for (int j = 0; j < kPairs; ++j) {
           Ints weights[kVectors];
           UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -132,7 +132,7 @@ template <class W, int Rows>
       UNROLL for (int v = 0; v < kVectors; ++v) store(out + v * kLanes, totals[r][v]);
     }
   }
-  prefetcher = ahead;
+  prefetcher.address = ahead.address, prefetcher.other = ahead.other;
 }
 
 // Without weights to unpack, there are registers for more rows.
@@ -152,7 +152,7 @@ void multiply_rounded(const Product& product, const Panels& w, const Byte* next,
     if (product.num_rows > kWidenRows)
       return multiply_rounded<WidePairs>(product, widen_pairs<W>(w, product.k), next, 128 / W::kDepth);
   }
-  cover_rows(product.num_rows, kMaxIntegerRows<W>, integer_vectors(product.num_rows) * kLanes == kStrip, w, next, pace,
+  cover_rows(product.num_rows, kMaxIntegerRows<W>, integer_vectors(product.num_rows), w, next, pace,
              [&](Index row, Index height, Prefetcher& ahead) { integer_tile_of<W>(height, product, row, w, ahead); });
 }
 

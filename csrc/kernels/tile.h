@@ -11,25 +11,35 @@ constexpr Index kWidenRows = 3 * kTileRows;  // With more, converting a strip on
 
 constexpr Index kLeadBytes = 1024;
 
-inline void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }
-
 // Walks through the weights that are needed next, so that they arrive during the arithmetic on the present ones. It
 // takes two panels in turn, because a core reads two streams faster than one.
 struct Prefetcher {
   uintptr_t address, other;
-  Index step;
+  Index apart, step;
+  Index num_left = -1;  // Steps until it turns to the strip `next`.
+  uintptr_t next = 0;
 
   explicit Prefetcher(const void* first, Index apart = 0, Index step = 0)
-      : address(reinterpret_cast<uintptr_t>(first)), other(address + apart), step(step) {}
+      : address(reinterpret_cast<uintptr_t>(first)), other(address + apart), apart(apart), step(step) {}
 
-  void advance() {
-    prefetch(address);
-    address = std::exchange(other, address + step);
+  // Fetches for `num_bytes` that are read.
+  template <bool Turns>
+  [[gnu::always_inline]] void advance(int num_bytes) {
+    UNROLL for (int bytes = 0; bytes < num_bytes; bytes += 64, --num_left) {
+      __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+      address = std::exchange(other, address + step);
+    }
+    if (Turns && num_left == 0) [[unlikely]]
+      address = next, other = next + apart;
   }
 };
 
+// Whether a tile reads its strip in one pass and waits for memory. Then it is a third faster to fetch kLeadBytes ahead
+// of its loads than to fetch the next strip.
+constexpr bool is_streaming(Index num_rows, int num_vectors) { return num_rows <= 4 && num_vectors * kLanes == kStrip; }
+
 // Calls use(i, weights) for each i below k, with the weights at i of `Vectors` vectors of columns from `column`.
-template <class W, int Vectors, class Use>
+template <class W, int Vectors, bool Streaming = false, class Use>
 [[gnu::always_inline]] inline void read_columns(const Panels& w, Index column, Index k, Prefetcher& ahead,
                                                 const Use& use) {
   constexpr int kPanelVectors = kPanel / kLanes;
@@ -62,12 +72,12 @@ template <class W, int Vectors, class Use>
     const Index end = std::min(k, i + block);
     if constexpr (std::is_same_v<W, Fp8>) {  // Its lines are too short to carry a prefetch and a branch each.
       for (; i + 4 <= end; i += 4) {
-        UNROLL for (int bytes = 0; bytes < 4 * Vectors * kLanes; bytes += 64) ahead.advance();
+        ahead.advance<Streaming>(4 * Vectors * kLanes);
         UNROLL for (int j = 0; j < 4; ++j) read_line(i + j, 1);
       }
     }
     for (; i + W::kDepth <= end; i += W::kDepth) {
-      UNROLL for (int bytes = 0; bytes < Vectors * kLanes * W::kUnitBytes; bytes += 64) ahead.advance();
+      ahead.advance<Streaming>(Vectors * kLanes * W::kUnitBytes);
       read_line(i, W::kDepth);
     }
     if constexpr (W::kDepth > 1 && W::kScaleBytes == 0) {  // Blocks hold whole units.
@@ -95,6 +105,7 @@ constexpr int kMaxRows = kTileRows - (kLanes == 8 && std::is_same_v<W, Bf16>);
 template <class W, int Rows>
 [[gnu::noinline]] void tile(const Product& product, Index first_row, const Panels& w, Prefetcher& prefetcher) {
   constexpr int kVectors = tile_vectors(Rows);
+  constexpr bool kStreaming = is_streaming(Rows, kVectors);
   const Index stride = product.out_stride;
   const float* x[Rows];
   UNROLL for (int r = 0; r < Rows; ++r) x[r] = product.x[first_row + r];
@@ -108,7 +119,7 @@ template <class W, int Rows>
         sums[r][v] = product.resume ? load(out + r * stride + v * kLanes) : Floats{};
       }
     }
-    read_columns<W, kVectors>(w, column, product.k, ahead, [&](Index i, const Floats* weights) {
+    read_columns<W, kVectors, kStreaming>(w, column, product.k, ahead, [&](Index i, const Floats* weights) {
       UNROLL for (int r = 0; r < Rows; ++r) {
         const Floats input = splat(x[r][i]);
         UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = fma(input, weights[v], sums[r][v]);
@@ -118,7 +129,7 @@ template <class W, int Rows>
       UNROLL for (int v = 0; v < kVectors; ++v) store(out + r * stride + v * kLanes, sums[r][v]);
     }
   }
-  prefetcher = ahead;
+  prefetcher.address = ahead.address, prefetcher.other = ahead.other;
 }
 
 template <class W, int Rows = kMaxRows<W>>
@@ -127,23 +138,17 @@ inline void tile_of(Index num_rows, const Product& product, Index first_row, con
   if constexpr (Rows > 1) tile_of<W, Rows - 1>(num_rows, product, first_row, w, ahead);
 }
 
-// For a strip that is read once, both panels side by side. Staying just ahead of the loads is a third faster than
-// fetching the next strip, of which only the beginning is asked for.
-inline Prefetcher follow(const Panels& w, const Byte* next) {
-  Prefetcher beginning(next, w.panel_bytes, 64);
-  for (Index bytes = 0; next && bytes < 2 * std::min(kLeadBytes, w.panel_bytes); bytes += 64) beginning.advance();
-  return Prefetcher(w.data + std::min(kLeadBytes, w.panel_bytes), w.panel_bytes, 64);
-}
-
-// Covers the rows with tiles of nearly equal height, which fetch `pace` bytes for every 64 of `w`: of the strip `next`,
-// unless one tile reads all of `w` in a single pass.
+// Covers the rows with tiles of nearly equal height, which fetch `pace` bytes for every 64 of `w`, up to the strip `next`.
 template <class Tile>
-inline void cover_rows(Index num_rows, Index max_rows, bool spans_strip, const Panels& w, const Byte* next, Index pace,
+inline void cover_rows(Index num_rows, Index max_rows, int num_vectors, const Panels& w, const Byte* next, Index pace,
                        const Tile& tile) {
   Index num_tiles = ceil_div(num_rows, max_rows);
-  Prefetcher ahead = num_tiles == 1 && spans_strip && pace == 64 ? follow(w, next)
-                     : next ? Prefetcher(next, w.panel_bytes * pace / 64, ceil_div(pace, num_tiles))
-                            : Prefetcher(w.data);
+  Prefetcher ahead = next ? Prefetcher(next, w.panel_bytes * pace / 64, ceil_div(pace, num_tiles)) : Prefetcher(w.data);
+  if (is_streaming(num_rows, num_vectors) && pace == 64 && w.panel_bytes > kLeadBytes) {
+    ahead = Prefetcher(w.data + kLeadBytes, w.panel_bytes, 64);
+    ahead.num_left = (w.panel_bytes - kLeadBytes) / 64 * 2;
+    ahead.next = reinterpret_cast<uintptr_t>(next ? next : w.data);
+  }
   for (Index row = 0; row < num_rows; --num_tiles) {
     const Index height = ceil_div(num_rows - row, num_tiles);
     tile(row, height, ahead);
@@ -153,7 +158,7 @@ inline void cover_rows(Index num_rows, Index max_rows, bool spans_strip, const P
 
 template <class W>
 void multiply(const Product& product, const Panels& w, const Byte* next = nullptr, Index pace = 0) {
-  cover_rows(product.num_rows, kMaxRows<W>, tile_vectors(product.num_rows) * kLanes == kStrip, w, next, pace,
+  cover_rows(product.num_rows, kMaxRows<W>, tile_vectors(product.num_rows), w, next, pace,
              [&](Index row, Index height, Prefetcher& ahead) { tile_of<W>(height, product, row, w, ahead); });
 }
 
