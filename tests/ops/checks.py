@@ -18,6 +18,7 @@ SMALL = ("native", "gpu_bf16")
 CPU = ("native",)
 TINY = ("native", "interpreter")
 SINGLE = ("native", "interpreter", "gpu_bf16")
+TILED = ("emulator", "gpu_bf16")
 EVERY = (*SINGLE, "gpu_f16", "gpu_f32")
 
 TOLERANCE = {F32: 2e-5, F16: 2e-3, BF16: 1e-2, FP8: 4e-2}

@@ -152,7 +152,9 @@ class Inputs:
             }
         matrix = Matrix(format=weight.format, n=weight.n, k=k, groups=weight.groups, **parts)
         matrix = replace(matrix, rounds_inputs=weight.rounds_inputs, gated=weight.gated)
-        return {"rows": matrix, self.ops.layout: self.ops.pack(matrix)}
+        packed = self.ops.pack(matrix)
+        rounded = packed.format == "fp8" and packed.rounds_inputs  # Then the reference rounds them alike.
+        return {"rows": replace(matrix, rounds_inputs=True) if rounded else matrix, self.ops.layout: packed}
 
     def norm(self, width: int, weight: bool = True, bias: bool = False) -> Norm:
         """Its epsilon is large enough to show in the result."""

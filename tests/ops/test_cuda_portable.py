@@ -61,7 +61,10 @@ def test_linear(inputs, old_card, format):
 
 @on(INTERPRETER)
 def test_experts_have_the_same_bits_in_each_form_of_fp8(inputs, monkeypatch):
-    parts = [[inputs.matrix(Weight("fp8", 32, 32, groups=groups))["rows"] for _ in range(2)] for groups in (2, 1)]
+    parts = [
+        [inputs.matrix(Weight("fp8", 32, 32, groups=groups, gated=groups == 2))["rows"] for _ in range(2)]
+        for groups in (2, 1)
+    ]
     x, ids, weights = inputs.normal(2, 32), inputs.tensor([[0, 1], [1, 0]]), inputs.uniform(0, 1, 2, 2)
 
     def run(stage):

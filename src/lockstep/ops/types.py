@@ -25,6 +25,9 @@ class Matrix:
 
     The weight is the stored value times its block's scale. FP8 blocks are powers of two up to 128, at least 16 along
     k; the last along either axis may be short. `Ops.pack` turns "rows" into the layout that a back end's kernels read.
+
+    With `rounds_inputs`, int8 and MXFP4 kernels may round inputs to 16-bit integers, with a scale for each whole block
+    of 32. FP8 ones round each 128 inputs to FP8, scaled as a `Paged` group is.
     """
 
     format: Format
@@ -36,8 +39,9 @@ class Matrix:
     groups: int = 1
     gated: bool = False  # Its two groups are for `gated_linear` or `experts` alone, so `pack` may interleave them.
     fnuz: bool = False  # FP8 codes are e4m3fnuz.
-    rounds_inputs: bool = False  # Kernels may round inputs to 16-bit integers, with a scale for each whole block of 32.
+    rounds_inputs: bool = False
     layout: str = "rows"
+    tiled: bool = False  # The cuda back end packed it for its CUDA C++ kernel.
 
     @property
     def nbytes(self) -> int:

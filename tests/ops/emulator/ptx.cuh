@@ -200,6 +200,13 @@ void copy_async(void* to, const void* from, bool present = true) {
   emulator::copies.add({to, present ? from : nullptr, BYTES, 0, 0, nullptr}, BYTES);
 }
 
+template <int BYTES>
+void store_if(bool wanted, void* to, u32 first, u32 second = 0) {
+  const u32 words[2] = {first, second};
+  emulator::require(!wanted || u64(to) % BYTES == 0, "a store is misaligned");
+  if (wanted) memcpy(to, words, BYTES);
+}
+
 inline u32 to_bfloat16s(float low, float high) {
   return emulator::to_bfloat16(low) | emulator::to_bfloat16(high) << 16;
 }

@@ -8,7 +8,7 @@ import logging
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import triton
@@ -28,6 +28,7 @@ from lockstep.ops.cuda import (
     rowwise,
     tokens,
 )
+from lockstep.ops.cuda.hopper import layout as tiling
 from lockstep.ops.cuda.launch import Workspace, compilers
 from lockstep.ops.cuda.primitives import INTERPRETED
 from lockstep.ops.interface import Work
@@ -63,14 +64,16 @@ class CudaOps:
     name = "cuda"
     layout = product.LAYOUT
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, *, fnuz: bool = False) -> None:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, *, fnuz: bool = False, fp8_inputs: bool = True
+    ) -> None:
         if dtype not in (torch.bfloat16, torch.float16, torch.float32):
             raise ValueError(f"the cuda back end computes in bfloat16, float16 or float32, not {dtype}")
         if (device.type == "cpu") != bool(INTERPRETED):
             raise ValueError("the cuda back end runs on a GPU, or with TRITON_INTERPRET=1 on the CPU")
         self.device = device
         self.activation_dtype = dtype
-        self.fnuz = fnuz
+        self.fnuz, self._fp8_inputs = fnuz, fp8_inputs
         self.hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "Triton's interpreter"
         self._workspace = Workspace(device)
         self._latest_graph: torch.cuda.CUDAGraph | None = None  # Keeps alive the memory pool that all graphs share.
@@ -84,6 +87,14 @@ class CudaOps:
             )
         if device.type == "cuda":
             self._capture_stream = torch.cuda.Stream(device)
+
+    def pack(self, matrix: Matrix) -> Matrix:
+        if matrix.layout != "rows":
+            raise ValueError(f"only a matrix in the 'rows' layout can be packed, not one in {matrix.layout!r}")
+        has_kernel = card.current().is_hopper and self.activation_dtype == torch.bfloat16
+        if has_kernel and tiling.takes(matrix, fp8_inputs=self._fp8_inputs):
+            return replace(tiling.pack(matrix), layout=self.layout)
+        return product.pack(matrix)
 
     def empty(self, num_bytes: int) -> Tensor:
         return torch.empty(num_bytes, dtype=torch.uint8, device=self.device)
@@ -164,7 +175,6 @@ class CudaOps:
     def sample(self, logits: Tensor, table: SlotTable, rows: Rows, out: Tensor, masks: Tensor | None = None) -> None:
         tokens.sample(self._workspace, logits, table, rows, out, masks)
 
-    pack = staticmethod(product.pack)
     embed = staticmethod(matrices.embed)
     route = staticmethod(route.route)
     rms_norm = staticmethod(rowwise.rms_norm)

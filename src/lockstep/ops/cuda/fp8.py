@@ -41,3 +41,10 @@ def encode(values, DTYPE: tl.constexpr):
     else:
         codes = values.to(DTYPE)
     return codes
+
+
+@triton.jit
+def covering_exponent(largest):
+    """The biased exponent of the least power of two that scales max(`largest`, 1e-4) to within 448."""
+    # 448 is 1.75 * 2^8, and the addend carries into the exponent just when the significand is above 1.75.
+    return ((tl.maximum(largest, 1e-4).to(tl.int32, bitcast=True) + 0x1FFFFF) >> 23) - 8

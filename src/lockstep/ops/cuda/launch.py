@@ -44,13 +44,24 @@ class Workspace:
     def __init__(self, device: torch.device) -> None:
         self.buffer = torch.empty(0, dtype=torch.uint8, device=device)
         self.arrivals = torch.zeros(MAX_SPLIT_TILES, dtype=torch.int32, device=device)  # Zero between kernels.
+        self._taken_bytes = 0
 
     def take(self, *parts: tuple[torch.dtype, tuple[int, ...]]) -> list[Tensor]:
         """Uninitialised tensors of these dtypes and shapes, valid until the next call."""
-        sizes = [math.prod(shape) * dtype.itemsize for dtype, shape in parts]
-        spans = [ceil_div(size, 256) * 256 for size in sizes]
-        if sum(spans) > len(self.buffer):
-            self.buffer = self.buffer.new_empty(padded(sum(spans)) if sum(spans) < 2**28 else sum(spans))
-        return [
-            self.buffer[sum(spans[:i]) :][: sizes[i]].view(dtype).view(shape) for i, (dtype, shape) in enumerate(parts)
-        ]
+        self._taken_bytes = 0
+        self._reserve(sum(_span(*part) for part in parts))
+        return [self.take_more(*part) for part in parts]
+
+    def take_more(self, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+        """One more, beside those that the op has taken."""
+        start, self._taken_bytes = self._taken_bytes, self._taken_bytes + _span(dtype, shape)
+        self._reserve(self._taken_bytes)
+        return self.buffer[start:][: math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
+
+    def _reserve(self, num_bytes: int) -> None:
+        if num_bytes > len(self.buffer):
+            self.buffer = self.buffer.new_empty(padded(num_bytes) if num_bytes < 2**28 else num_bytes)
+
+
+def _span(dtype: torch.dtype, shape: tuple[int, ...]) -> int:
+    return ceil_div(math.prod(shape) * dtype.itemsize, 256) * 256

@@ -6,6 +6,7 @@ from torch import Tensor, float32
 
 from lockstep.ops.cuda import card, tiles
 from lockstep.ops.cuda.fp8 import readable
+from lockstep.ops.cuda.hopper import product as hopper
 from lockstep.ops.cuda.launch import MAX_SPLIT_TILES, Workspace, ceil_div, launch
 from lockstep.ops.cuda.primitives import await_inputs, prefetch
 from lockstep.ops.cuda.product import Form, product, row_elements, store_tile, tile_features
@@ -82,6 +83,10 @@ def linear(
     gated: bool = False,
     limit: float | None = None,
 ) -> None:
+    if gated != weight.gated:
+        raise ValueError("a matrix must be marked as gated, before it is packed, if and only if it is used so")
+    if weight.tiled:
+        return hopper.linear(workspace, x, weight, out, bias=bias, scale=scale, limit=limit)
     num_rows, num_groups = len(x), weight.groups if x.ndim == 3 else 1
     tile, part_inputs = tiles.linear_tile(weight, x.dtype, num_rows), tiles.split_inputs(weight)
     form = Form.of(weight, tile.inputs)
@@ -103,17 +108,24 @@ def linear(
         GATED=gated, PARTS=min(num_parts, 2) if partials is None else num_parts,
         PREFETCH=_PREFETCH_BYTES if prefetches else 0, num_warps=tile.warps,
     )  # fmt: skip
+    return None
 
 
 @triton.jit
-def _embed(table, scales, form, tokens, out, out_stride, scale, BLOCK: tl.constexpr):
+def _embed(table, scales, form, tokens, out, out_stride, scale, TILED: tl.constexpr, BLOCK: tl.constexpr):
     await_inputs()
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     token, inside = tl.load(tokens + row).to(tl.int64), columns < form.k
-    # Where `pack` has moved a quantised column.
-    places = columns if scales is None else columns & ~62 | (columns & 6) << 3 | (columns & 56) >> 2
-    values = tl.load(table + token * row_elements(form) + places, inside).to(tl.float32)
+    if TILED:  # As hopper/layout.py has it.
+        g = token % 16 // 2
+        line = token // 64 * tl.cdiv(form.k, 128) * 128 + (token & 48 | token % 2 * 8 | g)
+        places = line * 64 + columns // 64 * 4096 + (columns % 64 ^ g * 8)
+    elif scales is None:
+        places = token * form.k + columns
+    else:  # Where `pack` has moved a quantised column.
+        places = token * row_elements(form) + (columns & ~62 | (columns & 6) << 3 | (columns & 56) >> 2)
+    values = tl.load(table + places, inside).to(tl.float32)
     if scales is not None:
         values *= tl.load(scales + token * tl.cdiv(form.k, form.block_k) + columns // form.block_k, inside)
     tl.store(out + row * out_stride + columns, values * scale, inside)
@@ -121,4 +133,4 @@ def _embed(table, scales, form, tokens, out, out_stride, scale, BLOCK: tl.conste
 
 def embed(table: Matrix, tokens: Tensor, out: Tensor, scale: float = 1.0) -> None:
     form, grid = Form.of(table, 1), (len(tokens), ceil_div(table.k, 1024))
-    launch(_embed, grid, table.data, table.scales, form, tokens, out, out.stride(0), float(scale), BLOCK=1024)
+    launch(_embed, grid, table.data, table.scales, form, tokens, out, out.stride(0), float(scale), table.tiled, 1024)

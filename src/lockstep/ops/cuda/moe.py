@@ -6,6 +6,7 @@ from torch import Tensor, int32
 
 from lockstep.ops.cuda import tiles
 from lockstep.ops.cuda.fp8 import readable
+from lockstep.ops.cuda.hopper import product as hopper
 from lockstep.ops.cuda.launch import Workspace, ceil_div, launch
 from lockstep.ops.cuda.primitives import await_inputs
 from lockstep.ops.cuda.product import Form, product, store_tile, tile_features
@@ -48,11 +49,11 @@ def _aligned(address, like):
 
 @triton.jit(do_not_specialize=["num_pairs"])
 def _project(
-    x, x_stride, addresses, data_like, scales_like, form, ids, members, num_pairs, limit, out,
+    x, x_stride, addresses, data_like, scales_like, form, ids, members, places, num_pairs, limit, out,
     M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, STAGES: tl.constexpr, GATED: tl.constexpr, CHOSEN: tl.constexpr,
 ):  # fmt: skip
     """Grid: (tiles of pairs * tiles of features). Without `members`, every M-th pair of an expert leads a tile."""
-    await_inputs()
+    await_inputs(early=False)  # The second product, if it is product.cu's, reads the sorted pairs as it starts.
     feature_tiles = (form.num_features + N - 1) // N
     index, tile = tl.program_id(0) // feature_tiles, tl.program_id(0) % feature_tiles
     if members is None:
@@ -74,14 +75,15 @@ def _project(
     entry = addresses + expert * 4 + (0 if GATED else 2)
     data = _aligned(entry, data_like)
     scales = data if scales_like is None else _aligned(entry + 1, scales_like)
-    x_rows = x + (pairs // CHOSEN if GATED else pairs).to(tl.int64) * x_stride
+    targets = (pairs if places is None else tl.load(places + pairs, pairs >= 0, 0)).to(tl.int64)
+    x_rows = x + ((pairs // CHOSEN).to(tl.int64) if GATED else targets) * x_stride
     values = product(data, scales, form, tile_features(form, tile, N, GATED), x_rows, pairs >= 0, 0, form.k, K, STAGES)
-    store_tile(out + pairs.to(tl.int64) * form.n, pairs >= 0, form, tile, values, limit, GATED)
+    store_tile(out + targets * form.n, pairs >= 0, form, tile, values, limit, GATED)
 
 
 @triton.jit
 def _combine(
-    terms, ids, weights, weights_stride, add, add_stride, out, out_stride, width,
+    terms, ids, places, weights, weights_stride, add, add_stride, out, out_stride, width,
     CHOSEN: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     await_inputs()
@@ -90,10 +92,9 @@ def _combine(
     total = tl.zeros((BLOCK,), tl.float32)
     for j in tl.static_range(CHOSEN):
         pair = row * CHOSEN + j
-        term = tl.load(terms + pair * width + columns, columns < width).to(tl.float32)
-        total = tl.where(
-            tl.load(ids + pair) >= 0, tl.fma(term, tl.load(weights + row * weights_stride + j), total), total
-        )
+        place = tl.where(tl.load(ids + pair) < 0, -1, pair) if places is None else tl.load(places + pair).to(tl.int64)
+        term = tl.load(terms + place * width + columns, (place >= 0) & (columns < width)).to(tl.float32)
+        total = tl.where(place >= 0, tl.fma(term, tl.load(weights + row * weights_stride + j), total), total)
     if add is not None:
         total += tl.load(add + row * add_stride + columns, columns < width).to(tl.float32)
     tl.store(out + row * out_stride + columns, total, columns < width)
@@ -110,28 +111,33 @@ def experts(
     limit: float | None,
 ) -> None:
     gate_up, down, num_experts = experts.gate_up[0], experts.down[0], len(experts.down)
+    if not gate_up.gated:
+        raise ValueError("an expert's first matrix must be marked as gated before it is packed")
     (num_rows, num_chosen), num_pairs = ids.shape, ids.numel()
-    tile = tiles.expert_tile(gate_up, x.dtype, num_rows, num_chosen / num_experts)
-    sort = num_rows > 1 << (_UNSORTED_PAIRS.value // num_chosen).bit_length() - 1
-    num_tiles = num_experts + num_pairs // tile.rows if sort else num_pairs
-    inner, terms, members = workspace.take(
-        (x.dtype, (num_pairs, gate_up.n)), (x.dtype, (num_pairs, down.n)), (int32, (num_tiles, tile.rows))
-    )
-    if sort:
+    inner, terms = workspace.take((x.dtype, (num_pairs, gate_up.n)), (x.dtype, (num_pairs, down.n)))
+    # A shard that cuts FP8 blocks can leave one product to each kernel.
+    pairs = hopper.sort(workspace, experts, ids) if gate_up.tiled or down.tiled else None
+    tile, members = tiles.expert_tile(gate_up, x.dtype, num_rows, num_chosen / num_experts), None
+    if not (gate_up.tiled and down.tiled) and num_rows > 1 << (_UNSORTED_PAIRS.value // num_chosen).bit_length() - 1:
+        members = workspace.take_more(int32, (num_experts + num_pairs // tile.rows, tile.rows))
         launch(_sort, (num_experts,), ids, members, num_pairs, M=tile.rows, BLOCK=2048, num_warps=8)
+    places = pairs.places if pairs else None
     for source, matrix, target in (x, gate_up, inner), (inner, down, terms):
+        if pairs and matrix.tiled:
+            hopper.project(workspace, source, matrix, pairs, target, limit)
+            continue
         form = Form.of(matrix, tile.inputs)
         parts = readable(matrix.data), matrix.scales
         like = [None if part is None else x.new_empty(0, dtype=part.dtype) for part in parts]
         launch(
-            _project, (num_tiles * ceil_div(form.num_features, tile.features),),
-            source, source.stride(0), experts.addresses, *like, form, ids, members if sort else None, num_pairs,
+            _project, ((num_pairs if members is None else len(members)) * ceil_div(form.num_features, tile.features),),
+            source, source.stride(0), experts.addresses, *like, form, ids, members, places, num_pairs,
             None if limit is None else float(limit), target,
-            M=tile.rows, N=tile.features, K=tile.inputs, STAGES=tile.stages, GATED=matrix is gate_up,
+            M=tile.rows, N=tile.features, K=tile.inputs, STAGES=tile.stages, GATED=matrix.gated,
             CHOSEN=num_chosen, num_warps=tile.warps,
         )  # fmt: skip
     launch(
         _combine, (num_rows, ceil_div(down.n, 1024)),
-        terms, ids, weights, weights.stride(0), add, 0 if add is None else add.stride(0), out, out.stride(0), down.n,
-        CHOSEN=num_chosen, BLOCK=1024,
+        terms, ids, places, weights, weights.stride(0), add, 0 if add is None else add.stride(0), out, out.stride(0),
+        down.n, CHOSEN=num_chosen, BLOCK=1024,
     )  # fmt: skip

@@ -1,5 +1,7 @@
 """Small device functions that the kernels share."""
 
+import os
+
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
@@ -8,6 +10,7 @@ from triton.language.target_info import current_target
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 LOWEST = tl.constexpr(-(2**31))  # Below every result of `ordered`.
 NO_INDEX = tl.constexpr(2**31 - 1)
+EARLY = tl.constexpr(os.environ.get("LS_EARLY", "1") == "1")
 
 
 @triton.constexpr_function
@@ -17,11 +20,14 @@ def on_hopper():
 
 
 @triton.jit
-def await_inputs():
-    """Wait for the kernel before this one to end, then let the next one start and run up to its own wait."""
+def await_inputs(early: tl.constexpr = EARLY):
+    """Wait for the kernel before this one to end. The next may start, and run up to its own wait, `early` or then."""
     if on_hopper():
+        if early:
+            gdc_launch_dependents()
         gdc_wait()
-        gdc_launch_dependents()
+        if not early:
+            gdc_launch_dependents()
 
 
 @triton.jit

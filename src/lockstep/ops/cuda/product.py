@@ -23,8 +23,6 @@ _E2M1_BITS = tl.constexpr(0x81C081C0 - 2**32)
 
 def pack(matrix: Matrix) -> Matrix:
     """Dense data is unchanged. Quantised rows are padded with zeros to a multiple of 128 inputs, then reordered."""
-    if matrix.layout != "rows":
-        raise ValueError(f"only a matrix in the 'rows' layout can be packed, not one in {matrix.layout!r}")
     if matrix.scales is None:
         return replace(matrix, data=matrix.data.contiguous(), layout=LAYOUT)
     data, scales = matrix.data.view(torch.uint8), matrix.scales

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lockstep.ops.reference.paged import fp8_exponents
 from lockstep.ops.types import Experts, Matrix, Routing, Rows
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -28,14 +29,21 @@ def embed(table: Matrix, tokens: Tensor, out: Tensor, scale: float = 1.0) -> Non
     out.copy_(dequantize(replace(table, n=len(tokens), groups=1, data=table.data[tokens], scales=scales)) * scale)
 
 
+def _inputs(x: Tensor, weight: Matrix) -> Tensor:
+    if weight.format != "fp8" or not weight.rounds_inputs:
+        return x.float()
+    scales = torch.exp2(fp8_exponents(x.float(), 128)).repeat_interleave(128, dim=-1)[..., : weight.k]
+    return (x / scales).to(torch.float8_e4m3fn).float() * scales
+
+
 def linear(x: Tensor, weight: Matrix, out: Tensor, bias: Tensor | None = None, scale: float = 1.0) -> None:
-    w = dequantize(weight)
-    y = x.float() @ w.T if x.ndim == 2 else torch.einsum("rgk,gnk->rgn", x.float(), w.view(-1, weight.n, weight.k))
+    x, w = _inputs(x, weight), dequantize(weight)
+    y = x @ w.T if x.ndim == 2 else torch.einsum("rgk,gnk->rgn", x, w.view(-1, weight.n, weight.k))
     out.copy_((y if bias is None else y + bias) * scale)
 
 
 def gated_linear(x: Tensor, gate_up: Matrix, out: Tensor, limit: float | None = None) -> None:
-    gate, up = (x.float() @ dequantize(gate_up).T).chunk(2, dim=1)
+    gate, up = (_inputs(x, gate_up) @ dequantize(gate_up).T).chunk(2, dim=1)
     if limit is not None:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     out.copy_(F.silu(gate) * up)
@@ -88,5 +96,6 @@ def experts(
         row, j = (ids == expert).nonzero(as_tuple=True)
         inner = x.new_empty((len(row), experts.gate_up[expert].n))
         gated_linear(x[row], experts.gate_up[expert], inner, limit)
-        terms[row, j] = (inner.float() @ dequantize(experts.down[expert]).T) * weights[row, j, None]
+        down = experts.down[expert]
+        terms[row, j] = (_inputs(inner, down) @ dequantize(down).T) * weights[row, j, None]
     out.copy_(terms.sum(dim=1) if add is None else terms.sum(dim=1) + add)

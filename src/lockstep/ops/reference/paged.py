@@ -24,15 +24,20 @@ def read(cache: Paged, slots: Tensor | int, entries: Tensor) -> Tensor:
     return torch.cat([codes * _spread(cache.scales[cells].int() - 127, codes.shape[1]), cache.data[cells].float()], 1)
 
 
+def fp8_exponents(values: Tensor, group: int) -> Tensor:
+    """For each `group` along the last axis, ceil(log2(max(amax, 1e-4) / 448)), without rounding."""
+    groups = F.pad(values.abs(), (0, -values.shape[-1] % group)).unflatten(-1, (-1, group))
+    mantissas, exponents = torch.frexp(groups.amax(dim=-1).clamp(min=1e-4))
+    return exponents - 9 + (mantissas > 448 / 512)
+
+
 def write(cache: Paged, slots: Tensor | int, entries: Tensor, values: Tensor) -> None:
     """Write float32 [len(entries), width] values."""
     cells = _cells(cache, slots, entries)
     if cache.codes is not None and cache.scales is not None:
         width = cache.codes.shape[1]
         leading, values = values[:, :width], values[:, width:]
-        groups = F.pad(leading.abs(), (0, -width % FP8_CACHE_GROUP)).unflatten(1, (-1, FP8_CACHE_GROUP))
-        mantissas, exponents = torch.frexp(groups.amax(dim=2).clamp(min=1e-4))
-        exponents = exponents - 9 + (mantissas > 448 / 512)  # ceil(log2(amax / 448)), without rounding
+        exponents = fp8_exponents(leading, FP8_CACHE_GROUP)
         cache.scales[cells] = (exponents + 127).to(torch.uint8)
         codes = (leading / _spread(exponents, width)).to(cache.codes.dtype)
         cache.codes.view(torch.uint8)[cells] = codes.view(torch.uint8)

@@ -92,6 +92,17 @@ DEVICE void copy_async(void* to, const void* from, bool present = true) {
                  : "memory");
 }
 
+// 2, 4 or 8 bytes to global memory. The compiler would branch around a plain store and all that leads up to it.
+template <int BYTES>
+DEVICE void store_if(bool wanted, void* to, u32 first, u32 second = 0) {
+#define STORE(instruction, ...) \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p " instruction "; }" ::"r"(int{wanted}), "l"(to), __VA_ARGS__)
+  if constexpr (BYTES == 2) STORE("st.global.b16 [%1], %2", "h"(u16(first)));
+  if constexpr (BYTES == 4) STORE("st.global.b32 [%1], %2", "r"(first));
+  if constexpr (BYTES == 8) STORE("st.global.v2.b32 [%1], {%2, %3}", "r"(first), "r"(second));
+#undef STORE
+}
+
 // Two bfloat16s in a word, `low` first. Conversions round to nearest even.
 DEVICE u32 to_bfloat16s(float low, float high) {
   u32 pair;

@@ -1,0 +1,302 @@
+// The product of rows with a packed matrix, or of each expert's rows with that expert.
+//
+// Weights are the tensor cores' left operand, so a few rows fill the narrow side. A *unit* is 64 features by 128 inputs
+// (64 if dense), and a *block* is all the units of 64 features: see layout.py. One warp streams units into a ring of
+// stages, LOADERS warps gather the rows' inputs beside them, and each of TEAMS warpgroups multiplies BLOCKS blocks.
+//
+// Every output is one chain over rising inputs, whatever the constants:
+//   FORMAT, GATED, ROUTED, FLOAT32 (the output), PAIRED (two outputs can be stored at once)
+//   AFFINE (there is a bias or a scale), RAGGED (the inputs end within a unit)
+//   ROWS in a tile. One with fewer takes the narrowest of WIDTHS widths, NARROWING apart, that holds them
+//   UNITS of each block in a stage, STAGES, TEAMS, BLOCKS, LOADERS, and RESIDENTS that are to fit on an SM
+#include <common.cuh>
+#include <tile.cuh>
+
+struct Args {
+  const uint4* x;
+  const float* x_scales;  // FP8: [rows, groups, units]
+  const u8 *data, *scales;
+  const Tile* tiles;
+  const int* sources;  // The row of `x` for each place, if that is not the place itself.
+  const float* bias;
+  void* out;
+  int x_stride, x_group_stride, x_chunks;  // In 16 bytes.
+  int out_stride, out_group_stride;
+  int num_rows, num_groups, n, num_blocks, num_units;
+  int num_jobs, jobs_per_group, job_blocks;
+  int prefetch_bytes, read_once;
+  float scale, limit;
+};
+
+enum { DENSE, FP8, MXFP4 };
+constexpr int UNIT_BYTES = FORMAT == MXFP4 ? 4096 : 8192;
+constexpr int SCALE_BYTES = FORMAT == MXFP4 ? 256 : FORMAT == FP8 ? 32 : 0;
+constexpr int LINES = FORMAT == MXFP4 ? 2 : 1;  // Of 128 bytes of a row's inputs, for each unit.
+constexpr int TILE_BLOCKS = TEAMS * BLOCKS;
+constexpr int BAND = 1024 / ROWS;  // Tiles of rows that sweep the weights together, sharing them through L2.
+
+struct Shared {
+  u8 x[STAGES][UNITS * LINES][ROWS * 128];
+  u8 weights[STAGES][TILE_BLOCKS][UNITS][UNIT_BYTES];
+  u8 scales[STAGES][TILE_BLOCKS][SCALE_BYTES ? UNITS * SCALE_BYTES : 16];
+  float x_scales[STAGES][UNITS][FORMAT == FP8 ? ROWS : 2];
+  Barrier full[STAGES], empty[STAGES];
+};
+
+// One tile of rows, and some tiles of features.
+struct Job {
+  const u8 *data, *scales;
+  int first_row, num_rows, group, first_block, end_block;
+};
+
+DEVICE bool find_job(const Args& args, int index, Job& job) {
+  if (index >= args.num_jobs) return false;
+  int column;
+  if constexpr (ROUTED) {
+    const Tile& tile = args.tiles[index / args.jobs_per_group];
+    const int2 places = __ldcg(&tile.places);
+    job.data = reinterpret_cast<const u8*>(__ldcg(tile.addresses + (GATED ? 0 : 2)));
+    job.scales = reinterpret_cast<const u8*>(__ldcg(tile.addresses + (GATED ? 1 : 3)));
+    job.first_row = places.x, job.num_rows = places.y, job.group = 0, column = index;
+  } else {
+    const int band_jobs = BAND * args.num_groups * args.jobs_per_group;
+    const int band = index / band_jobs * BAND, within = index % band_jobs;
+    const int height = min((args.num_rows + ROWS - 1) / ROWS - band, BAND);
+    column = within / height, job.group = column / args.jobs_per_group;
+    job.first_row = (band + within % height) * ROWS, job.num_rows = min(args.num_rows - job.first_row, ROWS);
+    const i64 units_before = i64{job.group} * args.num_blocks * args.num_units;
+    job.data = args.data + units_before * UNIT_BYTES, job.scales = args.scales + units_before * SCALE_BYTES;
+  }
+  job.first_block = column % args.jobs_per_group * args.job_blocks;
+  job.end_block = min(job.first_block + args.job_blocks, args.num_blocks);
+  return job.num_rows > 0;
+}
+
+DEVICE void stream_weights(const Args& args, Shared& shared) {
+  Ring<STAGES> ring;
+  Job job;
+  for (int index = blockIdx.x; find_job(args, index, job); index += gridDim.x) {
+    for (int block = job.first_block; block < job.end_block; block += TILE_BLOCKS) {
+      const int num_blocks = min(job.end_block - block, TILE_BLOCKS);
+      for (int unit = 0; unit < args.num_units; unit += UNITS, ring.advance()) {
+        Barrier& full = shared.full[ring.stage];
+        // While the kernels before this one end, what the ring has no room for can wait in L2.
+        if (!ROUTED && unit == STAGES * UNITS && index == blockIdx.x && args.prefetch_bytes)
+          for (int b = 0; b < num_blocks; b++)
+            prefetch_bulk(job.data + (i64{block + b} * args.num_units + unit) * UNIT_BYTES,
+                          min(args.prefetch_bytes, (args.num_units - unit) * UNIT_BYTES));
+        shared.empty[ring.stage].wait(ring.parity ^ 1);
+        full.arrive_expecting(num_blocks * UNITS * (UNIT_BYTES + SCALE_BYTES));
+        UNROLL for (int b = 0; b < TILE_BLOCKS; b++) {
+          if (b >= num_blocks) break;
+          const i64 first = i64{block + b} * args.num_units + unit;
+          copy_bulk(shared.weights[ring.stage][b], job.data + first * UNIT_BYTES, UNITS * UNIT_BYTES, full,
+                    args.read_once);
+          if constexpr (SCALE_BYTES > 0)
+            copy_bulk(shared.scales[ring.stage][b], job.scales + first * SCALE_BYTES, UNITS * SCALE_BYTES, full,
+                      args.read_once);
+        }
+      }
+    }
+  }
+  start_next_kernel();  // Its weights then take the bandwidth that this one's leave.
+}
+
+// Eight threads share a row, and a warp takes eight rows in two passes. Rows past the tile's end are left as they were,
+// and spoil only their own results.
+DEVICE void gather_rows(const Args& args, Shared& shared, int thread) {
+  constexpr int THREADS = LOADERS * 32, PASSES = (ROWS / 8 + LOADERS - 1) / LOADERS * 2;
+  constexpr int SCALE_PASSES = FORMAT == FP8 ? (ROWS + THREADS - 1) / THREADS : 0;
+  const int chunk = thread % 8, own_row = thread / 32 * 8 + thread % 32 / 8;
+  const int cells[2] = {swizzled(own_row, chunk), swizzled(own_row + 4, chunk)};
+  Ring<STAGES> ring;
+  Job job;
+  for (int index = blockIdx.x; find_job(args, index, job); index += gridDim.x) {
+    const auto source = [&](int row) {
+      return ROUTED && GATED ? __ldcg(args.sources + job.first_row + min(row, job.num_rows - 1)) : job.first_row + row;
+    };
+    u32 starts[PASSES], scale_starts[SCALE_PASSES + 1];
+    UNROLL for (int i = 0; i < PASSES; i++) {
+      starts[i] = u32(source(own_row + i / 2 * LOADERS * 8 + i % 2 * 4)) * args.x_stride + job.group * args.x_group_stride;
+    }
+    UNROLL for (int i = 0; i < SCALE_PASSES; i++) {
+      scale_starts[i] = (source(thread + i * THREADS) * args.num_groups + job.group) * args.num_units;
+    }
+    const int num_tiles = (job.end_block - job.first_block + TILE_BLOCKS - 1) / TILE_BLOCKS;
+    _Pragma("unroll 1") for (int left = num_tiles * args.num_units, unit = 0; left > 0; left -= UNITS, ring.advance()) {
+      const u32 first_chunk = unit * LINES * 8 + chunk;
+      shared.empty[ring.stage].wait(ring.parity ^ 1);
+      UNROLL for (int i = 0; i < PASSES; i++) {
+        const uint4* row = args.x + u32(starts[i] + first_chunk);
+        if (i / 2 * LOADERS * 8 + i % 2 * 4 >= job.num_rows - own_row) continue;
+        UNROLL for (int line = 0; line < UNITS * LINES; line++) {
+          copy_async<16>(shared.x[ring.stage][line] + cells[i % 2] + i / 2 * LOADERS * 1024, row + line * 8,
+                         !RAGGED || int(first_chunk) + line * 8 < args.x_chunks);
+        }
+      }
+      UNROLL for (int i = 0; i < SCALE_PASSES * UNITS; i++) {
+        const int row = thread + i / UNITS * THREADS;
+        const float* scales = args.x_scales + u32(scale_starts[i / UNITS] + unit);
+        if (row < job.num_rows) copy_async<4>(&shared.x_scales[ring.stage][i % UNITS][row], scales + i % UNITS);
+      }
+      shared.full[ring.stage].arrive_after_copies();
+      unit = unit + UNITS < args.num_units ? unit + UNITS : 0;
+    }
+  }
+}
+
+// Each of these adds one stage to `sums`.
+
+template <int COUNT>
+DEVICE void multiply_dense(Shared& shared, int stage, int team, float (&sums)[BLOCKS][COUNT]) {
+  const u64 x = describe(shared.x[stage]), weights = describe(shared.weights[stage][team * BLOCKS]);
+  pin(sums), mma_fence();
+  UNROLL for (int step = 0; step < UNITS * 4; step++) {
+    UNROLL for (int b = 0; b < BLOCKS; b++) {
+      const int unit = step / 4, within = step % 4 * 2;
+      mma_bf16(sums[b], weights + (b * UNITS + unit) * UNIT_BYTES / 16 + within, x + unit * ROWS * 8 + within, true);
+    }
+  }
+  mma_commit(), mma_wait<0>(), pin(sums);
+}
+
+// The tensor cores add FP8 products with few bits, so each unit is summed apart, then scaled and added in float32.
+template <int COUNT>
+DEVICE void multiply_fp8(Shared& shared, int stage, int team, float (&sums)[BLOCKS][COUNT]) {
+  constexpr int TOGETHER = UNITS * BLOCKS * COUNT <= 32 ? UNITS * BLOCKS : 1;
+  const u64 x = describe(shared.x[stage]), weights = describe(shared.weights[stage][team * BLOCKS]);
+  UNROLL for (int first = 0; first < UNITS * BLOCKS; first += TOGETHER) {
+    float parts[TOGETHER][COUNT];
+    mma_fence();
+    UNROLL for (int step = 0; step < 4; step++) {
+      UNROLL for (int i = 0; i < TOGETHER; i++) {
+        const int unit = (first + i) / BLOCKS, b = (first + i) % BLOCKS;
+        mma_fp8(parts[i], weights + (b * UNITS + unit) * UNIT_BYTES / 16 + step * 2, x + unit * ROWS * 8 + step * 2,
+                step > 0);
+      }
+    }
+    mma_commit(), mma_wait<0>(), pin(parts);
+    UNROLL for (int i = 0; i < TOGETHER; i++) {
+      const int unit = (first + i) / BLOCKS, b = (first + i) % BLOCKS;
+      const float2 own =
+          reinterpret_cast<float2*>(shared.scales[stage][team * BLOCKS + b])[unit * 4 + threadIdx.x / 32 % 4];
+      UNROLL for (int j = 0; j < COUNT; j += 4) {
+        const float2 rows = reinterpret_cast<float2*>(shared.x_scales[stage][unit])[j + threadIdx.x % 4];
+        UNROLL for (int k = 0; k < 4; k++) {
+          const float scale = (GATED && k >= 2 ? own.y : own.x) * (k % 2 ? rows.y : rows.x);
+          sums[b][j + k] = fmaf(parts[i][j + k], scale, sums[b][j + k]);
+        }
+      }
+    }
+    pin(sums);
+  }
+}
+
+// Masks turn a word's eight codes into the bfloat16s of 2^-126 of their values, which the scales make up for.
+DEVICE void decode_mxfp4(u32 word, u32 scale, u32 scale_below, u32 (&pairs)[4]) {
+  constexpr u32 BITS = 0x81C081C0;
+  const u32 scattered = (word << 1 & 0x80008000) | (word >> 3 & 0x01800180) | (word >> 7 & 0x00400040);
+  pairs[0] = multiply_bfloat16s(word & BITS, scale);
+  pairs[1] = multiply_bfloat16s(word << 3 & BITS, scale_below);
+  pairs[2] = multiply_bfloat16s(word << 6 & BITS, scale);
+  pairs[3] = multiply_bfloat16s(scattered, scale_below);
+}
+
+// One line of inputs is decoded while the tensor cores multiply the line before.
+template <int COUNT>
+DEVICE void multiply_mxfp4(Shared& shared, int stage, int team, float (&sums)[BLOCKS][COUNT]) {
+  const u64 x = describe(shared.x[stage]);
+  const uint4* all_codes = reinterpret_cast<uint4*>(shared.weights[stage][team * BLOCKS]) + threadIdx.x % 128;
+  const u32* all_exponents = reinterpret_cast<u32*>(shared.scales[stage][team * BLOCKS]) + threadIdx.x % 128 / 4;
+  uint4 codes = *all_codes;
+  u32 exponents = *all_exponents;
+  pin(sums);
+  UNROLL for (int piece = 0; piece < UNITS * 2 * BLOCKS; piece++) {
+    const int line = piece / BLOCKS, b = piece % BLOCKS;
+    const int next = (piece + 1) % BLOCKS * UNITS * 2 + (piece + 1) / BLOCKS;
+    const auto scale = [&](int i) { return __byte_perm(exponents, 0, 0x4040 + 0x101 * i) << 7; };
+    u32 pairs[4][4];
+    decode_mxfp4(codes.x, scale(0), scale(1), pairs[0]), decode_mxfp4(codes.y, scale(0), scale(1), pairs[1]);
+    decode_mxfp4(codes.z, scale(2), scale(3), pairs[2]), decode_mxfp4(codes.w, scale(2), scale(3), pairs[3]);
+    if (piece + 1 < UNITS * 2 * BLOCKS) codes = all_codes[next * 128], exponents = all_exponents[next * 32];
+    pin(pairs), mma_fence();
+    UNROLL for (int step = 0; step < 4; step++) mma_bf16(sums[b], pairs[step], x + line * ROWS * 8 + step * 2, true);
+    mma_commit(), mma_wait<1>();
+  }
+  mma_wait<0>(), pin(sums);
+}
+
+// A thread holds two adjacent features of each of its rows, or a gate and its up.
+template <int COUNT>
+DEVICE void store(const Args& args, const Job& job, int block, const float (&sums)[COUNT]) {
+  constexpr float UNDO = FORMAT == MXFP4 ? 0x1p32f : 1;  // See layout.py.
+  constexpr int SIZE = FLOAT32 ? 4 : 2;
+  const int feature = (block * 32 + threadIdx.x % 128 / 4) * (GATED ? 1 : 2), own_row = threadIdx.x % 4 * 2;
+  if (block >= job.end_block || feature >= args.n) return;
+  const bool both = !GATED && (PAIRED || feature + 1 < args.n), biased = AFFINE && args.bias;
+  const float biases[2] = {biased ? args.bias[feature] : 0, biased && both ? args.bias[feature + 1] : 0};
+  const i64 first = i64{job.first_row + own_row} * args.out_stride + i64{job.group} * args.out_group_stride + feature;
+  UNROLL for (int j = 0; j < COUNT / 2; j++) {
+    const int row = j / 2 * 8 + j % 2;
+    float a = sums[j / 2 * 4 + j % 2] * UNDO, b = sums[j / 2 * 4 + j % 2 + 2] * UNDO;
+    if (AFFINE) a = (a + biases[0]) * args.scale, b = (b + biases[1]) * args.scale;
+    if (GATED) {
+      a = minimum(a, args.limit);
+      a = __fdividef(a, 1 + __expf(-a)) * maximum(minimum(b, args.limit), -args.limit);
+    }
+    const u32 words[2] = {FLOAT32 ? __float_as_uint(a) : to_bfloat16s(a, b), __float_as_uint(b)};
+    u8* cell = static_cast<u8*>(args.out) + first * SIZE + u32(args.out_stride * SIZE) * u64(row);
+    const bool live = row < job.num_rows - own_row;
+    if constexpr (PAIRED && !GATED) {
+      store_if<2 * SIZE>(live, cell, words[0], words[1]);
+    } else {
+      store_if<SIZE>(live, cell, words[0]);
+      if (!GATED) store_if<SIZE>(live && both, cell + SIZE, FLOAT32 ? words[1] : words[0] >> 16);
+    }
+  }
+}
+
+template <int WIDTH, int NARROWER>
+DEVICE void multiply(const Args& args, Shared& shared, const Job& job, int team, Ring<STAGES>& ring) {
+  if constexpr (NARROWER > 0)
+    if (job.num_rows <= WIDTH - NARROWING) return multiply<WIDTH - NARROWING, NARROWER - 1>(args, shared, job, team, ring);
+  for (int block = job.first_block; block < job.end_block; block += TILE_BLOCKS) {
+    float sums[BLOCKS][WIDTH / 2] = {};
+    int unit = 0;
+    _Pragma("unroll 1") do {
+      shared.full[ring.stage].wait(ring.parity);
+      if constexpr (FORMAT == DENSE) multiply_dense(shared, ring.stage, team, sums);
+      if constexpr (FORMAT == FP8) multiply_fp8(shared, ring.stage, team, sums);
+      if constexpr (FORMAT == MXFP4) multiply_mxfp4(shared, ring.stage, team, sums);
+      __syncwarp();
+      if (threadIdx.x % 32 == 0) shared.empty[ring.stage].arrive();
+      ring.advance();
+    }
+    while ((unit += UNITS) < args.num_units);
+    UNROLL for (int b = 0; b < BLOCKS; b++) store(args, job, block + team * BLOCKS + b, sums[b]);
+  }
+}
+
+KERNEL(TEAMS * 128 + 32 + LOADERS * 32, RESIDENTS) {
+  constexpr bool TRADES_REGISTERS = TEAMS > 1 && LOADERS == 3 && RESIDENTS == 1;
+  Shared& shared = shared_memory<Shared>();
+  const int warp = warp_index();
+  if (threadIdx.x < STAGES) {
+    shared.full[threadIdx.x].init(1 + LOADERS * 32), shared.empty[threadIdx.x].init(TEAMS * 4);
+    fence_async();
+  }
+  __syncthreads();
+  // Weights need no wait. Nor does the second product of experts to find them: the first has waited for the tiles.
+  if (warp != TEAMS * 4 || (ROUTED && GATED)) await_inputs();
+  if (warp >= TEAMS * 4) {
+    if constexpr (TRADES_REGISTERS) release_registers<56>();
+    if (warp > TEAMS * 4) gather_rows(args, shared, threadIdx.x - TEAMS * 128 - 32);
+    if (threadIdx.x == TEAMS * 128) stream_weights(args, shared);
+  } else {
+    if constexpr (TRADES_REGISTERS) claim_registers<TEAMS == 2 ? 224 : 152>();
+    Ring<STAGES> ring;
+    Job job;
+    for (int index = blockIdx.x; find_job(args, index, job); index += gridDim.x)
+      multiply<ROWS, WIDTHS - 1>(args, shared, job, warp / 4, ring);
+  }
+}

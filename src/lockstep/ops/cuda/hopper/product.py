@@ -1,0 +1,127 @@
+"""Launching product.cu, on a matrix or on experts."""
+
+import math
+from typing import NamedTuple
+
+from torch import Tensor, float8_e4m3fn, float32, int32
+
+from lockstep.errors import EngineError
+from lockstep.ops.cuda import card
+from lockstep.ops.cuda.hopper import driver, layout, schedules
+from lockstep.ops.cuda.hopper.rounding import round_inputs
+from lockstep.ops.cuda.hopper.schedules import Schedule
+from lockstep.ops.cuda.launch import Workspace, ceil_div, compilers, padded
+from lockstep.ops.types import Experts, Matrix
+
+_TILE_WORDS = 10  # sizeof(Tile) / 4
+_SORT_THREADS = 1024
+
+
+class Sorted(NamedTuple):
+    """A step's pairs, sorted by expert: see tile.cuh."""
+
+    tiles: Tensor
+    sources: Tensor  # Each place's row.
+    places: Tensor  # Each pair's place.
+    num_rows: int
+    share: float  # Of the rows, that the average expert gets.
+
+
+class _Operand(NamedTuple):
+    """Inputs as the kernel reads them."""
+
+    values: Tensor  # [rows, groups, inputs]
+    scales: Tensor | None = None
+
+
+def linear(
+    workspace: Workspace,
+    x: Tensor,
+    weight: Matrix,
+    out: Tensor,
+    *,
+    bias: Tensor | None = None,
+    scale: float = 1.0,
+    limit: float | None = None,
+) -> None:
+    num_groups, schedule = 1 if weight.gated else weight.groups, schedules.for_linear(weight, len(x))
+    x = x if x.ndim == 3 else x[:, None].expand(-1, num_groups, -1)
+    out = out if out.ndim == 3 else out.unflatten(1, (num_groups, -1))
+    workspace.take()
+    _launch(schedule, _operand(workspace, x, weight), weight, out, bias=bias, scale=scale, limit=limit)
+
+
+def sort(workspace: Workspace, experts: Experts, ids: Tensor) -> Sorted:
+    (num_rows, num_chosen), num_pairs, num_experts = ids.shape, ids.numel(), len(experts.down)
+    if num_experts > _SORT_THREADS:
+        raise EngineError(f"the GPU kernels take {_SORT_THREADS} experts on a rank, not {num_experts}: raise --ep-size")
+    tile_rows = schedules.for_experts(experts.down[0], num_rows, num_chosen / num_experts).rows
+    max_tiles = min(num_pairs, num_experts + num_pairs // tile_rows)
+    shapes = (max_tiles, _TILE_WORDS), (num_pairs,), (num_pairs,)
+    tiles, sources, places = (workspace.take_more(int32, shape) for shape in shapes)
+    threads = _SORT_THREADS if num_rows > 64 else padded(num_experts, 32)
+    fields = ids, experts.addresses, tiles, sources, places, num_pairs, num_chosen, num_experts, tile_rows, max_tiles
+    driver.launch("sort", 1, threads, 8 * threads + 256, fields, THREADS=threads)
+    return Sorted(tiles, sources, places, num_rows, num_chosen / num_experts)
+
+
+def project(workspace: Workspace, x: Tensor, like: Matrix, pairs: Sorted, out: Tensor, limit: float | None) -> None:
+    """One of the experts' two products. `out`, and `x` for the second, have a row for each place."""
+    schedule = schedules.for_experts(like, pairs.num_rows, pairs.share)
+    _launch(schedule, _operand(workspace, x[:, None], like), like, out[:, None], pairs=pairs, limit=limit)
+
+
+def _operand(workspace: Workspace, x: Tensor, weight: Matrix) -> _Operand:
+    if weight.rounds_inputs:
+        shape = *x.shape[:2], layout.num_units(weight)
+        codes, scales = (
+            workspace.take_more(float8_e4m3fn, (*shape, 128)).flatten(2),
+            workspace.take_more(float32, shape),
+        )
+        round_inputs(x, codes, scales)
+        return _Operand(codes, scales)
+    if (x.data_ptr() // 2 | x.stride(0) | x.stride(1)) % 8 == 0:
+        return _Operand(x)
+    aligned = workspace.take_more(x.dtype, x.shape)  # Rows must start at multiples of 16 bytes.
+    return _Operand(aligned if compilers.get() else aligned.copy_(x))
+
+
+def _launch(
+    schedule: Schedule,
+    x: _Operand,
+    weight: Matrix,
+    out: Tensor,
+    *,
+    pairs: Sorted | None = None,
+    bias: Tensor | None = None,
+    scale: float = 1.0,
+    limit: float | None = None,
+) -> None:
+    num_rows, num_groups, width = x.values.shape
+    num_blocks, num_units = layout.num_blocks(weight), layout.num_units(weight)
+    tiles, sources = pairs[:2] if pairs else (None, None)
+    num_row_tiles = len(pairs.tiles) if pairs else ceil_div(num_rows, schedule.rows)
+    schedule = schedule._replace(units=math.gcd(schedule.units, num_units))
+    stages = min(schedule.kilobytes * 1024 // schedule.stage_bytes(weight), 16)
+    job_blocks = schedule.teams * schedule.blocks
+    tiles_per_sm = num_row_tiles * num_groups * num_blocks // job_blocks // card.current().num_sms
+    job_blocks *= max(min(schedule.job_units // num_units, tiles_per_sm // (8 * schedule.residents)), 1)
+    jobs_per_group = ceil_div(num_blocks, job_blocks)
+    num_jobs, per_chunk = num_row_tiles * num_groups * jobs_per_group, 16 // x.values.element_size()
+    pair_alignment = out.data_ptr() // out.element_size() | out.stride(0) | out.stride(1) | weight.n
+    fields = (
+        x.values, x.scales, weight.data, weight.scales, tiles, sources, bias, out,
+        x.values.stride(0) // per_chunk, x.values.stride(1) // per_chunk, width // per_chunk, *out.stride()[:2],
+        num_rows, num_groups, weight.n, num_blocks, num_units, num_jobs, jobs_per_group, job_blocks,
+        schedule.prefetch_kilobytes * 1024, schedule.rows <= 32,
+        float(scale), float(math.inf if limit is None else limit),
+    )  # fmt: skip
+    driver.launch(
+        "product", min(num_jobs, card.current().num_sms * schedule.residents),
+        128 * schedule.teams + 32 + 32 * schedule.loaders, stages * schedule.stage_bytes(weight), fields,
+        FORMAT=layout.FORMATS.index(weight.format), GATED=weight.gated, ROUTED=tiles is not None,
+        FLOAT32=out.dtype == float32, PAIRED=pair_alignment % 2 == 0, RAGGED=width % 128 != 0,
+        AFFINE=bias is not None or scale != 1,
+        ROWS=schedule.rows, WIDTHS=schedule.widths, NARROWING=schedule.narrowing, UNITS=schedule.units, STAGES=stages,
+        TEAMS=schedule.teams, BLOCKS=schedule.blocks, LOADERS=schedule.loaders, RESIDENTS=schedule.residents,
+    )  # fmt: skip

@@ -1,0 +1,110 @@
+"""Hopper's CUDA C++ product. The emulator is too slow for many rows, so the schedules for them are forced."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from lockstep.ops.reference.matrices import dequantize
+from lockstep.ops.types import Matrix
+from tests.ops import test_experts as of_experts
+from tests.ops import test_matrices
+from tests.ops.checks import TILED, TOLERANCE, assert_close, assert_same_bits, cases, on
+from tests.ops.inputs import BF16, F32, Weight
+from tests.ops.test_experts import Layer, Mixture
+from tests.ops.test_matrices import Linear
+
+pytest.importorskip("triton")
+
+from lockstep.ops.cuda import card
+from lockstep.ops.cuda.hopper.schedules import Schedule
+
+# Each has two or three stages, so that the ring wraps.
+SCHEDULES = [
+    Schedule(8, 3, 1, 2, 160, 1, 1),
+    Schedule(48, 2, 2, 1, 100, 3, 1, widths=3, narrowing=16),
+]
+
+
+def force(monkeypatch, schedule):
+    for name in ("for_linear", "for_experts"):
+        monkeypatch.setattr(f"lockstep.ops.cuda.hopper.schedules.{name}", lambda *args: schedule)
+
+
+@cases(
+    dense=(TILED, Linear(Weight("dense", 72, 200), bias=True, scale=0.5)),
+    dense_odd=(TILED, Linear(Weight("dense", 21, 64, groups=3), out=F32)),
+    fp8=(TILED, Linear(Weight("fp8", 144, 320, (32, 128)), bias=True)),
+    fp8_groups=(TILED, Linear(Weight("fp8", 32, 128, groups=5))),
+    mxfp4=(TILED, Linear(Weight("mxfp4", 40, 192), bias=True)),
+)
+def test_linear(inputs, case):
+    assert inputs.matrix(case.weight)[inputs.ops.layout].tiled
+    test_matrices.test_linear(inputs, case)
+
+
+@cases(fp8=(TILED, (Weight("fp8", 48, 192, (16, 128)), 0.75)), mxfp4=(TILED, (Weight("mxfp4", 24, 64), None)))
+def test_gated_linear(inputs, case):
+    test_matrices.test_gated_linear(inputs, case)
+
+
+@cases(fp8=(TILED, "fp8"), mxfp4=(TILED, "mxfp4"))
+def test_every_code_has_its_value(inputs, case):
+    test_matrices.test_every_code_has_its_value(inputs, case)
+
+
+@on(TILED)
+def test_a_tiled_matrix_is_also_an_embedding(inputs):
+    test_matrices.test_embed(inputs, (Weight("dense", 150, 200), 2.0))
+
+
+@on(TILED)
+def test_mxfp4_scales_keep_their_range(inputs):
+    exponents = inputs.tensor([[40], [100], [127], [160], [161], [255]], torch.uint8)
+    matrix = Matrix(format="mxfp4", n=6, k=32, data=inputs.tensor([[0x71] * 16] * 6, torch.uint8), scales=exponents)
+    out = inputs.output(2, 6, dtype=F32)
+    inputs.ops.linear(torch.eye(2, 32, dtype=BF16, device=inputs.device), inputs.ops.pack(matrix), out)
+    assert out[:, :4].tolist() == dequantize(matrix).T[:2, :4].tolist()
+    assert not out[:, 4:].isfinite().any()
+
+
+@on(TILED)
+def test_rows_may_be_misaligned(inputs):
+    weight, x = inputs.matrix(Weight("dense", 72, 200))[inputs.ops.layout], inputs.normal(3, 203)[:, 1:201]
+    out, expected = inputs.output(3, 72), inputs.output(3, 72)
+    inputs.ops.linear(x, weight, out)
+    inputs.ops.linear(x.contiguous(), weight, expected)
+    assert_same_bits(out, expected)
+
+
+@cases(
+    dense=(TILED, Mixture(Weight("dense", 48, 48), 3, 2, add=True)),
+    fp8=(TILED, Mixture(Weight("fp8", 128, 128), 4, 3)),
+    fp8_first_product_only=(TILED, of_experts.TOY_FP8),
+    fp8_second_product_only=(TILED, Mixture(Weight("fp8", 32, 128, (8, 128)), 3, 2)),
+    mxfp4=(TILED, Mixture(Weight("mxfp4", 32, 64), 35, 2, limit=0.75)),
+)
+def test_experts(inputs, case):
+    of_experts.test_experts(inputs, case)
+
+
+@cases(dense=(TILED, "dense"), fp8=(TILED, "fp8"), mxfp4=(TILED, "mxfp4"))
+def test_schedules_do_not_change_the_bits(inputs, case, monkeypatch):
+    weight, x = inputs.matrix(Weight(case, 336, 1024)), inputs.normal(51, 1024)
+    layer = Layer(inputs, Mixture(Weight(case, 160, 256, (32, 128)), 3, 2))
+    rows = torch.arange(60, device=inputs.device) % layer.num_rows
+
+    def results(ops):
+        out = inputs.output(51, 336)
+        ops.linear(x, weight[ops.layout], out)
+        return out, layer.run(ops, rows)
+
+    first = results(inputs.ops)
+    for actual, expected in zip(first, results(inputs.reference), strict=True):
+        assert_close(actual, expected, 2 * TOLERANCE[BF16])
+    one_sm = replace(card.current(), num_sms=1)  # So that a block takes many jobs.
+    monkeypatch.setattr(card, "current", lambda: one_sm)
+    for schedule in SCHEDULES:
+        force(monkeypatch, schedule)
+        for actual, expected in zip(results(inputs.ops), first, strict=True):
+            assert_same_bits(actual, expected, str(schedule))
