@@ -80,8 +80,8 @@ def test_rows_may_be_misaligned(inputs):
 @cases(
     dense=(TILED, Mixture(Weight("dense", 48, 48), 3, 2, add=True)),
     fp8=(TILED, Mixture(Weight("fp8", 128, 128), 4, 3)),
-    fp8_first_product_only=(TILED, of_experts.TOY_FP8),
-    fp8_second_product_only=(TILED, Mixture(Weight("fp8", 32, 128, (8, 128)), 3, 2)),
+    first_product_only=(TILED, of_experts.TOY_FP8),
+    second_product_only=(TILED, Mixture(Weight("dense", 32, 44), 3, 2)),
     mxfp4=(TILED, Mixture(Weight("mxfp4", 32, 64), 35, 2, limit=0.75)),
 )
 def test_experts(inputs, case):

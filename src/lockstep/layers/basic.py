@@ -1,5 +1,6 @@
 """Projections, norms and embeddings. Where a size is a `Share`, the rank holds that part of the weight."""
 
+import re
 from collections.abc import Callable, Mapping
 
 import torch
@@ -12,6 +13,11 @@ from lockstep.parallel.group import Group
 from lockstep.parallel.share import Share
 from lockstep.weights.loader import Loader
 from lockstep.weights.plan import Plan
+
+
+def _buffer_name(plan: Plan, name: str) -> str:
+    """The path within a layer, so that all layers share the buffer."""
+    return re.split(r"\d+\.", plan.prefix)[-1] + name
 
 
 class Linear:
@@ -40,7 +46,7 @@ class Linear:
             return torch.cat(parts) if parts and inputs.span.start == 0 else None
 
         self._bias = plan.declare(biases, load_bias)
-        self._name = "+".join(widths)
+        self._name = _buffer_name(plan, "+".join(widths))
         self._widths = [len(share) for share in outputs.values()]
         self._dtype = torch.float32 if float32 else None
 
@@ -62,7 +68,7 @@ class GroupedLinear:
         self, plan: Plan, name: str, n: int, k: int, groups: Share, reshape: Callable[[Matrix], Matrix] = lambda m: m
     ) -> None:
         self._weight = plan.matrix(plan.stored(name, groups * n, k), groups=len(groups), reshape=reshape)
-        self._name = name
+        self._name = _buffer_name(plan, name)
 
     def __call__(self, step: Step, x: Tensor, out: Tensor | None = None) -> Tensor:
         weight = self._weight.value

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -46,16 +47,22 @@ class Moe:
 
     def __call__(self, step: Step, x: Tensor) -> Tensor:
         out = step.buffer("moe", x.shape[1])
-        shared = self._shared.partial(step, x) if self._shared else None
-        if self._width.counts:
-            ids = step.buffer("moe.ids", self._num_terms, dtype=torch.int32)
-            weights = step.buffer("moe.weights", self._num_terms, dtype=torch.float32)
-            bias, table = (weight.value if weight else None for weight in (self._bias, self._table))
-            step.ops.route(self._gate(step, x), replace(self._routing, bias=bias, table=table), step.rows, ids, weights)
-            step.ops.experts(x, self._experts.value, ids, weights, out, shared, self._limit)
+        choice, shared = step.both(
+            lambda: self._choose(step, x) if self._width.counts else None,
+            partial(self._shared.partial, step, x) if self._shared else None,
+        )
+        if choice:
+            step.ops.experts(x, self._experts.value, *choice, out, shared, self._limit)
         elif shared is not None:
             out = shared
         return step.layout.world.sum(step.ops, out, counts=self._width.counts or shared is not None)
+
+    def _choose(self, step: Step, x: Tensor) -> tuple[Tensor, Tensor]:
+        ids = step.buffer("moe.ids", self._num_terms, dtype=torch.int32)
+        weights = step.buffer("moe.weights", self._num_terms, dtype=torch.float32)
+        bias, table = (weight.value if weight else None for weight in (self._bias, self._table))
+        step.ops.route(self._gate(step, x), replace(self._routing, bias=bias, table=table), step.rows, ids, weights)
+        return ids, weights
 
 
 def _as_routed(shared: StoredMlp, like: StoredMlp) -> list[StoredMlp]:

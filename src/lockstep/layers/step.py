@@ -1,13 +1,13 @@
 """What a layer is run on: some rows, the caches that they read and write, and buffers for results."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from lockstep.ops.interface import Ops
+from lockstep.ops.interface import A, B, Ops
 from lockstep.ops.types import Paged, Rows
 from lockstep.parallel.context import MIN_ROWS_PER_RANK, Split, rows_per_rank
 from lockstep.parallel.layout import Layout
@@ -24,10 +24,13 @@ class Scratch:
         self._max_rows = max_rows
         self._device = device
         self.buffers: dict[tuple[str, tuple[int, ...], torch.dtype], Tensor] = {}
+        self.watchers: list[set[object]] = []  # Each gets the key of every buffer taken.
 
     def take(self, name: str, num_rows: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         assert num_rows <= self._max_rows
         key = name, shape, dtype
+        for watcher in self.watchers:
+            watcher.add(key)
         if key not in self.buffers:
             self.buffers[key] = torch.empty((self._max_rows, *shape), dtype=dtype, device=self._device)
         return self.buffers[key][:num_rows]
@@ -46,6 +49,23 @@ class Step:
     def buffer(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """[rows, *shape], by default in the activations' dtype."""
         return self.scratch.take(name, len(self.rows), shape, dtype or self.ops.activation_dtype)
+
+    def both(self, first: Callable[[], A], second: Callable[[], B] | None) -> tuple[A, B | None]:
+        """Run two branches, side by side where the back end can. They may not take the same buffer."""
+        if second is None:
+            return first(), None
+        taken: tuple[set[object], set[object]] = set(), set()
+
+        def watched(branch: Callable[[], A], keys: set[object]) -> A:
+            self.scratch.watchers.append(keys)
+            try:
+                return branch()
+            finally:
+                self.scratch.watchers.pop()
+
+        results = self.ops.both(lambda: watched(first, taken[0]), lambda: watched(second, taken[1]))
+        assert not taken[0] & taken[1], f"two branches share {taken[0] & taken[1]}"
+        return results
 
     def copy(self, source: Tensor, out: Tensor) -> Tensor:
         """`out`, filled from `source` with broadcasting and rounding."""

@@ -1,5 +1,6 @@
 """DeepSeek-V2, V3/R1 and V3.2, and their NextN layer."""
 
+from functools import partial
 from typing import Literal
 
 import torch
@@ -129,29 +130,33 @@ class Attention:
 
     def __call__(self, step: Step, x: Tensor) -> Tensor:
         q, kv = self._down.split(step, x)
-        rope = self._rotary.at(self._rank)
-        step.ops.store(kv[:, None], step.caches[self._latent], step.rows, self._kv_norm.value, rope)
-        if self._indexer:
-            self._indexer.remember(step, x)
-        own, (x, q) = step.own_queries(x, q)
-        return step.join_queries(own, self._attend(own, x, q), counts=self._heads.counts)
+        own, (own_x, q) = step.own_queries(x, q)
+        ops, rows, cache = own.ops, own.rows, step.caches[self._latent]
 
-    def _attend(self, step: Step, x: Tensor, q: Tensor) -> Tensor:
-        ops, rows, cache = step.ops, step.rows, step.caches[self._latent]
-        heads, rank = len(self._heads), self._rank
+        def remember() -> None:
+            ops.store(kv[:, None], cache, step.rows, self._kv_norm.value, self._rotary.at(self._rank))
+            if self._indexer:
+                self._indexer.remember(step, x)
+
+        (absorbed, cq), _ = step.both(partial(self._queries, own, q), remember)
+        out = own.buffer("attention", len(self._heads), self._rank)
+        if self._indexer:
+            ops.sparse_attention(absorbed, rows, self._scale, out, cache=cache, selected=self._indexer(own, own_x, cq))
+        else:
+            ops.latent_attention(absorbed, cache, rows, self._scale, out)
+        return step.join_queries(own, self._o_proj(own, self._w_v(own, out).flatten(1)), counts=self._heads.counts)
+
+    def _queries(self, step: Step, q: Tensor) -> tuple[Tensor, Tensor]:
+        """In the cache's terms, and their normalised low-rank form."""
+        heads, rank, cq = len(self._heads), self._rank, q
         if self._q_norm and self._q_b:
             cq = self._q_norm(step, q)
             q = self._q_b(step, cq)
-        q = q.view(len(rows), heads, -1)
+        q = q.view(len(step.rows), heads, -1)
         absorbed = step.buffer("absorbed", heads, self._latent.width)
         self._w_k(step, q[:, :, : self._nope], absorbed[:, :, :rank])
-        ops.rotate(q[:, :, self._nope :], self._rotary.at(0), rows, absorbed[:, :, rank:])
-        out = step.buffer("attention", heads, rank)
-        if self._indexer:
-            ops.sparse_attention(absorbed, rows, self._scale, out, cache=cache, selected=self._indexer(step, x, cq))
-        else:
-            ops.latent_attention(absorbed, cache, rows, self._scale, out)
-        return self._o_proj(step, self._w_v(step, out).flatten(1))
+        step.ops.rotate(q[:, :, self._nope :], self._rotary.at(0), step.rows, absorbed[:, :, rank:])
+        return absorbed, cq
 
 
 def _moe(plan: Plan, config: V3Config) -> Moe:

@@ -1,5 +1,6 @@
 """DeepSeek-V4's attention: a window of recent entries, plus entries that each pool 4 or 128 positions."""
 
+from functools import partial
 from typing import Literal
 
 import torch
@@ -132,17 +133,30 @@ class Attention:
 
     def __call__(self, step: Step, x: Tensor) -> Tensor:
         ops, config, width = step.ops, self._config, self._config.head_dim
-        q = self.remember(step, x)
-        cache = self._compressor(step, x) if self._compressor else None
-        keys = self._indexer.compressor(step, x) if self._indexer else None
-        own, (x, q) = (step, [x, q]) if self._block else step.own_queries(x, q)  # A block's run must stay whole.
-        rows, qr = own.rows, self._q_norm(own, q)
-        selected = self._indexer(own, x, qr, keys) if self._indexer and keys else None
-        q = self._wq_b(own, qr).view(len(rows), -1, width)
-        ops.rotate(q, self._rotary.at(self._nope), rows, q, Norm(width, config.rms_norm_eps))
+        (own, q, selected), cache = step.both(
+            partial(self._queries, step, x), partial(self._compressor, step, x) if self._compressor else None
+        )
+        rows = own.rows
         out = own.buffer("attention", *q.shape[1:])
         window = Window(step.caches[self._recent], config.sliding_window, self._block)
         ops.sparse_attention(q, rows, width**-0.5, out, window, cache, selected, self._sinks.value)
         ops.rotate(out, self._rotary.at(self._nope, back=True), rows, out)
         out = self._wo_b(own, self._wo_a(own, out.view(len(rows), len(self._groups), -1)).flatten(1))
         return step.join_queries(own, out, counts=self._groups.counts)
+
+    def _queries(self, step: Step, x: Tensor) -> tuple[Step, Tensor, Tensor | None]:
+        """This rank's rows, their queries, and the entries that they select."""
+        ops, indexer, width = step.ops, self._indexer, self._config.head_dim
+
+        def reduce() -> tuple[Step, Tensor, Tensor]:
+            q = self.remember(step, x)
+            own, (own_x, q) = (step, [x, q]) if self._block else step.own_queries(x, q)  # A block's run stays whole.
+            return own, own_x, self._q_norm(own, q)
+
+        def expand() -> Tensor:
+            q = self._wq_b(own, qr).view(len(own.rows), -1, width)
+            ops.rotate(q, self._rotary.at(self._nope), own.rows, q, Norm(width, self._config.rms_norm_eps))
+            return q
+
+        (own, own_x, qr), keys = step.both(reduce, partial(indexer.compressor, step, x) if indexer else None)
+        return own, *step.both(expand, partial(indexer, own, own_x, qr, keys) if indexer and keys else None)

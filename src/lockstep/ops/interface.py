@@ -12,7 +12,7 @@ Rules for every op and every tuned back end:
 """
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,6 +20,13 @@ from torch import Tensor
 from lockstep.ops.types import Experts, HyperWeights, Matrix, Norm, Paged, Rope, Routing, Rows, SlotTable, Window
 
 Work = Callable[[], None]
+A = TypeVar("A")
+B = TypeVar("B")
+
+
+def in_turn(first: Callable[[], A], second: Callable[[], B]) -> tuple[A, B]:
+    """`Ops.both`, for a back end that has one queue."""
+    return first(), second()
 
 
 class Ops(Protocol):
@@ -61,6 +68,9 @@ class Ops(Protocol):
 
     def glue(self, work: Work) -> None:
         """Run plain PyTorch between ops so that a recording repeats it. Only exact arithmetic belongs here."""
+
+    def both(self, first: Callable[[], A], second: Callable[[], B]) -> tuple[A, B]:
+        """Their results. A recording may run their ops side by side, so neither may touch what the other writes."""
 
     # Matrices. A dense matrix is in the model's dtype or, under float32, in any float dtype.
 

@@ -12,7 +12,7 @@ import torch
 from lockstep.errors import CapacityError
 from lockstep.layers.step import Scratch, Step
 from lockstep.models.base import Model
-from lockstep.ops.interface import Ops
+from lockstep.ops.interface import Ops, in_turn
 from lockstep.ops.types import Rows
 from lockstep.parallel.layout import Layout
 from lockstep.runner.caches import CacheFormat
@@ -55,6 +55,8 @@ def _host_memory() -> tuple[int, int]:
 
 class _DryOps:
     """Runs nothing, so that a forward pass only asks for its buffers."""
+
+    both = staticmethod(in_turn)
 
     def __init__(self, activation_dtype: torch.dtype) -> None:
         self.activation_dtype = activation_dtype

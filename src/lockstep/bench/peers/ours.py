@@ -20,7 +20,9 @@ def _ops(device: str) -> Ops:
 def _matrix(ops: Ops, format: Format, k: int, data: Tensor, scales: Tensor | None, groups: int = 1) -> Matrix:
     block = (BLOCK, BLOCK) if format == "fp8" else (1, 1)
     n = len(data) // groups
-    return ops.pack(Matrix(format=format, n=n, k=k, data=data, scales=scales, block=block, groups=groups))
+    return ops.pack(
+        Matrix(format=format, n=n, k=k, data=data, scales=scales, block=block, groups=groups, gated=groups == 2)
+    )
 
 
 def _filling(out: Tensor, op: Callable[[Tensor], None]) -> Call:

@@ -9,7 +9,7 @@ from torch import Tensor
 import lockstep.ops.cpu._native as _native  # With `from`, a missing extension would be reported as a circular import.
 from lockstep.ops.cores import available_cores
 from lockstep.ops.cpu.memory import Arena
-from lockstep.ops.interface import Work
+from lockstep.ops.interface import Work, in_turn
 from lockstep.ops.types import Matrix
 
 
@@ -25,6 +25,7 @@ class CpuOps(_native.Backend):
     layout = _native.LAYOUT
     device = torch.device("cpu")
     activation_dtype = torch.float32
+    both = staticmethod(in_turn)
 
     def __init__(self, num_threads: int | None = None, level: str | None = None, *, fnuz: bool = False) -> None:
         self.fnuz = fnuz

@@ -29,6 +29,7 @@ from lockstep.ops.cuda import (
     tokens,
 )
 from lockstep.ops.cuda.hopper import layout as tiling
+from lockstep.ops.cuda.lanes import Lanes
 from lockstep.ops.cuda.launch import Workspace, compilers
 from lockstep.ops.cuda.primitives import INTERPRETED
 from lockstep.ops.interface import Work
@@ -40,7 +41,7 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class _Recording:
     graph: torch.cuda.CUDAGraph
-    scratch: Tensor  # The graph points into it, and the workspace may since have moved to a larger buffer.
+    scratch: list[Tensor]  # The graph points into it, and a workspace may since have moved to a larger buffer.
 
     def __call__(self) -> None:
         self.graph.replay()
@@ -59,7 +60,7 @@ def _no_collection() -> Iterator[None]:
 
 
 class CudaOps:
-    """All ops share one workspace, so they and their recordings must run one after another, on one stream."""
+    """Ops share their workspaces, so they and their recordings must be queued on one stream."""
 
     name = "cuda"
     layout = product.LAYOUT
@@ -75,7 +76,8 @@ class CudaOps:
         self.activation_dtype = dtype
         self.fnuz, self._fp8_inputs = fnuz, fp8_inputs
         self.hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "Triton's interpreter"
-        self._workspace = Workspace(device)
+        self._lanes = Lanes(device)
+        self.both = self._lanes.both
         self._latest_graph: torch.cuda.CUDAGraph | None = None  # Keeps alive the memory pool that all graphs share.
         if INTERPRETED:
             interpreter.repair()
@@ -87,6 +89,10 @@ class CudaOps:
             )
         if device.type == "cuda":
             self._capture_stream = torch.cuda.Stream(device)
+
+    @property
+    def _workspace(self) -> Workspace:
+        return self._lanes.current.workspace
 
     def pack(self, matrix: Matrix) -> Matrix:
         if matrix.layout != "rows":
@@ -111,7 +117,7 @@ class CudaOps:
             finally:
                 graph.capture_end()
         self._latest_graph = graph
-        return _Recording(graph, self._workspace.buffer)
+        return _Recording(graph, [lane.workspace.buffer for lane in self._lanes.all])
 
     def compile(self, work: Work) -> None:
         if INTERPRETED:

@@ -5,7 +5,7 @@ Its library reductions choose their order from the shapes, so this back end does
 
 import torch
 
-from lockstep.ops.interface import Work
+from lockstep.ops.interface import Work, in_turn
 from lockstep.ops.reference import attention, matrices, rowwise, tokens
 from lockstep.ops.types import Matrix
 
@@ -35,6 +35,7 @@ class ReferenceOps:
     def glue(self, work: Work) -> None:
         work()
 
+    both = staticmethod(in_turn)
     embed = staticmethod(matrices.embed)
     linear = staticmethod(matrices.linear)
     gated_linear = staticmethod(matrices.gated_linear)

@@ -1,0 +1,56 @@
+"""Branches of a recording that the GPU may run side by side."""
+
+import os
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+
+from lockstep.ops.cuda.launch import Workspace
+from lockstep.ops.interface import A, B
+
+
+class _Lane:
+    def __init__(self, device: torch.device) -> None:
+        self.workspace, self._device = Workspace(device), device
+
+    @cached_property
+    def stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self._device)
+
+
+class Lanes:
+    """A step of few rows is a chain of kernels that each leave most of the card idle.
+
+    Each depth of nesting has one more stream with its own workspace. Branches that meet on a stream take turns.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._depth = device, 0
+        self.all = [_Lane(device)]
+        self.current = self.all[0]
+
+    def both(self, first: Callable[[], A], second: Callable[[], B]) -> tuple[A, B]:
+        self._depth += 1
+        if self._depth == len(self.all):
+            self.all.append(_Lane(self._device))
+        own, side = self.current, self.all[self._depth]
+        # Unrecorded steps are long or rare, and would only pay for the events.
+        forks = (
+            self._device.type == "cuda"
+            and torch.cuda.is_current_stream_capturing()
+            and os.environ.get("LS_FORK", "1") == "1"
+        )
+        try:
+            if forks:
+                side.stream.wait_stream(torch.cuda.current_stream())
+            self.current = side
+            with torch.cuda.stream(side.stream if forks else None):
+                second_result = second()
+            self.current = own
+            return first(), second_result
+        finally:
+            self.current = own
+            self._depth -= 1
+            if forks:
+                torch.cuda.current_stream().wait_stream(side.stream)
