@@ -19,16 +19,16 @@ pytest.importorskip("triton")
 from lockstep.ops.cuda import card
 from lockstep.ops.cuda.hopper.schedules import Schedule
 
-# Each has two or three stages, so that the ring wraps.
-SCHEDULES = [
-    Schedule(8, 3, 1, 2, 160, 1, 1),
-    Schedule(48, 2, 2, 1, 100, 3, 1, widths=3, narrowing=16),
+SCHEDULES = [  # With few stages, so that the ring wraps.
+    Schedule(8, 3, kilobytes=100, loaders=1),
+    Schedule(48, 2, 2, kilobytes=100, widths=3, narrowing=16, ordered=True),
+    Schedule(128, 2, 3, 1, kilobytes=100, turned=True, ordered=True),
 ]
 
 
 def force(monkeypatch, schedule):
     for name in ("for_linear", "for_experts"):
-        monkeypatch.setattr(f"lockstep.ops.cuda.hopper.schedules.{name}", lambda *args: schedule)
+        monkeypatch.setattr(f"lockstep.ops.cuda.hopper.schedules.{name}", lambda *args, **kwargs: schedule)
 
 
 @cases(
@@ -104,7 +104,7 @@ def test_schedules_do_not_change_the_bits(inputs, case, monkeypatch):
         assert_close(actual, expected, 2 * TOLERANCE[BF16])
     one_sm = replace(card.current(), num_sms=1)  # So that a block takes many jobs.
     monkeypatch.setattr(card, "current", lambda: one_sm)
-    for schedule in SCHEDULES:
+    for schedule in SCHEDULES[: 2 if case == "mxfp4" else 3]:
         force(monkeypatch, schedule)
         for actual, expected in zip(results(inputs.ops), first, strict=True):
             assert_same_bits(actual, expected, str(schedule))

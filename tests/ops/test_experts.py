@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 
+from lockstep.ops.reference.matrices import gated_linear
 from lockstep.ops.types import Experts, Placement, Routing
 from tests.ops.checks import (
     CPU,
@@ -140,10 +141,18 @@ class Layer:
     def run(self, ops, index):
         x, weights, add = (self.inputs.take(part, index) for part in (self.x, self.weights, self.add))
         out = self.inputs.output(*x.shape)
-        ops.experts(
-            x, self.experts[ops.layout], self.ids[index], weights, out, add if self.case.add else None, self.case.limit
-        )
+        experts, add = self.experts[ops.layout], add if self.case.add else None
+        with pytest.MonkeyPatch.context() as patch:
+            if ops is self.inputs.reference and experts.down[0].rounds_inputs:
+                patch.setattr("lockstep.ops.reference.matrices.gated_linear", self.first_product)
+            ops.experts(x, experts, self.ids[index], weights, out, add, self.case.limit)
         return out
+
+    def first_product(self, x, gate_up, out, limit):
+        """Rounding to FP8 turns a difference in a last bit into 8%, so the reference rounds the kernel's own result."""
+        gated_linear(x, gate_up, expected := torch.empty_like(out), limit)
+        self.inputs.ops.gated_linear(x, self.inputs.ops.pack(gate_up), out, limit)
+        assert_close(out[x[:, 0].isfinite()], expected[x[:, 0].isfinite()], TOLERANCE[out.dtype])
 
 
 DENSE = Mixture(Weight("dense", 48, 48), 3, 2, add=True)

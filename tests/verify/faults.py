@@ -17,14 +17,13 @@ from tests.engine.driving import TOYS
 
 
 def after_loading(monkeypatch, damage):
-    load = Planned.load
+    load = Planned.load_experts
 
     def load_and_damage(planned, *arguments):
-        weight_bytes = load(planned, *arguments)
+        load(planned, *arguments)
         damage(planned)
-        return weight_bytes
 
-    monkeypatch.setattr(Planned, "load", load_and_damage)
+    monkeypatch.setattr(Planned, "load_experts", load_and_damage)
 
 
 def loaded(plan, name):
@@ -114,7 +113,7 @@ def scratch_overwritten(monkeypatch, when, value=0.5):
 
     def overwrite(runner, runs, extras):
         if when(runs):
-            last = sum(run.num_known for run in runs) + int(runner.batch.num_drafts.sum()) - 1
+            last = sum(run.num_known for run in runs) + int(runner.batch.runs.num_drafts.sum()) - 1
             runner._hidden[last, :2] = value
         score_prompts(runner, runs, extras)
 

@@ -96,9 +96,12 @@ ENGINE_FLAGS = {
         Flag("--dist-backend", str, "`auto`, `nccl`, or `gloo`, with which ranks can share a GPU, without graphs."),
         Flag("--base-gpu-id", int, "The GPU of this machine's first rank."),
         Flag("--disable-shared-experts-fusion", None, "Run shared experts apart from the routed ones."),
+        Flag("--disable-fp8-activations", None, "On Hopper, multiply FP8 weights by 16-bit inputs: slower, and closer."),
     ),
     "Memory and scheduling": (
         Flag("--mem-fraction-static --mem-frac --mem-fraction", float, "Share of memory for weights and cache pool."),
+        Flag("--cpu-offload-gb", float,
+             "GiB of each rank's [experts in host memory](offload.md); 0 is none. Default: those that do not fit."),
         Flag("--max-total-tokens", count, "Tokens in the cache pool. Default: what the memory holds."),
         Flag("--max-running-requests", int, "The largest batch. Further requests wait."),
         Flag("--max-queued-requests", int, "How many may wait. Further requests get a 429."),

@@ -88,6 +88,7 @@ void release_registers() {}
 template <int COUNT>
 void claim_registers() {}
 inline void sync_threads(int name, int count) { emulator::named[name].join(count); }
+inline void arrive_at(int name, int count) { emulator::named[name].arrive(count); }
 inline void fence_async() {}
 
 struct Barrier {

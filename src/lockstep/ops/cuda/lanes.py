@@ -1,6 +1,5 @@
 """Branches of a recording that the GPU may run side by side."""
 
-import os
 from collections.abc import Callable
 from functools import cached_property
 
@@ -36,11 +35,7 @@ class Lanes:
             self.all.append(_Lane(self._device))
         own, side = self.current, self.all[self._depth]
         # Unrecorded steps are long or rare, and would only pay for the events.
-        forks = (
-            self._device.type == "cuda"
-            and torch.cuda.is_current_stream_capturing()
-            and os.environ.get("LS_FORK", "1") == "1"
-        )
+        forks = self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
         try:
             if forks:
                 side.stream.wait_stream(torch.cuda.current_stream())

@@ -1,7 +1,5 @@
 """Small device functions that the kernels share."""
 
-import os
-
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
@@ -10,7 +8,6 @@ from triton.language.target_info import current_target
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 LOWEST = tl.constexpr(-(2**31))  # Below every result of `ordered`.
 NO_INDEX = tl.constexpr(2**31 - 1)
-EARLY = tl.constexpr(os.environ.get("LS_EARLY", "1") == "1")
 
 
 @triton.constexpr_function
@@ -20,7 +17,7 @@ def on_hopper():
 
 
 @triton.jit
-def await_inputs(early: tl.constexpr = EARLY):
+def await_inputs(early: tl.constexpr = True):
     """Wait for the kernel before this one to end. The next may start, and run up to its own wait, `early` or then."""
     if on_hopper():
         if early:

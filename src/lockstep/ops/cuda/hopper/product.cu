@@ -9,6 +9,8 @@
 //   AFFINE (there is a bias or a scale), RAGGED (the inputs end within a unit)
 //   ROWS in a tile. One with fewer takes the narrowest of WIDTHS widths, NARROWING apart, that holds them
 //   UNITS of each block in a stage, STAGES, TEAMS, BLOCKS, LOADERS, and RESIDENTS that are to fit on an SM
+//   TURNED makes rows the left operand: each team takes 64 of them and all BLOCKS, which suits FP8's scales
+//   ORDERED has the teams take turns at the tensor cores, so that one scales its FP8 sums while the other multiplies
 #include <common.cuh>
 #include <tile.cuh>
 
@@ -24,7 +26,7 @@ struct Args {
   int out_stride, out_group_stride;
   int num_rows, num_groups, n, num_blocks, num_units;
   int num_jobs, jobs_per_group, job_blocks;
-  int prefetch_bytes, read_once;
+  int read_once;
   float scale, limit;
 };
 
@@ -32,7 +34,7 @@ enum { DENSE, FP8, MXFP4 };
 constexpr int UNIT_BYTES = FORMAT == MXFP4 ? 4096 : 8192;
 constexpr int SCALE_BYTES = FORMAT == MXFP4 ? 256 : FORMAT == FP8 ? 32 : 0;
 constexpr int LINES = FORMAT == MXFP4 ? 2 : 1;  // Of 128 bytes of a row's inputs, for each unit.
-constexpr int TILE_BLOCKS = TEAMS * BLOCKS;
+constexpr int TILE_BLOCKS = TURNED ? BLOCKS : TEAMS * BLOCKS;
 constexpr int BAND = 1024 / ROWS;  // Tiles of rows that sweep the weights together, sharing them through L2.
 
 struct Shared {
@@ -80,11 +82,6 @@ DEVICE void stream_weights(const Args& args, Shared& shared) {
       const int num_blocks = min(job.end_block - block, TILE_BLOCKS);
       for (int unit = 0; unit < args.num_units; unit += UNITS, ring.advance()) {
         Barrier& full = shared.full[ring.stage];
-        // While the kernels before this one end, what the ring has no room for can wait in L2.
-        if (!ROUTED && unit == STAGES * UNITS && index == blockIdx.x && args.prefetch_bytes)
-          for (int b = 0; b < num_blocks; b++)
-            prefetch_bulk(job.data + (i64{block + b} * args.num_units + unit) * UNIT_BYTES,
-                          min(args.prefetch_bytes, (args.num_units - unit) * UNIT_BYTES));
         shared.empty[ring.stage].wait(ring.parity ^ 1);
         full.arrive_expecting(num_blocks * UNITS * (UNIT_BYTES + SCALE_BYTES));
         UNROLL for (int b = 0; b < TILE_BLOCKS; b++) {
@@ -117,7 +114,8 @@ DEVICE void gather_rows(const Args& args, Shared& shared, int thread) {
     };
     u32 starts[PASSES], scale_starts[SCALE_PASSES + 1];
     UNROLL for (int i = 0; i < PASSES; i++) {
-      starts[i] = u32(source(own_row + i / 2 * LOADERS * 8 + i % 2 * 4)) * args.x_stride + job.group * args.x_group_stride;
+      starts[i] =
+          u32(source(own_row + i / 2 * LOADERS * 8 + i % 2 * 4)) * args.x_stride + job.group * args.x_group_stride;
     }
     UNROLL for (int i = 0; i < SCALE_PASSES; i++) {
       scale_starts[i] = (source(thread + i * THREADS) * args.num_groups + job.group) * args.num_units;
@@ -145,37 +143,48 @@ DEVICE void gather_rows(const Args& args, Shared& shared, int thread) {
   }
 }
 
-// Each of these adds one stage to `sums`.
+// Each `multiply_*` adds one stage to `sums`.
 
-template <int COUNT>
-DEVICE void multiply_dense(Shared& shared, int stage, int team, float (&sums)[BLOCKS][COUNT]) {
-  const u64 x = describe(shared.x[stage]), weights = describe(shared.weights[stage][team * BLOCKS]);
-  pin(sums), mma_fence();
+// The products are left running.
+template <int PARTS, int COUNT>
+DEVICE void multiply_dense(Shared& shared, int stage, int team, float (&sums)[PARTS][COUNT]) {
+  const u64 x = describe(shared.x[stage][0] + (TURNED ? team * 64 * 128 : 0));
+  const u64 weights = describe(shared.weights[stage][TURNED ? 0 : team * BLOCKS]);
+  mma_fence();
   UNROLL for (int step = 0; step < UNITS * 4; step++) {
-    UNROLL for (int b = 0; b < BLOCKS; b++) {
+    UNROLL for (int b = 0; b < PARTS; b++) {
       const int unit = step / 4, within = step % 4 * 2;
-      mma_bf16(sums[b], weights + (b * UNITS + unit) * UNIT_BYTES / 16 + within, x + unit * ROWS * 8 + within, true);
+      const u64 features = weights + (b * UNITS + unit) * UNIT_BYTES / 16 + within, rows = x + unit * ROWS * 8 + within;
+      mma_bf16(sums[b], TURNED ? rows : features, TURNED ? features : rows, true);
     }
   }
-  mma_commit(), mma_wait<0>(), pin(sums);
+  mma_commit();
+}
+
+template <class F>
+DEVICE void in_turn(int team, F start_products) {
+  if (ORDERED) sync_threads(1 + team, 256);
+  mma_fence(), start_products(), mma_commit();
+  if (ORDERED) arrive_at(1 + (team + 1) % TEAMS, 256);
+  mma_wait<0>();
 }
 
 // The tensor cores add FP8 products with few bits, so each unit is summed apart, then scaled and added in float32.
 template <int COUNT>
 DEVICE void multiply_fp8(Shared& shared, int stage, int team, float (&sums)[BLOCKS][COUNT]) {
-  constexpr int TOGETHER = UNITS * BLOCKS * COUNT <= 32 ? UNITS * BLOCKS : 1;
+  constexpr int TOGETHER = UNITS * BLOCKS * COUNT <= 64 ? UNITS * BLOCKS : 1;
   const u64 x = describe(shared.x[stage]), weights = describe(shared.weights[stage][team * BLOCKS]);
   UNROLL for (int first = 0; first < UNITS * BLOCKS; first += TOGETHER) {
     float parts[TOGETHER][COUNT];
-    mma_fence();
-    UNROLL for (int step = 0; step < 4; step++) {
-      UNROLL for (int i = 0; i < TOGETHER; i++) {
-        const int unit = (first + i) / BLOCKS, b = (first + i) % BLOCKS;
-        mma_fp8(parts[i], weights + (b * UNITS + unit) * UNIT_BYTES / 16 + step * 2, x + unit * ROWS * 8 + step * 2,
-                step > 0);
+    in_turn(team, [&] {
+      UNROLL for (int step = 0; step < 4 * TOGETHER; step++) {
+        const int i = step % TOGETHER, unit = (first + i) / BLOCKS, b = (first + i) % BLOCKS,
+                  within = step / TOGETHER * 2;
+        mma_fp8(parts[i], weights + (b * UNITS + unit) * UNIT_BYTES / 16 + within, x + unit * ROWS * 8 + within,
+                within);
       }
-    }
-    mma_commit(), mma_wait<0>(), pin(parts);
+    });
+    pin(parts);
     UNROLL for (int i = 0; i < TOGETHER; i++) {
       const int unit = (first + i) / BLOCKS, b = (first + i) % BLOCKS;
       const float2 own =
@@ -187,6 +196,29 @@ DEVICE void multiply_fp8(Shared& shared, int stage, int team, float (&sums)[BLOC
           sums[b][j + k] = fmaf(parts[i][j + k], scale, sums[b][j + k]);
         }
       }
+    }
+    pin(sums);
+  }
+}
+
+DEVICE int turned_row() { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4; }  // And the one 8 further on.
+
+template <int COUNT>
+DEVICE void multiply_fp8_turned(Shared& shared, int stage, int team, float (&sums)[1][COUNT]) {
+  const u64 x = describe(shared.x[stage][0] + team * 64 * 128), weights = describe(shared.weights[stage]);
+  const float rows[2] = {shared.x_scales[stage][0][turned_row()], shared.x_scales[stage][0][turned_row() + 8]};
+  UNROLL for (int first = 0; first < COUNT; first += COUNT / 2) {
+    float parts[COUNT / 2], own[COUNT / 8];
+    UNROLL for (int j = 0; j < COUNT / 8; j++) {
+      own[j] = reinterpret_cast<float*>(shared.scales[stage])[first / 4 + (GATED ? j : j / 2 * 2)];
+    }
+    in_turn(team, [&] {
+      UNROLL for (int within = 0; within < 8; within += 2)
+          mma_fp8(parts, x + within, weights + first * 16 + within, within);
+    });
+    pin(parts);
+    UNROLL for (int j = 0; j < COUNT / 2; j++) {
+      sums[0][first + j] = fmaf(parts[j], own[j / 4] * rows[j % 4 / 2], sums[0][first + j]);
     }
     pin(sums);
   }
@@ -226,6 +258,11 @@ DEVICE void multiply_mxfp4(Shared& shared, int stage, int team, float (&sums)[BL
   mma_wait<0>(), pin(sums);
 }
 
+DEVICE float gated(float gate, float up, float limit) {
+  gate = minimum(gate, limit);
+  return __fdividef(gate, 1 + __expf(-gate)) * maximum(minimum(up, limit), -limit);
+}
+
 // A thread holds two adjacent features of each of its rows, or a gate and its up.
 template <int COUNT>
 DEVICE void store(const Args& args, const Job& job, int block, const float (&sums)[COUNT]) {
@@ -240,10 +277,7 @@ DEVICE void store(const Args& args, const Job& job, int block, const float (&sum
     const int row = j / 2 * 8 + j % 2;
     float a = sums[j / 2 * 4 + j % 2] * UNDO, b = sums[j / 2 * 4 + j % 2 + 2] * UNDO;
     if (AFFINE) a = (a + biases[0]) * args.scale, b = (b + biases[1]) * args.scale;
-    if (GATED) {
-      a = minimum(a, args.limit);
-      a = __fdividef(a, 1 + __expf(-a)) * maximum(minimum(b, args.limit), -args.limit);
-    }
+    if (GATED) a = gated(a, b, args.limit);
     const u32 words[2] = {FLOAT32 ? __float_as_uint(a) : to_bfloat16s(a, b), __float_as_uint(b)};
     u8* cell = static_cast<u8*>(args.out) + first * SIZE + u32(args.out_stride * SIZE) * u64(row);
     const bool live = row < job.num_rows - own_row;
@@ -256,29 +290,70 @@ DEVICE void store(const Args& args, const Job& job, int block, const float (&sum
   }
 }
 
+// Here it holds four adjacent features in every 16. They are aligned, and there is no bias or scale.
+template <int COUNT>
+DEVICE void store_turned(const Args& args, const Job& job, int block, const float (&sums)[COUNT]) {
+  constexpr int SIZE = FLOAT32 ? 4 : 2, STEP = GATED ? 8 : 16;
+  const int feature = block * 4 * STEP + threadIdx.x % 4 * STEP / 4;
+  UNROLL for (int h = 0; h < 2; h++) {
+    const int row = turned_row() + 8 * h, room = row < job.num_rows ? args.n - feature : 0;
+    u8* cell = static_cast<u8*>(args.out) +
+               (i64{job.first_row + row} * args.out_stride + i64{job.group} * args.out_group_stride + feature) * SIZE;
+    UNROLL for (int j = 0; j < COUNT / 8; j++, cell += STEP * SIZE) {
+      const float a = sums[8 * j + 2 * h], b = sums[8 * j + 2 * h + 4], c = sums[8 * j + 2 * h + 1],
+                  d = sums[8 * j + 2 * h + 5];
+      const bool live = j * STEP < room;
+      if (GATED) {
+        store_if<4>(live, cell, to_bfloat16s(gated(a, b, args.limit), gated(c, d, args.limit)));
+      } else if (FLOAT32) {
+        store_if<8>(live, cell, __float_as_uint(a), __float_as_uint(b));
+        store_if<8>(live, cell + 8, __float_as_uint(c), __float_as_uint(d));
+      } else {
+        store_if<8>(live, cell, to_bfloat16s(a, b), to_bfloat16s(c, d));
+      }
+    }
+  }
+}
+
+DEVICE void release(Shared& shared, int stage) {
+  __syncwarp();
+  if (threadIdx.x % 32 == 0) shared.empty[stage].arrive();
+}
+
 template <int WIDTH, int NARROWER>
 DEVICE void multiply(const Args& args, Shared& shared, const Job& job, int team, Ring<STAGES>& ring) {
   if constexpr (NARROWER > 0)
-    if (job.num_rows <= WIDTH - NARROWING) return multiply<WIDTH - NARROWING, NARROWER - 1>(args, shared, job, team, ring);
+    if (job.num_rows <= WIDTH - NARROWING)
+      return multiply<WIDTH - NARROWING, NARROWER - 1>(args, shared, job, team, ring);
   for (int block = job.first_block; block < job.end_block; block += TILE_BLOCKS) {
-    float sums[BLOCKS][WIDTH / 2] = {};
-    int unit = 0;
+    float sums[TURNED ? 1 : BLOCKS][TURNED ? BLOCKS * 32 : WIDTH / 2] = {};
+    int unit = 0, last_stage = 0;
+    pin(sums);
     _Pragma("unroll 1") do {
       shared.full[ring.stage].wait(ring.parity);
-      if constexpr (FORMAT == DENSE) multiply_dense(shared, ring.stage, team, sums);
-      if constexpr (FORMAT == FP8) multiply_fp8(shared, ring.stage, team, sums);
-      if constexpr (FORMAT == MXFP4) multiply_mxfp4(shared, ring.stage, team, sums);
-      __syncwarp();
-      if (threadIdx.x % 32 == 0) shared.empty[ring.stage].arrive();
-      ring.advance();
+      if constexpr (FORMAT == DENSE) {
+        multiply_dense(shared, ring.stage, team, sums), mma_wait<1>();
+        if (unit) release(shared, last_stage);
+      } else {
+        if constexpr (FORMAT == MXFP4) multiply_mxfp4(shared, ring.stage, team, sums);
+        if constexpr (FORMAT == FP8 && !TURNED) multiply_fp8(shared, ring.stage, team, sums);
+        if constexpr (FORMAT == FP8 && TURNED) multiply_fp8_turned(shared, ring.stage, team, sums);
+        release(shared, ring.stage);
+      }
+      last_stage = ring.stage, ring.advance();
     }
     while ((unit += UNITS) < args.num_units);
-    UNROLL for (int b = 0; b < BLOCKS; b++) store(args, job, block + team * BLOCKS + b, sums[b]);
+    if (FORMAT == DENSE) mma_wait<0>(), pin(sums), release(shared, last_stage);
+    if constexpr (TURNED) {
+      store_turned(args, job, block, sums[0]);
+    } else {
+      UNROLL for (int b = 0; b < BLOCKS; b++) store(args, job, block + team * BLOCKS + b, sums[b]);
+    }
   }
 }
 
 KERNEL(TEAMS * 128 + 32 + LOADERS * 32, RESIDENTS) {
-  constexpr bool TRADES_REGISTERS = TEAMS > 1 && LOADERS == 3 && RESIDENTS == 1;
+  constexpr bool TRADES_REGISTERS = (TEAMS == 2 || TEAMS == 3) && LOADERS == 3 && RESIDENTS == 1;
   Shared& shared = shared_memory<Shared>();
   const int warp = warp_index();
   if (threadIdx.x < STAGES) {
@@ -294,6 +369,7 @@ KERNEL(TEAMS * 128 + 32 + LOADERS * 32, RESIDENTS) {
     if (threadIdx.x == TEAMS * 128) stream_weights(args, shared);
   } else {
     if constexpr (TRADES_REGISTERS) claim_registers<TEAMS == 2 ? 224 : 152>();
+    if (ORDERED && warp / 4 == TEAMS - 1) arrive_at(1, 256);
     Ring<STAGES> ring;
     Job job;
     for (int index = blockIdx.x; find_job(args, index, job); index += gridDim.x)

@@ -15,6 +15,7 @@ from lockstep.ops.types import Experts, Matrix
 
 _TILE_WORDS = 10  # sizeof(Tile) / 4
 _SORT_THREADS = 1024
+_JOB_UNITS = 16  # A job takes several tiles of features if one has fewer units than this.
 
 
 class Sorted(NamedTuple):
@@ -23,8 +24,7 @@ class Sorted(NamedTuple):
     tiles: Tensor
     sources: Tensor  # Each place's row.
     places: Tensor  # Each pair's place.
-    num_rows: int
-    share: float  # Of the rows, that the average expert gets.
+    sizes: tuple[int, int, int]  # The rows, the choices of each, and the experts.
 
 
 class _Operand(NamedTuple):
@@ -44,9 +44,11 @@ def linear(
     scale: float = 1.0,
     limit: float | None = None,
 ) -> None:
-    num_groups, schedule = 1 if weight.gated else weight.groups, schedules.for_linear(weight, len(x))
+    num_groups = 1 if weight.gated else weight.groups
     x = x if x.ndim == 3 else x[:, None].expand(-1, num_groups, -1)
     out = out if out.ndim == 3 else out.unflatten(1, (num_groups, -1))
+    is_plain = bias is None and scale == 1 and not (weight.gated and out.dtype == float32)
+    schedule = schedules.for_linear(weight, len(x), may_turn=is_plain and _alignment(out, weight) % 4 == 0)
     workspace.take()
     _launch(schedule, _operand(workspace, x, weight), weight, out, bias=bias, scale=scale, limit=limit)
 
@@ -55,20 +57,25 @@ def sort(workspace: Workspace, experts: Experts, ids: Tensor) -> Sorted:
     (num_rows, num_chosen), num_pairs, num_experts = ids.shape, ids.numel(), len(experts.down)
     if num_experts > _SORT_THREADS:
         raise EngineError(f"the GPU kernels take {_SORT_THREADS} experts on a rank, not {num_experts}: raise --ep-size")
-    tile_rows = schedules.for_experts(experts.down[0], num_rows, num_chosen / num_experts).rows
+    tile_rows = schedules.for_experts(experts.down[0], num_rows, num_chosen, num_experts).rows
     max_tiles = min(num_pairs, num_experts + num_pairs // tile_rows)
     shapes = (max_tiles, _TILE_WORDS), (num_pairs,), (num_pairs,)
     tiles, sources, places = (workspace.take_more(int32, shape) for shape in shapes)
     threads = _SORT_THREADS if num_rows > 64 else padded(num_experts, 32)
     fields = ids, experts.addresses, tiles, sources, places, num_pairs, num_chosen, num_experts, tile_rows, max_tiles
     driver.launch("sort", 1, threads, 8 * threads + 256, fields, THREADS=threads)
-    return Sorted(tiles, sources, places, num_rows, num_chosen / num_experts)
+    return Sorted(tiles, sources, places, (num_rows, num_chosen, num_experts))
 
 
 def project(workspace: Workspace, x: Tensor, like: Matrix, pairs: Sorted, out: Tensor, limit: float | None) -> None:
     """One of the experts' two products. `out`, and `x` for the second, have a row for each place."""
-    schedule = schedules.for_experts(like, pairs.num_rows, pairs.share)
+    schedule = schedules.for_experts(like, *pairs.sizes)
     _launch(schedule, _operand(workspace, x[:, None], like), like, out[:, None], pairs=pairs, limit=limit)
+
+
+def _alignment(out: Tensor, weight: Matrix) -> int:
+    """Has every power of two as a factor that the rows of `out` start and end on, in elements."""
+    return out.data_ptr() // out.element_size() | out.stride(0) | out.stride(1) | weight.n
 
 
 def _operand(workspace: Workspace, x: Tensor, weight: Matrix) -> _Operand:
@@ -101,27 +108,26 @@ def _launch(
     num_blocks, num_units = layout.num_blocks(weight), layout.num_units(weight)
     tiles, sources = pairs[:2] if pairs else (None, None)
     num_row_tiles = len(pairs.tiles) if pairs else ceil_div(num_rows, schedule.rows)
-    schedule = schedule._replace(units=math.gcd(schedule.units, num_units))
-    stages = min(schedule.kilobytes * 1024 // schedule.stage_bytes(weight), 16)
-    job_blocks = schedule.teams * schedule.blocks
+    schedule = schedule.fitted(weight)
+    stages, job_blocks = schedule.stages(weight), schedule.tile_blocks
     tiles_per_sm = num_row_tiles * num_groups * num_blocks // job_blocks // card.current().num_sms
-    job_blocks *= max(min(schedule.job_units // num_units, tiles_per_sm // (8 * schedule.residents)), 1)
+    job_blocks *= max(min(_JOB_UNITS // num_units, tiles_per_sm // (8 * schedule.residents)), 1)
     jobs_per_group = ceil_div(num_blocks, job_blocks)
     num_jobs, per_chunk = num_row_tiles * num_groups * jobs_per_group, 16 // x.values.element_size()
-    pair_alignment = out.data_ptr() // out.element_size() | out.stride(0) | out.stride(1) | weight.n
     fields = (
         x.values, x.scales, weight.data, weight.scales, tiles, sources, bias, out,
         x.values.stride(0) // per_chunk, x.values.stride(1) // per_chunk, width // per_chunk, *out.stride()[:2],
         num_rows, num_groups, weight.n, num_blocks, num_units, num_jobs, jobs_per_group, job_blocks,
-        schedule.prefetch_kilobytes * 1024, schedule.rows <= 32,
+        schedule.rows <= 32,
         float(scale), float(math.inf if limit is None else limit),
     )  # fmt: skip
     driver.launch(
         "product", min(num_jobs, card.current().num_sms * schedule.residents),
         128 * schedule.teams + 32 + 32 * schedule.loaders, stages * schedule.stage_bytes(weight), fields,
         FORMAT=layout.FORMATS.index(weight.format), GATED=weight.gated, ROUTED=tiles is not None,
-        FLOAT32=out.dtype == float32, PAIRED=pair_alignment % 2 == 0, RAGGED=width % 128 != 0,
+        FLOAT32=out.dtype == float32, PAIRED=_alignment(out, weight) % 2 == 0, RAGGED=width % 128 != 0,
         AFFINE=bias is not None or scale != 1,
         ROWS=schedule.rows, WIDTHS=schedule.widths, NARROWING=schedule.narrowing, UNITS=schedule.units, STAGES=stages,
         TEAMS=schedule.teams, BLOCKS=schedule.blocks, LOADERS=schedule.loaders, RESIDENTS=schedule.residents,
+        TURNED=schedule.turned, ORDERED=schedule.ordered,
     )  # fmt: skip

@@ -36,6 +36,8 @@ DEVICE void claim_registers() {
 // Barriers 1 to 15, among whole warps.
 DEVICE void sync_threads(int name, int count) { asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(count) : "memory"); }
 
+DEVICE void arrive_at(int name, int count) { asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(count) : "memory"); }
+
 // A phase ends when `count` threads have arrived and all the bytes that they announced have landed.
 struct Barrier {
   u64 state;
