@@ -96,7 +96,7 @@ ENGINE_FLAGS = {
         Flag("--dist-backend", str, "`auto`, `nccl`, or `gloo`, with which ranks can share a GPU, without graphs."),
         Flag("--base-gpu-id", int, "The GPU of this machine's first rank."),
         Flag("--disable-shared-experts-fusion", None, "Run shared experts apart from the routed ones."),
-        Flag("--disable-fp8-activations", None, "On Hopper, multiply FP8 weights by 16-bit inputs: slower, and closer."),
+        Flag("--disable-fp8-activations", None, "On Hopper, keep the inputs of FP8 weights in 16 bits. Slower."),
     ),
     "Memory and scheduling": (
         Flag("--mem-fraction-static --mem-frac --mem-fraction", float, "Share of memory for weights and cache pool."),
