@@ -185,6 +185,17 @@ def test_compress(inputs, case):
     check_steps(inputs, run, steps, (16, 1, 48), close_as_stored(inputs, cache))
 
 
+def hyper_weights(inputs, hidden, num_outputs, iterations):
+    return HyperWeights(
+        fn=inputs.normal(num_outputs, 4 * hidden, std=(4 * hidden) ** -0.5, dtype=F32),
+        base=inputs.normal(num_outputs, dtype=F32),
+        scale=inputs.uniform(0.5, 1.5, 1 if num_outputs == 4 else 3),
+        norm_eps=0.1,
+        eps=0.01,
+        iterations=iterations,
+    )
+
+
 @cases(
     layer=(EVERY, (48, 24, 3)),
     head=(SINGLE, (48, 4, 3)),
@@ -193,22 +204,33 @@ def test_compress(inputs, case):
     v4_head=(REAL, (4096, 4, 20)),
 )
 def test_hyper_read(inputs, case):
-    hidden, num_outputs, iterations = case
+    hidden, num_outputs, _ = case
     num_rows, is_head = inputs.effort.num_rows, num_outputs == 4
     streams = inputs.normal(num_rows, 4, hidden, std=2, dtype=F32)
-    weights = HyperWeights(
-        fn=inputs.normal(num_outputs, 4 * hidden, std=(4 * hidden) ** -0.5, dtype=F32),
-        base=inputs.normal(num_outputs, dtype=F32),
-        scale=inputs.uniform(0.5, 1.5, 1 if is_head else 3),
-        norm_eps=0.1,
-        eps=0.01,
-        iterations=iterations,
-    )
+    weights = hyper_weights(inputs, *case)
 
     def run(ops, index):
         outputs = [inputs.output(len(index), width, dtype=F32) for width in ([hidden] if is_head else [hidden, 20])]
         ops.hyper_read(inputs.take(streams, index), weights, *outputs)
         return tuple(outputs)
+
+    check_rows(inputs, run, num_rows)
+
+
+@cases(ragged=(EVERY, (48, True)), first=(TINY, (48, False)), v4=(SMALL, (4096, True)), v4_pro=(REAL, (7168, True)))
+def test_hyper_step(inputs, case):
+    (hidden, updates), num_rows = case, inputs.effort.num_rows
+    weights, norm = hyper_weights(inputs, hidden, 24, 3), inputs.norm(hidden)
+    parts = (
+        inputs.normal(num_rows, 4, hidden, dtype=F32),
+        inputs.normal(num_rows, hidden),
+        inputs.uniform(0, 1, num_rows, 20),
+    )
+
+    def run(ops, index):
+        (streams, update, mix), out = (inputs.take(part, index) for part in parts), inputs.output(len(index), hidden)
+        ops.hyper_step(streams, update if updates else None, weights, norm, out, mix)
+        return streams, out, mix
 
     check_rows(inputs, run, num_rows)
 

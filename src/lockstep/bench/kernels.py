@@ -181,14 +181,9 @@ def _compress(inputs: Inputs) -> Workload:
 def _hyper(inputs: Inputs) -> Workload:
     fn, base, scale = (inputs.floats(*shape, dtype=torch.float32, std=0.01) for shape in ((24, 16384), (24,), (3,)))
     weights = HyperWeights(fn=fn, base=base, scale=scale, norm_eps=1e-6, eps=1e-6, iterations=20)
-    streams, out, mix = (inputs.per_row(*shape, dtype=torch.float32) for shape in ((4, 4096), (4096,), (20,)))
-    update = inputs.per_row(4096)
-
-    def call(i: int) -> None:
-        inputs.ops.hyper_read(streams, weights, out, mix)
-        inputs.ops.hyper_write(streams, update, mix)
-
-    return Workload(call)
+    streams, mix = (inputs.per_row(*shape, dtype=torch.float32) for shape in ((4, 4096), (20,)))
+    update, out, norm = inputs.per_row(4096), inputs.per_row(4096), inputs.norm(4096)
+    return Workload(lambda i: inputs.ops.hyper_step(streams, update, weights, norm, out, mix))
 
 
 def _rms_norm(inputs: Inputs, width: int) -> Workload:

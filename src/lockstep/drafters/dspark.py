@@ -11,7 +11,7 @@ from lockstep.errors import CheckpointError
 from lockstep.layers.basic import Embedding, Linear, RmsNorm
 from lockstep.layers.step import Step
 from lockstep.models.base import Model
-from lockstep.models.deepseek_v4 import SCALE_STYLE, Block, DeepseekV4, Readout
+from lockstep.models.deepseek_v4 import SCALE_STYLE, Block, DeepseekV4, Readout, run_blocks
 from lockstep.models.deepseek_v4_attention import V4Config
 from lockstep.ops.types import Rows
 from lockstep.weights.plan import Plan
@@ -71,9 +71,8 @@ class DsparkDrafter:
     def _propose(self, step: Step, drafts: Drafts) -> None:
         num_slots, wide = len(step.rows), self._block_step(step)
         streams = self._target.embed(wide)
-        for block in self._blocks:
-            block(wide, streams)
-        states = self._readout.connection.read(wide, streams)
+        run_blocks(wide, self._blocks, streams)
+        states = self._readout.mixed(wide, streams)
         logits = self._target.logits(wide, self._readout.norm(wide, states), drafts.logits[: len(states)])
         biased = drafts.logits[len(states) :][:num_slots]
         states, logits = (tensor.view(num_slots, self.num_rows, -1) for tensor in (states, logits))

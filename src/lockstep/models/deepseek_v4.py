@@ -1,5 +1,7 @@
 """DeepSeek-V4 and its MTP layer: blocks over four residual streams, joined by hyper-connections."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -25,34 +27,23 @@ class HyperConnection:
     """Reads a sublayer's input from the streams. All but the head also yield the mix that writes its result back."""
 
     def __init__(self, plan: Plan, name: str, config: V4Config) -> None:
-        self._is_head = name == "hc_head"
-        num_terms, width = (4 if self._is_head else 24), NUM_STREAMS * config.hidden_size
+        is_head = name == "hc_head"
+        num_terms, width = (4 if is_head else 24), NUM_STREAMS * config.hidden_size
         self._fn = plan.floats(plan.source(f"{name}_fn", (num_terms, width), torch.float32, magnitude=width**-0.5))
         self._base = plan.floats(plan.source(f"{name}_base", (num_terms,), torch.float32))
-        self._scale = plan.floats(
-            plan.source(f"{name}_scale", (1 if self._is_head else 3,), torch.float32, "constant", 1)
-        )
+        self._scale = plan.floats(plan.source(f"{name}_scale", (1 if is_head else 3,), torch.float32, "constant", 1))
         self._config = config
 
-    def read(self, step: Step, streams: Tensor) -> Tensor:
-        config = self._config
-        weights = HyperWeights(
+    @property
+    def value(self) -> HyperWeights:
+        return HyperWeights(
             fn=self._fn.value,
             base=self._base.value,
             scale=self._scale.value,
-            norm_eps=config.rms_norm_eps,
-            eps=config.hc_eps,
-            iterations=config.hc_sinkhorn_iters,
+            norm_eps=self._config.rms_norm_eps,
+            eps=self._config.hc_eps,
+            iterations=self._config.hc_sinkhorn_iters,
         )
-        out = step.buffer("hc", config.hidden_size, dtype=torch.float32)
-        step.ops.hyper_read(streams, weights, out, None if self._is_head else self._mix(step))
-        return out
-
-    def write(self, step: Step, streams: Tensor, update: Tensor) -> None:
-        step.ops.hyper_write(streams, update, self._mix(step))
-
-    def _mix(self, step: Step) -> Tensor:
-        return step.buffer("hc.mix", 20, dtype=torch.float32)
 
 
 def _hash_table(plan: Plan, config: V4Config) -> Weight[Tensor]:
@@ -90,25 +81,38 @@ class Block:
         self.attention = Attention(plan / "attn", config, rotary, ratio, block)
         sublayers: dict[str, Sublayer] = {"attn": self.attention, "ffn": _moe(plan / "ffn", config, hashed=hashed)}
         hidden, eps = config.hidden_size, config.rms_norm_eps
-        self._sublayers = [
+        self.sublayers = [
             (HyperConnection(plan, f"hc_{name}", config), RmsNorm(plan, f"{name}_norm", hidden, eps), sublayer)
             for name, sublayer in sublayers.items()
         ]
 
-    def __call__(self, step: Step, streams: Tensor) -> None:
-        for connection, norm, sublayer in self._sublayers:
-            connection.write(step, streams, sublayer(step, norm(step, connection.read(step, streams))))
+
+def run_blocks(step: Step, blocks: Sequence[Block], streams: Tensor) -> None:
+    """Each sublayer's result is written back by the step to the next."""
+    x, mix, update = step.buffer("hc.input", streams.shape[2]), step.buffer("hc.mix", 20, dtype=torch.float32), None
+    for block in blocks:
+        for connection, norm, sublayer in block.sublayers:
+            step.ops.hyper_step(streams, update, connection.value, norm.value, x, mix)
+            update = sublayer(step, x)
+    if update is not None:
+        step.ops.hyper_write(streams, update, mix)
 
 
 class Readout:
     """From the streams to the state that the output head takes."""
 
     def __init__(self, plan: Plan, config: V4Config) -> None:
-        self.connection = HyperConnection(plan, "hc_head", config)
+        self._connection = HyperConnection(plan, "hc_head", config)
         self.norm = RmsNorm(plan, "norm", config.hidden_size, config.rms_norm_eps)
 
+    def mixed(self, step: Step, streams: Tensor) -> Tensor:
+        """The state before its norm."""
+        out = step.buffer("hc", streams.shape[2], dtype=torch.float32)
+        step.ops.hyper_read(streams, self._connection.value, out)
+        return out
+
     def __call__(self, step: Step, streams: Tensor, out: Tensor | None = None) -> Tensor:
-        return self.norm(step, self.connection.read(step, streams), out)
+        return self.norm(step, self.mixed(step, streams), out)
 
 
 class DeepseekV4:
@@ -148,11 +152,12 @@ class DeepseekV4:
         return step.copy(embedded[:, None], self.streams(step))
 
     def forward(self, step: Step, out: Tensor) -> Tensor:
-        streams = self.embed(step)
-        for index, block in enumerate(self._blocks):
-            block(step, streams)
-            if index in self.tapped_layers:
-                _average(step, streams, self.taps(step)[:, self.tapped_layers.index(index)])
+        streams, done = self.embed(step), 0
+        for index in sorted(self.tapped_layers):
+            run_blocks(step, self._blocks[done : index + 1], streams)
+            _average(step, streams, self.taps(step)[:, self.tapped_layers.index(index)])
+            done = index + 1
+        run_blocks(step, self._blocks[done:], streams)
         return self._readout(step, streams, out)
 
     def logits(self, step: Step, hidden: Tensor, out: Tensor) -> Tensor:
@@ -195,7 +200,7 @@ class Mtp:
             streams.add_(projected[:, None])
 
         step.ops.glue(add_to_each)
-        self._block(step, streams)
+        run_blocks(step, [self._block], streams)
         return streams
 
     def state_buffer(self, step: Step) -> Tensor:

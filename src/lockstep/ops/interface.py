@@ -138,6 +138,11 @@ class Ops(Protocol):
     def hyper_write(self, streams: Tensor, update: Tensor, mix: Tensor) -> None:
         """streams[k] = post[k] * update + the sum over j of C[j, k] * streams[j], in place."""
 
+    def hyper_step(
+        self, streams: Tensor, update: Tensor | None, weights: HyperWeights, norm: Norm, out: Tensor, mix: Tensor
+    ) -> None:
+        """From one sublayer to the next: `hyper_write` if there is an `update`, then `hyper_read` and `rms_norm`."""
+
     # Attention. The step's own rows are already stored, and are read back from the cache like any others.
 
     def attention(self, q: Tensor, keys: Paged, values: Paged, rows: Rows, scale: float, out: Tensor) -> None:

@@ -20,7 +20,7 @@ from lockstep.messages import LogprobQuery, Sampling
 from lockstep.models import plan_model
 from lockstep.models.base import Model
 from lockstep.ops.interface import Ops
-from lockstep.ops.types import Matrix, Norm, Routing, Rows
+from lockstep.ops.types import HyperWeights, Matrix, Norm, Routing, Rows
 from lockstep.plan import Admission, Run
 from lockstep.plan import Plan as StepPlan
 from lockstep.runner.caches import CacheFormat, Caches
@@ -66,6 +66,12 @@ class _Watched:
 
     def rms_norm(self, x: Tensor, norm: Norm, out: Tensor, add: Tensor | None = None, scale: float = 1.0) -> None:
         self._ops.rms_norm(x, norm, out, add, scale)
+        self.norms.append((norm, out.clone()))
+
+    def hyper_step(
+        self, streams: Tensor, update: Tensor | None, weights: HyperWeights, norm: Norm, out: Tensor, mix: Tensor
+    ) -> None:
+        self._ops.hyper_step(streams, update, weights, norm, out, mix)
         self.norms.append((norm, out.clone()))
 
     def route(self, logits: Tensor, routing: Routing, rows: Rows, ids: Tensor, weights: Tensor) -> None:

@@ -10,7 +10,7 @@ import lockstep.ops.cpu._native as _native  # With `from`, a missing extension w
 from lockstep.ops.cores import available_cores
 from lockstep.ops.cpu.memory import Arena
 from lockstep.ops.interface import Work, in_turn
-from lockstep.ops.types import Matrix
+from lockstep.ops.types import HyperWeights, Matrix, Norm
 
 
 def simd_levels() -> list[str]:
@@ -58,6 +58,14 @@ class CpuOps(_native.Backend):
                 out.add_(part)
 
         self.glue(add_in_order)
+
+    def hyper_step(
+        self, streams: Tensor, update: Tensor | None, weights: HyperWeights, norm: Norm, out: Tensor, mix: Tensor
+    ) -> None:
+        if update is not None:
+            self.hyper_write(streams, update, mix)
+        self.hyper_read(streams, weights, out, mix)
+        self.rms_norm(out, norm, out)
 
     def empty(self, num_bytes: int) -> Tensor:
         return self.arena.empty(num_bytes)

@@ -33,8 +33,9 @@ from lockstep.ops.cuda.hopper import layout as tiling
 from lockstep.ops.cuda.lanes import Lanes
 from lockstep.ops.cuda.launch import Workspace, compilers
 from lockstep.ops.cuda.primitives import INTERPRETED
+from lockstep.ops.cuda.tokens import score as _score
 from lockstep.ops.interface import Work
-from lockstep.ops.types import Experts, HyperWeights, Matrix, Paged, Rows, SlotTable, Window
+from lockstep.ops.types import Experts, HyperWeights, Matrix, Norm, Paged, Rows, SlotTable, Window
 
 logger = logging.getLogger(__name__)
 
@@ -155,6 +156,11 @@ class CudaOps:
     def hyper_read(self, streams: Tensor, weights: HyperWeights, out: Tensor, mix: Tensor | None = None) -> None:
         hyper.hyper_read(self._workspace, streams, weights, out, mix, self.activation_dtype)
 
+    def hyper_step(
+        self, streams: Tensor, update: Tensor | None, weights: HyperWeights, norm: Norm, out: Tensor, mix: Tensor
+    ) -> None:
+        hyper.hyper_read(self._workspace, streams, weights, out, mix, self.activation_dtype, update, norm)
+
     def attention(self, q: Tensor, keys: Paged, values: Paged, rows: Rows, scale: float, out: Tensor) -> None:
         attention.attend(self._workspace, q, rows, scale, out, keys=keys, values=values)
 
@@ -179,6 +185,9 @@ class CudaOps:
     def select(self, q: Tensor, weights: Tensor, keys: Paged, rows: Rows, out: Tensor) -> None:
         indexer.select(self._workspace, q, weights, keys, rows, out)
 
+    def score(self, logits: Tensor, tokens: Tensor, logprobs: Tensor, normalizers: Tensor) -> None:
+        _score(self._workspace, logits, tokens, logprobs, normalizers)
+
     def sample(self, logits: Tensor, table: SlotTable, rows: Rows, out: Tensor, masks: Tensor | None = None) -> None:
         tokens.sample(self._workspace, logits, table, rows, out, masks)
 
@@ -190,7 +199,6 @@ class CudaOps:
     store = staticmethod(rowwise.store)
     compress = staticmethod(rowwise.compress)
     hyper_write = staticmethod(hyper.hyper_write)
-    score = staticmethod(tokens.score)
     match_ngram = staticmethod(tokens.match_ngram)
     lay_out = staticmethod(runs.lay_out)
     pick = staticmethod(runs.pick)

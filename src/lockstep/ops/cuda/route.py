@@ -33,12 +33,13 @@ def _route(
     TOP_GROUPS: tl.constexpr, TERMS: tl.constexpr, CHOSEN: tl.constexpr,
     GROUPS: tl.constexpr, MEMBERS: tl.constexpr, PLACES: tl.constexpr,
 ):  # fmt: skip
-    await_inputs()
-    row = tl.program_id(0).to(tl.int64)
-    slot, position = tl.load(slots + row), tl.load(positions + row)
     lanes, places = tl.arange(0, GROUPS * MEMBERS), tl.arange(0, PLACES)
     experts = lanes // MEMBERS * GROUP_SIZE + lanes % MEMBERS
     real = (lanes // MEMBERS < NUM_GROUPS) & (lanes % MEMBERS < GROUP_SIZE)
+    biases = 0.0 if bias is None else tl.load(bias + experts, real)
+    await_inputs()
+    row = tl.program_id(0).to(tl.int64)
+    slot, position = tl.load(slots + row), tl.load(positions + row)
     x = tl.load(logits + row * stride + experts, real, -float("inf"))
     if SCORING == "softmax":
         scores = tl.exp(x - tl.max(x))
@@ -49,7 +50,7 @@ def _route(
         scores = tl.sqrt(tl.maximum(x, 0.0, tl.PropagateNan.ALL) + log1p(tl.exp(-tl.abs(x))))
 
     if table is None:
-        keys = tl.where(real, ordered(scores if bias is None else scores + tl.load(bias + experts, real)), LOWEST)
+        keys = tl.where(real, ordered(scores + biases), LOWEST)
         if NUM_GROUPS > 1:
             grouped = keys.reshape(GROUPS, MEMBERS)
             kept = _best_groups(grouped, NUM_GROUPS, TOP_GROUPS, TERMS)

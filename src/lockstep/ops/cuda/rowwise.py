@@ -44,32 +44,46 @@ def _warps(num_elements: int) -> int:
 
 
 @triton.jit
-def _normalized(x, norm):
+def _gains(norm, BLOCK: tl.constexpr):
+    """Like `_frequencies`, they come from DRAM and depend on no kernel, so they are loaded before `await_inputs`."""
+    channels = tl.arange(0, BLOCK)[None, :]
+    return 1.0 if norm.weight is None else tl.load(norm.weight + channels, channels < norm.width, 0.0)
+
+
+@triton.jit
+def _frequencies(rope, BLOCK: tl.constexpr):
+    if rope is None:
+        frequencies = 0.0
+    else:
+        index = tl.arange(0, BLOCK)[None, :] - rope.start
+        pairs = index // 2 if rope.interleaved else index % rope.pairs
+        frequencies = tl.load(rope.frequencies + pairs, (index >= 0) & (index < 2 * rope.pairs), 0.0)
+    return frequencies
+
+
+@triton.jit
+def _normalized(x, norm, gains):
     """Float32 [heads, channels] with the leading channels of each head normalised."""
     channels = tl.arange(0, x.shape[1])[None, :]
     inside = channels < norm.width
-    if norm.weight is not None:
-        weight = tl.load(norm.weight + channels, inside, 0.0)
     y = tl.where(inside, x, 0.0)
     if norm.bias is not None:
         y = tl.where(inside, y - tl.sum(y, 1)[:, None] / norm.width, 0.0)
     y *= tl.rsqrt(tl.sum(y * y, 1)[:, None] / norm.width + norm.eps)
-    if norm.weight is not None:
-        y *= weight
+    y *= gains
     if norm.bias is not None:
         y += tl.load(norm.bias + channels, inside, 0.0)
     return tl.where(inside, y, x)
 
 
 @triton.jit
-def _rotated(x, rope, position):
+def _rotated(x, rope, frequencies, position):
     HEADS: tl.constexpr = x.shape[0]
     BLOCK: tl.constexpr = x.shape[1]
     DISTANCE: tl.constexpr = 1 if rope.interleaved else rope.pairs
     index = tl.arange(0, BLOCK)[None, :] - rope.start
     inside, leads = (index >= 0) & (index < 2 * rope.pairs), index // DISTANCE % 2 == 0
-    pairs = index // 2 if rope.interleaved else index % rope.pairs
-    cos, sin = cos_sin(position.to(tl.float32) * tl.load(rope.frequencies + pairs, inside, 0.0))
+    cos, sin = cos_sin(position.to(tl.float32) * frequencies)
     if BLOCK % DISTANCE == 0 and rope.start % (2 * DISTANCE) == 0:  # Every published model; a gather is far slower.
         first, second = x.reshape(HEADS, BLOCK // (2 * DISTANCE), 2, DISTANCE).permute(0, 1, 3, 2).split()
         other = tl.join(second, first).permute(0, 1, 3, 2).reshape(HEADS, BLOCK)
@@ -81,6 +95,7 @@ def _rotated(x, rope, position):
 
 @triton.jit
 def _rms_norm(x, x_stride, norm, add, add_stride, scale, out, out_stride, BLOCK: tl.constexpr):
+    gains = _gains(norm, BLOCK)
     await_inputs()
     row = tl.program_id(0).to(tl.int64)
     channels = tl.arange(0, BLOCK)[None, :]
@@ -88,7 +103,7 @@ def _rms_norm(x, x_stride, norm, add, add_stride, scale, out, out_stride, BLOCK:
     values = tl.load(x + row * x_stride + channels, mask, 0.0).to(tl.float32)
     if add is not None:
         values += scale * tl.load(add + row * add_stride + channels, mask, 0.0).to(tl.float32)
-    result = _normalized(values, norm)
+    result = _normalized(values, norm, gains)
     if add is not None:
         tl.store(x + row * x_stride + channels, values, mask)
     tl.store(out + row * out_stride + channels, result, mask)
@@ -109,6 +124,7 @@ def _prepare(
     NUM_HEADS: tl.constexpr, WIDTH: tl.constexpr, HEADS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Grid: (rows, blocks of heads). Normalise and rotate, into `out` or into `cache`."""
+    gains, frequencies = _gains(norm, BLOCK), _frequencies(rope, BLOCK)
     await_inputs()
     row = tl.program_id(0).to(tl.int64)
     heads, channels = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None], tl.arange(0, BLOCK)[None, :]
@@ -119,9 +135,9 @@ def _prepare(
         slot = tl.load(slots + row)
         cell = find_cells(cache, slot, position, slot >= 0)
     if norm.width > 0:
-        values = _normalized(values, norm)
+        values = _normalized(values, norm, gains)
     if rope is not None:
-        values = _rotated(values, rope, position)
+        values = _rotated(values, rope, frequencies, position)
     if cache is None:
         tl.debug_barrier()  # `out` may be `x`.
         tl.store(out + row * out_strides[0] + heads * out_strides[1] + channels, values, mask)
@@ -152,6 +168,7 @@ def store(x: Tensor, cache: Paged, rows: Rows, norm: Norm | None = None, rope: R
 @triton.jit
 def _compress(raw, ape, norm, rope, cache, slots, positions, BLOCK: tl.constexpr, STEP: tl.constexpr):
     """Grid: (rows). A running softmax over the pool, `STEP` positions at a time."""
+    gains, frequencies = _gains(norm, BLOCK), _frequencies(rope, BLOCK)
     await_inputs()
     RATIO: tl.constexpr = cache.stride
     HALF: tl.constexpr = raw.width // 2
@@ -174,7 +191,8 @@ def _compress(raw, ape, norm, rope, cache, slots, positions, BLOCK: tl.constexpr
         pooled = pooled * decay + tl.sum(shares * tl.load(u, mask, 0.0), 0)[None, :]
         mass = mass * decay + tl.sum(shares, 0)[None, :]
         top = new_top
-    entry = _rotated(_normalized(pooled / tl.where(channels < cache.width, mass, 1.0), norm), rope, stop - RATIO)
+    entry = _normalized(pooled / tl.where(channels < cache.width, mass, 1.0), norm, gains)
+    entry = _rotated(entry, rope, frequencies, stop - RATIO)
     write(cache, find_cells(cache, slot, stop // RATIO - 1, slot >= 0), entry, channels, channels < cache.width)
 
 

@@ -192,28 +192,36 @@ def sample(
 
 
 @triton.jit
-def _score(logits, stride, vocab_size, tokens, logprobs, normalizers, BLOCK: tl.constexpr):
-    """Grid: (rows). Each lane keeps a running softmax of every `BLOCK`-th logit."""
+def _sum_chunks(logits, stride, vocab_size, sums):
+    """Grid: (rows, chunks). The chunk's largest logit, and its sum of exp(logit - that)."""
     await_inputs()
-    row = tl.program_id(0).to(tl.int64)
-    logits += row * stride
-    tops, masses = tl.full((BLOCK,), -1e30, tl.float32), tl.zeros((BLOCK,), tl.float32)
-    for start in tl.range(0, vocab_size, BLOCK, num_stages=3):
-        columns = start + tl.arange(0, BLOCK)
-        x = tl.load(logits + columns, columns < vocab_size, -float("inf"))
-        ratio = tl.exp(-tl.abs(x - tops))
-        masses = tl.where(x > tops, tl.fma(masses, ratio, 1.0), masses + ratio)
-        tops = tl.maximum(tops, x)
+    row, tokens = tl.program_id(0).to(tl.int64), tl.program_id(1) * _CHUNK + tl.arange(0, _CHUNK)
+    x = tl.load(logits + row * stride + tokens, tokens < vocab_size, -float("inf"))
+    top, pair = tl.maximum(tl.max(x), -1e30), sums + (row * tl.num_programs(1) + tl.program_id(1)) * 2
+    tl.store(pair, top)
+    tl.store(pair + 1, tl.sum(tl.exp(x - top)))
+
+
+@triton.jit
+def _score(logits, stride, sums, num_chunks, tokens, logprobs, normalizers, CHUNKS: tl.constexpr):
+    await_inputs()
+    row, chunks = tl.program_id(0).to(tl.int64), tl.arange(0, CHUNKS)
+    logit, pairs = tl.load(logits + row * stride + tl.load(tokens + row)), sums + (row * num_chunks + chunks) * 2
+    tops, masses = tl.load(pairs, chunks < num_chunks, -1e30), tl.load(pairs + 1, chunks < num_chunks, 0.0)
     top = tl.max(tops)
     normalizer = top + tl.log(tl.sum(masses * tl.exp(tops - top)))
     tl.store(normalizers + row, normalizer)
-    tl.store(logprobs + row, tl.load(logits + tl.load(tokens + row)) - normalizer)
+    tl.store(logprobs + row, logit - normalizer)
 
 
-def score(logits: Tensor, tokens: Tensor, logprobs: Tensor, normalizers: Tensor) -> None:
+def score(workspace: Workspace, logits: Tensor, tokens: Tensor, logprobs: Tensor, normalizers: Tensor) -> None:
+    (num_rows, vocab_size), stride = logits.shape, logits.stride(0)
+    num_chunks = ceil_div(vocab_size, _CHUNK.value)
+    (sums,) = workspace.take((torch.float32, (num_rows, num_chunks, 2)))
+    launch(_sum_chunks, (num_rows, num_chunks), logits, stride, vocab_size, sums)
     launch(
-        _score, (len(logits),), logits, logits.stride(0), logits.shape[1], tokens, logprobs, normalizers,
-        BLOCK=4096, num_warps=16,
+        _score, (num_rows,), logits, stride, sums, num_chunks, tokens, logprobs, normalizers,
+        CHUNKS=padded(num_chunks), num_warps=1,
     )  # fmt: skip
 
 

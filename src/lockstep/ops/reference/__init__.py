@@ -48,6 +48,7 @@ class ReferenceOps:
     compress = staticmethod(rowwise.compress)
     hyper_read = staticmethod(rowwise.hyper_read)
     hyper_write = staticmethod(rowwise.hyper_write)
+    hyper_step = staticmethod(rowwise.hyper_step)
     latent_attention = staticmethod(attention.latent_attention)
     sparse_attention = staticmethod(attention.sparse_attention)
     select = staticmethod(attention.select)

@@ -84,3 +84,12 @@ def hyper_read(streams: Tensor, weights: HyperWeights, out: Tensor, mix: Tensor 
 def hyper_write(streams: Tensor, update: Tensor, mix: Tensor) -> None:
     carried = torch.einsum("rjk,rjd->rkd", mix[:, 4:].unflatten(1, (4, 4)), streams)
     streams.copy_(mix[:, :4, None] * update[:, None].float() + carried)
+
+
+def hyper_step(
+    streams: Tensor, update: Tensor | None, weights: HyperWeights, norm: Norm, out: Tensor, mix: Tensor
+) -> None:
+    if update is not None:
+        hyper_write(streams, update, mix)
+    hyper_read(streams, weights, mixed := torch.empty_like(streams[:, 0]), mix)
+    rms_norm(mixed, norm, out)
