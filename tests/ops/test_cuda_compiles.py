@@ -1,4 +1,4 @@
-"""The Triton kernels compile for Hopper at published dimensions. This needs no GPU.
+"""The kernels compile for Hopper at published dimensions. This needs no GPU.
 
 The interpreter is chosen at import, so the compiler runs in a process of its own.
 """
@@ -32,7 +32,9 @@ def compile_workloads():
             get_current_target=lambda: GPUTarget("cuda", 90, 32),
         )
     )
-    variants = {}
+    from lockstep.ops.cuda.hopper import compiler, driver
+
+    variants, kinds = {}, set()
 
     def compile_only(kernel, grid):
         def run(*args, **options):
@@ -43,11 +45,23 @@ def compile_workloads():
 
         return run
 
-    triton.JITFunction.__getitem__ = compile_only
-    ops = load_ops("cuda", torch.device("meta"), torch.bfloat16)
-    for name in sorted(WORKLOADS.keys() - {"v2-lite/layer"}):
-        for num_rows in (*WARM_UP_ROWS, *OTHER_ROWS):
-            WORKLOADS[name](Inputs(ops, num_rows)).call(0)
+    def build_only(variant, grid, threads, shared_bytes, args):
+        """There are hundreds, so only one of each kind is built."""
+        facts = {"shared_bytes": shared_bytes, "waits": "await_inputs()" in variant.source, "mma": None}
+        variants.setdefault(variant, {"workload": name, "rows": num_rows, **facts})
+        constants = dict(variant.constants)
+        kind = variant.name, constants.get("FORMAT"), constants.get("TURNED"), constants.get("ROWS", 0) > 64
+        if kind not in kinds:
+            kinds.add(kind)
+            variants[variant]["report"] = compiler.build(variant)[1]
+
+    triton.JITFunction.__getitem__, driver.run = compile_only, build_only
+    every = sorted(WORKLOADS.keys() - {"v2-lite/layer"})
+    for dtype, names in (torch.bfloat16, every), (torch.float16, ["gemm/fp8-7168x2112", "v4/experts"]):
+        ops = load_ops("cuda", torch.device("meta"), dtype)
+        for name in names:
+            for num_rows in (*WARM_UP_ROWS, *OTHER_ROWS):
+                WORKLOADS[name](Inputs(ops, num_rows)).call(0)
     print(json.dumps(list(variants.values())))
 
 
@@ -74,7 +88,13 @@ def test_warming_up_compiles_every_variant(variants):
 def test_quantised_products_stay_on_wgmma(variants):
     """For the older instruction Triton may regroup the inputs of a narrow operand, which would change the sums."""
     names = ("gemm/fp8", "gemm/int8", "v3/experts", "v4/experts")
-    assert {variant["mma"] for variant in variants if variant["workload"].startswith(names)} == {False}
+    assert {variant["mma"] for variant in variants if variant["workload"].startswith(names)} == {False, None}
+
+
+def test_the_compiler_lets_tensor_core_instructions_overlap(variants):
+    reports = [variant["report"] for variant in variants if "report" in variant]
+    assert len(reports) > 6
+    assert [report for report in reports if "serialized" in report] == []
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from lockstep.ops.types import Paged, Rows
 from lockstep.parallel.context import MIN_ROWS_PER_RANK, Split, rows_per_rank
 from lockstep.parallel.layout import Layout
 from lockstep.streams import Stream
+
+T = TypeVar("T")
 
 
 class Scratch:
@@ -56,7 +59,7 @@ class Step:
             return first(), None
         taken: tuple[set[object], set[object]] = set(), set()
 
-        def watched(branch: Callable[[], A], keys: set[object]) -> A:
+        def watched(branch: Callable[[], T], keys: set[object]) -> T:
             self.scratch.watchers.append(keys)
             try:
                 return branch()

@@ -138,7 +138,7 @@ class Attention:
             if self._indexer:
                 self._indexer.remember(step, x)
 
-        (absorbed, cq), _ = step.both(partial(self._queries, own, q), remember)
+        absorbed, cq = step.both(partial(self._queries, own, q), remember)[0]
         out = own.buffer("attention", len(self._heads), self._rank)
         if self._indexer:
             ops.sparse_attention(absorbed, rows, self._scale, out, cache=cache, selected=self._indexer(own, own_x, cq))

@@ -133,9 +133,10 @@ class Attention:
 
     def __call__(self, step: Step, x: Tensor) -> Tensor:
         ops, config, width = step.ops, self._config, self._config.head_dim
-        (own, q, selected), cache = step.both(
+        queries, cache = step.both(
             partial(self._queries, step, x), partial(self._compressor, step, x) if self._compressor else None
         )
+        own, q, selected = queries
         rows = own.rows
         out = own.buffer("attention", *q.shape[1:])
         window = Window(step.caches[self._recent], config.sliding_window, self._block)
@@ -158,5 +159,6 @@ class Attention:
             ops.rotate(q, self._rotary.at(self._nope), own.rows, q, Norm(width, self._config.rms_norm_eps))
             return q
 
-        (own, own_x, qr), keys = step.both(reduce, partial(indexer.compressor, step, x) if indexer else None)
+        reduced, keys = step.both(reduce, partial(indexer.compressor, step, x) if indexer else None)
+        own, own_x, qr = reduced
         return own, *step.both(expand, partial(indexer, own, own_x, qr, keys) if indexer and keys else None)

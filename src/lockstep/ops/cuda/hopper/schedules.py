@@ -68,7 +68,7 @@ def for_linear(matrix: Matrix, num_rows: int, *, may_turn: bool) -> Schedule:
     def cycles(schedule: Schedule) -> float:
         """For one unit of each wave of tiles. An SM takes in about 48 bytes a cycle."""
         num_tiles = ceil_div(rows, schedule.rows) * num_groups * ceil_div(num_blocks, schedule.tile_blocks)
-        multiplying = schedule.rows * schedule.tile_blocks * (4 if matrix.format == "mxfp4" else 2)
+        multiplying: float = schedule.rows * schedule.tile_blocks * (4 if matrix.format == "mxfp4" else 2)
         multiplying *= 1.3 if matrix.format == "fp8" and not schedule.turned else 1
         feeding = schedule._replace(units=1).stage_bytes(matrix) / 48
         return ceil_div(num_tiles, card.current().num_sms) * (max(multiplying, feeding) + 32)
