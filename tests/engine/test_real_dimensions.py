@@ -2,12 +2,14 @@
 
 import gc
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 
 from lockstep.bench.shapes import write_config
 from lockstep.messages import LogprobQuery
+from lockstep.ops.reference import ReferenceOps
 from tests.engine.driving import request, run, run_alone, start
 
 pytestmark = pytest.mark.gpu
@@ -40,19 +42,31 @@ def prompt(length):
 
 
 @shapes("v2-lite", "v3", "v3.2", "v4-flash")
-def test_the_tuned_path_agrees_with_the_reference(shape, tmp_path):
+def test_the_tuned_path_agrees_with_the_reference(shape, tmp_path, monkeypatch):
     folder = write_config(shape, tmp_path, **CUTS[shape][0])
     requests = [request(0, prompt(LONG), logprobs=LogprobQuery(prompt_start=LONG - 257), max_new_tokens=0)]
-    tuned, reference = (
-        torch.tensor([scored.logprob for scored in served(folder, run, requests, **settings)[0].prompt])
-        for settings in ({"disable_cuda_graph": True}, {"kernel_backend": "reference", "chunked_prefill_size": LONG})
-    )
+
+    def logprobs(**settings):
+        return torch.tensor([scored.logprob for scored in served(folder, run, requests, **settings)[0].prompt])
+
+    plain = {"kernel_backend": "reference", "chunked_prefill_size": LONG}
+    tuned, reference = logprobs(disable_cuda_graph=True, disable_fp8_activations=True), logprobs(**plain)
     errors = (tuned - reference).abs()
     print(f"{shape}: median error {errors.median():.4f}, mean {errors.mean():.4f}, spread {reference.std():.2f}")
     # Rounding tips a few rows' choice of experts, so the typical error is bounded, against logprobs that spread by 1.
     assert reference.std() > 0.8
     assert errors.median() < 0.03
     assert errors.mean() < 0.06
+    if shape == "v2-lite":
+        return
+
+    # FP8 activations cost the kernels what they cost plain PyTorch.
+    monkeypatch.setattr(ReferenceOps, "pack", lambda ops, matrix: replace(matrix, rounds_inputs=matrix.format == "fp8"))
+    ours, inherent = (
+        (rounded - reference).abs().median() for rounded in (logprobs(disable_cuda_graph=True), logprobs(**plain))
+    )
+    print(f"{shape}: with FP8 activations {ours:.4f}, and {inherent:.4f} in the reference")
+    assert ours < 1.4 * inherent
 
 
 @shapes(*CUTS)

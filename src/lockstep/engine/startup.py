@@ -103,7 +103,15 @@ def _start(settings: Settings, join: Join | None) -> Parts:
     dtype = getattr(torch, settings.dtype)
     num_threads = settings.cpu_threads or max(available_cores() // num_sharers, 1)
     fnuz = settings.fp8_format == "e4m3fnuz"
-    ops = load_ops(settings.kernel_backend, device, dtype, num_threads, fnuz=fnuz, simd=settings.cpu_simd)
+    ops = load_ops(
+        settings.kernel_backend,
+        device,
+        dtype,
+        num_threads,
+        fnuz=fnuz,
+        fp8_inputs=not settings.disable_fp8_activations,
+        simd=settings.cpu_simd,
+    )
     if ops.name == "reference":
         logger.warning("the reference back end is slow, and its bits may depend on the batch")
 
@@ -193,6 +201,7 @@ def _fingerprint(settings: Settings, ops: Ops, checkpoint: Checkpoint) -> str:
     hardware = re.sub(r"\W+", "_", ops.hardware.lower())
     formats = settings.dtype + ("+kv_fp8" if settings.kv_cache_dtype == "fp8_e4m3" else "")
     formats += "" if settings.quantization == "none" else f"+{settings.quantization}"
+    formats += "+a16" if settings.disable_fp8_activations else ""
     layout = f"tp{settings.tp_size}ep{settings.ep_size}cp{settings.attn_cp_size}"
     layout += "+unfused" if settings.disable_shared_experts_fusion else ""
     return "-".join(["lockstep", build, ops.name, hardware, formats, layout, checkpoint.digest()])

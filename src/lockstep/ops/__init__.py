@@ -15,6 +15,7 @@ def load_ops(
     num_threads: int | None = None,
     *,
     fnuz: bool = False,
+    fp8_inputs: bool = True,
     simd: str = "auto",
 ) -> Ops:
     """The back end `name` for a model in `dtype`. Each is imported only when asked for."""
@@ -23,7 +24,7 @@ def load_ops(
             raise EngineError("the GPU kernels need Triton 3.6 or newer, which is not installed: pip install triton")
         from lockstep.ops.cuda import CudaOps
 
-        return CudaOps(device, dtype, fnuz=fnuz)
+        return CudaOps(device, dtype, fnuz=fnuz, fp8_inputs=fp8_inputs)
     if name == "cpu":
         try:
             from lockstep.ops.cpu import CpuOps, simd_levels

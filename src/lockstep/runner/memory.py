@@ -13,7 +13,7 @@ import torch
 from lockstep.errors import CapacityError
 from lockstep.layers.step import Scratch, Step
 from lockstep.models.base import Model
-from lockstep.ops.interface import Ops
+from lockstep.ops.interface import Ops, in_turn
 from lockstep.ops.types import Rows
 from lockstep.parallel.layout import Layout
 from lockstep.runner.caches import CacheFormat
@@ -72,6 +72,8 @@ def _cgroup_bounds(root: Path) -> Iterator[tuple[int, int]]:
 
 class _DryOps:
     """Runs nothing, so that a forward pass only asks for its buffers."""
+
+    both = staticmethod(in_turn)
 
     def __init__(self, activation_dtype: torch.dtype) -> None:
         self.activation_dtype = activation_dtype

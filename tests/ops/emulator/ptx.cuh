@@ -88,6 +88,7 @@ void release_registers() {}
 template <int COUNT>
 void claim_registers() {}
 inline void sync_threads(int name, int count) { emulator::named[name].join(count); }
+inline void arrive_at(int name, int count) { emulator::named[name].arrive(count); }
 inline void fence_async() {}
 
 struct Barrier {
@@ -198,6 +199,13 @@ inline void prefetch_bulk(const void* from, u32 bytes) {
 template <int BYTES>
 void copy_async(void* to, const void* from, bool present = true) {
   emulator::copies.add({to, present ? from : nullptr, BYTES, 0, 0, nullptr}, BYTES);
+}
+
+template <int BYTES>
+void store_if(bool wanted, void* to, u32 first, u32 second = 0) {
+  const u32 words[2] = {first, second};
+  emulator::require(!wanted || u64(to) % BYTES == 0, "a store is misaligned");
+  if (wanted) memcpy(to, words, BYTES);
 }
 
 inline u32 to_bfloat16s(float low, float high) {

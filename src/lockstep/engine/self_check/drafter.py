@@ -20,7 +20,7 @@ from lockstep.messages import LogprobQuery, Sampling
 from lockstep.models import plan_model
 from lockstep.models.base import Model
 from lockstep.ops.interface import Ops
-from lockstep.ops.types import Norm, Routing, Rows
+from lockstep.ops.types import HyperWeights, Matrix, Norm, Routing, Rows
 from lockstep.plan import Admission, Run
 from lockstep.plan import Plan as StepPlan
 from lockstep.runner.caches import CacheFormat, Caches
@@ -43,6 +43,7 @@ class _Tolerance:
 
 
 _FLOAT32, _HALF = _Tolerance(0.01, 1), _Tolerance(0.05, len(_LENGTHS) - 1)
+_FP8_INPUTS = _Tolerance(0.15, len(_LENGTHS) - 1)  # Each product is then off by about 0.03.
 _REQUANTIZED = _Tolerance(0.3, len(_LENGTHS) - 1)  # Shards that are quantised at load are rounded in other blocks.
 
 
@@ -65,6 +66,12 @@ class _Watched:
 
     def rms_norm(self, x: Tensor, norm: Norm, out: Tensor, add: Tensor | None = None, scale: float = 1.0) -> None:
         self._ops.rms_norm(x, norm, out, add, scale)
+        self.norms.append((norm, out.clone()))
+
+    def hyper_step(
+        self, streams: Tensor, update: Tensor | None, weights: HyperWeights, norm: Norm, out: Tensor, mix: Tensor
+    ) -> None:
+        self._ops.hyper_step(streams, update, weights, norm, out, mix)
         self.norms.append((norm, out.clone()))
 
     def route(self, logits: Tensor, routing: Routing, rows: Rows, ids: Tensor, weights: Tensor) -> None:
@@ -122,6 +129,9 @@ class DrafterCheck:
             return
         reference = self._run_reference(plan_drafter, served.routers, *tapped.passes[0])
         tolerance = _FLOAT32 if self._ops.activation_dtype == torch.float32 else _HALF
+        matrices = (weight.value for weight in self._draft.weights if isinstance(weight.value, Matrix))
+        if any(matrix.format == "fp8" and matrix.rounds_inputs for matrix in matrices):
+            tolerance = _FP8_INPUTS
         if self._draft.quantization != "none" and not self._target.layout.world.is_alone:
             tolerance = _REQUANTIZED
         for index in range(self._depth):

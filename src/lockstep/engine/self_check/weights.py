@@ -74,7 +74,8 @@ def _apply(ops: Ops, value: Matrix | Experts, num_rows: int) -> Tensor:
     """The result on inputs that depend on the shape alone."""
     first, generator = _first(value), torch.Generator().manual_seed(0)
     groups = (first.groups,) if first.groups > 1 and not first.gated else ()
-    x = torch.randn((num_rows, *groups, first.k), generator=generator).to(ops.device, ops.activation_dtype)
+    x = torch.randn((num_rows, *groups, first.k), generator=generator)
+    x = x.to(torch.float8_e4m3fn).to(ops.device, ops.activation_dtype)  # So that rounding them to FP8 changes nothing.
     if isinstance(value, Matrix):
         out = x.new_empty((num_rows, *groups, value.n))
         (ops.gated_linear if value.gated else ops.linear)(x, value, out)

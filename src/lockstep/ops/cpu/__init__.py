@@ -9,8 +9,8 @@ from torch import Tensor
 import lockstep.ops.cpu._native as _native  # With `from`, a missing extension would be reported as a circular import.
 from lockstep.ops.cores import available_cores
 from lockstep.ops.cpu.memory import Arena
-from lockstep.ops.interface import Work
-from lockstep.ops.types import Matrix
+from lockstep.ops.interface import Work, in_turn
+from lockstep.ops.types import HyperWeights, Matrix, Norm
 
 
 def simd_levels() -> list[str]:
@@ -25,6 +25,7 @@ class CpuOps(_native.Backend):
     layout = _native.LAYOUT
     device = torch.device("cpu")
     activation_dtype = torch.float32
+    both = staticmethod(in_turn)
 
     def __init__(self, num_threads: int | None = None, level: str | None = None, *, fnuz: bool = False) -> None:
         self.fnuz = fnuz
@@ -57,6 +58,14 @@ class CpuOps(_native.Backend):
                 out.add_(part)
 
         self.glue(add_in_order)
+
+    def hyper_step(
+        self, streams: Tensor, update: Tensor | None, weights: HyperWeights, norm: Norm, out: Tensor, mix: Tensor
+    ) -> None:
+        if update is not None:
+            self.hyper_write(streams, update, mix)
+        self.hyper_read(streams, weights, out, mix)
+        self.rms_norm(out, norm, out)
 
     def empty(self, num_bytes: int) -> Tensor:
         return self.arena.empty(num_bytes)

@@ -8,7 +8,7 @@ import logging
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import triton
@@ -29,10 +29,13 @@ from lockstep.ops.cuda import (
     runs,
     tokens,
 )
+from lockstep.ops.cuda.hopper import layout as tiling
+from lockstep.ops.cuda.lanes import Lanes
 from lockstep.ops.cuda.launch import Workspace, compilers
 from lockstep.ops.cuda.primitives import INTERPRETED
+from lockstep.ops.cuda.tokens import score as _score
 from lockstep.ops.interface import Work
-from lockstep.ops.types import Experts, HyperWeights, Matrix, Paged, Rows, SlotTable, Window
+from lockstep.ops.types import Experts, HyperWeights, Matrix, Norm, Paged, Rows, SlotTable, Window
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +43,7 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class _Recording:
     graph: torch.cuda.CUDAGraph
-    scratch: Tensor  # The graph points into it, and the workspace may since have moved to a larger buffer.
+    scratch: list[Tensor]  # The graph points into it, and a workspace may since have moved to a larger buffer.
 
     def __call__(self) -> None:
         self.graph.replay()
@@ -59,21 +62,24 @@ def _no_collection() -> Iterator[None]:
 
 
 class CudaOps:
-    """All ops share one workspace, so they and their recordings must run one after another, on one stream."""
+    """Ops share their workspaces, so they and their recordings must be queued on one stream."""
 
     name = "cuda"
     layout = product.LAYOUT
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, *, fnuz: bool = False) -> None:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, *, fnuz: bool = False, fp8_inputs: bool = True
+    ) -> None:
         if dtype not in (torch.bfloat16, torch.float16, torch.float32):
             raise ValueError(f"the cuda back end computes in bfloat16, float16 or float32, not {dtype}")
         if (device.type == "cpu") != bool(INTERPRETED):
             raise ValueError("the cuda back end runs on a GPU, or with TRITON_INTERPRET=1 on the CPU")
         self.device = device
         self.activation_dtype = dtype
-        self.fnuz = fnuz
+        self.fnuz, self._fp8_inputs = fnuz, fp8_inputs
         self.hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "Triton's interpreter"
-        self._workspace = Workspace(device)
+        self._lanes = Lanes(device)
+        self.both = self._lanes.both
         self._latest_graph: torch.cuda.CUDAGraph | None = None  # Keeps alive the memory pool that all graphs share.
         if INTERPRETED:
             interpreter.repair()
@@ -85,6 +91,18 @@ class CudaOps:
             )
         if device.type == "cuda":
             self._capture_stream = torch.cuda.Stream(device)
+
+    @property
+    def _workspace(self) -> Workspace:
+        return self._lanes.current.workspace
+
+    def pack(self, matrix: Matrix) -> Matrix:
+        if matrix.layout != "rows":
+            raise ValueError(f"only a matrix in the 'rows' layout can be packed, not one in {matrix.layout!r}")
+        has_kernel = card.current().is_hopper and self.activation_dtype == torch.bfloat16
+        if has_kernel and tiling.takes(matrix, fp8_inputs=self._fp8_inputs):
+            return replace(tiling.pack(matrix), layout=self.layout)
+        return product.pack(matrix)
 
     def empty(self, num_bytes: int) -> Tensor:
         return torch.empty(num_bytes, dtype=torch.uint8, device=self.device)
@@ -101,7 +119,7 @@ class CudaOps:
             finally:
                 graph.capture_end()
         self._latest_graph = graph
-        return _Recording(graph, self._workspace.buffer)
+        return _Recording(graph, [lane.workspace.buffer for lane in self._lanes.all])
 
     def compile(self, work: Work) -> None:
         if INTERPRETED:
@@ -138,6 +156,11 @@ class CudaOps:
     def hyper_read(self, streams: Tensor, weights: HyperWeights, out: Tensor, mix: Tensor | None = None) -> None:
         hyper.hyper_read(self._workspace, streams, weights, out, mix, self.activation_dtype)
 
+    def hyper_step(
+        self, streams: Tensor, update: Tensor | None, weights: HyperWeights, norm: Norm, out: Tensor, mix: Tensor
+    ) -> None:
+        hyper.hyper_read(self._workspace, streams, weights, out, mix, self.activation_dtype, update, norm)
+
     def attention(self, q: Tensor, keys: Paged, values: Paged, rows: Rows, scale: float, out: Tensor) -> None:
         attention.attend(self._workspace, q, rows, scale, out, keys=keys, values=values)
 
@@ -162,10 +185,12 @@ class CudaOps:
     def select(self, q: Tensor, weights: Tensor, keys: Paged, rows: Rows, out: Tensor) -> None:
         indexer.select(self._workspace, q, weights, keys, rows, out)
 
+    def score(self, logits: Tensor, tokens: Tensor, logprobs: Tensor, normalizers: Tensor) -> None:
+        _score(self._workspace, logits, tokens, logprobs, normalizers)
+
     def sample(self, logits: Tensor, table: SlotTable, rows: Rows, out: Tensor, masks: Tensor | None = None) -> None:
         tokens.sample(self._workspace, logits, table, rows, out, masks)
 
-    pack = staticmethod(product.pack)
     embed = staticmethod(matrices.embed)
     route = staticmethod(route.route)
     rms_norm = staticmethod(rowwise.rms_norm)
@@ -174,7 +199,6 @@ class CudaOps:
     store = staticmethod(rowwise.store)
     compress = staticmethod(rowwise.compress)
     hyper_write = staticmethod(hyper.hyper_write)
-    score = staticmethod(tokens.score)
     match_ngram = staticmethod(tokens.match_ngram)
     lay_out = staticmethod(runs.lay_out)
     pick = staticmethod(runs.pick)

@@ -17,11 +17,14 @@ def on_hopper():
 
 
 @triton.jit
-def await_inputs():
-    """Wait for the kernel before this one to end, then let the next one start and run up to its own wait."""
+def await_inputs(early: tl.constexpr = True):
+    """Wait for the kernel before this one to end. The next may start, and run up to its own wait, `early` or then."""
     if on_hopper():
+        if early:
+            gdc_launch_dependents()
         gdc_wait()
-        gdc_launch_dependents()
+        if not early:
+            gdc_launch_dependents()
 
 
 @triton.jit
@@ -48,6 +51,16 @@ def dot(a, b, acc):
 def power_of_two(biased):
     """2^(biased - 127) in float32."""
     return (biased.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def reciprocal(x):
+    """For normal float32 `x`. On Hopper it is one instruction, which may be off in the last bit."""
+    if on_hopper():
+        result = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+    else:
+        result = 1.0 / x
+    return result
 
 
 @triton.jit

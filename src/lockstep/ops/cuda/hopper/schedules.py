@@ -1,0 +1,97 @@
+"""How product.cu is launched for a number of rows. Nothing here affects the bits."""
+
+import math
+from typing import NamedTuple
+
+from lockstep.ops.cuda import card
+from lockstep.ops.cuda.hopper import layout
+from lockstep.ops.cuda.launch import ceil_div, padded
+from lockstep.ops.types import Matrix
+
+_UNIT_BYTES = {"dense": 8192, "fp8": 8192 + 32, "mxfp4": 4096 + 256}
+_ROW_BYTES = {"dense": 128, "fp8": 128 + 4, "mxfp4": 256}
+
+
+class Schedule(NamedTuple):
+    """product.cu's constants, where `kilobytes` of shared memory stand for the stages that fit in them."""
+
+    rows: int
+    teams: int
+    blocks: int = 1
+    units: int = 4  # At most.
+    kilobytes: int = 227
+    loaders: int = 3
+    residents: int = 1
+    widths: int = 1
+    narrowing: int = 0
+    turned: bool = False
+    ordered: bool = False
+
+    @property
+    def tile_blocks(self) -> int:
+        return self.blocks * (1 if self.turned else self.teams)
+
+    def stage_bytes(self, matrix: Matrix) -> int:
+        format = matrix.format
+        return self.units * (self.tile_blocks * _UNIT_BYTES[format] + self.rows * _ROW_BYTES[format]) + 128
+
+    def stages(self, matrix: Matrix) -> int:
+        return min(self.kilobytes * 1024 // self.stage_bytes(matrix), 16)
+
+    def fitted(self, matrix: Matrix) -> "Schedule":
+        """With as many units in a stage as divide the matrix's and leave a ring worth the name."""
+        fitted = self._replace(units=math.gcd(self.units, layout.num_units(matrix)))
+        while fitted.units > 1 and fitted.stages(matrix) < (4 if matrix.format == "dense" else 3):
+            fitted = fitted._replace(units=fitted.units // 2)
+        return fitted._replace(ordered=self.ordered and matrix.format == "fp8")
+
+
+_WIDE = [
+    Schedule(32, 1),
+    Schedule(64, 1),
+    Schedule(64, 2, ordered=True),
+    Schedule(128, 2, ordered=True),
+    Schedule(128, 3, ordered=True),
+    Schedule(128, 2, 2, ordered=True),
+]
+_TURNED = [Schedule(128, 2, blocks, 1, turned=True, ordered=True) for blocks in (2, 3, 4)]
+
+
+def for_linear(matrix: Matrix, num_rows: int, *, may_turn: bool) -> Schedule:
+    """It changes only above the sizes at which the engine warms up: powers of two, and halfway between."""
+    rows = padded(num_rows, 8)
+    num_blocks, num_groups = layout.num_blocks(matrix), 1 if matrix.gated else matrix.groups
+    if rows <= 32:
+        return _narrow(rows, num_blocks * num_groups)
+    rows = rows * 3 // 4 if num_rows <= rows * 3 // 4 else rows
+
+    def cycles(schedule: Schedule) -> float:
+        """For one unit of each wave of tiles. An SM takes in about 48 bytes a cycle."""
+        num_tiles = ceil_div(rows, schedule.rows) * num_groups * ceil_div(num_blocks, schedule.tile_blocks)
+        multiplying: float = schedule.rows * schedule.tile_blocks * (4 if matrix.format == "mxfp4" else 2)
+        multiplying *= 1.3 if matrix.format == "fp8" and not schedule.turned else 1
+        feeding = schedule._replace(units=1).stage_bytes(matrix) / 48
+        return ceil_div(num_tiles, card.current().num_sms) * (max(multiplying, feeding) + 32)
+
+    return min([*(_TURNED if may_turn and matrix.format != "mxfp4" else ()), *_WIDE], key=cycles)
+
+
+def for_experts(matrix: Matrix, num_rows: int, num_chosen: int, num_experts: int) -> Schedule:
+    """A tile holds the rows of a busy expert. Its height does not depend on `matrix`'s shape."""
+    rows = padded(num_rows)
+    mean = rows * num_chosen / num_experts
+    busy = min(mean + 2.5 * mean**0.5, rows)
+    if busy <= 32:
+        return _narrow(padded(math.ceil(busy), 8), min(rows * num_chosen, num_experts) * layout.num_blocks(matrix), 112)
+    if busy <= 64:
+        return Schedule(64, 2, 2, widths=3, narrowing=16, ordered=True)
+    if matrix.format == "fp8" and busy > 128:
+        return Schedule(144, 2, widths=2, narrowing=16, ordered=True)
+    return Schedule(128, 2, 2, widths=3, narrowing=16 if busy <= 128 else 32, ordered=True)
+
+
+def _narrow(rows: int, num_blocks: int, kilobytes_if_brief: int = 227) -> Schedule:
+    """For rows so few that only the weights' bytes count. If it is brief, it may leave room for the next to start."""
+    teams = ceil_div(num_blocks, card.current().num_sms)
+    kilobytes = kilobytes_if_brief if 1 < teams <= 4 else 227
+    return Schedule(rows, min(teams, 4), kilobytes=kilobytes, loaders=1 if rows <= 16 else 3)
