@@ -204,7 +204,8 @@ inline Index heads_per_task(const Attention& op, const std::vector<Queries>& gro
     if (queries.size() > kFewQueries || queries.num_heads * op.num_kv_heads < op.q.shape[1]) return 1;
     num_entries += queries.num_entries;
   }
-  Index count = std::max<Index>(std::min(num_entries / (kSegment * num_threads), kMaxFetchedChannels / op.q.width()), 1);
+  Index count =
+      std::max<Index>(std::min(num_entries / (kSegment * num_threads), kMaxFetchedChannels / op.q.width()), 1);
   while (op.num_kv_heads % count != 0) --count;
   return count;
 }

@@ -138,7 +138,8 @@ inline void tile_of(Index num_rows, const Product& product, Index first_row, con
   if constexpr (Rows > 1) tile_of<W, Rows - 1>(num_rows, product, first_row, w, ahead);
 }
 
-// Covers the rows with tiles of nearly equal height, which fetch `pace` bytes for every 64 of `w`, up to the strip `next`.
+// Covers the rows with tiles of nearly equal height, which fetch `pace` bytes for every 64 of `w`, up to the strip
+// `next`.
 template <class Tile>
 inline void cover_rows(Index num_rows, Index max_rows, int num_vectors, const Panels& w, const Byte* next, Index pace,
                        const Tile& tile) {

@@ -40,6 +40,7 @@ def test_every_row_of_the_table(capsys):
         assert bench.run(["versus", *flags, "--rounds", "1", "--prompt-tokens", "40", "--scored-tokens", "32"]) == 0
     rows = {label: cells for label, *cells in (re.split(" {2,}", line) for line in capsys.readouterr().out.split("\n"))}
     assert [len(rows[f"{label}, tokens/s"]) for label in ("Decode", "Prefill of 40", "8 at once")] == [3, 3, 3]
+    assert float(rows["Memory reads, GB/s"][0].split()[0]) > 0
     assert len(rows["Verify step, median steps"]) == 1
     assert float(rows["Tokens from a verify step"][0]) > 1
     assert rows["Launch to first token, s"][1] == rows["Peak memory, MB"][1] == "-"

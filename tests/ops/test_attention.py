@@ -35,6 +35,7 @@ def sharp(width):
     grouped=(EVERY, Attention(4, Cache(2 * 16), 16, ALL_PAGES)),
     ungrouped=(CPU, Attention(3, Cache(3 * 48, dtype=F16), 48, (48,))),
     one_kv_head=(CPU, Attention(5, Cache(32, dtype=F32), 32, (1,))),
+    wide_heads=(CPU, Attention(4, Cache(4 * 256), 256)),  # A thread takes some of an entry's heads.
     heads_9_3=(SMALL, Attention(9, Cache(3 * 64), 64)),
     heads_32_8=(REAL, Attention(32, Cache(8 * 128), 128)),
 )

@@ -1,20 +1,18 @@
 """The floor of a step: the weight bytes that it touches, or its arithmetic, over a rate measured in the same run."""
 
-import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lockstep.bench.bandwidth import ReadProbe
 from lockstep.ops.interface import Ops
 from lockstep.ops.types import Experts, HyperWeights, Matrix, Paged, Rows, Window
 
-_PROBE_BYTES = 1 << 30
-
 
 def read_bandwidth(device: torch.device) -> float:
-    """Bytes per second: the best of several sums over a buffer far larger than any cache."""
+    """Bytes per second: the best of several passes over a buffer far larger than any cache."""
     if device.type == "cuda":
         from lockstep.bench import ceilings  # Needs Triton.
 
@@ -22,12 +20,8 @@ def read_bandwidth(device: torch.device) -> float:
             bandwidth = ceilings.read_bandwidth()
         torch.cuda.empty_cache()
         return bandwidth
-    values, best = torch.rand(_PROBE_BYTES // 4), 0.0
-    for _ in range(6):
-        began = time.perf_counter()
-        float(sum(values.sum() for _ in range(4)))
-        best = max(best, 4 * values.nbytes / (time.perf_counter() - began))
-    return best
+    probe = ReadProbe()
+    return max(probe.bytes_per_second() for _ in range(6))
 
 
 def _visible(rows: Rows, stride: int = 1, most: int | None = None) -> int:

@@ -12,6 +12,7 @@ from typing import Any
 from msgspec import Struct
 
 from lockstep.bench import divergence
+from lockstep.bench.bandwidth import ReadProbe
 from lockstep.bench.launched import Launched
 from lockstep.client.connection import Address, Connection, connect
 from lockstep.client.errors import ServerError
@@ -55,6 +56,7 @@ class Figures:
     decode: list[float] = field(default_factory=list)
     prefill: list[float] = field(default_factory=list)
     batch: list[float] = field(default_factory=list)
+    bandwidth: list[float] = field(default_factory=list)  # Of this machine, in bytes per second, if it runs here.
     verify_steps: list[float] = field(default_factory=list)  # The cost of a verify step, in single steps.
     verify_rows: float = 0
     launch_seconds: float | None = None
@@ -79,7 +81,10 @@ async def compare(
         verifier = (await _open(stack, speculating))[0] if speculating else None
         openings = [(await servers[0].fetch("/tokenize", _Tokens, {"prompt": text})).tokens for text in _OPENINGS]
         words, rng = [token for opening in openings for token in opening], random.Random()
+        probe = ReadProbe() if ours.command else None
         for _ in range(sizes.num_rounds):
+            if probe:
+                results[0].bandwidth.append(probe.bytes_per_second())
             # Fresh prompts, which no prefix cache holds from an earlier round or run.
             prompt = rng.choices(words, k=sizes.prompt_tokens)
             batch = [rng.choices(words, k=_BATCH_PROMPT_TOKENS) for _ in range(_BATCH_SIZE)]

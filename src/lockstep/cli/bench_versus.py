@@ -63,6 +63,8 @@ def _rows(results: Sequence[Figures], sizes: Sizes) -> Iterator[tuple[str, ...]]
         best, median = ((pick(own), pick(other)) for pick in (max, statistics.median))
         rates = (f"{top:.1f} ({middle:.1f})" for top, middle in zip(best, median, strict=True))
         yield label, *rates, f"{best[0] / best[1]:.2f} ({median[0] / median[1]:.2f})"
+    if ours.bandwidth:
+        yield "Memory reads, GB/s", f"{max(ours.bandwidth) / 1e9:.1f} ({statistics.median(ours.bandwidth) / 1e9:.1f})"
     if ours.verify_steps:
         yield "Verify step, median steps", f"{statistics.median(ours.verify_steps):.2f}"
         yield "Tokens from a verify step", f"{ours.verify_rows:.1f}"
