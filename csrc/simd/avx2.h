@@ -12,8 +12,13 @@ using Ints = int32_t __attribute__((vector_size(32)));
 using Words = uint32_t __attribute__((vector_size(32)));
 
 inline Floats splat(float x) { return _mm256_set1_ps(x); }
-inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 inline bool any(Ints mask) { return _mm256_movemask_ps(__m256(mask)) != 0; }
+
+// Given the intrinsic, GCC moves a tile's sums from register to register, and at some heights spills one.
+inline Floats fma(Floats a, Floats b, Floats c) {
+  asm("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
+  return c;
+}
 
 inline Words load_bytes(const Byte* p) { return Words(_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)p))); }
 inline Floats load_f16(const Byte* p) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)p)); }
