@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lockstep.ops.cuda import card
+from lockstep.ops.cuda.hopper import driver
 from lockstep.ops.cuda.launch import Workspace, ceil_div, launch, padded
 from lockstep.ops.cuda.paged import Cache, capacity, find_cells, read
 from lockstep.ops.cuda.primitives import LOWEST, await_inputs, dot, ordered
@@ -113,6 +114,11 @@ def select(workspace: Workspace, q: Tensor, weights: Tensor, keys: Paged, rows: 
             NUM_HEADS=num_heads, HEADS=padded(num_heads, 16), CHANNELS=padded(width, 16), ENTRIES=entries,
             STAGES=stages,
         )  # fmt: skip
+        if gpu.is_hopper and q.dtype == torch.bfloat16:
+            threads = 1024 if padded(num_rows) <= 256 else 256
+            step = (part[first_row:] for part in (rows.slots, rows.positions, out))
+            driver.launch("keep", size, threads, 8500, (scores, *step, stride, count, keys.stride), THREADS=threads)
+            continue
         launch(
             _keep, (size,), scores, stride, rows.slots, rows.positions, first_row, out, count,
             STRIDE=keys.stride, BLOCK=8192 if gpu.is_hopper else 2048, num_warps=16,

@@ -1,6 +1,6 @@
 // Sorts pairs by expert and cuts them into tiles, in one block of THREADS >= the experts. The order within an expert is
 // left to chance, since a row's result does not depend on its column in a product.
-#include <common.cuh>
+#include <scan.cuh>
 #include <tile.cuh>
 
 struct Args {
@@ -16,17 +16,9 @@ struct Shared {
   u64 warp_sums[32];
 };
 
-DEVICE u64 running_sum(u64 value) {
-  UNROLL for (int distance = 1; distance < 32; distance *= 2) {
-    const u64 before = __shfl_up_sync(~0u, value, distance);
-    if (threadIdx.x % 32 >= distance) value += before;
-  }
-  return value;
-}
-
 KERNEL(THREADS, 1) {
   Shared& shared = shared_memory<Shared>();
-  const int own = threadIdx.x, lane = own % 32;
+  const int own = threadIdx.x;
   start_next_kernel();
   shared.counts[own] = 0;
   __syncthreads();
@@ -42,19 +34,15 @@ KERNEL(THREADS, 1) {
 
   // Pairs are summed in the low half, and tiles in the high half.
   const int count = shared.counts[own], num_tiles = (count + args.tile_rows - 1) / args.tile_rows;
-  const u64 sizes = u64(num_tiles) << 32 | count, in_warp = running_sum(sizes);
-  if (lane == 31) shared.warp_sums[own / 32] = in_warp;
-  __syncthreads();
-  const u64 warp_sum = lane < THREADS / 32 ? shared.warp_sums[lane] : 0, of_warps = running_sum(warp_sum);
-  const u64 before = __shfl_sync(~0u, of_warps - warp_sum, own / 32) + in_warp - sizes;
+  const Scan scan(u64(num_tiles) << 32 | count, shared.warp_sums);
+  const u64 before = scan.before;
   shared.starts[own] = int(before);
   for (int i = 0; i < num_tiles; i++) {
     Tile& tile = args.tiles[(before >> 32) + i];
     UNROLL for (int j = 0; j < 4; j++) tile.addresses[j] = addresses[j];
     tile.places = {int(before) + i * args.tile_rows, min(count - i * args.tile_rows, args.tile_rows)};
   }
-  for (int i = (__shfl_sync(~0u, of_warps, 31) >> 32) + own; i < args.max_tiles; i += THREADS)
-    args.tiles[i].places = {0, 0};
+  for (int i = (scan.total >> 32) + own; i < args.max_tiles; i += THREADS) args.tiles[i].places = {0, 0};
   __syncthreads();
 
   _Pragma("unroll 4") for (int pair = own; pair < args.num_pairs; pair += THREADS) {
