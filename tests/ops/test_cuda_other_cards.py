@@ -78,7 +78,6 @@ def other_kernels(inputs):
     """Those that no workload times."""
     out = inputs.per_row(7168)
     inputs.ops.embed(inputs.matrices(1, "dense", 1024, 7168)[0], inputs.full(0, inputs.num_rows), out)
-    inputs.ops.hyper_write(inputs.per_row(4, 7168, dtype=torch.float32), out, inputs.per_row(20, dtype=torch.float32))
     inputs.ops.add_up(inputs.floats(8, out.numel()), out.view(-1))
 
 

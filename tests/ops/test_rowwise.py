@@ -217,7 +217,12 @@ def test_hyper_read(inputs, case):
     check_rows(inputs, run, num_rows)
 
 
-@cases(ragged=(EVERY, (48, True)), first=(TINY, (48, False)), v4=(SMALL, (4096, True)), v4_pro=(REAL, (7168, True)))
+@cases(
+    ragged=((*EVERY, "emulator"), (48, True)),
+    first=((*TINY, "emulator"), (48, False)),
+    v4=(SMALL, (4096, True)),
+    v4_pro=(REAL, (7168, True)),
+)
 def test_hyper_step(inputs, case):
     (hidden, updates), num_rows = case, inputs.effort.num_rows
     weights, norm = hyper_weights(inputs, hidden, 24, 3), inputs.norm(hidden)
@@ -233,6 +238,13 @@ def test_hyper_step(inputs, case):
         return streams, out, mix
 
     check_rows(inputs, run, num_rows)
+    if updates:  # A drafter's tap has the write done apart, which must not show.
+        every = torch.arange(num_rows, device=inputs.device)
+        (streams, update, mix), out = (inputs.take(part, every) for part in parts), inputs.output(num_rows, hidden)
+        inputs.ops.hyper_write(streams, update, mix)
+        inputs.ops.hyper_step(streams, None, weights, norm, out, mix)
+        for apart, together in zip((streams, out, mix), run(inputs.ops, every), strict=True):
+            assert_same_bits(apart, together)
 
 
 @cases(ragged=(EVERY, 48), v4=(SMALL, 4096))

@@ -48,6 +48,7 @@ inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits);
 inline u32 __float_as_uint(float value) { return __builtin_bit_cast(u32, value); }
 inline float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline float __expf(float x) { return __builtin_expf(x); }
+inline float rsqrtf(float x) { return 1 / __builtin_sqrtf(x); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline int atomicAdd(int* cell, int value) { return (*cell += value) - value; }
 
@@ -217,6 +218,7 @@ inline u32 multiply_bfloat16s(u32 a, u32 b) {
   return to_bfloat16s(from_bfloat16(a) * from_bfloat16(b), from_bfloat16(a >> 16) * from_bfloat16(b >> 16));
 }
 
+inline float reciprocal(float x) { return 1 / x; }
 inline float minimum(float a, float b) { return a != a || a < b ? a : b; }
 inline float maximum(float a, float b) { return a != a || a > b ? a : b; }
 

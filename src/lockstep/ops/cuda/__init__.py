@@ -159,7 +159,7 @@ class CudaOps:
     def hyper_step(
         self, streams: Tensor, update: Tensor | None, weights: HyperWeights, norm: Norm, out: Tensor, mix: Tensor
     ) -> None:
-        hyper.hyper_read(self._workspace, streams, weights, out, mix, self.activation_dtype, update, norm)
+        hyper.hyper_step(self._workspace, streams, update, weights, norm, out, mix)
 
     def attention(self, q: Tensor, keys: Paged, values: Paged, rows: Rows, scale: float, out: Tensor) -> None:
         attention.attend(self._workspace, q, rows, scale, out, keys=keys, values=values)

@@ -54,16 +54,6 @@ def power_of_two(biased):
 
 
 @triton.jit
-def reciprocal(x):
-    """For normal float32 `x`. On Hopper it is one instruction, which may be off in the last bit."""
-    if on_hopper():
-        result = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
-    else:
-        result = 1.0 / x
-    return result
-
-
-@triton.jit
 def log1p(x):
     rounded = 1.0 + x
     return tl.where(rounded == 1.0, x, tl.log(rounded) * (x / tl.where(rounded == 1.0, 1.0, rounded - 1.0)))

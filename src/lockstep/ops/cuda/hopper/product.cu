@@ -16,7 +16,7 @@
 
 struct Args {
   const uint4* x;
-  const float* x_scales;  // FP8: [rows, groups, units]
+  const float* x_scales;  // FP8: [groups, units, rows]
   const u8 *data, *scales;
   const Tile* tiles;
   const int* sources;  // The row of `x` for each place, if that is not the place itself.
@@ -74,24 +74,31 @@ DEVICE bool find_job(const Args& args, int index, Job& job) {
   return job.num_rows > 0;
 }
 
-DEVICE void stream_weights(const Args& args, Shared& shared) {
+// The copy engine takes long over each copy however small, so the warp's lanes copy the scales.
+DEVICE void stream_weights(const Args& args, Shared& shared, int lane) {
+  constexpr int SCALE_CHUNKS = sizeof shared.scales[0][0] / 16;
   Ring<STAGES> ring;
   Job job;
   for (int index = blockIdx.x; find_job(args, index, job); index += gridDim.x) {
     for (int block = job.first_block; block < job.end_block; block += TILE_BLOCKS) {
       const int num_blocks = min(job.end_block - block, TILE_BLOCKS);
-      for (int unit = 0; unit < args.num_units; unit += UNITS, ring.advance()) {
+      const u8* data = job.data + i64{block + lane} * args.num_units * UNIT_BYTES;
+      const u8* scales = job.scales + i64{block} * args.num_units * SCALE_BYTES;
+      _Pragma("unroll 1") for (int unit = 0; unit < args.num_units; unit += UNITS, ring.advance()) {
         Barrier& full = shared.full[ring.stage];
         shared.empty[ring.stage].wait(ring.parity ^ 1);
-        full.arrive_expecting(num_blocks * UNITS * (UNIT_BYTES + SCALE_BYTES));
-        UNROLL for (int b = 0; b < TILE_BLOCKS; b++) {
-          if (b >= num_blocks) break;
-          const i64 first = i64{block + b} * args.num_units + unit;
-          copy_bulk(shared.weights[ring.stage][b], job.data + first * UNIT_BYTES, UNITS * UNIT_BYTES, full,
+        if (lane == 0) full.arrive_expecting(num_blocks * UNITS * UNIT_BYTES);
+        __syncwarp();
+        if (lane < num_blocks)
+          copy_bulk(shared.weights[ring.stage][lane], data + unit * UNIT_BYTES, UNITS * UNIT_BYTES, full,
                     args.read_once);
-          if constexpr (SCALE_BYTES > 0)
-            copy_bulk(shared.scales[ring.stage][b], job.scales + first * SCALE_BYTES, UNITS * SCALE_BYTES, full,
-                      args.read_once);
+        if constexpr (SCALE_BYTES > 0) {
+          UNROLL for (int first = 0; first < TILE_BLOCKS * SCALE_CHUNKS; first += 32) {
+            const int b = (first + lane) / SCALE_CHUNKS, offset = (first + lane) % SCALE_CHUNKS * 16;
+            const u8* from = scales + u32((b * args.num_units + unit) * SCALE_BYTES + offset);
+            if (b < num_blocks) copy_async<16>(shared.scales[ring.stage][b] + offset, from);
+          }
+          full.arrive_after_copies();
         }
       }
     }
@@ -118,7 +125,7 @@ DEVICE void gather_rows(const Args& args, Shared& shared, int thread) {
           u32(source(own_row + i / 2 * LOADERS * 8 + i % 2 * 4)) * args.x_stride + job.group * args.x_group_stride;
     }
     UNROLL for (int i = 0; i < SCALE_PASSES; i++) {
-      scale_starts[i] = (source(thread + i * THREADS) * args.num_groups + job.group) * args.num_units;
+      scale_starts[i] = source(thread + i * THREADS) + job.group * args.num_units * args.num_rows;
     }
     const int num_tiles = (job.end_block - job.first_block + TILE_BLOCKS - 1) / TILE_BLOCKS;
     _Pragma("unroll 1") for (int left = num_tiles * args.num_units, unit = 0; left > 0; left -= UNITS, ring.advance()) {
@@ -134,8 +141,8 @@ DEVICE void gather_rows(const Args& args, Shared& shared, int thread) {
       }
       UNROLL for (int i = 0; i < SCALE_PASSES * UNITS; i++) {
         const int row = thread + i / UNITS * THREADS;
-        const float* scales = args.x_scales + u32(scale_starts[i / UNITS] + unit);
-        if (row < job.num_rows) copy_async<4>(&shared.x_scales[ring.stage][i % UNITS][row], scales + i % UNITS);
+        const float* scales = args.x_scales + u32(scale_starts[i / UNITS] + (unit + i % UNITS) * args.num_rows);
+        if (row < job.num_rows) copy_async<4>(&shared.x_scales[ring.stage][i % UNITS][row], scales);
       }
       shared.full[ring.stage].arrive_after_copies();
       unit = unit + UNITS < args.num_units ? unit + UNITS : 0;
@@ -357,16 +364,17 @@ KERNEL(TEAMS * 128 + 32 + LOADERS * 32, RESIDENTS) {
   Shared& shared = shared_memory<Shared>();
   const int warp = warp_index();
   if (threadIdx.x < STAGES) {
-    shared.full[threadIdx.x].init(1 + LOADERS * 32), shared.empty[threadIdx.x].init(TEAMS * 4);
+    shared.full[threadIdx.x].init(1 + (LOADERS + (SCALE_BYTES > 0)) * 32), shared.empty[threadIdx.x].init(TEAMS * 4);
     fence_async();
   }
   __syncthreads();
-  // Weights need no wait. Nor does the second product of experts to find them: the first has waited for the tiles.
-  if (warp != TEAMS * 4 || (ROUTED && GATED)) await_inputs();
+  // Weights need no wait. Nor do tiles, if a kernel since the sort has waited before starting the next: the one that
+  // rounds FP8 inputs, or else the first product.
+  if (warp != TEAMS * 4 || (ROUTED && GATED && FORMAT != FP8)) await_inputs();
   if (warp >= TEAMS * 4) {
     if constexpr (TRADES_REGISTERS) release_registers<56>();
     if (warp > TEAMS * 4) gather_rows(args, shared, threadIdx.x - TEAMS * 128 - 32);
-    if (threadIdx.x == TEAMS * 128) stream_weights(args, shared);
+    if (warp == TEAMS * 4) stream_weights(args, shared, threadIdx.x % 32);
   } else {
     if constexpr (TRADES_REGISTERS) claim_registers<TEAMS == 2 ? 224 : 152>();
     if (ORDERED && warp / 4 == TEAMS - 1) arrive_at(1, 256);

@@ -70,7 +70,14 @@ def sort(workspace: Workspace, experts: Experts, ids: Tensor) -> Sorted:
 def project(workspace: Workspace, x: Tensor, like: Matrix, pairs: Sorted, out: Tensor, limit: float | None) -> None:
     """One of the experts' two products. `out`, and `x` for the second, have a row for each place."""
     schedule = schedules.for_experts(like, *pairs.sizes)
-    _launch(schedule, _operand(workspace, x[:, None], like), like, out[:, None], pairs=pairs, limit=limit)
+    _launch(
+        schedule,
+        _operand(workspace, x[:, None], like, after_sort=like.gated),
+        like,
+        out[:, None],
+        pairs=pairs,
+        limit=limit,
+    )
 
 
 def _alignment(out: Tensor, weight: Matrix) -> int:
@@ -78,14 +85,14 @@ def _alignment(out: Tensor, weight: Matrix) -> int:
     return out.data_ptr() // out.element_size() | out.stride(0) | out.stride(1) | weight.n
 
 
-def _operand(workspace: Workspace, x: Tensor, weight: Matrix) -> _Operand:
+def _operand(workspace: Workspace, x: Tensor, weight: Matrix, *, after_sort: bool = False) -> _Operand:
     if weight.rounds_inputs:
         shape = *x.shape[:2], layout.num_units(weight)
         codes, scales = (
             workspace.take_more(float8_e4m3fn, (*shape, 128)).flatten(2),
             workspace.take_more(float32, shape),
         )
-        round_inputs(x, codes, scales)
+        round_inputs(x, codes, scales, after_sort=after_sort)
         return _Operand(codes, scales)
     if (x.data_ptr() // 2 | x.stride(0) | x.stride(1)) % 8 == 0:
         return _Operand(x)

@@ -118,6 +118,12 @@ DEVICE u32 multiply_bfloat16s(u32 a, u32 b) {
   return pair;
 }
 
+// Of a normal number. The last bit may be off.
+DEVICE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // These keep a NaN.
 DEVICE float minimum(float a, float b) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

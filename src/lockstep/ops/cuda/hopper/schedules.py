@@ -62,7 +62,7 @@ def for_linear(matrix: Matrix, num_rows: int, *, may_turn: bool) -> Schedule:
     rows = padded(num_rows, 8)
     num_blocks, num_groups = layout.num_blocks(matrix), 1 if matrix.gated else matrix.groups
     if rows <= 32:
-        return _narrow(rows, num_blocks * num_groups)
+        return _narrow(matrix, rows, num_blocks * num_groups)
     rows = rows * 3 // 4 if num_rows <= rows * 3 // 4 else rows
 
     def cycles(schedule: Schedule) -> float:
@@ -73,7 +73,8 @@ def for_linear(matrix: Matrix, num_rows: int, *, may_turn: bool) -> Schedule:
         feeding = schedule._replace(units=1).stage_bytes(matrix) / 48
         return ceil_div(num_tiles, card.current().num_sms) * (max(multiplying, feeding) + 32)
 
-    return min([*(_TURNED if may_turn and matrix.format != "mxfp4" else ()), *_WIDE], key=cycles)
+    turned = _TURNED if may_turn and matrix.format != "mxfp4" else []
+    return min([*turned, *_WIDE, *([Schedule(176, 3)] if matrix.format == "dense" else [])], key=cycles)
 
 
 def for_experts(matrix: Matrix, num_rows: int, num_chosen: int, num_experts: int) -> Schedule:
@@ -82,7 +83,9 @@ def for_experts(matrix: Matrix, num_rows: int, num_chosen: int, num_experts: int
     mean = rows * num_chosen / num_experts
     busy = min(mean + 2.5 * mean**0.5, rows)
     if busy <= 32:
-        return _narrow(padded(math.ceil(busy), 8), min(rows * num_chosen, num_experts) * layout.num_blocks(matrix), 112)
+        return _narrow(
+            matrix, padded(math.ceil(busy), 8), min(rows * num_chosen, num_experts) * layout.num_blocks(matrix)
+        )
     if busy <= 64:
         return Schedule(64, 2, 2, widths=3, narrowing=16, ordered=True)
     if matrix.format == "fp8" and busy > 128:
@@ -90,8 +93,11 @@ def for_experts(matrix: Matrix, num_rows: int, num_chosen: int, num_experts: int
     return Schedule(128, 2, 2, widths=3, narrowing=16 if busy <= 128 else 32, ordered=True)
 
 
-def _narrow(rows: int, num_blocks: int, kilobytes_if_brief: int = 227) -> Schedule:
-    """For rows so few that only the weights' bytes count. If it is brief, it may leave room for the next to start."""
-    teams = ceil_div(num_blocks, card.current().num_sms)
-    kilobytes = kilobytes_if_brief if 1 < teams <= 4 else 227
-    return Schedule(rows, min(teams, 4), kilobytes=kilobytes, loaders=1 if rows <= 16 else 3)
+def _narrow(matrix: Matrix, rows: int, num_blocks: int) -> Schedule:
+    """For rows so few that only the weights' bytes count. Half of an SM's memory lets the next kernel start early."""
+    teams, loaders = ceil_div(num_blocks, card.current().num_sms), 1 if rows <= 16 else 3
+    if matrix.format == "mxfp4" and rows == 8:  # It takes three teams to decode as fast as weights arrive.
+        return Schedule(rows, min(teams, 3), kilobytes=112, loaders=loaders)
+    if matrix.format != "mxfp4" and rows <= 16 and layout.num_units(matrix) >= 16:
+        teams = 1  # That keeps up, and small tiles leave short tails.
+    return Schedule(rows, min(teams, 4), loaders=loaders)
