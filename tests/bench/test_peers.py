@@ -2,13 +2,17 @@
 
 import json
 import sys
+import time
+from contextlib import ExitStack
 from dataclasses import replace
 
+import msgspec
 import pytest
 import torch
 
 from lockstep.bench.peers import ours
 from lockstep.bench.peers.checks import check
+from lockstep.bench.peers.contest import Running
 from lockstep.bench.peers.problems import Gemm, Mla, Moe
 from lockstep.bench.peers.results import Outcome, Result, table
 from lockstep.bench.peers.roster import CONTESTS, OURS
@@ -16,6 +20,9 @@ from lockstep.cli import main
 
 MOE = Moe(format="mxfp4", hidden=256, inner=128, num_chosen=2, limit=0.2, num_experts=4, sizes=(1, 9), device="cpu")
 GEMM = Gemm(fp8=False, shapes=((256, 192),), sizes=(1, 40), device="cpu")
+RESULT = Result(
+    mode="", shape="", num_rows=4, num_bytes=2e6, flops=1e8, fp8=False, error=0, correct=True, invariant=True
+)
 MLA = Mla(heads=(2,), batch_sizes=(1, 2), context_tokens=128, device="cpu")
 
 
@@ -66,8 +73,7 @@ def test_one_wrong_row_or_one_changed_bit_is_found(spoil, correct, invariant):
 
 def test_the_table_gives_ratios_and_names_who_is_absent():
     def result(entrant, us, invariant):
-        sizes = {"shape": "", "num_rows": 4, "num_bytes": 0, "flops": 0, "fp8": False, "floor_us": 10}
-        return Result(entrant=entrant, mode="", error=0, correct=True, invariant=invariant, us=us, **sizes)
+        return msgspec.structs.replace(RESULT, entrant=entrant, invariant=invariant, us=us, floor_us=10)
 
     outcome = Outcome("mxfp4-moe", [result(OURS, 20, True), result("Marlin", 25, False)], absent={"Humming": "humming"})
     assert [line.split() for line in table(outcome)][2:] == [
@@ -86,6 +92,29 @@ def test_a_peer_is_found_by_its_files(tmp_path, monkeypatch):
     assert flashmla.lacks() == ["vllm/_flashmla_C*"]
     (tmp_path / "vllm" / "_flashmla_C.abi3.so").touch()
     assert not flashmla.lacks()
+
+
+def test_entrants_that_die_or_dawdle_are_reported_and_the_rest_are_timed(tmp_path, monkeypatch):
+    ceilings = pytest.importorskip("lockstep.bench.ceilings")  # It needs Triton.
+    (python := tmp_path / "python").write_text(
+        f"""#!/bin/sh
+        case $4 in
+          Lockstep) echo '{msgspec.json.encode([RESULT]).decode()}'; for us in 3 5; do read _; echo "$us"e-6; done ;;
+          cuBLAS) echo "no handle" >&2; exit 7 ;;
+          *) exec sleep 60 ;;
+        esac"""
+    )
+    python.chmod(0o755)
+    (tmp_path / "deep_gemm").mkdir()
+    monkeypatch.setattr(sys, "executable", str(python))
+    monkeypatch.syspath_prepend(tmp_path)
+    with ExitStack() as stack:
+        contest = Running(stack, "bf16-gemm")
+        contest.wait_prepared(time.monotonic() + 3)
+        outcome = contest.time(ceilings.Ceilings(1e12, 1e14, 2e14), 2, 0)
+    assert [(r.entrant, r.us, r.floor_us) for r in outcome.results] == [(OURS, pytest.approx(4), pytest.approx(2))]
+    assert outcome.failed == {"cuBLAS": "no handle\n(ended with status 7)", "DeepGEMM": "(stopped for taking too long)"}
+    assert not outcome.passed
 
 
 @pytest.mark.gpu

@@ -23,7 +23,7 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Profile:
-    """A kernel may start early and wait for the one before it, so each is charged only from that one's end."""
+    """Kernels overlap, so each is charged only for the time by which it outlasts those that began before it."""
 
     num_steps: int
     microseconds: dict[str, float]

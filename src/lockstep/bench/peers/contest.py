@@ -1,10 +1,12 @@
 """Running a contest. Each entrant has a process: they compile side by side, then take turns on the card."""
 
 import os
+import select
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from lockstep.bench.ceilings import Ceilings
 
 _SHOWN_BYTES = 3000
+_BURST_SECONDS = 30
 
 
 class _Process:
@@ -34,17 +37,22 @@ class _Process:
         )
         stack.callback(self._process.kill)
 
-    def answer(self, question: str = "") -> bytes:
-        """Raises `ChildProcessError` with the end of its output if it has died."""
+    def answer(self, question: str, seconds: float) -> bytes:
+        """Raises `ChildProcessError`, with the end of its output, if it dies or takes longer than `seconds`."""
         assert self._process.stdin
         assert self._process.stdout
         with suppress(BrokenPipeError):
             self._process.stdin.write(question.encode())
-        if line := self._process.stdout.readline():
+        if not select.select([self._process.stdout], [], [], max(seconds, 0))[0]:
+            self._process.terminate()
+            self._process.wait()
+            ending = "stopped for taking too long"
+        elif line := self._process.stdout.readline():
             return line
+        else:
+            ending = f"ended with status {self._process.wait()}"
         self._log.seek(0)
-        ending = self._log.read()[-_SHOWN_BYTES:].decode(errors="replace")
-        raise ChildProcessError(f"{ending}(status {self._process.wait()})")
+        raise ChildProcessError(f"{self._log.read()[-_SHOWN_BYTES:].decode(errors='replace')}({ending})")
 
 
 class Running:
@@ -56,10 +64,11 @@ class Running:
         self._processes = {each.name: _Process(stack, name, each.name) for each in entrants if not each.lacks()}
         self._turns: list[tuple[Result, int]] = []
 
-    def wait_prepared(self) -> None:
+    def wait_prepared(self, deadline: float) -> None:
+        """`deadline` is on the monotonic clock."""
         for name, process in self._processes.items():
             try:
-                results = msgspec.json.decode(process.answer(), type=list[Result])
+                results = msgspec.json.decode(process.answer("", deadline - time.monotonic()), type=list[Result])
             except ChildProcessError as error:
                 self._outcome.failed[name] = str(error)
                 continue
@@ -71,8 +80,11 @@ class Running:
         """All entrants run a case one after another, so that they meet the card in the same state."""
         outcome = self._outcome
         for result, index in self._turns * num_passes:
+            if result.entrant in outcome.failed:
+                continue
+            process = self._processes[result.entrant]
             try:
-                answer = self._processes[result.entrant].answer(f"{index} {rest_seconds}\n")
+                answer = process.answer(f"{index} {rest_seconds}\n", rest_seconds + _BURST_SECONDS)
                 result.passes_us.append(float(answer) * 1e6)
             except ChildProcessError as error:
                 outcome.failed[result.entrant] = str(error)

@@ -3,7 +3,9 @@
 It prints its checked results on one line. Then for each line "INDEX REST" that it reads, it times that result's graph.
 """
 
+import faulthandler
 import os
+import signal
 import sys
 from importlib import import_module
 
@@ -11,20 +13,29 @@ import msgspec
 import torch
 
 from lockstep.bench.ceilings import Burst
-from lockstep.bench.peers import problems
+from lockstep.bench.peers import ours, problems
 from lockstep.bench.peers.checks import check
-from lockstep.bench.peers.roster import CONTESTS
+from lockstep.bench.peers.roster import CONTESTS, OURS
+
+
+def _run(calls: list[problems.Call]) -> None:
+    for call in calls:
+        call()
 
 
 def main(contest_name: str, name: str) -> None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # Peers and their compilers print.
+    faulthandler.register(signal.SIGTERM, chain=True)  # Shows what it was doing, if it is stopped.
     contest = CONTESTS[contest_name]
     module, function = next(entrant for entrant in contest.entrants if entrant.name == name).entry.split(".")
     problem = getattr(problems, contest.problem)(**contest.arguments)
     modes = getattr(import_module(f"lockstep.bench.peers.{module}"), function)(problem)
     torch.cuda.empty_cache()
     entries = [(mode, bind, case) for case in problem.cases() for mode, bind in modes.items()]
+    if name == OURS:
+        calls = [bind(*case.inputs[0]) for _, bind, case in entries]
+        ours.ops_on("cuda").compile(lambda: _run(calls))
     results = [check(*entry) for entry in entries]  # All of them first: scratch must not move once a graph holds it.
     bursts = [Burst([bind(*inputs) for inputs in case.inputs]) for _, bind, case in entries]
     torch.cuda.empty_cache()

@@ -12,7 +12,8 @@ from lockstep.ops.interface import Ops
 from lockstep.ops.types import Experts, Format, Matrix, Paged, Rows
 
 
-def _ops(device: str) -> Ops:
+@cache
+def ops_on(device: str) -> Ops:
     """Without a GPU the reference ops stand in, which lets the problems and the checks be tested."""
     return load_ops("cuda" if device == "cuda" else "reference", torch.device(device), BF16)
 
@@ -34,7 +35,7 @@ def _filling(out: Tensor, op: Callable[[Tensor], None]) -> Call:
 
 
 def moe(problem: Moe) -> dict[str, Bind]:
-    ops, gate_up, down = _ops(problem.device), [], []
+    ops, gate_up, down = ops_on(problem.device), [], []
     for parts in map(problem.expert, range(problem.num_experts)):
         gate_up.append(_matrix(ops, problem.format, problem.hidden, *parts[:2], groups=2))
         down.append(_matrix(ops, problem.format, problem.inner, *parts[2:]))
@@ -49,7 +50,7 @@ def moe(problem: Moe) -> dict[str, Bind]:
 
 
 def gemm(problem: Gemm) -> dict[str, Bind]:
-    ops = _ops(problem.device)
+    ops = ops_on(problem.device)
 
     @cache
     def packed(data: Tensor, scales: Tensor | None) -> Matrix:
@@ -63,7 +64,7 @@ def gemm(problem: Gemm) -> dict[str, Bind]:
 
 
 def mla(problem: Mla) -> dict[str, Bind]:
-    ops = _ops(problem.device)
+    ops = ops_on(problem.device)
 
     def bind(q: Tensor, pages: Tensor, table: Tensor, length: int) -> Call:
         size, q = q.shape[1], q.flatten(0, 1)
