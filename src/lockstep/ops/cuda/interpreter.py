@@ -52,6 +52,10 @@ def repair() -> None:
             total = (total + left[:, k : k + 16] @ right[k : k + 16]).astype(np.float32)
         return interpreter.TensorHandle(total, tl.float32)
 
+    def fma(builder: Any, x: Any, y: Any, z: Any) -> Any:
+        """It rounds the product."""
+        return interpreter.TensorHandle((_widened(x) * _widened(y) + z.data).astype(z.data.dtype), z.dtype.scalar)
+
     def call(function: Any, *args: object, **kwargs: object) -> object:
         """It patches the whole language again on each call of a device function, which takes most of its time."""
         if tl.core.is_builtin(tl.core.reshape) or tl.core.is_builtin(tl.reshape):
@@ -62,4 +66,5 @@ def repair() -> None:
     interpreter._patch_lang_core = patch_types
     interpreter._convert_float = convert
     interpreter.InterpreterBuilder.create_dot = dot
+    interpreter.InterpreterBuilder.create_fma = fma
     interpreter.InterpretedFunction.__call__ = call
