@@ -79,6 +79,16 @@ def read_bandwidth() -> float:
     )
 
 
+def bus_bandwidths(host: torch.Tensor) -> dict[str, float]:
+    """Bytes per second from a pinned uint8 buffer, by each of the two ways in which a GPU can take them."""
+    values, part = host.view(torch.int32), torch.empty_like(host[: len(host) // 4], device="cuda")
+    sums = torch.empty(len(values) // 4096, dtype=torch.int32, device="cuda")
+    return {
+        "copy": part.nbytes / _fastest([partial(part.copy_, host[: len(part)], non_blocking=True)]),
+        "kernel": host.nbytes / _fastest([partial(_read[(len(sums),)], values, sums, 4096, num_warps=8)]),
+    }
+
+
 def matmul_rate(dtype: torch.dtype) -> float:
     """cuBLAS's FLOPs per second on random square matrices."""
     a, b = torch.randn(2, _SIDE, _SIDE, dtype=torch.bfloat16, device="cuda").to(dtype)

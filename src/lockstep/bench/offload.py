@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from msgspec import Struct
 
+from lockstep.bench import floor
 from lockstep.client.connection import Connection
 from lockstep.client.errors import ServerError
 from lockstep.client.generation import GENERATE, generate
 from lockstep.messages import MAX_BIASES, OffloadStats
 from lockstep.weights.pinned import pinned
 
-_PROBE_BYTES = 256 << 20
+_PROBE_BYTES = 1 << 30
 _TEMPERATURE = 1000.0  # So high that the model's logits have no say in what is drawn.
 _LAG_STEPS = 2  # Of the server's counts.
 
@@ -51,17 +52,15 @@ class _Info(Struct):
     base_gpu_id: int
 
 
-async def bus_bandwidth(server: Connection) -> float:
-    """Bytes per second to the idle server's first device, which is on this machine: the best of several copies."""
+async def bus_bandwidths(server: Connection) -> dict[str, float]:
+    """Bytes per second to the idle server's first device, which is on this machine, by each way of moving them."""
     info = await server.fetch("/get_server_info", _Info)
-    device = torch.device("cuda", info.base_gpu_id) if info.device == "cuda" else torch.device("cpu")
-    source = pinned(_PROBE_BYTES, device)
-    target, best = torch.empty_like(source, device=device), 0.0
-    for _ in range(8):
-        began = time.perf_counter()
-        target.copy_(source)  # Returns when it is done.
-        best = max(best, _PROBE_BYTES / (time.perf_counter() - began))
-    return best
+    if info.device != "cuda":
+        return {"CPU": floor.read_bandwidth(torch.device("cpu"))}
+    from lockstep.bench import ceilings  # Needs Triton.
+
+    with torch.cuda.device(device := torch.device("cuda", info.base_gpu_id)):
+        return ceilings.bus_bandwidths(pinned(_PROBE_BYTES, device))
 
 
 async def read_stats(server: Connection) -> OffloadStats:

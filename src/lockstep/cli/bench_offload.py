@@ -43,10 +43,11 @@ def run(name: str, summary: str, arguments: list[str]) -> int:
 async def _report(process: Launched, address: Address, sizes: offload.Sizes) -> None:
     await wait_until_serving(process, address)
     async with connect(address) as server:
-        stats, bandwidth = await offload.read_stats(server), await offload.bus_bandwidth(server)
+        stats, ways = await offload.read_stats(server), await offload.bus_bandwidths(server)
+        bandwidth, rates = max(ways.values()), ", ".join(f"{rate / 1e9:.1f} by {way}" for way, rate in ways.items())
         print(
             f"{server.served.fingerprint}\n{stats.num_host_experts} of {stats.num_experts} experts on the host "
-            f"({stats.host_bytes / 1e9:.1f} GB), which copies {bandwidth / 1e9:.1f} GB/s to the device\n"
+            f"({stats.host_bytes / 1e9:.1f} GB); GB/s from there: {rates}\n"
             f"{'':26}tokens/s  reads from host    GB/s  of floor  swaps"
         )
         async for result in offload.measure(server, sizes):

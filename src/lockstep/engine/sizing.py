@@ -19,7 +19,6 @@ from lockstep.streams import Pool
 # Experts go to the host when a cache of the first size does not fit, and then leave room for the second.
 _LEAST_CACHE_TOKENS, _CACHE_TOKENS = 16 << 10, 128 << 10
 _OFFLOADING_SLOTS = 32  # A batch that size already reads half of all experts, and each slot's windows displace some.
-_SLACK_PARTS = 100  # One part of the device is left for what loading and the self-check keep: libraries, workspaces.
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +46,7 @@ class Sizer:
         self._settings, self._num_sharers = planned.settings, num_sharers
         self._everyone = partial(planned.target.layout.world.poll, ops.device)
         self._limits, self._shape = self._asked_sizes(self._settings)
-        self._is_chunk_settled = False
+        self._foreseen: memory.Memory | None = None  # What automatic placement counted on being left.
         self.weight_bytes = planned.weight_bytes(cache_format.dtype)  # On the device.
 
     def place_experts(self, room: Room) -> Spill | None:
@@ -73,16 +72,18 @@ class Sizer:
             spill = spill.as_asked(room)
         else:
             self._settle_chunk(before)  # Each chunk costs a crossing of the bus, so experts give way to its scratch.
-            slack = before.total_bytes // _SLACK_PARTS
             wanted, least = (self._shortfall(left, self._shape, size) for size in (_CACHE_TOKENS, _LEAST_CACHE_TOKENS))
-            spill = spill.to_save(room, wanted + slack, least) if least > 0 else spill
+            spill = spill.to_save(room, wanted, least) if least > 0 else spill
+            self._foreseen = replace(left, free_bytes=left.free_bytes + spill.saved_bytes)
         self.weight_bytes -= spill.saved_bytes
         return spill if spill.total_on_host else None
 
     def fit(self) -> Sizes:
         """With everything loaded."""
         left, pools, overshoot = self._measure(), self._pools, self._limits.overshoot_tokens
-        if not self._is_chunk_settled:
+        if self._foreseen:  # What loading and the self-check have kept since comes out of the reserve, not the cache.
+            left = self._foreseen
+        else:
             self._settle_chunk(left)
         shape, asked_tokens = self._shape, self._settings.max_total_tokens
         budget = min(self._everyone(self._cache_budget(left, shape)))
@@ -111,7 +112,7 @@ class Sizer:
         return min(self._everyone(memory.affordable_chunk(left, self._row_bytes, self._shape.chunk_tokens)))
 
     def _settle_chunk(self, left: memory.Memory) -> None:
-        size, self._is_chunk_settled = self._affordable_chunk(left), True
+        size = self._affordable_chunk(left)
         if size < self._shape.chunk_tokens:
             logger.warning("prefill chunks are %d tokens, not %d, to save memory", size, self._shape.chunk_tokens)
         self._limits, self._shape = replace(self._limits, chunk_tokens=size), replace(self._shape, chunk_tokens=size)

@@ -37,16 +37,19 @@ class Loader:
             return Matrix(format="dense", n=n, k=k, data=data if self.dtype == torch.float32 else data.to(self.dtype))
         # A cut inside a block refines the grid: each smaller block takes the scale of the one that it lies in.
         block = math.gcd(stored.block[0], top), math.gcd(stored.block[1], left)
-        rows, columns = (
-            torch.arange(start, start + size, step, device=data.device) // coarse
-            for start, size, step, coarse in zip(stored.origin, (n, k), block, stored.block, strict=True)
-        )
         scales = self.read(stored.scales)
         if stored.format == "mxfp4":
             data, scales = data.view(torch.uint8), scales.view(torch.uint8)
         else:
             scales = scales.float()
-        return Matrix(format=stored.format, n=n, k=k, data=data, scales=scales[rows][:, columns], block=block)
+        for axis, (start, size, fine, coarse) in enumerate(
+            zip(stored.origin, (n, k), block, stored.block, strict=True)
+        ):
+            if fine < coarse:
+                scales = scales.repeat_interleave(coarse // fine, dim=axis)
+            scales = scales.narrow(axis, start // fine, -(-size // fine))
+        scales = scales.clone(memory_format=torch.contiguous_format)
+        return Matrix(format=stored.format, n=n, k=k, data=data, scales=scales, block=block)
 
     def prepare(self, matrix: Matrix, name: str) -> Matrix:
         """`matrix` in the form that the kernels read. A stage that did not happen fails here, not in the output."""
