@@ -3,7 +3,6 @@
 import asyncio
 import json
 import random
-import resource
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
@@ -13,6 +12,7 @@ from typing import Any, TypeVar
 import aiohttp
 import msgspec
 
+from lockstep import sockets
 from lockstep.client.errors import ServerError
 
 T = TypeVar("T")
@@ -106,7 +106,7 @@ class Connection:
 
 @asynccontextmanager
 async def connect(address: Address, num_retries: int = 1) -> AsyncIterator[Connection]:
-    _allow_many_sockets()
+    sockets.allow_many()
     key = {"Authorization": f"Bearer {address.api_key}"} if address.api_key else {}
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS)
@@ -192,12 +192,3 @@ def _message(data: bytes) -> str:
         if isinstance(value, dict) and value.get(key):
             value = value[key]
     return " ".join("".join(c if c.isprintable() else " " for c in str(value)[:_SHOWN_CHARS]).split())
-
-
-def _allow_many_sockets() -> None:
-    """`--parallel 1400` needs more than the usual soft limit of 1,024 files."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 1 << 16 if hard == resource.RLIM_INFINITY else min(hard, 1 << 16)
-    if 0 <= soft < wanted:
-        with suppress(ValueError, OSError):  # A request that then finds no socket reports it.
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

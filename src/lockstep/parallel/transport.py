@@ -1,7 +1,6 @@
 """`torch.distributed`'s NCCL and Gloo back ends as transports, with no process-wide state."""
 
 import os
-import socket
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 from torch._C import _distributed_c10d as dist  # What `torch.distributed` exports, with types.
 
+from lockstep import sockets
 from lockstep.parallel.group import Transport
 
 # Ranks may load for very different times. A hang while serving is the front end's watchdog's to notice.
@@ -51,7 +51,7 @@ Store = dist.Store
 
 def serve_store(host: str) -> tuple[dist.Store, int]:
     """The store through which ranks find one another, and its port. It listens on `host` alone."""
-    listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    listener = sockets.listening(host, 0)
     port = listener.getsockname()[1]
     return dist.TCPStore(host, port, None, True, _TIMEOUT, False, master_listen_fd=listener.detach()), port
 

@@ -3,17 +3,17 @@
 import asyncio
 import gc
 import logging
-import resource
 import signal
 import socket
 import time
 from collections.abc import Coroutine, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import uvicorn
 
+from lockstep import sockets
 from lockstep.engine.frontend import Frontend
 from lockstep.engine.text import FrontendSettings
 from lockstep.errors import SettingsError
@@ -22,7 +22,6 @@ from lockstep.server.service import ServerSettings, Service
 from lockstep.settings import Settings
 
 _BACKLOG = 4096
-_OPEN_FILES = 65536
 _KEEP_ALIVE_SECONDS = 75  # Longer than clients' and proxies', so that they are the ones to close an idle connection.
 _LAST_WRITES_SECONDS = 5
 _FAILED_LINGER_SECONDS = 1  # In which health checks get a 503 rather than a refused connection.
@@ -40,7 +39,7 @@ def serve(settings: Settings, frontend_settings: FrontendSettings, server_settin
 
 
 def serve_on(listener: socket.socket, service: Service) -> None:
-    _allow_many_connections()
+    sockets.allow_many()
     asyncio.run(_serve(service, listener))
 
 
@@ -137,18 +136,9 @@ async def _report(frontend: Frontend) -> None:
 
 
 def listen(settings: ServerSettings) -> socket.socket:
-    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:
-        listener = socket.create_server((settings.host, settings.port), family=family, backlog=_BACKLOG)
+        listener = sockets.listening(settings.host, settings.port, _BACKLOG)
     except OSError as error:
         raise SettingsError(f"cannot listen on --host {settings.host} --port {settings.port}: {error}") from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
     return listener
-
-
-def _allow_many_connections() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
-    if soft != resource.RLIM_INFINITY and soft < wanted:
-        with suppress(ValueError):  # macOS has a lower ceiling than it reports.
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

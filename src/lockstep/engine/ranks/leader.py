@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from lockstep import __version__
+from lockstep import __version__, sockets
 from lockstep.engine.ranks.channel import Channel, Hello, Message, Stop, Welcome
 from lockstep.engine.ranks.spawn import describe_exit, end_all, spawn
 from lockstep.engine.startup import Meeting
@@ -50,7 +50,7 @@ class Leader:
     def __init__(self, settings: Settings, on_loss: Callable[[LockstepError], None]) -> None:
         host, port = settings.first_node
         try:
-            listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+            listener = sockets.listening(host, port)
         except OSError as error:
             raise SettingsError(f"cannot listen on --dist-init-addr {settings.dist_init_addr}: {error}") from error
         self._channels: dict[int, Channel] = {}
