@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 import torch
 from torch import Tensor
@@ -55,6 +55,8 @@ class Experts:
     gate_up: tuple[Matrix, ...]
     down: tuple[Matrix, ...]
     addresses: Tensor  # int64 [experts, 4]: gate_up's data and scales, then down's; 0 for no scales. 16-byte aligned.
+
+    resident: ClassVar[bool] = True  # All are in the device's own memory, so reading ahead is cheap.
 
     @classmethod
     def of(cls, gate_up: Sequence[Matrix], down: Sequence[Matrix]) -> Self:

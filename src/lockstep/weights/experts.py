@@ -24,6 +24,8 @@ class HousedExperts(Experts):
     host: Tensor
     device: Tensor
 
+    resident = False
+
 
 def cell_bytes(expert: Expert) -> int:
     return sum(_span(part) for matrix in expert for part in (matrix.data, matrix.scales) if part is not None)

@@ -15,6 +15,7 @@ from lockstep.ops.types import Experts, Matrix
 
 _TILE_WORDS = 10  # sizeof(Tile) / 4
 _SORT_THREADS = 1024
+_EARLY_BYTES = 6 << 20  # About what the memory bus moves while pairs are sorted.
 _JOB_UNITS = 16  # A job takes several tiles of features if one has fewer units than this.
 
 
@@ -63,7 +64,12 @@ def sort(workspace: Workspace, experts: Experts, ids: Tensor) -> Sorted:
     tiles, sources, places = (workspace.take_more(int32, shape) for shape in shapes)
     threads = _SORT_THREADS if num_rows > 64 else padded(num_experts, 32)
     fields = ids, experts.addresses, tiles, sources, places, num_pairs, num_chosen, num_experts, tile_rows, max_tiles
-    driver.launch("sort", 1, threads, 8 * threads + 256, fields, THREADS=threads)
+    first, early_pairs = experts.gate_up[0], min(num_pairs, 8)
+    num_blocks = layout.num_blocks(first)
+    block_bytes = first.data.nbytes // num_blocks
+    ahead = early_pairs, num_blocks, block_bytes, min(_EARLY_BYTES // (early_pairs * num_blocks), block_bytes)
+    num_readers = 8 * early_pairs if experts.resident and first.tiled and num_rows <= 32 and _EARLY_BYTES else 0
+    driver.launch("sort", 1 + num_readers, threads, 8 * threads + 256, (*fields, *ahead), THREADS=threads)
     return Sorted(tiles, sources, places, (num_rows, num_chosen, num_experts))
 
 

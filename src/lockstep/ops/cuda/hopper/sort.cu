@@ -9,6 +9,7 @@ struct Args {
   Tile* tiles;
   int *sources, *places;  // Each place's row, and each pair's place.
   int num_pairs, num_chosen, num_experts, tile_rows, max_tiles;
+  int early_pairs, num_blocks, block_bytes, early_bytes;
 };
 
 struct Shared {
@@ -16,10 +17,25 @@ struct Shared {
   u64 warp_sums[32];
 };
 
+// The memory bus would be idle until the product starts. So further blocks ask L2 for the first `early_bytes` of each
+// block of weights that the first pairs chose.
+DEVICE void read_ahead(const Args& args, int index, int count) {
+  constexpr int PIECE = 2048;
+  if (threadIdx.x == 0) prefetch_bulk(args.addresses, args.num_experts * 32);
+  await_inputs();
+  const int expert = args.ids[index % args.early_pairs], num_pieces = args.num_blocks * (args.early_bytes / PIECE);
+  if (expert < 0) return;
+  const u8* data = reinterpret_cast<const u8*>(args.addresses[expert * 4]);
+  const int sharers = count / args.early_pairs;
+  for (int i = threadIdx.x * sharers + index / args.early_pairs; i < num_pieces; i += THREADS * sharers)
+    prefetch_bulk(data + i % args.num_blocks * args.block_bytes + i / args.num_blocks * PIECE, PIECE);
+}
+
 KERNEL(THREADS, 1) {
   Shared& shared = shared_memory<Shared>();
   const int own = threadIdx.x;
   start_next_kernel();
+  if (blockIdx.x) return read_ahead(args, blockIdx.x - 1, gridDim.x - 1);
   shared.counts[own] = 0;
   __syncthreads();
   await_inputs();
