@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal, Self
+from typing import Literal, Self
 
 import torch
 from torch import Tensor
@@ -56,7 +56,10 @@ class Experts:
     down: tuple[Matrix, ...]
     addresses: Tensor  # int64 [experts, 4]: gate_up's data and scales, then down's; 0 for no scales. 16-byte aligned.
 
-    resident: ClassVar[bool] = True  # All are in the device's own memory, so reading ahead is cheap.
+    @property
+    def resident(self) -> bool:
+        """Whether all are in the device's own memory, so that reading ahead is cheap."""
+        return True
 
     @classmethod
     def of(cls, gate_up: Sequence[Matrix], down: Sequence[Matrix]) -> Self:

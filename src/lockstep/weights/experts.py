@@ -24,7 +24,9 @@ class HousedExperts(Experts):
     host: Tensor
     device: Tensor
 
-    resident = False
+    @property
+    def resident(self) -> bool:
+        return not len(self.host)
 
 
 def cell_bytes(expert: Expert) -> int:
