@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from lockstep.engine.core import Core
+from lockstep.engine.trial import drive
 from lockstep.messages import LogprobQuery, Request, Sampling
 from lockstep.settings import Settings
 
@@ -83,17 +84,11 @@ def request(name, input_ids, *, first_draft=False, logprobs=None, **sampling):
     )
 
 
-def run(core, requests, arrivals=None):
+def run(core, requests, arrivals=()):
     """The replies to `requests`, which are submitted at once or before the steps that `arrivals` give."""
     replies = {item.id: Reply() for item in requests}
-    queue = sorted(zip(arrivals or [0] * len(requests), requests, strict=True), key=lambda entry: entry[0])
-    num_steps = 0
-    while queue or core.busy:
-        while queue and queue[0][0] <= num_steps:
-            core.submit(queue.pop(0)[1])
-        for update in core.step():
-            replies[update.id].add(update)
-        num_steps += 1
+    for update in drive(core, requests, arrivals):
+        replies[update.id].add(update)
     assert core.stats().used_tokens == 0
     return list(replies.values())
 

@@ -1,12 +1,12 @@
 """Running requests on an idle engine, and finding where two replies to one request part."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
 from lockstep.engine.core import Core
-from lockstep.messages import EngineInfo, LogprobQuery, Request, Sampling, Scored
+from lockstep.messages import EngineInfo, LogprobQuery, Request, Sampling, Scored, Update
 
 RUNNER_UP = LogprobQuery(num_top=2)  # A near-certain token's own logprob is too close to 0 to show much.
 
@@ -47,21 +47,26 @@ class Difference:
         return f"{where} is {show(got)}, but {show(expected)} in plain decoding"
 
 
-def run(core: Core, requests: Sequence[Request], arrivals: Sequence[int] = ()) -> list[Transcript]:
-    """Submit `requests` at once, or before the steps that the rising `arrivals` give, and run them to their end."""
-    transcripts = {request.id: Transcript() for request in requests}
-    queue, num_steps = deque(zip(arrivals or [0] * len(requests), requests, strict=True)), 0
+def drive(core: Core, requests: Sequence[Request], arrivals: Sequence[int] = ()) -> Iterator[Update]:
+    """Submit `requests` at once, or before the steps that `arrivals` give, and run them to their end."""
+    queue = deque(sorted(zip(arrivals or [0] * len(requests), requests, strict=True), key=lambda entry: entry[0]))
+    num_steps = 0
     while queue or core.busy:
         while queue and queue[0][0] <= num_steps:
             core.submit(queue.popleft()[1])
-        for update in core.step():
-            transcript = transcripts[update.id]
-            transcript.output += update.output
-            transcript.accepted += [update.num_accepted] if update.num_drafts else []
-            transcript.cached_tokens = update.cached_tokens
-            if update.finish and update.finish.reason == "error":
-                transcript.error = update.finish.message
+        yield from core.step()
         num_steps += 1
+
+
+def run(core: Core, requests: Sequence[Request], arrivals: Sequence[int] = ()) -> list[Transcript]:
+    transcripts = {request.id: Transcript() for request in requests}
+    for update in drive(core, requests, arrivals):
+        transcript = transcripts[update.id]
+        transcript.output += update.output
+        transcript.accepted += [update.num_accepted] if update.num_drafts else []
+        transcript.cached_tokens = update.cached_tokens
+        if update.finish and update.finish.reason == "error":
+            transcript.error = update.finish.message
     return list(transcripts.values())
 
 
