@@ -8,9 +8,11 @@ import pytest
 import torch
 
 from lockstep.bench.shapes import write_config
+from lockstep.engine.core import Core
+from lockstep.engine.self_check.decoding import check_decoding
 from lockstep.messages import LogprobQuery
 from lockstep.ops.reference import ReferenceOps
-from tests.engine.driving import request, run, run_alone, start
+from tests.engine.driving import request, run, run_alone, small, start
 
 pytestmark = pytest.mark.gpu
 
@@ -67,6 +69,19 @@ def test_the_tuned_path_agrees_with_the_reference(shape, tmp_path, monkeypatch):
     )
     print(f"{shape}: with FP8 activations {ours:.4f}, and {inherent:.4f} in the reference")
     assert ours < 1.4 * inherent
+
+
+@shapes("v3", "v4-flash", "v4-flash-dspark")
+def test_the_self_check_raises_no_false_alarm(shape, tmp_path):
+    changes, algorithm = CUTS[shape]
+    gc.collect()
+    torch.cuda.empty_cache()
+    settings = {"device": "cuda", "load_format": "dummy", "speculative_algorithm": "AUTO", "skip_self_check": False}
+    core = Core(
+        small(write_config(shape, tmp_path, **changes), max_running_requests=2, chunked_prefill_size=32, **settings)
+    )
+    check_decoding(core)
+    assert core.info.settings.speculative_algorithm == algorithm
 
 
 @shapes(*CUTS)

@@ -1,5 +1,6 @@
 """The start-up self-check passes sound engines without a trace, and stops planted faults by name."""
 
+import json
 import math
 import re
 
@@ -61,6 +62,12 @@ def test_weights_that_are_quantised_at_load_pass_and_are_still_checked(tmp_path,
         launch(model=tmp_path, quantization=quantization)
 
 
+def test_a_noise_token_at_the_end_of_a_large_vocabulary(tmp_path):
+    config = json.loads((TOYS / DSPARK["model"] / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"vocab_size": 5000, "dspark_noise_token_id": 4999}))
+    assert launch(**DSPARK | {"model": tmp_path, "load_format": "dummy"}).num_steps == 0
+
+
 def test_it_leaves_no_trace():
     checked, unchecked = Core(small(**V3, random_seed=1, skip_self_check=False)), start(**V3, random_seed=1)
     check_decoding(checked)
@@ -70,7 +77,10 @@ def test_it_leaves_no_trace():
     assert run(checked, unseeded) == run(unchecked, unseeded)
 
 
-@pytest.mark.parametrize("kernels", [{}, {"kernel_backend": "reference", "dtype": "bfloat16"}])
+@pytest.mark.parametrize(
+    "kernels",
+    [{}, {"kernel_backend": "reference", "dtype": "bfloat16"}, pytest.param({"device": "cuda"}, marks=pytest.mark.gpu)],
+)
 def test_a_drafter_without_its_shared_expert(monkeypatch, kernels):
     faults.drafter_without_its_shared_expert(monkeypatch)
     where = r"between model.layers.\d.post_attention_layernorm and model.layers.\d.shared_head.norm"

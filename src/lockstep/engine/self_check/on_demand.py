@@ -16,7 +16,7 @@ from lockstep.weights.stored import StoredMatrix
 
 T = TypeVar("T")
 
-NUM_TOKENS = 4096  # The reference knows this many of the vocabulary's first tokens.
+NUM_TOKENS = 4096  # The reference has logits for this many of the vocabulary's first tokens.
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,13 @@ class _Unloaded:
     @property
     def value(self) -> Any:
         return self.build(self.loader)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Vocabulary(Matrix):
+    """Its first rows. A drafter may embed any token of its own accord, as DSpark does its noise token."""
+
+    read_row: Callable[[int], Matrix]
 
 
 class OnDemandPlan(Plan):
@@ -44,7 +51,12 @@ class OnDemandPlan(Plan):
     def matrix(self, *parts: StoredMatrix, **how: Any) -> Weight[Matrix]:
         if how.get("role") != "vocabulary":
             return super().matrix(*parts, **how)
-        kept = super().matrix(*(part.cut(rows=range(min(part.n, NUM_TOKENS))) for part in parts), **how).value
+        (whole,), declare = parts, super().matrix
+
+        def read(start: int, count: int = 1) -> Matrix:
+            return declare(whole.cut(rows=range(start, start + count)), **how).value
+
+        kept: Matrix = _Vocabulary(**vars(read(0, min(whole.n, NUM_TOKENS))), read_row=read)
         return self.declare((), lambda loader: kept)
 
     def experts(self, mlps: Sequence[tuple[StoredMatrix, StoredMatrix, StoredMatrix]]) -> Weight[Experts]:
@@ -54,6 +66,13 @@ class OnDemandPlan(Plan):
 
 
 class OnDemandOps(ReferenceOps):
+    @staticmethod
+    def embed(table: Any, tokens: Tensor, out: Tensor, scale: float = 1.0) -> None:
+        ReferenceOps.embed(table, tokens.clamp(max=table.n - 1), out, scale)
+        for token in set(tokens[tokens >= table.n].tolist()):
+            ReferenceOps.embed(table.read_row(token), tokens.new_zeros(1), row := out[:1].clone(), scale)
+            out[tokens == token] = row
+
     @staticmethod
     def linear(x: Tensor, weight: Matrix, out: Tensor, bias: Tensor | None = None, scale: float = 1.0) -> None:
         ReferenceOps.linear(x, weight, out[..., : weight.n], bias, scale)
