@@ -59,6 +59,7 @@ class Request(Struct, frozen=True, kw_only=True):
     return_first_draft: bool = False
     # For checking the promise within one engine. Neither changes the reply.
     depth: int | None = None  # Verify this many drafts, up to the engine's depth, instead of what it would choose.
+    # At depth 0 the drafter may not even see the output, and would draft badly for a request that reused its pages.
     chunk_tokens: int | None = None  # Prefill at most this many tokens a step.
 
 

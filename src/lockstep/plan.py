@@ -5,12 +5,27 @@ from collections import Counter
 from dataclasses import dataclass, field
 from itertools import accumulate
 from operator import mul
+from typing import Any, TypeVar
 
 from msgspec import Struct
+from numpy.typing import NDArray
 
 from lockstep.messages import Draft, LogprobQuery, Sampling, Scored
 
-CONFIDENCE_EDGES = (0.2, 0.4, 0.55, 0.7, 0.78, 0.85, 0.9, 0.95, 0.99)
+Lengths = TypeVar("Lengths", bound=Any)  # Numbers, arrays or tensors.
+Proposals = tuple[NDArray[Any], ...]  # By slot: the confidences, their number, and the size of a lookup's match.
+
+
+def match_confidence(length: Lengths) -> Lengths:
+    """Of a token that is looked up after a match of `length`. The sign tells it from a drafter's."""
+    confidence: Lengths = 1 / (length + 1) - 1
+    return confidence
+
+
+CONFIDENCE_EDGES = (
+    *(match_confidence(length - 0.5) for length in (15, 12, 9, 7, 5, 4, 3, 2)),
+    *(0, 0.2, 0.4, 0.55, 0.7, 0.78, 0.85, 0.9, 0.95, 0.99),
+)
 
 
 def confidence_bin(confidence: float) -> int:
@@ -40,7 +55,7 @@ class Run(Struct, frozen=True, array_like=True):
     masked: bool = False  # It samples under a grammar.
     scored_span: tuple[int, int] = (0, 0)
     wants_draft: bool = False
-    cut_by: int | None = None  # Which of `Cut.odds` may shorten its proposal.
+    cut_by: int = 0  # Which of `Cut.odds` may shorten its proposal.
 
     @property
     def max_rows(self) -> int:
@@ -57,6 +72,7 @@ class Cut(Struct, frozen=True, array_like=True):
 
     odds: list[list[float]]  # The chance that a draft is accepted, by its bin of confidence.
     prices: list[float]  # For each number of drafts in the step: the tokens that their time would otherwise yield.
+    shift: int = 0  # Drafts to add to what seems best of each proposal, as a probe.
 
     def keep(self, proposals: list[tuple[int, list[float]]]) -> list[int]:
         """How many drafts to verify of each proposal, which is a table of `odds` and its confidences."""
@@ -69,15 +85,24 @@ class Cut(Struct, frozen=True, array_like=True):
         gains = accumulate((chance for chance, _ in drafts), initial=0.0)
         profits = [gain - price for gain, price in zip(gains, self.prices, strict=False)]
         kept = Counter(owner for _, owner in drafts[: profits.index(max(profits))])
-        return [kept[owner] for owner in range(len(proposals))]
+        return [min(max(kept[owner] + self.shift, 0), len(values)) for owner, (_, values) in enumerate(proposals)]
+
+
+class Drafting(Struct, frozen=True, array_like=True):
+    """How the depth policy wants a step's proposals made: by so many of the drafter's stages, then by lookup."""
+
+    num_stages: int
+    looks_up: bool
+    cut: Cut | None = None
+    measured: bool = False  # It wants the whole of a `Measurement` back.
 
 
 class Plan(Struct, frozen=True, tag=True):
     runs: list[Run]
     admissions: list[Admission] = []
     table_writes: dict[tuple[int, int, int], int] = {}  # (pool, slot, page index) -> page
-    cut: Cut | None = None
-    measured: bool = False  # The depth policy wants its confidences and its timing.
+    drafting: Drafting | None = None  # Without one, the drafter alone drafts to each run's depth.
+    observed: bool = True  # False leaves the drafter out altogether, for comparisons with plain decoding.
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,10 +113,14 @@ class Outcome:
     num_drafts: int = 0
     prompt: list[Scored] = field(default_factory=list)
     draft: Draft | None = None
-    confidences: list[float] = field(default_factory=list)  # Of all that was proposed, in a measured step.
 
 
 @dataclass(frozen=True, slots=True)
-class Timing:
-    seconds: float  # From the end of the step before to the end of this one.
-    draft_seconds: float
+class Measurement:
+    """A step that is not `measured` has only its seconds."""
+
+    seconds: float | None  # From the end of the step before to the end of this one, if that is a fair sample.
+    idle_seconds: float = 0.0  # For which the host waited for the device.
+    draft_seconds: float = 0.0  # Of the drafter's stages.
+    lookup_seconds: float = 0.0
+    proposals: Proposals = ()

@@ -1,11 +1,14 @@
 """The depth policy against simulated machines. No clock is read: a step costs what its curve says, with noise."""
 
+import itertools
 import random
+from collections import deque
+from dataclasses import dataclass
 
+import numpy as np
 import pytest
 
-from lockstep.messages import LogprobQuery, Scored
-from lockstep.plan import Outcome, Run, Timing
+from lockstep.plan import Drafting, Measurement, match_confidence
 from lockstep.scheduler.depth import DepthPolicy
 
 MAX_DEPTH = 7
@@ -16,58 +19,115 @@ CURVES = {  # Seconds for a number of rows, and for one pass of the drafter.
     "experts in RAM": (lambda rows: 0.1 + 43 * (1 - (1 - 6 / 256) ** rows), 0.02),
 }
 CONTENT = {"code": [0.93], "prose": [0.45], "mixed": [0.93, 0.2]}  # A draft's chance, for each kind of request.
+COPIED = 0.97  # The chance of a token that is looked up in text that repeats.
 
 
-def tokens_per_second(curve, chances, num_requests, *, fixed=None, cuts=False, slowdown=lambda step: 1.0):
-    """With a `fixed` depth, or else under the policy. The drafter's confidences are too high."""
-    (verify, stage), rng = CURVES[curve], random.Random(0)
-    policy = DepthPolicy(MAX_DEPTH, MAX_DEPTH, cuts=cuts)
-    prospects = [policy.newcomer(sampled=False) for _ in range(num_requests)]
-    tokens = seconds = 0.0
-    for step in range(400 if fixed is None else 1):
-        depths, cut = (
-            ([fixed] * num_requests, None) if fixed is not None else policy.choose(prospects, beside_prefill=False)
+@dataclass
+class Simulation:
+    """The drafter's confidences are too high. Without `cuts`, results come back a step late, as on a GPU."""
+
+    curve: str
+    chances: list
+    num_requests: int
+    cuts: bool = False
+    repeats: object = None  # Whether the text repeats at a step. With it there is lookup beside the drafter.
+    disturbance: object = lambda step, rng: 1.0
+    thinking_seconds: float = 0.0  # Between two readings of the policy's clock.
+    num_steps: int = 400
+
+    def fixed_rates(self):
+        rng = random.Random(0)
+        steps = (
+            self._step([depth] * self.num_requests, Drafting(depth, looks_up=False), rng, repeats=False)
+            for depth in range(MAX_DEPTH + 1)
         )
-        runs, outcomes, expected = [Run("", 0, LogprobQuery(), 1, depth) for depth in depths], [], 0.0
-        proposals = [
-            [chances[i % len(chances)] ** 0.5] * max(depths) if depth else [] for i, depth in enumerate(depths)
-        ]
-        kept = cut.keep([(0, confidences) for confidences in proposals]) if cut else depths
-        for index, (depth, confidences, verified) in enumerate(zip(depths, proposals, kept, strict=True)):
-            chance = chances[index % len(chances)]
+        return [tokens / sum(costs) for tokens, costs, _, _ in steps]
+
+    def rate(self, seed=0):
+        """Tokens per second under the policy, after the first quarter of the steps."""
+        rng, slots, in_flight = random.Random(seed), list(range(self.num_requests)), deque()
+        policy = DepthPolicy(
+            len(slots),
+            MAX_DEPTH,
+            MAX_DEPTH,
+            looks_up=bool(self.repeats),
+            cuts=self.cuts,
+            clock=itertools.count(0, self.thinking_seconds).__next__,
+        )
+        for slot in slots:
+            policy.admit(slot, sampled=False)
+        totals, self.num_measured = np.zeros(2), 0
+        for step in range(self.num_steps):
+            drafting = policy.choose(slots, beside_prefill=False)
+            repeats = bool(self.repeats and self.repeats(step))
+            tokens, costs, runs, proposals = self._step(policy.depths, drafting, rng, repeats=repeats)
+            scale = self.disturbance(step, rng) * rng.uniform(0.97, 1.03)
+            in_flight.append((drafting, runs, Measurement(sum(costs) * scale, 0.0, costs[1] * scale, 0.0, proposals)))
+            if len(in_flight) > (not self.cuts):
+                policy.learn(*in_flight.popleft())
+            if step >= self.num_steps // 4:
+                totals += tokens, sum(costs)
+                self.num_measured += drafting.measured
+        return totals[0] / totals[1]
+
+    def _step(self, depths, drafting, rng, *, repeats):
+        """The tokens to expect, the seconds of verifying and of drafting, and what the policy is told."""
+        (verify, stage), size = CURVES[self.curve], len(depths)
+        chances = np.resize(self.chances, size)[:, None].repeat(MAX_DEPTH, axis=1)
+        confidences, counts, matches = chances**0.5, np.full(size, drafting.num_stages), np.zeros(size, int)
+        if repeats and drafting.looks_up:
+            chances[:], confidences[:] = COPIED, match_confidence(12 + np.arange(MAX_DEPTH))
+            counts[:], matches[:] = MAX_DEPTH, 12
+        kept = np.minimum(depths, counts).tolist()
+        if drafting.cut:
+            kept = drafting.cut.keep([(0, row[:count]) for row, count in zip(confidences.tolist(), kept, strict=True)])
+        tokens, runs = 0.0, []
+        for slot, (depth, verified, chance) in enumerate(zip(depths, kept, chances[:, 0].tolist(), strict=True)):
+            tokens += sum(chance**count for count in range(verified + 1))
             accepted = next((count for count in range(verified) if rng.random() > chance), verified)
-            outcomes.append(Outcome([Scored(0, 0.0)] * (accepted + 1), verified, confidences=confidences))
-            expected += sum(chance**count for count in range(verified + 1))
-            if depth:
-                policy.observe(prospects[index], outcomes[-1], max(depths))
-        costs = verify(num_requests + sum(outcome.num_drafts for outcome in outcomes)), stage * max(depths)
-        noise = slowdown(step) * rng.uniform(0.97, 1.03)
-        policy.time(runs, outcomes, Timing(sum(costs) * noise, costs[1] * noise))
-        if fixed is not None or step >= 100:
-            tokens, seconds = tokens + expected, seconds + sum(costs)
-    return tokens / seconds
+            runs.append((slot, depth, verified, accepted))
+        costs = verify(size + sum(kept if self.cuts else depths)), stage * drafting.num_stages * any(depths)
+        return tokens, costs, runs, (confidences, counts, matches) if any(depths) else ()
 
 
-def fixed_rates(*cell):
-    return [tokens_per_second(*cell, fixed=depth) for depth in range(MAX_DEPTH + 1)]
+either_pace = pytest.mark.parametrize("cuts", [False, True])
 
 
 @pytest.mark.parametrize("curve", CURVES)
 @pytest.mark.parametrize("content", CONTENT)
 @pytest.mark.parametrize("num_requests", [1, 8, 32])
-@pytest.mark.parametrize("cuts", [False, True])
+@either_pace
 def test_it_is_near_the_best_fixed_depth_and_never_much_below_plain_decoding(curve, content, num_requests, cuts):
-    cell = curve, CONTENT[content], num_requests
-    rate, fixed = tokens_per_second(*cell, cuts=cuts), fixed_rates(*cell)
+    simulation = Simulation(curve, CONTENT[content], num_requests, cuts)
+    rate, fixed = simulation.rate(), simulation.fixed_rates()
     assert rate >= 0.97 * fixed[0]
     assert rate >= 0.95 * max(fixed)
 
 
 def test_it_beats_every_fixed_depth_on_a_mixed_batch():
-    cell = "knee", CONTENT["mixed"], 8
-    assert tokens_per_second(*cell) > 1.05 * max(fixed_rates(*cell))
+    simulation = Simulation("knee", CONTENT["mixed"], 8)
+    assert simulation.rate() > 1.05 * max(simulation.fixed_rates())
 
 
 def test_a_machine_that_slows_down_does_not_mislead_it():
-    cell = "flat", CONTENT["code"], 8
-    assert tokens_per_second(*cell, slowdown=lambda step: 1 + step / 100) >= 0.95 * max(fixed_rates(*cell))
+    simulation = Simulation("flat", CONTENT["code"], 8, disturbance=lambda step, rng: 1 + step / 100)
+    assert simulation.rate() >= 0.95 * max(simulation.fixed_rates())
+
+
+@either_pace
+def test_lookup_takes_over_from_the_drafter_while_the_text_repeats(cuts):
+    def rate(repeats):
+        return Simulation("flat", CONTENT["prose"], 1, cuts, repeats).rate()
+
+    by_lookup = sum(COPIED**count for count in range(MAX_DEPTH + 1))  # With no pass of the drafter.
+    by_drafter = max(Simulation("flat", CONTENT["prose"], 1).fixed_rates())
+    assert rate(lambda step: True) >= 0.97 * by_lookup
+    assert rate(lambda step: False) >= 0.95 * by_drafter
+    assert rate(lambda step: step // 50 % 2) >= 0.9 * (by_lookup + by_drafter) / 2
+
+
+@either_pace
+def test_where_steps_are_very_short_a_choice_stands_for_many(cuts):
+    simulation = Simulation("experts in RAM", CONTENT["code"], 8, cuts, thinking_seconds=3.0)
+    assert simulation.rate() >= 0.95 * max(simulation.fixed_rates())
+    assert simulation.num_measured < simulation.num_steps / 8

@@ -72,19 +72,19 @@ def drafter_fed_early_positions(monkeypatch):
 
 def drafter_fed_unsplit_positions(monkeypatch):
     """Context parallelism deals out the drafter's rows, but leaves it the positions of the step's first rows."""
-    run_observer, fill, observing = Runner._run_observer, Split.fill, set()
+    run_stage, fill, drafting = Runner._run_stage, Split.fill, set()
 
-    def observe(runner, num_rows):
-        observing.add(id(runner._layout))
-        run_observer(runner, num_rows)
-        observing.remove(id(runner._layout))
+    def draft(runner, stage, num_slots):
+        drafting.add(id(runner._layout))
+        run_stage(runner, stage, num_slots)
+        drafting.remove(id(runner._layout))
 
     def fill_wrongly(split, layout, whole):
         fill(split, layout, whole)
-        if id(layout) in observing:
+        if id(layout) in drafting:
             split.rows.positions.copy_(torch.minimum(split.rows.positions, whole.positions[: len(split.rows)]))
 
-    monkeypatch.setattr(Runner, "_run_observer", observe)
+    monkeypatch.setattr(Runner, "_run_stage", draft)
     monkeypatch.setattr(Split, "fill", fill_wrongly)
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from lockstep.drafters.base import Drafter
 from lockstep.drafters.dspark import DsparkDrafter
 from lockstep.drafters.nextn import NextNDrafter
-from lockstep.drafters.ngram import NgramDrafter
+from lockstep.drafters.ngram import Lookup, NgramDrafter
 from lockstep.drafters.standalone import StandaloneDrafter
 from lockstep.models.base import Model
 from lockstep.settings import Settings
@@ -13,8 +13,15 @@ from lockstep.weights.checkpoint import Checkpoint
 from lockstep.weights.plan import Plan
 
 
-def plan_drafter(settings: Settings, plan: Plan, target: Model, target_checkpoint: Checkpoint) -> Drafter | None:
-    """The drafter that `settings` name, with its weights and streams declared in `plan`."""
+def plan_drafter(
+    settings: Settings, plan: Plan, target: Model, target_checkpoint: Checkpoint, *, automatic: bool = False
+) -> Drafter | None:
+    """The drafter that `settings` name, with its weights and streams declared in `plan`.
+
+    One that AUTO found, and whose depth adapts, is mixed with lookup.
+    """
+    matches = settings.speculative_ngram_min_match, settings.speculative_ngram_max_match
+    lookup = Lookup(*matches, has_rival=True) if automatic and settings.speculative_adaptive else None
     depth = settings.speculative_num_steps
     chain = depth or (7 if settings.speculative_adaptive else 3)  # Each draft of a chain costs a pass.
     match settings.speculative_algorithm:
@@ -23,13 +30,13 @@ def plan_drafter(settings: Settings, plan: Plan, target: Model, target_checkpoin
         case "NONE":
             return None
         case "NGRAM":
-            return NgramDrafter(depth or 7, settings.speculative_ngram_min_match, settings.speculative_ngram_max_match)
+            return NgramDrafter(depth or 7, Lookup(*matches, has_rival=False))
         case "NEXTN":
-            return NextNDrafter(plan, target, chain)
+            return NextNDrafter(plan, target, chain, lookup)
         case "STANDALONE":
             return StandaloneDrafter(plan, target, target_checkpoint, chain)
         case "DSPARK":
-            return DsparkDrafter(plan, target, depth)
+            return DsparkDrafter(plan, target, depth, lookup)
 
 
 def resolve_algorithm(settings: Settings, checkpoint: Checkpoint) -> Settings:

@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from lockstep.layers.step import Step
+from lockstep.layers.step import Array, Step
 from lockstep.ops.types import SlotTable
 
 
@@ -30,9 +30,10 @@ class Drafts:
     def __init__(self, table: SlotTable, depth: int, carry_width: int, logits: Tensor) -> None:
         num_slots, device = len(table.lengths), table.lengths.device
         self.table = table
-        self.counts = torch.zeros(num_slots, dtype=torch.int32, device=device)
+        self._sizes = torch.zeros((2, num_slots), dtype=torch.int32, device=device)
+        self.counts, self.matches = self._sizes  # Of its drafts, and of the tokens that a lookup matched.
         self.logprobs = torch.zeros((num_slots, depth), device=device)
-        self.confidences = torch.zeros((num_slots, depth), device=device)
+        self.confidences = torch.zeros((num_slots, depth), device=device)  # See also `match_confidence`.
         self.carried = torch.zeros((num_slots, carry_width), device=device)  # From `observe` to the next proposal.
         self.logits = logits  # Lent to the drafter: `Drafter.num_rows` + 1 rows for each slot.
 
@@ -40,12 +41,14 @@ class Drafts:
         """Empty the proposals, and put each cursor on its slot's next token."""
         rows, table = step.rows, self.table
 
-        def reset() -> None:
-            rows.positions.copy_(table.lengths[rows.slots])
-            rows.tokens.copy_(table.tokens[rows.slots, rows.positions])
-            self.counts.zero_()
+        def reset(
+            _: Array, slots: Array, at: Array, newest: Array, lengths: Array, tokens: Array, sizes: Array
+        ) -> None:
+            at[:] = lengths[slots]
+            newest[:] = tokens[slots, at]
+            sizes[:] = 0
 
-        step.ops.glue(reset)
+        step.glue(reset, rows.slots, rows.positions, rows.tokens, table.lengths, table.tokens, self._sizes)
 
     def draw(self, step: Step, logits: Tensor, confidence_logits: Tensor | None = None) -> None:
         """Append one draft, drawn with the noise that the target will use, and move the cursor on to it."""
@@ -56,17 +59,19 @@ class Drafts:
         step.ops.sample(logits, self.table, rows, rows.tokens)
         step.ops.score(logits, rows.tokens, logprobs, normalizers)
 
-        def append() -> None:
-            slots, live = rows.slots.long(), rows.slots >= 0
-            counts = self.counts[slots]
-            self.logprobs[slots, counts] = logprobs
-            self.confidences[slots, counts] = (
-                logprobs.exp() if confidence_logits is None else confidence_logits.sigmoid()
-            )
-            self.counts[slots] = counts + live
-            self.table.tokens[slots, rows.positions.add_(live)] = rows.tokens
+        def append(xp: Array, slots: Array, positions: Array, drawn: Array, logprob: Array, *rest: Array) -> None:
+            tokens, counts, all_logprobs, confidences, *logit = rest
+            slots, live = xp.asarray(slots, dtype=xp.int64), slots >= 0
+            count = counts[slots]
+            all_logprobs[slots, count] = logprob
+            confidences[slots, count] = (1 + xp.tanh(logit[0] / 2)) / 2 if logit else xp.exp(logprob)
+            counts[slots] = count + live
+            positions += live
+            tokens[slots, positions] = drawn
 
-        step.ops.glue(append)
+        tables = self.table.tokens, self.counts, self.logprobs, self.confidences
+        optional = () if confidence_logits is None else (confidence_logits,)
+        step.glue(append, rows.slots, rows.positions, rows.tokens, logprobs, *tables, *optional)
 
 
 Stage = Callable[[Step, Drafts], None]
@@ -89,6 +94,10 @@ class Drafter(Protocol):
     @property
     def observes(self) -> bool:
         """Whether it has any state to keep up."""
+
+    @property
+    def lookup(self) -> Stage | None:
+        """What may follow any number of its stages, none included, to lengthen or replace the proposal."""
 
     def observe(self, step: Step, drafts: Drafts, seen: Observation) -> None:
         """Catch up on the rows that the target has just run. The slot table already holds the verdict."""

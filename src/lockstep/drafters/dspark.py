@@ -9,7 +9,7 @@ from torch import Tensor
 from lockstep.drafters.base import Drafts, Observation, Stage
 from lockstep.errors import CheckpointError
 from lockstep.layers.basic import Embedding, Linear, RmsNorm
-from lockstep.layers.step import Step
+from lockstep.layers.step import Array, Step
 from lockstep.models.base import Model
 from lockstep.models.deepseek_v4 import SCALE_STYLE, Block, DeepseekV4, Readout, run_blocks
 from lockstep.models.deepseek_v4_attention import V4Config
@@ -28,7 +28,7 @@ class DsparkDrafter:
     carry_width = 0
     observes = True
 
-    def __init__(self, plan: Plan, target: Model, depth: int | None) -> None:
+    def __init__(self, plan: Plan, target: Model, depth: int | None, lookup: Stage | None) -> None:
         folder = plan.checkpoint.folder
         if not isinstance(target, DeepseekV4):
             raise CheckpointError(f"DSpark is supported for DeepSeek-V4, not for {target.config.model_type}")
@@ -43,6 +43,7 @@ class DsparkDrafter:
         if own.dspark_noise_token_id >= config.vocab_size:
             raise CheckpointError(f"{folder}: dspark_noise_token_id is outside the vocabulary")
         target.tapped_layers = taps
+        self.lookup = lookup
         self.depth = depth or own.dspark_block_size
         self.num_rows = max(self.depth, own.dspark_block_size)
         self._target, self._noise_token = target, own.dspark_noise_token_id
@@ -83,16 +84,16 @@ class DsparkDrafter:
         """For each cursor, its token and then noise tokens."""
         cursor, size = step.rows, self.num_rows
         fields = [step.scratch.take(f"dspark.rows.{i}", len(cursor) * size, (), torch.int32) for i in range(4)]
-        slots, positions, tokens, offsets = (field.view(-1, size) for field in fields)
 
-        def lay_out() -> None:
-            live = cursor.slots[:, None] >= 0
-            slots.copy_(cursor.slots[:, None])
-            offsets.copy_(torch.arange(size, device=live.device) * live)
-            positions.copy_(cursor.positions[:, None] + offsets)
-            tokens.copy_(torch.where(offsets > 0, self._noise_token, cursor.tokens[:, None]))
+        def lay_out(_: Array, index: Array, slot: Array, position: Array, token: Array, *out: Array) -> None:
+            slots, positions, tokens, offsets = out
+            slots[:], offsets[:] = slot, index * (slot >= 0)
+            positions[:] = position + offsets
+            tokens[:, :1], tokens[:, 1:] = token, self._noise_token
 
-        step.ops.glue(lay_out)
+        columns = (field[:, None] for field in (cursor.slots, cursor.positions, cursor.tokens))
+        index = torch.arange(size, device=cursor.slots.device)
+        step.glue(lay_out, index, *columns, *(field.view(-1, size) for field in fields))
         return replace(step, rows=Rows(*fields))
 
     def _draw(self, step: Step, drafts: Drafts, state: Tensor, logits: Tensor, biased: Tensor) -> None:

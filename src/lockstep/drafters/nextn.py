@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lockstep.drafters.base import Drafts, Observation, Stage
 from lockstep.errors import CheckpointError
-from lockstep.layers.step import Step
+from lockstep.layers.step import Array, Step
 from lockstep.models import deepseek_v3, deepseek_v4, refuse_eagle3
 from lockstep.models.base import Model
 from lockstep.weights.plan import Plan
@@ -26,6 +26,9 @@ class Layer(Protocol):
     def state_buffer(self, step: Step) -> Tensor:
         """Where `forward` writes. It may also be its input."""
 
+    def remember(self, step: Step, state: Tensor) -> None:
+        """The part of `forward` that writes the rows' cache entries."""
+
     def forward(self, step: Step, state: Tensor) -> Tensor: ...
 
     def read_out(self, step: Step, state: Tensor) -> Tensor:
@@ -33,9 +36,12 @@ class Layer(Protocol):
 
 
 class NextNDrafter:
+    """Later rows read nothing of a row but its cache entries, so the layer runs in full only where it drafts."""
+
     observes = True
 
-    def __init__(self, plan: Plan, target: Model, depth: int) -> None:
+    def __init__(self, plan: Plan, target: Model, depth: int, lookup: Stage | None) -> None:
+        self.lookup = lookup
         self._layer = _plan_layer(plan, target)
         self._target = target
         self.depth = self.num_rows = depth
@@ -43,18 +49,16 @@ class NextNDrafter:
 
     def observe(self, step: Step, drafts: Drafts, seen: Observation) -> None:
         rows, following = step.rows, step.buffer("nextn.tokens", dtype=torch.int32)
+        state = self._layer.target_state(step, seen.hidden)
 
-        def look_ahead() -> None:
-            following.copy_(drafts.table.tokens[rows.slots, rows.positions + 1])
+        def look_ahead(_: Array, out: Array, tokens: Array, slots: Array, positions: Array, *rest: Array) -> None:
+            carried, states, run_slots, last_rows = rest
+            out[:] = tokens[slots, positions + 1]
+            carried[run_slots] = states[last_rows]
 
-        step.ops.glue(look_ahead)
-        shifted = replace(step, rows=replace(rows, tokens=following))
-        state = self._layer.forward(shifted, self._layer.target_state(step, seen.hidden))
-
-        def carry() -> None:
-            drafts.carried[seen.slots] = state[seen.last_rows].flatten(1).float()
-
-        step.ops.glue(carry)
+        carrying = self._carried(drafts, state), state.flatten(1), seen.slots, seen.last_rows
+        step.glue(look_ahead, following, drafts.table.tokens, rows.slots, rows.positions, *carrying)
+        self._layer.remember(replace(step, rows=replace(rows, tokens=following)), state)
 
     def stages(self) -> Sequence[Stage]:
         return [self._first] + [self._further] * (self.depth - 1)
@@ -62,24 +66,25 @@ class NextNDrafter:
     def _first(self, step: Step, drafts: Drafts) -> None:
         state = self._layer.state_buffer(step)
 
-        def restore() -> None:
-            state.flatten(1).copy_(drafts.carried[step.rows.slots])
+        def restore(_: Array, out: Array, carried: Array, slots: Array) -> None:
+            out[:] = carried[slots]
 
-        step.ops.glue(restore)
-        self._draw(step, drafts, state)
+        step.glue(restore, state.flatten(1), self._carried(drafts, state), step.rows.slots)
+        self._further(step, drafts)
 
     def _further(self, step: Step, drafts: Drafts) -> None:
         positions = step.buffer("nextn.positions", dtype=torch.int32)
 
-        def step_back() -> None:
-            torch.sub(step.rows.positions, 1, out=positions).clamp_(min=0)
+        def step_back(_: Array, out: Array, positions: Array) -> None:
+            out[:] = positions - 1 + (positions == 0)
 
-        step.ops.glue(step_back)
+        step.glue(step_back, positions, step.rows.positions)
         shifted = replace(step, rows=replace(step.rows, positions=positions))
-        self._draw(step, drafts, self._layer.forward(shifted, self._layer.state_buffer(step)))
-
-    def _draw(self, step: Step, drafts: Drafts, state: Tensor) -> None:
+        state = self._layer.forward(shifted, self._layer.state_buffer(step))
         drafts.draw(step, self._target.logits(step, self._layer.read_out(step, state), drafts.logits[: len(state)]))
+
+    def _carried(self, drafts: Drafts, state: Tensor) -> Tensor:
+        return drafts.carried.view(state.dtype)[:, : self.carry_width]
 
 
 def _plan_layer(plan: Plan, target: Model) -> Layer:

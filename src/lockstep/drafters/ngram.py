@@ -6,14 +6,54 @@ from dataclasses import dataclass
 import torch
 
 from lockstep.drafters.base import Drafts, Observation, Stage
-from lockstep.layers.step import Step
+from lockstep.layers.step import Array, Step
+from lockstep.plan import match_confidence
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """With `has_rival`, a match takes over a drafter's proposal if it goes on from all of it, or if it is of the
+    greatest length and, where the two part, the surer."""
+
+    min_match: int
+    max_match: int
+    has_rival: bool
+
+    def __call__(self, step: Step, drafts: Drafts) -> None:
+        table, slots = drafts.table, step.rows.slots
+        ends, sizes = (step.buffer(name, dtype=torch.int32) for name in ("ngram.ends", "ngram.sizes"))
+        step.ops.match_ngram(table, slots, self.max_match, ends, sizes)
+        index = torch.arange(drafts.confidences.shape[1], device=slots.device)
+        tables = table.tokens, table.lengths, drafts.confidences, drafts.counts, drafts.matches
+        step.glue(self._propose, index, slots[:, None], ends[:, None], sizes[:, None], *tables)
+
+    def _propose(self, xp: Array, index: Array, slots: Array, end: Array, size: Array, *tables: Array) -> None:
+        tokens, lengths, confidences, counts, matches = tables
+        taken = size >= self.min_match
+        if xp is not torch and not taken.any():  # Only on the host does it cost no wait to look.
+            return
+        slots = xp.asarray(slots, dtype=xp.int64)
+        length, count, matches[slots] = lengths[slots], counts[slots], size * taken
+        # A continuation that runs into the present goes on by repeating itself.
+        found = tokens[slots, end + 1 + index % (length - end + (length == end))]
+        places, sureness = length + 1 + index, match_confidence(size + index)
+        if self.has_rival:
+            rival, rival_sureness, drafted = tokens[slots, places], confidences[slots, index], index < count
+            parting = (drafted & (rival == found)).cumprod(1).sum(1)[:, None]
+            outbid = (size < self.max_match) | (rival_sureness > -sureness)
+            taken &= ~((index == parting) & drafted & outbid).any(1)[:, None]
+            replaced = taken & (index >= parting)
+            found, sureness = xp.where(replaced, found, rival), xp.where(replaced, sureness, rival_sureness)
+        tokens[slots, places], confidences[slots, index] = found, sureness
+        counts[slots] = xp.where(taken, len(index), count)
 
 
 @dataclass(frozen=True)
 class NgramDrafter:
+    """Lookup and nothing else."""
+
     depth: int
-    min_match: int
-    max_match: int
+    lookup: Stage
     num_rows = 0
     carry_width = 0
     observes = False
@@ -22,20 +62,4 @@ class NgramDrafter:
         """The slot table is all that it reads."""
 
     def stages(self) -> Sequence[Stage]:
-        return [self._look_up]
-
-    def _look_up(self, step: Step, drafts: Drafts) -> None:
-        rows, tokens = step.rows, drafts.table.tokens
-        ends, sizes = (step.buffer(name, dtype=torch.int32) for name in ("ngram.ends", "ngram.sizes"))
-        step.ops.match_ngram(drafts.table, rows.slots, self.max_match, ends, sizes)
-
-        def copy_continuation() -> None:
-            slots, index = rows.slots.long(), torch.arange(self.depth, device=tokens.device)
-            # A continuation that runs into the present goes on by repeating itself.
-            period = (rows.positions - ends).clamp(min=1)[:, None]
-            continuation = tokens[slots[:, None], ends[:, None] + 1 + index % period]
-            tokens[slots[:, None], rows.positions[:, None] + 1 + index] = continuation
-            drafts.counts[slots] = (sizes >= self.min_match).int() * self.depth
-            drafts.confidences[slots] = 1 - 1 / (sizes[:, None] + 1 + index)  # The longer the match, the surer.
-
-        step.ops.glue(copy_continuation)
+        return []

@@ -19,6 +19,7 @@ class StandaloneDrafter:
 
     carry_width = 0
     observes = True
+    lookup = None
 
     def __init__(self, plan: Plan, target: Model, target_checkpoint: Checkpoint, depth: int) -> None:
         self._model = plan_model(plan)

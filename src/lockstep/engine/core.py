@@ -96,10 +96,9 @@ class Core:
         readback, self._in_flight = self._in_flight, None
         if readback is None:
             return []
-        outcomes = readback.wait()
-        timing = readback.timing(self._last_ended) if self._last_ended else None
+        measurement, outcomes = readback.measurement(self._last_ended), readback.wait()
         self._last_ended = readback.fence
-        updates = self.scheduler.commit(readback.plan, outcomes, timing)
+        updates = self.scheduler.commit(readback.plan, outcomes, measurement)
         for update in updates if self._constraints else ():
             self._constraints.follow(update)
         return updates

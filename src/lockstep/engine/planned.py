@@ -60,8 +60,9 @@ class Planned:
         )
         model = plan_model(target)
         target.check()
+        automatic = settings.speculative_algorithm == "AUTO"
         settings = resolve_algorithm(settings, target.checkpoint)
-        drafter = plan_drafter(settings, draft, model, target.checkpoint)
+        drafter = plan_drafter(settings, draft, model, target.checkpoint, automatic=automatic)
         if draft.weights:
             draft.check()
         return cls(settings, target, model, draft, drafter)

@@ -116,7 +116,7 @@ def _start(settings: Settings, join: Join | None) -> Parts:
         logger.warning("the reference back end is slow, and its bits may depend on the batch")
 
     fingerprint = _fingerprint(settings, ops, planned.target.checkpoint)
-    if len(set(layout.world.poll(device, zlib.crc32((fingerprint + planned.draft.checkpoint.digest()).encode())))) > 1:
+    if len(set(layout.world.poll(device, zlib.crc32((fingerprint + planned.draft.checkpoint.digest).encode())))) > 1:
         raise SettingsError(f"the ranks differ in their checkpoint, build or processor; this one is {fingerprint}")
     cache_format = CacheFormat(dtype, fp8=settings.kv_cache_dtype == "fp8_e4m3")
     sizer = Sizer(planned, ops, pools, cache_format, num_sharers)
@@ -161,7 +161,13 @@ def _start(settings: Settings, join: Join | None) -> Parts:
         fingerprint=fingerprint,
     )
     policy = (
-        DepthPolicy(drafter.depth, len(drafter.stages()), cuts=not shape.asynchronous)
+        DepthPolicy(
+            shape.num_slots,
+            drafter.depth,
+            len(drafter.stages()),
+            looks_up=bool(drafter.lookup),
+            cuts=not shape.asynchronous,
+        )
         if drafter and settings.speculative_adaptive
         else None
     )
@@ -204,4 +210,4 @@ def _fingerprint(settings: Settings, ops: Ops, checkpoint: Checkpoint) -> str:
     formats += "+a16" if settings.disable_fp8_activations else ""
     layout = f"tp{settings.tp_size}ep{settings.ep_size}cp{settings.attn_cp_size}"
     layout += "+unfused" if settings.disable_shared_experts_fusion else ""
-    return "-".join(["lockstep", build, ops.name, hardware, formats, layout, checkpoint.digest()])
+    return "-".join(["lockstep", build, ops.name, hardware, formats, layout, checkpoint.digest])

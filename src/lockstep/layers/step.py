@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import TypeVar
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from lockstep.parallel.context import MIN_ROWS_PER_RANK, Split, rows_per_rank
 from lockstep.parallel.layout import Layout
 from lockstep.streams import Stream
 
+Array = Any  # Of either library that `Step.glue` may choose, or that library itself.
 T = TypeVar("T")
 
 
@@ -53,6 +55,13 @@ class Step:
         """[rows, *shape], by default in the activations' dtype."""
         return self.scratch.take(name, len(self.rows), shape, dtype or self.ops.activation_dtype)
 
+    def glue(self, work: Callable[..., None], *tensors: Tensor) -> None:
+        """`work(library, *tensors)`, written for both PyTorch and NumPy, whose small calls take a fifth of the time."""
+        if all(tensor.is_cpu and tensor.dtype != torch.bfloat16 for tensor in tensors):
+            self.ops.glue(partial(work, np, *(tensor.numpy() for tensor in tensors)))
+        else:
+            self.ops.glue(partial(work, torch, *tensors))
+
     def both(self, first: Callable[[], A], second: Callable[[], B] | None) -> tuple[A, B | None]:
         """Run two branches, side by side where the back end can. They may not take the same buffer."""
         if second is None:
@@ -73,10 +82,10 @@ class Step:
     def copy(self, source: Tensor, out: Tensor) -> Tensor:
         """`out`, filled from `source` with broadcasting and rounding."""
 
-        def fill() -> None:
-            out.copy_(source)
+        def fill(_: Array, source: Array, out: Array) -> None:
+            out[...] = source
 
-        self.ops.glue(fill)
+        self.glue(fill, source, out)
         return out
 
     def own_queries(self, *tensors: Tensor) -> "tuple[Step, list[Tensor]]":

@@ -128,17 +128,19 @@ class Attention:
         self._rotary, self._heads, self._rank, self._nope = rotary, heads, rank, nope
         self._scale = (nope + rope) ** -0.5 * config.scaling.gain(config.scaling.mscale_all_dim or 0) ** 2
 
+    def remember(self, step: Step, x: Tensor, kv: Tensor | None = None) -> None:
+        """Write the rows' entries."""
+        kv = self._down.split(step, x)[1] if kv is None else kv
+        rope = self._rotary.at(self._rank)
+        step.ops.store(kv[:, None], step.caches[self._latent], step.rows, self._kv_norm.value, rope)
+        if self._indexer:
+            self._indexer.remember(step, x)
+
     def __call__(self, step: Step, x: Tensor) -> Tensor:
         q, kv = self._down.split(step, x)
         own, (own_x, q) = step.own_queries(x, q)
         ops, rows, cache = own.ops, own.rows, step.caches[self._latent]
-
-        def remember() -> None:
-            ops.store(kv[:, None], cache, step.rows, self._kv_norm.value, self._rotary.at(self._rank))
-            if self._indexer:
-                self._indexer.remember(step, x)
-
-        absorbed, cq = step.both(partial(self._queries, own, q), remember)[0]
+        absorbed, cq = step.both(partial(self._queries, own, q), partial(self.remember, step, x, kv))[0]
         out = own.buffer("attention", len(self._heads), self._rank)
         if self._indexer:
             ops.sparse_attention(absorbed, rows, self._scale, out, cache=cache, selected=self._indexer(own, own_x, cq))
@@ -217,14 +219,21 @@ class NextN:
     def target_state(self, step: Step, hidden: Tensor) -> Tensor:
         return hidden
 
+    def remember(self, step: Step, state: Tensor) -> None:
+        norm, attention = self._block.sublayers[0]
+        assert isinstance(attention, Attention)
+        attention.remember(step, norm(step, self._join(step, state)))
+
     def forward(self, step: Step, state: Tensor) -> Tensor:
+        return run_blocks(step, [self._block], self._norm, self._join(step, state), self.state_buffer(step))
+
+    def _join(self, step: Step, state: Tensor) -> Tensor:
         width = self.state_width
         joined = step.buffer("nextn.joined", 2 * width)
         self._hnorm(step, state, joined[:, width:])
         residual = self._embedding.look_up(step, step.buffer("residual", width, dtype=torch.float32))
         self._enorm(step, residual, joined[:, :width])
-        self._eh_proj(step, joined, residual)
-        return run_blocks(step, [self._block], self._norm, residual, self.state_buffer(step))
+        return self._eh_proj(step, joined, residual)
 
     def state_buffer(self, step: Step) -> Tensor:
         return step.buffer("nextn.state", self.state_width)

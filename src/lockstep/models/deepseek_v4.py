@@ -11,7 +11,7 @@ from lockstep.layers.decoder import Sublayer
 from lockstep.layers.mlp import StoredMlp
 from lockstep.layers.moe import Moe
 from lockstep.layers.rope import RopeScaling, Rotary
-from lockstep.layers.step import Step
+from lockstep.layers.step import Array, Step
 from lockstep.models.base import ignore_layers
 from lockstep.models.deepseek_v4_attention import Attention, V4Config
 from lockstep.ops.types import Format, HyperWeights, Routing
@@ -86,10 +86,19 @@ class Block:
             for name, sublayer in sublayers.items()
         ]
 
+    def remember(self, step: Step, streams: Tensor) -> None:
+        (connection, norm, _), (x, mix) = self.sublayers[0], _buffers(step, streams)
+        step.ops.hyper_step(streams, None, connection.value, norm.value, x, mix)
+        self.attention.remember(step, x)
+
+
+def _buffers(step: Step, streams: Tensor) -> tuple[Tensor, Tensor]:
+    return step.buffer("hc.input", streams.shape[2]), step.buffer("hc.mix", 20, dtype=torch.float32)
+
 
 def run_blocks(step: Step, blocks: Sequence[Block], streams: Tensor) -> None:
     """Each sublayer's result is written back by the step to the next."""
-    x, mix, update = step.buffer("hc.input", streams.shape[2]), step.buffer("hc.mix", 20, dtype=torch.float32), None
+    (x, mix), update = _buffers(step, streams), None
     for block in blocks:
         for connection, norm, sublayer in block.sublayers:
             step.ops.hyper_step(streams, update, connection.value, norm.value, x, mix)
@@ -165,10 +174,10 @@ class DeepseekV4:
 
 
 def _average(step: Step, streams: Tensor, out: Tensor) -> None:
-    def add_in_order() -> None:
-        out.copy_((streams[:, 0] + streams[:, 1] + streams[:, 2] + streams[:, 3]) / NUM_STREAMS)
+    def add_in_order(_: Array, streams: Array, out: Array) -> None:
+        out[:] = (streams[:, 0] + streams[:, 1] + streams[:, 2] + streams[:, 3]) / NUM_STREAMS
 
-    step.ops.glue(add_in_order)
+    step.glue(add_in_order, streams, out)
 
 
 class Mtp:
@@ -189,7 +198,14 @@ class Mtp:
     def target_state(self, step: Step, hidden: Tensor) -> Tensor:
         return self._target.streams(step)
 
+    def remember(self, step: Step, state: Tensor) -> None:
+        self._block.remember(step, self._join(step, state))
+
     def forward(self, step: Step, state: Tensor) -> Tensor:
+        run_blocks(step, [self._block], streams := self._join(step, state))
+        return streams
+
+    def _join(self, step: Step, state: Tensor) -> Tensor:
         hidden, streams = state.shape[2], self.state_buffer(step)
         normed = self._hnorm(step, state.flatten(0, 1), step.buffer("mtp.normed", NUM_STREAMS, hidden).flatten(0, 1))
         self._h_proj(step, normed, streams.flatten(0, 1))
@@ -200,7 +216,6 @@ class Mtp:
             streams.add_(projected[:, None])
 
         step.ops.glue(add_to_each)
-        run_blocks(step, [self._block], streams)
         return streams
 
     def state_buffer(self, step: Step) -> Tensor:

@@ -1,5 +1,6 @@
 """A launched step's results, on their way to the host."""
 
+import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lockstep.messages import Draft, LogprobQuery, Scored
-from lockstep.plan import Outcome, Plan, Timing
+from lockstep.plan import Measurement, Outcome, Plan, Proposals
 from lockstep.runner.transfer import Fence
 
 Details = tuple[Tensor, Tensor]  # From `describe`: tokens and logprobs, one row for each position.
@@ -27,8 +28,9 @@ class Extras:
 
     details: dict[int, Details] = field(default_factory=dict)
     prompts: dict[int, list[tuple[Tensor, Tensor, Details | None]]] = field(default_factory=dict)
-    confidences: tuple[Tensor, Tensor] | None = None  # Per slot: those of the proposal, and its length.
-    drafting: tuple[Fence, Fence] | None = None
+    proposals: Proposals = ()
+    drafting: list[Fence] = field(default_factory=list)  # Before the drafter's stages, after them, and after lookup.
+    recorded: bool = False  # The step also recorded a phase, so its time is not that of the next.
     drafts: dict[int, tuple[Tensor, Tensor, Tensor]] = field(default_factory=dict)
 
 
@@ -46,7 +48,6 @@ class Readback:
         num_picks = sum(num_drafts) + sum(run.samples for run in runs)
         drawn, logprobs = (values[:num_picks].tolist() for values in self.results[2:])
         outcomes, start = [], 0
-        confidences, counts = (part.tolist() for part in extras.confidences) if extras.confidences else ([], [])
         for index, run in enumerate(runs):
             query, stop = run.logprobs, start + run.samples + num_accepted[index]
             output = _scored(drawn[start:stop], logprobs[start:stop], extras.details.get(index), query)
@@ -57,17 +58,22 @@ class Readback:
             ]
             draft = extras.drafts.get(index)
             first = draft and Draft(*(part[: num_drafts[index]].tolist() for part in draft))
-            proposed = confidences[run.slot][: counts[run.slot]] if counts else []
-            outcomes.append(Outcome(output, num_drafts[index], prompt, first or None, proposed))
+            outcomes.append(Outcome(output, num_drafts[index], prompt, first or None))
             start += run.samples + num_drafts[index]
         return outcomes
 
-    def timing(self, previous: Fence) -> Timing | None:
-        """After `wait`, given the fence of the step before."""
-        if not self.plan.measured:
+    def measurement(self, previous: Fence | None) -> Measurement | None:
+        """Before `wait`, given the fence of the step before."""
+        if not self.plan.drafting:
             return None
-        drafting = self.extras.drafting
-        return Timing(self.fence.seconds_since(previous), drafting[1].seconds_since(drafting[0]) if drafting else 0.0)
+        began = time.perf_counter()
+        self.fence.wait()
+        idle = time.perf_counter() - began
+        seconds = self.fence.seconds_since(previous) if previous and not self.extras.recorded else None
+        if not self.extras.drafting:
+            return Measurement(seconds, idle)
+        start, middle, end = self.extras.drafting
+        return Measurement(seconds, idle, middle.seconds_since(start), end.seconds_since(middle), self.extras.proposals)
 
 
 def _scored(tokens: list[int], logprobs: list[float], details: Details | None, query: LogprobQuery) -> list[Scored]:

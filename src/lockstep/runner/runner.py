@@ -15,7 +15,7 @@ from lockstep.models.base import Model
 from lockstep.ops.interface import Ops, Work
 from lockstep.ops.types import Rows
 from lockstep.parallel.layout import Layout
-from lockstep.plan import Plan, Run
+from lockstep.plan import Drafting, Plan, Run
 from lockstep.runner.batch import Batch
 from lockstep.runner.caches import Caches
 from lockstep.runner.readback import Details, Extras, Readback
@@ -71,6 +71,8 @@ class Runner:
         stages = [lambda step, drafts: drafts.begin(step), *drafter.stages()] if drafter else []
         distinct = {stage: phase(partial(self._run_stage, stage), shape.num_slots) for stage in dict.fromkeys(stages)}
         self._proposal = [distinct[stage] for stage in stages]
+        lookup = drafter.lookup if drafter else None
+        self._look_up = [phase(partial(self._run_stage, lookup), shape.num_slots)] if lookup else []
 
     def warm_up(self) -> None:
         """Compile every kernel and record every graph, so that neither happens while serving."""
@@ -92,6 +94,7 @@ class Runner:
 
     def launch(self, plan: Plan, masks_for: MaskSource) -> Readback:
         runs, batch, extras = plan.runs, self.batch, Extras()
+        num_recorded = self._num_recorded()
         self._between_steps()
         self._slots.admit(plan.admissions)
         self.caches.write_tables(plan.table_writes)
@@ -111,8 +114,9 @@ class Runner:
             self._verify(sum(run.samples for run in runs) + num_drafts)
         self._describe_picks(runs, extras)
         results = batch.download()
-        if self._observe:
+        if self._observe and plan.observed:
             self._observe(num_rows)
+        extras.recorded = num_recorded < self._num_recorded()
         return Readback(plan, results, extras, Fence(self.ops.device))
 
     @contextmanager
@@ -129,6 +133,9 @@ class Runner:
                 phase.replaying = True
 
     # The recorded phases
+
+    def _num_recorded(self) -> int:
+        return sum(phase.num_recorded for phase in self.phases)
 
     def _step(self, rows: Rows, *, drafting: bool = False) -> Step:
         return Step(self.ops, rows, self._draft_caches if drafting else self.caches.streams, self.scratch, self._layout)
@@ -163,23 +170,23 @@ class Runner:
         drafting, drafts, device = [run for run in plan.runs if run.depth], self._drafts, self.ops.device
         if not drafting:
             return 0
-        began = Fence(device) if plan.measured else None
-        for phase in self._proposal[: 1 + max(run.depth for run in drafting)]:
-            phase(len(drafting))
-        if began:
-            extras.drafting = began, Fence(device)
-            extras.confidences = download(drafts.confidences), download(drafts.counts)
+        how = plan.drafting or Drafting(max(run.depth for run in drafting), looks_up=len(self._proposal) == 1)
+        for phases in ([], self._proposal[: 1 + how.num_stages], self._look_up * how.looks_up):
+            for phase in phases:
+                phase(len(drafting))
+            if how.measured:
+                extras.drafting.append(Fence(device))
+        if how.measured:
+            extras.proposals = tuple(download(x).numpy() for x in (drafts.confidences, drafts.counts, drafts.matches))
         if self._shape.asynchronous:
             return sum(run.depth for run in drafting)
-        counts = drafts.counts.tolist()
-        if plan.cut:
-            confidences = drafts.confidences.tolist()
-            tables = {run.slot: run.cut_by for run in drafting if run.cut_by is not None}
-            kept = plan.cut.keep([(table, confidences[slot][: counts[slot]]) for slot, table in tables.items()])
-            for slot, count in zip(tables, kept, strict=True):
-                counts[slot] = count
-            drafts.counts.copy_(torch.tensor(counts))
-        return sum(min(run.depth, counts[run.slot]) for run in drafting)
+        counts = drafts.counts.cpu().numpy()  # On the CPU, where proposals are cut, this is no copy.
+        if how.cut and counts.any():
+            confidences = drafts.confidences.numpy()
+            kept = how.cut.keep([(run.cut_by, confidences[run.slot, : counts[run.slot]].tolist()) for run in drafting])
+            for run, count in zip(drafting, kept, strict=True):
+                counts[run.slot] = count
+        return sum(min(run.depth, int(counts[run.slot])) for run in drafting)
 
     # What only some requests need
 
@@ -189,7 +196,7 @@ class Runner:
         table, drafts = self._table, self._drafts
         slots = upload([runs[index].slot for index in indices], torch.int64, self.ops.device)
         positions = table.lengths[slots, None] + 1 + torch.arange(drafts.logprobs.shape[1], device=slots.device)
-        parts = table.tokens[slots[:, None], positions], drafts.logprobs[slots], drafts.confidences[slots]
+        parts = table.tokens[slots[:, None], positions], drafts.logprobs[slots], drafts.confidences[slots].abs()
         extras.drafts.update(zip(indices, zip(*map(download, parts), strict=True), strict=True))
 
     def _score_prompts(self, runs: Sequence[Run], extras: Extras) -> None:

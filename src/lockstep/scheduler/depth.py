@@ -1,47 +1,30 @@
-"""Choosing how many drafts each request verifies, to commit the most tokens per second.
+"""Choosing how many drafts each request verifies, and how they are made, to commit the most tokens per second.
 
 The output is the same bits at any depth, so a wrong choice costs time and nothing else.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Callable
 
 import numpy as np
-from numpy.typing import NDArray
+from msgspec.structs import replace
 
-from lockstep.plan import CONFIDENCE_EDGES, Cut, Outcome, Run, Timing, confidence_bin
-from lockstep.scheduler.cost import CostCurve
+from lockstep.plan import Cut, Drafting, Measurement
+from lockstep.scheduler.cost import StepCosts
+from lockstep.scheduler.gains import Floats, Gains, Integers
 
 # Now and then a step goes deeper than seems best, or shallower, to keep the estimates current.
 _PROBE_LOSS = 0.008  # The share of the time that this may waste.
 _MIN_PROBE_GAP, _MAX_PROBE_GAP = 12, 200
-_REQUEST_RATE, _PRIOR_RATE = 0.2, 0.02
-_CALIBRATION_MEMORY = 200
-_NEGLIGIBLE = 0.02  # Of a step: a drafter's pass that costs less is always run, if its drafts can be cut.
+_HOPELESS = 0.7  # Of the best rate.
+# Measuring a step and choosing anew are done so seldom that they take a negligible share of the time, except that a
+# new cost curve gets its first samples at the short gap. From that gap on, an ordinary step is timed in its place.
+_NEGLIGIBLE = 0.015
+_SHORT_GAP, _MAX_GAP, _NUM_FIRST_SAMPLES = 4, 128, 12
+_MAX_CUT_GAP = 32  # In steps as short as that, cutting a drafter's proposal takes longer than it saves.
+_OVERHEAD_RATE = 0.1
 
-Floats = NDArray[np.float64]
-
-
-@dataclass(eq=False)
-class Prospects:
-    """For each position of one request's next block: the tokens that it is expected to gain, and the rows to cost."""
-
-    gains_and_rows: Floats  # [2, depth]
-    sampled: bool
-
-
-class Calibration:
-    """How often drafts of each confidence are accepted, for greedy and for sampled requests."""
-
-    def __init__(self) -> None:
-        middles = [(low + high) / 2 for low, high in zip((0, *CONFIDENCE_EDGES), (*CONFIDENCE_EDGES, 1), strict=True)]
-        self.odds = [list(middles), list(middles)]
-        self._counts = [[2] * len(middles) for _ in self.odds]
-
-    def add(self, sampled: bool, confidence: float, accepted: bool) -> None:
-        odds, counts, index = self.odds[sampled], self._counts[sampled], confidence_bin(confidence)
-        counts[index] = min(counts[index] + 1, _CALIBRATION_MEMORY)
-        odds[index] += (accepted - odds[index]) / counts[index]
+Decoded = list[tuple[int, int, int, int]]  # For each run: its slot, its depth, the drafts verified and accepted.
 
 
 class DepthPolicy:
@@ -50,85 +33,150 @@ class DepthPolicy:
     Otherwise the device is a step ahead, and rows are given out by what each request's recent blocks promised.
     """
 
-    def __init__(self, max_depth: int, num_stages: int, *, cuts: bool) -> None:
-        self._max_depth, self._cuts = max_depth, cuts
+    def __init__(
+        self,
+        num_slots: int,
+        max_depth: int,
+        num_stages: int,
+        *,
+        looks_up: bool,
+        cuts: bool,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        self._looks_up, self._cuts, self._clock = looks_up, cuts, clock
         self._levels = np.arange(1, max_depth + 1)
-        self._stages = np.minimum(np.arange(max_depth + 1), num_stages)  # Drafter passes for each depth.
-        self._verifying, self._drafting = CostCurve(), CostCurve()
-        self._calibration = Calibration()
-        self._prior = np.stack([0.7**self._levels, np.ones(max_depth)])
-        self._num_steps = 0
-        self._next_probe, self._num_probes = _MIN_PROBE_GAP, 0
+        self._reach = np.array([*range(num_stages), max_depth * bool(num_stages)])  # Of each number of stages.
+        self._costs, self._gains = StepCosts(num_slots * (max_depth + 1)), Gains(num_slots, max_depth)
+        self.depths = [0] * num_slots  # As of the last `choose`.
+        self._drafting, self._usual_depth = Drafting(0, looks_up=False), 0
+        self._chosen_for = 0  # The number of requests, or 0 once there is news.
+        self._gap, self._num_unmeasured, self._num_samples, self._num_choices = 1, 0, 0, 0
+        self._timed: tuple[Drafting, Decoded, float] | None = None
+        self._probe: tuple[list[int], Integers, Drafting] | None = None  # For the next measurement.
+        self._next_probe = self._probe_gap = self._num_probes = 0
+        self._seconds_thought = 0.0  # Since the last measurement.
+        self._thinking_seconds = self._lookup_seconds = 0.0  # What each adds to a measured step.
 
-    def newcomer(self, *, sampled: bool) -> Prospects:
-        return Prospects(self._prior.copy(), sampled)
+    def admit(self, slot: int, *, sampled: bool) -> None:
+        self._gains.admit(slot, sampled=sampled)
+        self.depths[slot] = self._usual_depth
 
-    def choose(self, requests: Sequence[Prospects], *, beside_prefill: bool) -> tuple[list[int], Cut | None]:
-        """Each request's depth, and how its proposal is to be cut."""
-        self._num_steps += not beside_prefill
-        count = len(requests)
-        if self._num_steps <= 4:  # Two plain steps and two of one draft start the curves off.
-            return [int(self._num_steps > 2)] * count, None
-        gains, rows = np.stack([request.gains_and_rows for request in requests], axis=1)
-        seconds = self._verifying.seconds(count + np.arange(gains.size + 1.0))
-        stage = float(self._drafting.seconds(np.array([count]))[0])
-        depths, rate = self._best(gains, rows, seconds, stage)
-        if self._num_steps >= self._next_probe and not beside_prefill:
+    def choose(self, slots: list[int], *, beside_prefill: bool) -> Drafting:
+        """Sets `depths` for the slots that decode. Where steps are very short, a choice stands for several."""
+        if not self._chosen_for / 4 < len(slots) < self._chosen_for * 2:
+            began, self._chosen_for = self._clock(), len(slots)
+            self._adopt(slots, *self._decide(slots))
+            self._seconds_thought += self._clock() - began
+        gap = 2 * self._gap if beside_prefill else self._gap  # Such a step's time says nothing.
+        if not beside_prefill and self._costs.num_samples(len(slots)) < _NUM_FIRST_SAMPLES:
+            gap = min(gap, _SHORT_GAP)
+        self._num_unmeasured += 1
+        if self._probe and self._num_unmeasured + (gap >= _SHORT_GAP) >= gap:
+            self._adopt(*self._probe)
+            self._probe, self._next_probe = None, self._num_samples + self._probe_gap
             self._num_probes += 1
-            step = -1 if self._num_probes % 3 == 0 and depths.any() else 1
-            probed = np.clip(depths + step, 0, self._max_depth)
-            taken = self._levels <= probed[:, None]
-            spent = seconds[round(rows[taken].sum())] + stage * self._stages[probed.max()]
-            wasted_steps = (spent * rate - count - gains[taken].sum()) / (
-                count + gains[self._levels <= depths[:, None]].sum()
-            )
-            self._next_probe = self._num_steps + int(
-                np.clip(wasted_steps / _PROBE_LOSS, _MIN_PROBE_GAP, _MAX_PROBE_GAP)
-            )
-            return probed.tolist(), None
-        if not self._cuts:
-            return depths.tolist(), None
-        num_stages = max(self._stages[depths.max()], stage < _NEGLIGIBLE * seconds[0])
-        cut = Cut([list(odds) for odds in self._calibration.odds], (rate * (seconds - seconds[0])).tolist())
-        return [int(np.flatnonzero(self._stages == num_stages)[-1])] * count, cut
+        if self._num_unmeasured < gap:
+            return self._drafting
+        self._num_unmeasured = 0
+        return replace(self._drafting, looks_up=self._looks_up, measured=True)
 
-    def observe(self, prospects: Prospects, outcome: Outcome, depth_drafted: int) -> None:
-        """Learn from one run's proposal, verified or not."""
-        accepted, survival, chance = len(outcome.output) - 1, [], 1.0
-        odds = self._calibration.odds[prospects.sampled]
-        for confidence in outcome.confidences:
-            survival.append(chance := chance * odds[confidence_bin(confidence)])
-        for index, confidence in enumerate(outcome.confidences[: min(accepted + 1, outcome.num_drafts)]):
-            self._calibration.add(prospects.sampled, confidence, index < accepted)
-        ratio = chance ** (1 / len(survival)) if survival and len(survival) == depth_drafted else 0.0
-        survival += [chance * ratio**beyond for beyond in range(1, self._max_depth - len(survival) + 1)]
-        rows = [value > 0 or not self._cuts for value in survival]  # Ahead of the device, even no draft takes a row.
-        # Where the verdict is in, it corrects a drafter that is surer, or less sure, of this request than it should be.
-        gains = [
-            (value + (index < accepted)) / 2 if index < outcome.num_drafts else value
-            for index, value in enumerate(survival)
-        ]
-        seen = np.array([gains, rows])
-        prospects.gains_and_rows += _REQUEST_RATE * (seen - prospects.gains_and_rows)
-        self._prior += _PRIOR_RATE * (seen - self._prior)
+    def learn(self, drafting: Drafting, runs: Decoded, seen: Measurement) -> None:
+        if seen.seconds is not None and drafting.measured == (self._gap < _SHORT_GAP):
+            self._timed = drafting, runs, seen.seconds
+        if not drafting.measured:
+            return
+        began, self._chosen_for = self._clock(), 0
+        if seen.proposals:
+            self._lookup_seconds = _follow(self._lookup_seconds, seen.lookup_seconds)
+            slots, _, verified, accepted = np.array([run for run in runs if run[1]], np.int64).reshape(-1, 4).T
+            self._gains.add(slots, verified, accepted, seen.proposals, self._gap)
+        if self._timed and self._timed[0].num_stages == drafting.num_stages:
+            (drafting, runs, seconds), self._num_samples = self._timed, self._num_samples + 1
+            num_rows = len(runs) + sum(run[2 if self._cuts else 1] for run in runs)
+            seconds -= seen.lookup_seconds if drafting.measured else self._lookup_seconds * drafting.looks_up
+            self._costs.add(len(runs), num_rows, drafting.num_stages, seconds, seen.draft_seconds)
+        thought, self._seconds_thought, self._timed = self._seconds_thought + self._clock() - began, 0.0, None
+        # Thinking is free where the host would only wait for the device.
+        self._thinking_seconds = _follow(self._thinking_seconds, thought * (thought > seen.idle_seconds))
 
-    def time(self, runs: Sequence[Run], outcomes: Sequence[Outcome], timing: Timing) -> None:
-        """Learn from a step in which every run decodes."""
-        drafts = sum(outcome.num_drafts for outcome in outcomes) if self._cuts else sum(run.depth for run in runs)
-        self._verifying.add(len(runs) + drafts, timing.seconds - timing.draft_seconds)
-        if num_stages := self._stages[max(run.depth for run in runs)]:
-            self._drafting.add(len(runs), timing.draft_seconds / num_stages)
+    def _adopt(self, slots: list[int], depths: Integers, drafting: Drafting) -> None:
+        self._drafting, self._usual_depth = drafting, round(depths.sum() / len(slots))
+        for slot, depth in zip(slots, depths.tolist(), strict=True):
+            self.depths[slot] = depth
 
-    def _best(self, gains: Floats, rows: Floats, seconds: Floats, stage: float) -> tuple[NDArray[np.int64], float]:
-        """Admit drafts in falling order of gain per row, under each cap on depth. Returns the best, and its rate."""
-        count = len(gains)
-        worth = np.minimum.accumulate(gains / np.maximum(rows, 1e-9), axis=1)
-        order = np.argsort(-worth, axis=None, kind="stable")
-        allowed = order % self._max_depth < self._levels[:, None]  # [caps, drafts]
-        tokens = count + (gains.ravel()[order] * allowed).cumsum(axis=1)
-        spent = np.interp((rows.ravel()[order] * allowed).cumsum(axis=1), np.arange(len(seconds)), seconds)
-        rates = tokens / np.maximum(spent + stage * self._stages[1:, None], 1e-9)
-        cap, last = np.unravel_index(rates.argmax(), rates.shape)
-        plain = count / max(seconds[0], 1e-9)
-        admitted = order[: last + 1][allowed[cap, : last + 1]] if rates[cap, last] > plain else order[:0]
-        return np.bincount(admitted // self._max_depth, minlength=count), float(max(rates[cap, last], plain))
+    def _gap_at(self, step_seconds: float) -> int:
+        return min(1 + int((self._thinking_seconds + self._lookup_seconds) / (_NEGLIGIBLE * step_seconds)), _MAX_GAP)
+
+    def _decide(self, slots: list[int]) -> tuple[Integers, Drafting]:
+        """Also sets the gap to the next measurement, and the probe that may go with it."""
+        count, levels, reach = len(slots), self._levels, self._reach
+        seconds, stage = self._costs.estimate(count, count * len(levels))
+        self._num_choices += 1
+        # Two plain steps and two of one draft start the curves off, unless every step has a prompt in it.
+        if self._num_samples < 4 and self._num_choices < _MIN_PROBE_GAP:
+            depth, self._gap = self._num_samples // 2, self._gap_at(seconds[0])
+            return np.full(count, depth), Drafting(min(depth, len(reach) - 1), self._looks_up)
+        own, looked_up, matched = self._gains.of(slots).transpose(1, 0, 2)
+        drafted = levels <= reach[:, None, None]
+        gains = np.maximum(own * drafted, looked_up)  # [numbers of stages, requests, depth]
+        # Ahead of the device, even no draft takes a row.
+        rows = np.maximum(drafted, matched) if self._cuts else np.ones(gains.shape)
+        depths, num_stages = _best(gains, rows, seconds, stage)
+
+        def outlook(depths: Integers, num_stages: int) -> tuple[float, float]:
+            """The tokens and seconds of such a step."""
+            taken = levels <= depths[:, None]
+            spent = seconds[round(rows[num_stages][taken].sum())] + stage * num_stages
+            return count + gains[num_stages][taken].sum(), spent
+
+        def shifted(step: int) -> tuple[Integers, int]:
+            probed = np.clip(depths + step, 0, len(levels))
+            stages = min(int(reach.searchsorted(probed.max())), len(reach) - 1)
+            return probed, min(stages, max(num_stages + step, 0)) if self._looks_up else stages
+
+        tokens, spent = outlook(depths, num_stages)
+        by_lookup = 1 - (count + own[levels <= np.minimum(depths, reach[num_stages])[:, None]].sum()) / tokens
+        looks_up = self._looks_up and bool(by_lookup + _NEGLIGIBLE > self._lookup_seconds / spent)
+        self._gap, self._probe, cut = self._gap_at(spent), None, None
+        if self._cuts and (looks_up or self._gap <= _MAX_CUT_GAP):
+            prices = tokens / spent * (seconds - seconds[0])
+            cut = Cut(self._gains.calibration.odds.reshape(2, -1).tolist(), prices.tolist())
+
+        def order(depths: Integers, stages: int, shift: int = 0) -> tuple[Integers, Drafting]:
+            if cut is None:
+                return depths, Drafting(stages, looks_up)
+            stages = max(stages, int(len(reach) > 1 and stage < _NEGLIGIBLE * seconds[0]))
+            depth = len(levels) if self._looks_up else reach[stages]
+            return np.full(count, depth), Drafting(stages, looks_up, replace(cut, shift=shift))
+
+        if self._num_samples >= self._next_probe:
+            sign = -1 if self._num_probes % 2 and depths.any() else 1
+            # Costs need not be convex, so every other pair of probes goes all the way, unless that is hopeless.
+            for step in (sign * len(levels), sign)[self._num_probes % 4 < 2 :]:
+                probe_tokens, probe_spent = outlook(*shifted(step))
+                if probe_tokens / probe_spent > _HOPELESS * tokens / spent:
+                    break
+            wait = (probe_spent / spent - probe_tokens / tokens) / _PROBE_LOSS
+            self._probe_gap = max(int(min(max(wait, _MIN_PROBE_GAP), _MAX_PROBE_GAP) / self._gap), 2)
+            self._probe = slots, *order(*shifted(step), step)
+        return order(depths, num_stages)
+
+
+def _follow(average: float, seconds: float) -> float:
+    """A running average that a stall hardly moves."""
+    return average + _OVERHEAD_RATE * (min(seconds, 8 * average or seconds) - average)
+
+
+def _best(gains: Floats, rows: Floats, seconds: Floats, stage: float) -> tuple[Integers, int]:
+    """Admit drafts in falling order of gain per row, for each number of stages. Returns the best depths and number."""
+    num_options, count, depth = gains.shape
+    options = np.arange(num_options)[:, None]
+    worth = np.minimum.accumulate(gains / np.maximum(rows, 1e-9), axis=2).reshape(num_options, -1)
+    order = (-worth).argsort(axis=1, kind="stable")
+    gained, num_rows = (part.reshape(num_options, -1)[options, order].cumsum(axis=1) for part in (gains, rows))
+    spent = np.interp(num_rows, np.arange(len(seconds)), seconds) + stage * options
+    rates = (count + gained) / spent
+    num_stages, last = divmod(int(rates.argmax()), count * depth)
+    if rates[num_stages, last] <= count / seconds[0]:
+        return np.zeros(count, np.int64), 0
+    return np.bincount(order[num_stages, : last + 1] // depth, minlength=count), num_stages

@@ -2,10 +2,10 @@
 
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lockstep.messages import EngineStats, Finish, Request, Update
-from lockstep.plan import Admission, Cut, Outcome, Plan, Run, Timing
+from lockstep.plan import Admission, Drafting, Measurement, Outcome, Plan, Run
 from lockstep.scheduler.depth import DepthPolicy
 from lockstep.scheduler.ledger import Ledger
 from lockstep.scheduler.sequence import Residence, Sequence
@@ -56,8 +56,6 @@ class Scheduler:
         assert request.id not in self._sequences
         self._sequences[request.id] = sequence = Sequence(request, seed)
         self._waiting.append(sequence)
-        if self._policy:
-            sequence.prospects = self._policy.newcomer(sampled=request.sampling.temperature > 0)
 
     def end(self, request_id: str, finish: Finish) -> Update:
         """End a request early. Results in flight for it are dropped."""
@@ -72,7 +70,7 @@ class Scheduler:
 
     def plan(self, caps: Mapping[str, int | None] = {}) -> Plan | None:
         """The next step, or None if nothing can run yet. `caps` bound some requests' depths; None sits one out."""
-        depths, cut = self._choose_depths()
+        drafting, observed = self._choose(), False
         runs: list[Run] = []
         budget, preemptions_before, index = self._limits.chunk_tokens, self._num_preemptions, 0
         while True:
@@ -88,12 +86,13 @@ class Scheduler:
             if cap is not None and stay.num_unplanned:
                 run = self._prefill(sequence, stay, min(budget, sequence.request.chunk_tokens or budget))
             elif cap is not None:
-                run = self._decode(sequence, stay, depths.get(sequence), cap)
+                run = self._decode(sequence, stay, cap)
             if run is not None:
                 reach = run.num_known if stay.num_unplanned else self._limits.decode_rows
                 if not self.ledger.reserve(stay.holding, stay.max_length + reach):
                     self._preempt(self._running[-1])
                     continue
+                observed = observed or stay.num_unplanned > 0 or sequence.request.depth != 0
                 if stay.num_unplanned:
                     stay.num_unplanned -= run.num_known
                     budget -= run.num_known
@@ -104,11 +103,11 @@ class Scheduler:
             return None
         self._num_steps += 1
         admissions, self._admissions = list(self._admissions.values()), {}
-        return Plan(runs, admissions, self.ledger.take_writes(), cut, measured=self._policy is not None)
+        return Plan(runs, admissions, self.ledger.take_writes(), drafting, observed)
 
-    def commit(self, plan: Plan, outcomes: list[Outcome], timing: Timing | None = None) -> list[Update]:
+    def commit(self, plan: Plan, outcomes: list[Outcome], seen: Measurement | None = None) -> list[Update]:
         """Take the results of the oldest plan in flight."""
-        updates, depth_drafted, all_decode = [], max(run.depth for run in plan.runs), not plan.admissions
+        updates, decoded = [], []
         for run, outcome in zip(plan.runs, outcomes, strict=True):
             sequence = self._sequences.get(run.request_id)
             stay = sequence.residence if sequence else None
@@ -117,9 +116,8 @@ class Scheduler:
             stay.in_flight.popleft()
             in_prompt = stay.length < len(sequence.request.input_ids)
             decodes = run.samples and not in_prompt
-            all_decode &= decodes
-            if self._policy and sequence.prospects and run.depth:
-                self._policy.observe(sequence.prospects, outcome, depth_drafted)
+            if seen and decodes:
+                decoded.append((run.slot, run.depth, outcome.num_drafts, len(outcome.output) - 1))
             update = sequence.commit(run, outcome, verified=decodes and self._limits.depth > 0)
             if update.finish is None or update.finish.reason != "error":
                 self.ledger.commit(stay.holding, sequence.tokens, stay.length)
@@ -129,8 +127,9 @@ class Scheduler:
                 self._vacate(self._sequences.pop(update.id))
             if update.output or update.prompt or update.finish:
                 updates.append(update)
-        if self._policy and timing and all_decode and updates:
-            self._policy.time(plan.runs, outcomes, timing)
+        if self._policy and plan.drafting and seen and decoded:
+            only_decodes = len(decoded) == len(plan.runs) and not plan.admissions
+            self._policy.learn(plan.drafting, decoded, seen if only_decodes else replace(seen, seconds=None))
         return updates
 
     def stats(self) -> EngineStats:
@@ -160,27 +159,27 @@ class Scheduler:
             scored_span=(max(unscored.start - start, 0), min(unscored.stop - start, num_rows)),
         )
 
-    def _choose_depths(self) -> tuple[dict[Sequence, int], Cut | None]:
-        """For the sequences whose depth is the policy's to choose."""
-        decoding = {
-            sequence: sequence.prospects
-            for sequence in self._running
-            if sequence.prospects and sequence.residence and not sequence.residence.num_unplanned
-        }
-        if not (self._policy and decoding):
-            return {}, None
-        beside_prefill = len(decoding) < len(self._running)
-        depths, cut = self._policy.choose(list(decoding.values()), beside_prefill=beside_prefill)
-        return dict(zip(decoding, depths, strict=True)), cut
+    def _choose(self) -> Drafting | None:
+        """None leaves the step to the drafter alone, as a request with a depth of its own needs."""
+        if self._policy is None:
+            return None
+        slots = []
+        for sequence in self._running:
+            if (stay := sequence.residence) and not stay.num_unplanned:
+                if sequence.request.depth is not None or sequence.owes_draft:
+                    return None
+                slots.append(stay.holding.slot)
+        prefills = len(slots) < len(self._running) or bool(self._waiting and self._free_slots)
+        return self._policy.choose(slots, beside_prefill=prefills) if slots else None
 
-    def _decode(self, sequence: Sequence, stay: Residence, chosen: int | None, cap: int) -> Run | None:
+    def _decode(self, sequence: Sequence, stay: Residence, cap: int) -> Run | None:
         if sum(run.samples for run in stay.in_flight) >= sequence.num_wanted:
             return None  # What is in flight is sure to end it.
         request = sequence.request
-        if request.depth is not None or sequence.owes_draft or chosen is None:
-            depth, cut_by = min(self._limits.depth if request.depth is None else request.depth, cap), None
-        else:
-            depth, cut_by = min(chosen, cap), int(request.sampling.temperature > 0)
+        depth = self._limits.depth if request.depth is None else request.depth
+        if self._policy and request.depth is None and not sequence.owes_draft:
+            depth = self._policy.depths[stay.holding.slot]
+        depth = min(depth, cap)
         return Run(
             request.id,
             stay.holding.slot,
@@ -189,7 +188,7 @@ class Scheduler:
             depth,
             masked=request.sampling.grammar is not None,
             wants_draft=sequence.owes_draft and depth > 0,
-            cut_by=cut_by,
+            cut_by=int(request.sampling.temperature > 0),
         )
 
     def _admit(self) -> Admission | None:
@@ -209,6 +208,8 @@ class Scheduler:
         if not sequence.num_retractions:
             sequence.cached_tokens = length
         self._running.append(self._waiting.popleft())
+        if self._policy:
+            self._policy.admit(slot, sampled=sequence.request.sampling.temperature > 0)
         return Admission(
             slot, sequence.request.sampling, sequence.seed, list(tokens), len(sequence.request.input_ids), length
         )

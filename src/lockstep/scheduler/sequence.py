@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 from lockstep.messages import Finish, Request, Update
 from lockstep.plan import Outcome, Run
-from lockstep.scheduler.depth import Prospects
 from lockstep.scheduler.ledger import Holding
 
 _NOT_FINITE = Finish("error", "the model produced a logit that is not finite (float16 may have overflowed)")
@@ -33,7 +32,6 @@ class Sequence:
         self.seed = seed
         self.tokens = list(request.input_ids)
         self.residence: Residence | None = None
-        self.prospects: Prospects | None = None
         self.cached_tokens = 0
         self.num_retractions = 0
         self.owes_draft = request.return_first_draft

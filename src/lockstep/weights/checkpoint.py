@@ -4,6 +4,7 @@ import hashlib
 import json
 import zlib
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -85,6 +86,7 @@ class Checkpoint:
         self._files.clear()
         self._num_mapped_bytes = 0
 
+    @cached_property
     def digest(self) -> str:
         """Tells checkpoints apart by their config and a sample of every file."""
         digest = hashlib.sha256(json.dumps(self.config, sort_keys=True).encode())

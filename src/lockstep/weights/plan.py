@@ -130,7 +130,9 @@ class Plan:
         self._ignored.append(matches)
 
     def stream(self, stream: Stream) -> Stream:
-        self.streams.append(replace(stream, lookahead=self.lookahead))
+        # A layer that looks ahead runs as far behind the length, and so reads as much further back.
+        retention = stream.retention and replace(stream.retention, back=stream.retention.back + self.lookahead)
+        self.streams.append(replace(stream, retention=retention, lookahead=self.lookahead))
         return self.streams[-1]
 
     def declare(self, sources: Iterable[Source], build: Callable[[Loader], T]) -> Weight[T]:

@@ -1,0 +1,112 @@
+"""N-gram lookup beside a checkpoint's own drafter."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from lockstep.drafters.base import Drafts
+from lockstep.drafters.ngram import Lookup
+from lockstep.engine import resolve
+from lockstep.layers.step import Scratch, Step
+from lockstep.messages import Sampling
+from lockstep.ops.reference import ReferenceOps
+from lockstep.ops.types import Rows
+from lockstep.parallel.layout import Layout
+from lockstep.plan import Admission, Drafting
+from lockstep.runner.slots import Slots
+from lockstep.scheduler.depth import DepthPolicy
+from tests.engine.driving import golden, request, run, start
+from tests.engine.test_promise import device, plain, workload  # noqa: F401
+from tests.parallel.threads import ranks
+
+CPU = torch.device("cpu")
+TEXT = [*range(10, 20), 0]  # Any end of 10 to 15 goes on with 16, 17, 18, 19.
+
+
+def glue_as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(Step, "glue", lambda step, work, *tensors: step.ops.glue(lambda: work(torch, *tensors)))
+
+
+@pytest.mark.parametrize(
+    ("match", "own", "sureness", "expected", "num_own"),
+    [
+        (2, [16, 1], 0.1, [16, 1], 2),  # Too short a match.
+        (3, [], 0.0, [16, 17, 18, 19], 0),
+        (3, [16, 17], 0.9, [16, 17, 18, 19], 2),
+        (5, [16, 1], 0.1, [16, 1], 2),  # Only the longest match may overrule.
+        (6, [16, 1], 0.5, [16, 17, 18, 19], 1),
+        (6, [16, 1], 0.99, [16, 1], 2),
+    ],
+)
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_which_proposal_stands(monkeypatch, library, match, own, sureness, expected, num_own):
+    if library == "torch":
+        glue_as_on_a_gpu(monkeypatch)
+    tokens, slots = TEXT + list(range(16 - match, 16)), Slots(2, 32, 20, CPU)
+    slots.admit([Admission(1, Sampling(), 0, tokens + own, len(tokens), len(tokens) - 1)])
+    drafts = Drafts(slots.table, 4, 0, torch.empty(0))
+    drafts.counts[1], drafts.confidences[1] = len(own), sureness
+    rows = Rows(torch.tensor([1, -1], dtype=torch.int32), *torch.zeros((3, 2), dtype=torch.int32))
+    Lookup(3, 6, has_rival=True)(Step(ReferenceOps(CPU, torch.float32), rows, {}, Scratch(2, CPU), Layout()), drafts)
+    count = int(drafts.counts[1])
+    assert slots.table.tokens[1, : len(tokens) + count].tolist() == tokens + expected
+    assert (drafts.confidences[1, :count] > 0).tolist() == [index < num_own for index in range(count)]
+    assert drafts.counts[0] == 0
+
+
+def dictate(monkeypatch, choose):
+    """`choose(max_depth, num_stages)` takes the policy's place, which still learns from every step."""
+
+    def dictated(policy, slots, *, beside_prefill):
+        max_depth, max_stages = len(policy._levels), len(policy._reach) - 1
+        for slot in slots:
+            policy.depths[slot], num_stages = choose(max_depth, max_stages)
+        return Drafting(num_stages, looks_up=True, measured=True)
+
+    monkeypatch.setattr(DepthPolicy, "choose", dictated)
+
+
+def at_random(monkeypatch):
+    rng = random.Random(0)
+    dictate(monkeypatch, lambda depth, stages: (rng.randint(0, depth), rng.randint(0, stages)))
+
+
+@pytest.mark.parametrize(("toy", "ahead"), [("deepseek-v4", True), ("deepseek-v4-dspark", False)])
+def test_any_mix_keeps_the_promise(monkeypatch, toy, ahead, device):  # noqa: F811
+    expected = plain(toy, device)
+    monkeypatch.setitem(resolve.DEVICE_DEFAULTS, "cpu", replace(resolve.DEVICE_DEFAULTS["cpu"], asynchronous=ahead))
+    at_random(monkeypatch)
+    assert run(start(toy, device=device, speculative_algorithm="AUTO"), workload(toy)) == expected
+
+
+@pytest.mark.parametrize("toy", ["deepseek-v3", "deepseek-v4-dspark"])
+def test_both_libraries_draft_alike(monkeypatch, toy):
+    def verdicts():
+        at_random(monkeypatch)
+        replies = run(start(toy, speculative_algorithm="AUTO"), workload(toy, score_prompts=False)[:3])
+        return [(reply.first_draft.ids, reply.num_drafts, reply.accepted) for reply in replies]
+
+    expected = verdicts()
+    glue_as_on_a_gpu(monkeypatch)
+    assert verdicts() == expected
+
+
+def test_ranks_mix_alike():
+    requests = [
+        request(i, case["input_ids"][:40], max_new_tokens=48) for i, case in enumerate(golden("deepseek-v3")[:3])
+    ]
+    with ranks("deepseek-v3", tp_size=2, speculative_algorithm="AUTO") as core:
+        replies = run(core, requests)
+    with ranks("deepseek-v3", tp_size=2) as core:
+        assert replies == run(core, requests)
+    assert sum(reply.num_drafts for reply in replies) > 0
+
+
+@pytest.mark.parametrize(("algorithm", "longest"), [("AUTO", 7), ("NEXTN", 1)])
+def test_under_auto_alone_a_match_lengthens_one_pass_of_the_drafter(monkeypatch, algorithm, longest, device):  # noqa: F811
+    dictate(monkeypatch, lambda depth, stages: (depth, 1))
+    core = start("deepseek-v3", device=device, speculative_algorithm=algorithm, speculative_adaptive=True)
+    (reply,) = run(core, [request(0, [5] * 4, max_new_tokens=17, logit_bias={5: 1e9})])
+    assert set(reply.accepted) == {longest}
