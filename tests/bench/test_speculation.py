@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from lockstep.bench.speculation import Trial, speed_up
+from lockstep.bench.speculation import Cell, Trial, judge, speed_up
 from lockstep.cli import main
 from tests.engine.driving import TOYS
 
@@ -16,6 +16,21 @@ def test_speed_ups_are_paired_by_round():
     assert low < 1
 
 
+def test_a_target_is_missed_when_the_whole_interval_is_below_it():
+    def cell(category, fixed, automatic):
+        trials = Trial(0, [6.0] * 3), Trial(1, [9.0] * 3), Trial(3, fixed), Trial(None, automatic)
+        return Cell(category, 1, trials)
+
+    cells = cell("edit", [4.5] * 3, [4.5] * 3), cell("prose", [8.0] * 3, [6.0, 6.3, 6.6])
+    assert [(str(verdict)[:10].strip(), verdict.target, verdict.what) for verdict in judge(cells)] == [
+        ("MISSED", 1.5, "plain decoding: edit, 1 at once"),
+        ("not missed", 0.97, "plain decoding: prose, 1 at once"),
+        ("met", 0.95, "the best fixed depth (3): edit, 1 at once"),
+        ("not missed", 0.95, "the best fixed depth (0): prose, 1 at once"),
+        ("met", 1.0, "the best fixed depth (0): the whole mix"),
+    ]
+
+
 def test_the_table_and_the_plot(tmp_path, capsys):
     rows = [("<b>code", "Write a class User with fields price, size."), ("story", "Tell a story about the fox.")]
     (tmp_path / "prompts.jsonl").write_text("\n".join(json.dumps({"category": c, "prompt": p}) for c, p in rows))
@@ -23,10 +38,11 @@ def test_the_table_and_the_plot(tmp_path, capsys):
         f"--prompts {tmp_path}/prompts.jsonl --plot {tmp_path}/plot.html --depths 1 3 --rounds 2 --max-new-tokens 33"
     )
     model = ["--model-path", str(TOYS / "deepseek-v3"), "--device", "cpu", "--max-total-tokens", "1024"]
-    assert main(["bench", "speculation", *model, *flags.split()]) == 0
-    _, code, _ = capsys.readouterr().out.split("\n\n")
+    assert main(["bench", "speculation", *model, *flags.split(), "--load-twice"]) == 0
+    _, code, _, verdicts = capsys.readouterr().out.split("\n\n")
     table = {line.split()[0]: line.split() for line in code.splitlines()[2:]}
     assert list(table) == ["0", "1", "3", "auto"]
     assert [float(table[depth][6]) for depth in "013"] == [0, 1, 3]
     assert 1 == float(table["0"][7]) < float(table["1"][7]) < float(table["3"][7])
+    assert len(verdicts.splitlines()) == 1 + 2 + 2 + 1
     assert "&lt;b&gt;code, 1 at once" in (tmp_path / "plot.html").read_text()

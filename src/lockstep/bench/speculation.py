@@ -3,20 +3,25 @@
 import math
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from lockstep.bench.steps import checked_step
 from lockstep.engine.core import Core
 from lockstep.errors import EngineError
 from lockstep.messages import Request, Sampling
 
-_T_975 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26)  # Student's t, from 1 degree of freedom.
+# Student's t, from 1 degree of freedom. The last also stands for all beyond it.
+_T_975 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.20, 2.18, 2.16, 2.14, 2.13, 2.12, 2.11, 2.10)
+_WARM_UP_SECONDS = 0.5
+EDIT = "edit"  # The category of prompts whose replies mostly repeat them.
 
 
 @dataclass
 class Trial:
-    """One depth on one workload. None is the engine's own choice."""
+    """One depth on one workload. None is the engine's own choice, and at 0 the drafter does no work."""
 
     depth: int | None
     seconds: list[float] = field(default_factory=list)  # Of decoding, in each round.
@@ -32,12 +37,53 @@ class Trial:
         return statistics.fmean([count > position for count in self.accepted] or [0])
 
 
+@dataclass(frozen=True)
+class Cell:
+    category: str
+    concurrency: int
+    trials: Sequence[Trial]  # Plain decoding, the fixed depths, and the automatic choice.
+
+    def __str__(self) -> str:
+        return f"{self.category}, {self.concurrency} at once"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The automatic choice against a target, which is missed when the whole interval is below it."""
+
+    what: str
+    target: float
+    ratio: tuple[float, float, float]
+
+    def __str__(self) -> str:
+        mean, low, high = self.ratio
+        word = "met" if low >= self.target else "MISSED" if high < self.target else "not missed"
+        return f"{word:<10} {self.target:4.2f}x {mean:6.2f}x ({low:4.2f} to {high:4.2f})  {self.what}"
+
+
 def speed_up(trial: Trial, baseline: Trial) -> tuple[float, float, float]:
     """The geometric mean of the rounds' paired ratios, and its 95% interval."""
     logs = [math.log(theirs / ours) for ours, theirs in zip(trial.seconds, baseline.seconds, strict=True)]
     error = _T_975[min(len(logs) - 2, len(_T_975) - 1)] * statistics.stdev(logs) / math.sqrt(len(logs))
     mean = statistics.fmean(logs)
     return math.exp(mean), math.exp(mean - error), math.exp(mean + error)
+
+
+def judge(cells: Sequence[Cell]) -> Iterator[Verdict]:
+    def against_best(where: object, target: float, trials: Sequence[Trial]) -> Verdict:
+        best = min(trials[:-1], key=lambda trial: statistics.geometric_mean(trial.seconds))
+        return Verdict(f"the best fixed depth ({best.depth}): {where}", target, speed_up(trials[-1], best))
+
+    for cell in cells:
+        target = 1.5 if (cell.category, cell.concurrency) == (EDIT, 1) else 0.97
+        yield Verdict(f"plain decoding: {cell}", target, speed_up(cell.trials[-1], cell.trials[0]))
+    for cell in cells:
+        yield against_best(cell, 0.95, cell.trials)
+    mix = [  # Every cell weighs the same.
+        Trial(alike[0].depth, list(map(statistics.geometric_mean, zip(*(each.seconds for each in alike), strict=True))))
+        for alike in zip(*(cell.trials for cell in cells), strict=True)
+    ]
+    yield against_best("the whole mix", 1.0, mix)
 
 
 def compare_depths(
@@ -47,34 +93,46 @@ def compare_depths(
     depths: Sequence[int | None],
     concurrency: int,
     rounds: int,
+    plain: Core | None = None,
 ) -> list[Trial]:
-    """Depths take turns within each round, after one that warms up and fills the prefix cache."""
-    trials, expected = [Trial(depth) for depth in depths], None
-    workload = [prompts[index % len(prompts)] for index in range(max(len(prompts), concurrency))]
-    for number in range(rounds + 1):
+    """Depths take turns within each round. The last also goes first, untimed: it fills the prefix cache, and the
+    policy gets to know the load, as it would in a server's first seconds. Depth 0 runs on `plain`, if there is one.
+    """
+    trials = [Trial(depth) for depth in depths]
+    warm_up = Trial(depths[-1])
+    if plain:
+        _serve(plain, prompts, sampling, concurrency, Trial(0))
+    while sum(warm_up.seconds) < _WARM_UP_SECONDS and all(warm_up.seconds):
+        expected = _serve(core, prompts, sampling, concurrency, warm_up)
+    for number in range(rounds):
         for trial in trials[:: -1 if number % 2 else 1]:
-            outputs = _serve(core, workload, sampling, concurrency, trial if number else Trial(trial.depth))
-            if outputs != (expected := expected or outputs):
+            if _serve(plain if plain and trial.depth == 0 else core, prompts, sampling, concurrency, trial) != expected:
                 raise EngineError(f"the output at depth {trial.depth} differs from the others'")
     return trials
 
 
-def _serve(core: Core, prompts: list[list[int]], sampling: Sampling, concurrency: int, trial: Trial) -> list[list[int]]:
+def _serve(
+    core: Core, prompts: Sequence[list[int]], sampling: Sampling, concurrency: int, trial: Trial
+) -> list[list[int]]:
     outputs: list[list[int]] = [[] for _ in prompts]
     num_sent = num_open = 0
     seconds = 0.0
     while num_sent < len(prompts) or core.busy:
         while num_sent < len(prompts) and num_open < concurrency:
-            core.submit(Request(id=str(num_sent), input_ids=prompts[num_sent], sampling=sampling, depth=trial.depth))
+            seeded = replace(sampling, seed=num_sent)
+            core.submit(Request(id=str(num_sent), input_ids=prompts[num_sent], sampling=seeded, depth=trial.depth))
             num_sent, num_open = num_sent + 1, num_open + 1
         began = time.perf_counter()
         updates = checked_step(core)
-        seconds += (time.perf_counter() - began) * any(update.verified for update in updates)
+        ended = time.perf_counter()
+        decoded = [update for update in updates if outputs[int(update.id)]]  # Each first token is the prefill's.
+        seconds += (ended - began) * bool(decoded)
+        for update in decoded:
+            trial.accepted.append(update.num_accepted)
+            trial.num_drafts += update.num_drafts
+            trial.num_tokens += len(update.output)
         for update in updates:
             outputs[int(update.id)] += [scored.token for scored in update.output]
-            trial.accepted += [update.num_accepted] * update.verified
-            trial.num_drafts += update.num_drafts
-            trial.num_tokens += len(update.output) * update.verified
             num_open -= update.finish is not None
     trial.seconds.append(seconds)
     return outputs
