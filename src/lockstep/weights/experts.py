@@ -24,6 +24,10 @@ class HousedExperts(Experts):
     host: Tensor
     device: Tensor
 
+    @property
+    def resident(self) -> bool:
+        return not len(self.host)
+
 
 def cell_bytes(expert: Expert) -> int:
     return sum(_span(part) for matrix in expert for part in (matrix.data, matrix.scales) if part is not None)
