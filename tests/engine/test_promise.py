@@ -179,7 +179,7 @@ def test_preemption(toy, device, disable_radix_cache):
 
 @pytest.mark.parametrize("toy", ["deepseek-v4", "deepseek-v4-dspark"])
 def test_rejections_on_compression_boundaries(toy, device):
-    prompts = [case["input_ids"] for case in golden(toy) if len(case["input_ids"]) < 40] * 3
+    prompts = [case["input_ids"] for case in golden(toy) if len(case["input_ids"]) < 40] * 8
     requests = [request(i, prompt, max_new_tokens=520, temperature=1.5, seed=i) for i, prompt in enumerate(prompts)]
     replies, depth = run(speculating(toy, device, speculative_num_steps=5), requests), 5
     assert replies == run(start(toy, device=device), requests)

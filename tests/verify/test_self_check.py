@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -10,6 +11,7 @@ from lockstep.engine.core import Core
 from lockstep.engine.self_check.decoding import check_decoding
 from lockstep.engine.self_check.drafter import DrafterCheck
 from lockstep.errors import SelfCheckError
+from lockstep.ops.reference import ReferenceOps
 from tests.engine.driving import TOYS, golden, request, run, small, start
 from tests.models.test_transformers import save_random_model
 from tests.parallel.threads import ranks
@@ -84,9 +86,20 @@ def test_it_leaves_no_trace():
 def test_a_drafter_without_its_shared_expert(monkeypatch, kernels):
     faults.drafter_without_its_shared_expert(monkeypatch)
     where = r"between model.layers.\d.post_attention_layernorm and model.layers.\d.shared_head.norm"
-    with pytest.raises(SelfCheckError, match=f"the drafter's logits for draft 1 .* {where}"):
+    draft = "[12]" if kernels.get("device") == "cuda" else "1"  # Beside FP8's rounding it may take two to stand out.
+    with pytest.raises(SelfCheckError, match=f"the drafter's logits for draft {draft} .* {where}"):
         launch(**V3, **kernels)
     assert launch(**V3, skip_self_check=True).num_steps == 0
+
+
+def test_fp8_activations_neither_raise_an_alarm_nor_hide_a_fault(monkeypatch):
+    monkeypatch.setattr(ReferenceOps, "pack", lambda ops, matrix: replace(matrix, rounds_inputs=matrix.format == "fp8"))
+    kernels = {"kernel_backend": "reference", "dtype": "bfloat16", "skip_self_check": False}
+    for settings in V3, DSPARK | {"load_format": "dummy"}:
+        assert Core(small(**settings | kernels)).stats().num_steps == 0
+    faults.drafter_without_its_shared_expert(monkeypatch)
+    with pytest.raises(SelfCheckError, match=r"post_attention_layernorm and model.layers.\d.shared_head.norm"):
+        Core(small(**V3 | kernels))
 
 
 @pytest.mark.parametrize(

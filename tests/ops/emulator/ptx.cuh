@@ -89,7 +89,6 @@ void release_registers() {}
 template <int COUNT>
 void claim_registers() {}
 inline void sync_threads(int name, int count) { emulator::named[name].join(count); }
-inline void arrive_at(int name, int count) { emulator::named[name].arrive(count); }
 inline void fence_async() {}
 
 struct Barrier {
@@ -192,6 +191,8 @@ inline void Barrier::arrive_after_copies() { emulator::copies.add({nullptr, null
 inline void copy_bulk(void* to, const void* from, u32 bytes, Barrier& landed, bool = false) {
   emulator::copies.add({to, from, int(bytes), 0, int(bytes), &landed}, 16);
 }
+
+inline void prefetch_line(const void*) {}
 
 inline void prefetch_bulk(const void* from, u32 bytes) {
   emulator::require((u64(from) | bytes) % 16 == 0, "a prefetch is misaligned");

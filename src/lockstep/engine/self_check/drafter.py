@@ -33,7 +33,7 @@ from lockstep.weights.plan import Plan
 
 _LENGTHS = (3, 4, 5, 6)  # Unequal, so that rows dealt to the wrong rank get the wrong positions.
 _NUM_DRAFTS = 2  # Every later draft is made as the second is.
-_ROUTER_ERROR = 0.1  # Up to here, two routers' logits differ by rounding.
+_ROUNDING_ERROR = 0.1  # Up to here, two routers' logits differ by rounding.
 
 
 @dataclass(frozen=True)
@@ -43,20 +43,28 @@ class _Tolerance:
 
 
 _FLOAT32, _HALF = _Tolerance(0.01, 1), _Tolerance(0.05, len(_LENGTHS) - 1)
-_FP8_INPUTS = _Tolerance(0.15, len(_LENGTHS) - 1)  # Each product is then off by about 0.03.
+_FP8_INPUTS = _Tolerance(_ROUNDING_ERROR, len(_LENGTHS) - 1)  # They put a sublayer off by about 0.05.
 _REQUANTIZED = _Tolerance(0.3, len(_LENGTHS) - 1)  # Shards that are quantised at load are rounded in other blocks.
 
 
 class _Watched:
     """Ops that keep every norm's result and all logits that are drawn from, and that always draw the same tokens.
 
-    They also choose the experts that `routers`, another run's, did: rounding often tips a choice among hundreds, and
-    that would move the logits as far as a fault does.
+    Where their own differ as little as rounding does, they go on with the `routers` and `norms` of another run:
+    rounding often tips a choice among hundreds of experts, and attention amplifies FP8's, which would move the logits
+    as far as a fault does. The residual is never replaced, so whatever a fault adds to it stays.
     """
 
-    def __init__(self, ops: Ops, num_tokens: int, num_drawn: int = 0, routers: Iterable[Tensor] = ()) -> None:
+    def __init__(
+        self,
+        ops: Ops,
+        num_tokens: int,
+        num_drawn: int = 0,
+        routers: Iterable[Tensor] = (),
+        norms: Iterable[Tensor] = (),
+    ) -> None:
         self._ops, self._num_tokens, self._num_drawn = ops, num_tokens, num_drawn
-        self._followed = iter(routers)
+        self._routers, self._norms = iter(routers), iter(norms)
         self.routers: list[Tensor] = []
         self.norms: list[tuple[Norm, Tensor]] = []
         self.logits: list[Tensor] = []
@@ -66,18 +74,23 @@ class _Watched:
 
     def rms_norm(self, x: Tensor, norm: Norm, out: Tensor, add: Tensor | None = None, scale: float = 1.0) -> None:
         self._ops.rms_norm(x, norm, out, add, scale)
-        self.norms.append((norm, out.clone()))
+        self._note(norm, out)
 
     def hyper_step(
         self, streams: Tensor, update: Tensor | None, weights: HyperWeights, norm: Norm, out: Tensor, mix: Tensor
     ) -> None:
         self._ops.hyper_step(streams, update, weights, norm, out, mix)
+        self._note(norm, out)
+
+    def _note(self, norm: Norm, out: Tensor) -> None:
         self.norms.append((norm, out.clone()))
+        if (other := next(self._norms, None)) is not None and other.shape == out.shape:
+            out.copy_(_rounded_like(other, out))
 
     def route(self, logits: Tensor, routing: Routing, rows: Rows, ids: Tensor, weights: Tensor) -> None:
         self.routers.append(logits.clone())
-        if (other := next(self._followed, None)) is not None:
-            logits = torch.where((relative_errors(other, logits) <= _ROUTER_ERROR)[:, None], other, logits)
+        if (other := next(self._routers, None)) is not None:
+            logits = _rounded_like(other, logits)
         self._ops.route(logits, routing, rows, ids, weights)
 
     def sample(self, logits: Tensor, table: object, rows: Rows, out: Tensor, masks: object = None) -> None:
@@ -127,11 +140,11 @@ class DrafterCheck:
         served, tapped = self._run_served()
         if self._target.layout.world.rank:  # The logits are the same on every rank.
             return
-        reference = self._run_reference(plan_drafter, served.routers, *tapped.passes[0])
-        tolerance = _FLOAT32 if self._ops.activation_dtype == torch.float32 else _HALF
+        tolerance, norms = _FLOAT32 if self._ops.activation_dtype == torch.float32 else _HALF, []
         matrices = (weight.value for weight in self._draft.weights if isinstance(weight.value, Matrix))
         if any(matrix.format == "fp8" and matrix.rounds_inputs for matrix in matrices):
-            tolerance = _FP8_INPUTS
+            tolerance, norms = _FP8_INPUTS, [out for _, out in served.norms]
+        reference = self._run_reference(plan_drafter, served.routers, norms, *tapped.passes[0])
         if self._draft.quantization != "none" and not self._target.layout.world.is_alone:
             tolerance = _REQUANTIZED
         for index in range(self._depth):
@@ -164,6 +177,7 @@ class DrafterCheck:
         self,
         plan_drafter: Callable[[Plan, Model], Drafter | None],
         routers: list[Tensor],
+        norms: list[Tensor],
         hidden: Tensor,
         buffers: dict[Any, Tensor],
     ) -> _Watched:
@@ -187,7 +201,7 @@ class DrafterCheck:
         drafts = Drafts(slots.table, drafter.depth, drafter.carry_width, logits)
         scratch, watched = (
             Scratch(shape.max_rows, device),
-            _Watched(ops, self._num_tokens, num_drawn=1, routers=routers),
+            _Watched(ops, self._num_tokens, num_drawn=1, routers=routers, norms=norms),
         )
         scratch.buffers.update(buffers)
 
@@ -226,6 +240,10 @@ class DrafterCheck:
             {(pool, *divmod(page, count)): page for pool, count in enumerate(counts) for page in range(num_pages[pool])}
         )
         return caches
+
+
+def _rounded_like(other: Tensor, own: Tensor) -> Tensor:
+    return torch.where((relative_errors(other, own) <= _ROUNDING_ERROR)[:, None], other, own)
 
 
 def _drawn(index: int, num_tokens: int) -> int:

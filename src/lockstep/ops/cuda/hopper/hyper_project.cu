@@ -45,6 +45,9 @@ KERNEL(32, 12) {
   for (i64 row = blockIdx.x / num_slices; row < args.num_rows; row += args.row_step) {
     const Cells cells = next;
     next = Cells(args, row + args.row_step, channel);
+    if (const i64 later = row + 4 * args.row_step; later < args.num_rows && threadIdx.x < 16)
+      prefetch_line(args.streams + later * args.row_stride + threadIdx.x / 4 * args.stream_stride +
+                    min(slice * 32 + int(threadIdx.x) % 4 * 8, args.hidden - 1));
     float sums[32] = {};
     UNROLL for (int k = 0; k < 4; k++) {
       float x = cells.streams[k];

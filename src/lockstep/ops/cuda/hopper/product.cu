@@ -42,7 +42,7 @@ struct Shared {
   u8 weights[STAGES][TILE_BLOCKS][UNITS][UNIT_BYTES];
   u8 scales[STAGES][TILE_BLOCKS][SCALE_BYTES ? UNITS * SCALE_BYTES : 16];
   float x_scales[STAGES][UNITS][FORMAT == FP8 ? ROWS : 2];
-  Barrier full[STAGES], empty[STAGES];
+  Barrier full[STAGES], empty[STAGES], turns[TEAMS];
 };
 
 // One tile of rows, and some tiles of features.
@@ -168,22 +168,22 @@ DEVICE void multiply_dense(Shared& shared, int stage, int team, float (&sums)[PA
   mma_commit();
 }
 
+// A named barrier would not do: the compiler moves the wait for one ahead of the scaling that is to overlap it.
 template <class F>
-DEVICE void in_turn(int team, F start_products) {
-  if (ORDERED) sync_threads(1 + team, 256);
+DEVICE void start_in_turn(Shared& shared, int team, u32& turn, F start_products) {
+  if (ORDERED) shared.turns[team].wait(turn ^= 1);
   mma_fence(), start_products(), mma_commit();
-  if (ORDERED) arrive_at(1 + (team + 1) % TEAMS, 256);
-  mma_wait<0>();
+  if (ORDERED && threadIdx.x % 32 == 0) shared.turns[(team + 1) % TEAMS].arrive();
 }
 
 // The tensor cores add FP8 products with few bits, so each unit is summed apart, then scaled and added in float32.
 template <int COUNT>
-DEVICE void multiply_fp8(Shared& shared, int stage, int team, float (&sums)[BLOCKS][COUNT]) {
+DEVICE void multiply_fp8(Shared& shared, int stage, int team, u32& turn, float (&sums)[BLOCKS][COUNT]) {
   constexpr int TOGETHER = UNITS * BLOCKS * COUNT <= 64 ? UNITS * BLOCKS : 1;
   const u64 x = describe(shared.x[stage]), weights = describe(shared.weights[stage][team * BLOCKS]);
   UNROLL for (int first = 0; first < UNITS * BLOCKS; first += TOGETHER) {
     float parts[TOGETHER][COUNT];
-    in_turn(team, [&] {
+    start_in_turn(shared, team, turn, [&] {
       UNROLL for (int step = 0; step < 4 * TOGETHER; step++) {
         const int i = step % TOGETHER, unit = (first + i) / BLOCKS, b = (first + i) % BLOCKS,
                   within = step / TOGETHER * 2;
@@ -191,7 +191,7 @@ DEVICE void multiply_fp8(Shared& shared, int stage, int team, float (&sums)[BLOC
                 within);
       }
     });
-    pin(parts);
+    mma_wait<0>(), pin(parts);
     UNROLL for (int i = 0; i < TOGETHER; i++) {
       const int unit = (first + i) / BLOCKS, b = (first + i) % BLOCKS;
       const float2 own =
@@ -211,21 +211,24 @@ DEVICE void multiply_fp8(Shared& shared, int stage, int team, float (&sums)[BLOC
 DEVICE int turned_row() { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4; }  // And the one 8 further on.
 
 template <int COUNT>
-DEVICE void multiply_fp8_turned(Shared& shared, int stage, int team, float (&sums)[1][COUNT]) {
+DEVICE void multiply_fp8_turned(Shared& shared, int stage, int team, u32& turn, float (&sums)[1][COUNT]) {
   const u64 x = describe(shared.x[stage][0] + team * 64 * 128), weights = describe(shared.weights[stage]);
-  const float rows[2] = {shared.x_scales[stage][0][turned_row()], shared.x_scales[stage][0][turned_row() + 8]};
   UNROLL for (int first = 0; first < COUNT; first += COUNT / 2) {
-    float parts[COUNT / 2], own[COUNT / 8];
-    UNROLL for (int j = 0; j < COUNT / 8; j++) {
-      own[j] = reinterpret_cast<float*>(shared.scales[stage])[first / 4 + (GATED ? j : j / 2 * 2)];
-    }
-    in_turn(team, [&] {
+    constexpr int SPAN = GATED ? 4 : 8;  // Of the parts, that have one scale for each of the two rows.
+    float parts[COUNT / 2], scales[COUNT / 2 / SPAN][2];
+    start_in_turn(shared, team, turn, [&] {
       UNROLL for (int within = 0; within < 8; within += 2)
           mma_fp8(parts, x + within, weights + first * 16 + within, within);
     });
-    pin(parts);
+    // All that is done before the wait is free. What follows it delays this team's next turn.
+    UNROLL for (int j = 0; j < COUNT / SPAN; j++) {
+      const float own = reinterpret_cast<float*>(shared.scales[stage])[(first + j / 2 * SPAN) / 4];
+      scales[j / 2][j % 2] = own * shared.x_scales[stage][0][turned_row() + j % 2 * 8];
+    }
+    if (!GATED) pin(scales);
+    mma_wait<0>(), pin(parts);
     UNROLL for (int j = 0; j < COUNT / 2; j++) {
-      sums[0][first + j] = fmaf(parts[j], own[j / 4] * rows[j % 4 / 2], sums[0][first + j]);
+      sums[0][first + j] = fmaf(parts[j], scales[j / SPAN][j % 4 / 2], sums[0][first + j]);
     }
     pin(sums);
   }
@@ -328,10 +331,10 @@ DEVICE void release(Shared& shared, int stage) {
 }
 
 template <int WIDTH, int NARROWER>
-DEVICE void multiply(const Args& args, Shared& shared, const Job& job, int team, Ring<STAGES>& ring) {
+DEVICE void multiply(const Args& args, Shared& shared, const Job& job, int team, Ring<STAGES>& ring, u32& turn) {
   if constexpr (NARROWER > 0)
     if (job.num_rows <= WIDTH - NARROWING)
-      return multiply<WIDTH - NARROWING, NARROWER - 1>(args, shared, job, team, ring);
+      return multiply<WIDTH - NARROWING, NARROWER - 1>(args, shared, job, team, ring, turn);
   for (int block = job.first_block; block < job.end_block; block += TILE_BLOCKS) {
     float sums[TURNED ? 1 : BLOCKS][TURNED ? BLOCKS * 32 : WIDTH / 2] = {};
     int unit = 0, last_stage = 0;
@@ -343,8 +346,8 @@ DEVICE void multiply(const Args& args, Shared& shared, const Job& job, int team,
         if (unit) release(shared, last_stage);
       } else {
         if constexpr (FORMAT == MXFP4) multiply_mxfp4(shared, ring.stage, team, sums);
-        if constexpr (FORMAT == FP8 && !TURNED) multiply_fp8(shared, ring.stage, team, sums);
-        if constexpr (FORMAT == FP8 && TURNED) multiply_fp8_turned(shared, ring.stage, team, sums);
+        if constexpr (FORMAT == FP8 && !TURNED) multiply_fp8(shared, ring.stage, team, turn, sums);
+        if constexpr (FORMAT == FP8 && TURNED) multiply_fp8_turned(shared, ring.stage, team, turn, sums);
         release(shared, ring.stage);
       }
       last_stage = ring.stage, ring.advance();
@@ -363,6 +366,7 @@ KERNEL(TEAMS * 128 + 32 + LOADERS * 32, RESIDENTS) {
   constexpr bool TRADES_REGISTERS = (TEAMS == 2 || TEAMS == 3) && LOADERS == 3 && RESIDENTS == 1;
   Shared& shared = shared_memory<Shared>();
   const int warp = warp_index();
+  if (threadIdx.x < TEAMS) shared.turns[threadIdx.x].init(4);
   if (threadIdx.x < STAGES) {
     shared.full[threadIdx.x].init(1 + (LOADERS + (SCALE_BYTES > 0)) * 32), shared.empty[threadIdx.x].init(TEAMS * 4);
     fence_async();
@@ -377,10 +381,10 @@ KERNEL(TEAMS * 128 + 32 + LOADERS * 32, RESIDENTS) {
     if (warp == TEAMS * 4) stream_weights(args, shared, threadIdx.x % 32);
   } else {
     if constexpr (TRADES_REGISTERS) claim_registers<TEAMS == 2 ? 224 : 152>();
-    if (ORDERED && warp / 4 == TEAMS - 1) arrive_at(1, 256);
+    u32 turn = warp >= 4;  // The first team's first wait passes at once.
     Ring<STAGES> ring;
     Job job;
     for (int index = blockIdx.x; find_job(args, index, job); index += gridDim.x)
-      multiply<ROWS, WIDTHS - 1>(args, shared, job, warp / 4, ring);
+      multiply<ROWS, WIDTHS - 1>(args, shared, job, warp / 4, ring, turn);
   }
 }

@@ -36,7 +36,6 @@ DEVICE void claim_registers() {
 // Barriers 1 to 15, among whole warps.
 DEVICE void sync_threads(int name, int count) { asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(count) : "memory"); }
 
-DEVICE void arrive_at(int name, int count) { asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(count) : "memory"); }
 
 // A phase ends when `count` threads have arrived and all the bytes that they announced have landed.
 struct Barrier {
@@ -81,6 +80,8 @@ DEVICE void copy_bulk(void* to, const void* from, u32 bytes, Barrier& landed, bo
 DEVICE void prefetch_bulk(const void* from, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
+
+DEVICE void prefetch_line(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 
 // 4 or 16 bytes, or as many zeros if not `present`.
 template <int BYTES>

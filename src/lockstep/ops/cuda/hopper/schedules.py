@@ -50,6 +50,7 @@ _WIDE = [
     Schedule(32, 1),
     Schedule(64, 1),
     Schedule(64, 2, ordered=True),
+    Schedule(96, 2, ordered=True),
     Schedule(128, 2, ordered=True),
     Schedule(128, 3, ordered=True),
     Schedule(128, 2, 2, ordered=True),
