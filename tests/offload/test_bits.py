@@ -17,12 +17,17 @@ from tests.engine.test_promise import DRAFTERS, speculating, workload
 from tests.parallel.threads import ranks
 
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-EXPERT_BYTES = {"deepseek-v3": 68 * 12_800, "deepseek-v4": 80 * 13_056, "deepseek-v4-dspark": 112 * 13_056}
 
 
-def offloading(toy, device, share, **settings):
+def offloading(toy, device, num_bytes, **settings):
     settings |= {"chunked_prefill_size": 100, "speculative_num_steps": 3, "cpu_threads": 1}
-    return speculating(toy, device, cpu_offload_gb=share * EXPERT_BYTES[toy] / 2**30, **settings)
+    return speculating(toy, device, cpu_offload_gb=num_bytes / 2**30, **settings)
+
+
+@cache
+def expert_bytes(toy, device):
+    """Each back end packs them to its own size."""
+    return offloading(toy, device, 2**30, disable_cuda_graph=True).stats().offload.host_bytes
 
 
 def serve(core, toy):
@@ -71,14 +76,14 @@ class SlowCopier(Copier):
 
 
 @devices
-@pytest.mark.parametrize("toy", EXPERT_BYTES)
-@pytest.mark.parametrize("share", [0.5, 2], ids=["half", "all"])
+@pytest.mark.parametrize("toy", ["deepseek-v3", "deepseek-v4", "deepseek-v4-dspark"])
+@pytest.mark.parametrize("share", [0.5, 1], ids=["half", "all"])
 def test_a_share_of_the_experts_on_the_host(toy, device, share):
-    core = offloading(toy, device, share, skip_self_check=False)
+    core = offloading(toy, device, share * expert_bytes(toy, device), skip_self_check=False)
     assert serve(core, toy) == resident(toy, device)
     stats = core.stats().offload
-    assert stats.num_host_experts / stats.num_experts == pytest.approx(min(share, 1), abs=0.1)
-    assert (stats.num_host_reads == stats.num_reads) == (share > 1)
+    assert stats.num_host_experts == share * stats.num_experts
+    assert (stats.num_host_reads == stats.num_reads) == (share == 1)
     assert stats.host_read_bytes * stats.num_host_experts == stats.num_host_reads * stats.host_bytes > 0
 
 
@@ -88,7 +93,7 @@ def test_while_experts_move(toy, device, restless, monkeypatch):
     if device == "cpu":
         for module in staging, swaps:
             monkeypatch.setattr(module, "Copier", SlowCopier)
-    core = offloading(toy, device, 0.45)
+    core = offloading(toy, device, 0.45 * expert_bytes(toy, device))
     assert serve(core, toy) == resident(toy, device)
     assert core.stats().offload.num_swaps > 20
 
