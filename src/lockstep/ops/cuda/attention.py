@@ -1,4 +1,4 @@
-"""Grouped-query, latent and sparse attention, as one kernel.
+"""Grouped-query attention, and the latent and sparse attention that hopper/attention.py does not take, as one kernel.
 
 A row's entries are cut into *segments* at fixed indices. Each segment has its own running softmax, and the segments
 are merged in order. With few rows they are *spread* over programs and a second kernel merges them; with many, one
@@ -18,7 +18,7 @@ from torch import Tensor
 
 from lockstep.ops.cuda import card
 from lockstep.ops.cuda.launch import Workspace, ceil_div, launch, padded
-from lockstep.ops.cuda.paged import Cache, capacity, fetch_ahead, find_cells, read
+from lockstep.ops.cuda.paged import Cache, capacity, find_cells, read
 from lockstep.ops.cuda.primitives import await_inputs, dot
 from lockstep.ops.types import Paged, Rows, Window
 
@@ -36,7 +36,6 @@ class _Tile(NamedTuple):
     warps: int
     stages: int
     residents: int  # Programs that fit on an SM.
-    ahead: int = 0  # How many blocks ahead entries are fetched into L2.
 
 
 def _tile(dtype: torch.dtype, channels: int, group: int, num_rows: int, spread: bool) -> _Tile:
@@ -157,7 +156,7 @@ def _exact_sum(shares):
 @triton.jit
 def _absorb(
     total, queries, shape, keys, values, selected, slot, shift, start, stop, limits, scale,
-    WALK: tl.constexpr, ENTRIES: tl.constexpr, STAGES: tl.constexpr, AHEAD: tl.constexpr,
+    WALK: tl.constexpr, ENTRIES: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Merge entries start ... stop - 1 into `total`: as one segment, or if `WALK` as all segments from the first.
 
@@ -171,8 +170,6 @@ def _absorb(
         entries = tl.minimum(index, stop - 1)  # Cells past the end may hold NaN, so the last entry stands in for them.
         if selected is not None:
             entries = tl.maximum(tl.load(selected + entries), 0)
-        elif AHEAD > 0:
-            fetch_ahead(keys, slot, block + ENTRIES, stop, AHEAD * ENTRIES, ENTRIES)
         cells = find_cells(keys, slot, entries)
         k = read(keys, cells, shift, 0, shape.value_width, shape.body, q_body.dtype)
         logits = dot(k, q_body, None) * scale
@@ -201,16 +198,33 @@ def _absorb(
 @triton.jit
 def _attend_tile(
     q, q_strides, shape, sources, sinks, rows, num_rows, scale, out, out_strides, partials, leader, head_tile, segment,
-    ROWS: tl.constexpr, HEADS: tl.constexpr, ENTRIES: tl.constexpr, STAGES: tl.constexpr, AHEAD: tl.constexpr,
+    ROWS: tl.constexpr, HEADS: tl.constexpr, ENTRIES: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """One segment into `partials`, or if `segment` is None all of them into `out`."""
+    """A share of 0 does not hide a NaN or infinite value, so a tile that meets one is redone without its last row."""
+    offsets = rows[2]
+    height, offset = 1, tl.load(offsets + leader)
+    for i in tl.static_range(1, ROWS):
+        height += (tl.load(offsets + leader + i, leader + i < num_rows, -1) == offset + i).to(tl.int32)
+    while height > 0:
+        sums = _attend_rows(
+            q, q_strides, shape, sources, sinks, rows, height, scale, out, out_strides, partials,
+            leader, head_tile, segment, ROWS, HEADS, ENTRIES, STAGES,
+        )  # fmt: skip
+        height -= 1
+        if height > 0:
+            height *= tl.max(tl.where(tl.abs(sums) < float("inf"), 0, 1))
+
+
+@triton.jit
+def _attend_rows(
+    q, q_strides, shape, sources, sinks, rows, height, scale, out, out_strides, partials, leader, head_tile, segment,
+    ROWS: tl.constexpr, HEADS: tl.constexpr, ENTRIES: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    """One segment into `partials`, or if `segment` is None all of them into `out`. Returns the weighted values."""
     WALK: tl.constexpr = segment is None
     GROUP_TILES: tl.constexpr = (shape.group + HEADS - 1) // HEADS
     slots, positions, offsets = rows
     slot, position, offset = tl.load(slots + leader), tl.load(positions + leader), tl.load(offsets + leader)
-    height = 1
-    for i in tl.static_range(1, ROWS):
-        height += (tl.load(offsets + leader + i, leader + i < num_rows, -1) == offset + i).to(tl.int32)
     lanes, body = tl.arange(0, ROWS * HEADS), tl.arange(0, shape.body)[:, None]
     lane_rows = (leader + lanes // HEADS).to(tl.int64)
     members = head_tile % GROUP_TILES * HEADS + lanes % HEADS
@@ -231,7 +245,7 @@ def _attend_tile(
             total = _absorb(
                 total, (q_body, q_tail), shape, sources.window, None, None, slot, 0,
                 tl.maximum(end - sources.window_block - sources.window_size, 0), end, end + lanes * 0, scale,
-                False, ENTRIES, STAGES, 0,
+                False, ENTRIES, STAGES,
             )  # fmt: skip
     if sources.keys is not None:
         FIRST: tl.constexpr = 0 if sources.window is None else 1
@@ -244,7 +258,7 @@ def _attend_tile(
                 None if sources.selected is None else sources.selected + leader * sources.num_selected,
                 slot, head_tile // GROUP_TILES * shape.width, start, stop,
                 _num_entries(sources, position + lanes // HEADS), scale,
-                WALK, ENTRIES, STAGES + (STAGES > 1 and sources.selected is not None), AHEAD,
+                WALK, ENTRIES, STAGES + (STAGES > 1 and sources.selected is not None),
             )  # fmt: skip
 
     if WALK:
@@ -255,12 +269,13 @@ def _attend_tile(
         tl.store(partials.tops + cells, total[0], live)
         tl.store(partials.masses + cells, total[1], live)
         tl.store(partials.accs + cells[None, :] * shape.body + body, total[2], live[None, :])
+    return total[2]
 
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _attend(
     q, q_strides, shape, sources, sinks, rows, num_rows, scale, out, out_strides, partials, HEAD_TILES: tl.constexpr,
-    ROWS: tl.constexpr, HEADS: tl.constexpr, ENTRIES: tl.constexpr, STAGES: tl.constexpr, AHEAD: tl.constexpr,
+    ROWS: tl.constexpr, HEADS: tl.constexpr, ENTRIES: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Every `ROWS`-th row of a run leads a tile.
 
@@ -274,7 +289,7 @@ def _attend(
         if (tl.load(slots + leader) >= 0) & (tl.load(offsets + leader) % ROWS == 0):
             _attend_tile(
                 q, q_strides, shape, sources, sinks, rows, num_rows, scale, out, out_strides, partials,
-                leader, tl.program_id(0) % HEAD_TILES, None, ROWS, HEADS, ENTRIES, STAGES, AHEAD,
+                leader, tl.program_id(0) % HEAD_TILES, None, ROWS, HEADS, ENTRIES, STAGES,
             )  # fmt: skip
     else:
         every = tl.arange(0, _SPREAD_ROWS)
@@ -288,7 +303,7 @@ def _attend(
             passed = tl.max(tl.where(ends <= unit, ends * 256 + every + 1, 0))  # The last row done, and where it ends.
             _attend_tile(
                 q, q_strides, shape, sources, sinks, rows, num_rows, scale, out, out_strides, partials,
-                passed % 256, item - unit * HEAD_TILES, unit - passed // 256, ROWS, HEADS, ENTRIES, STAGES, AHEAD,
+                passed % 256, item - unit * HEAD_TILES, unit - passed // 256, ROWS, HEADS, ENTRIES, STAGES,
             )  # fmt: skip
 
 
@@ -357,7 +372,7 @@ def attend(
         _attend, (num_programs,),
         q, q.stride()[:2], shape, sources, sinks, step, num_rows, scale * _LOG2E.value, out, out_strides, partials,
         HEAD_TILES=head_tiles, ROWS=tile.lanes // heads, HEADS=heads, ENTRIES=_block_entries(q.dtype),
-        STAGES=tile.stages, AHEAD=tile.ahead, num_warps=tile.warps,
+        STAGES=tile.stages, num_warps=tile.warps,
     )  # fmt: skip
     if spread:
         channels = min(body, 128)

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lockstep.ops.cuda.fp8 import decode, encode, readable
-from lockstep.ops.cuda.primitives import power_of_two, prefetch, repeat
+from lockstep.ops.cuda.primitives import power_of_two, repeat
 from lockstep.ops.types import FP8_CACHE_GROUP, Paged
 
 _GROUP = tl.constexpr(FP8_CACHE_GROUP)
@@ -47,17 +47,6 @@ def find_cells(cache, slot, entries, mask=None):
     entries = entries.to(tl.uint32)  # Unsigned division by a constant takes fewer instructions.
     pages = tl.load(cache.table + slot * cache.table_stride + entries // cache.page_entries, mask).to(tl.uint32)
     return (pages * cache.page_entries + entries % cache.page_entries).to(tl.int64)
-
-
-@triton.jit
-def fetch_ahead(cache, slot, start, stop, DISTANCE: tl.constexpr, ENTRIES: tl.constexpr):
-    """Ask L2 for the block that ends `DISTANCE` entries after `start`, where pages hold runs of 16 plain entries."""
-    if cache.page_entries % 16 == 0 and cache.coded == 0:
-        runs = tl.arange(0, 256)
-        entries = start + DISTANCE - ENTRIES + runs * 16
-        wanted = (runs < ENTRIES // 16) & (entries < stop)
-        RUN_BYTES: tl.constexpr = 2 * cache.data_stride * cache.data.dtype.element_ty.primitive_bitwidth
-        prefetch(cache.data + find_cells(cache, slot, entries, wanted) * cache.data_stride, wanted * RUN_BYTES)
 
 
 @triton.jit
