@@ -2,10 +2,25 @@
 
 from dataclasses import dataclass
 
+import pytest
 import torch
 
 from lockstep.ops.types import Window
-from tests.ops.checks import CPU, EVERY, REAL, SINGLE, SMALL, TINY, assert_close, cases, check_steps, on, standard_steps
+from tests.ops.checks import (
+    CPU,
+    EVERY,
+    REAL,
+    SINGLE,
+    SMALL,
+    TILED,
+    TINY,
+    assert_close,
+    assert_same_bits,
+    cases,
+    check_steps,
+    on,
+    standard_steps,
+)
 from tests.ops.inputs import F16, F32, PADDING, Cache, Run, Stream, identities
 
 POOL_ROWS = 257  # Inputs repeat with this period in the position, which no tile shares.
@@ -58,6 +73,7 @@ def test_attention(inputs, case):
     toy_fp8=(SINGLE, Attention(2, Cache(144, 128), 128, (48,))),
     segments=(TINY, Attention(1, Cache(48, dtype=F16), 32, context_tokens=515)),
     odd_heads=(CPU, Attention(19, Cache(80, dtype=F32), 64, ALL_PAGES, context_tokens=4130)),
+    wide=(("emulator",), Attention(12, Cache(576), 512, (48,), context_tokens=195)),
     v3=(REAL, Attention(128, Cache(576), 512, (48,))),
     v3_tp8=(SMALL, Attention(16, Cache(576), 512, ALL_PAGES)),
     v3_tp8_fp8_long=(REAL, Attention(16, Cache(576, 512), 512, context_tokens=41000)),
@@ -72,6 +88,34 @@ def test_latent_attention(inputs, case):
         return out
 
     check_steps(inputs, run, standard_steps(inputs, context_tokens), case.page_sizes)
+
+
+@cases(
+    grouped=(SINGLE, Attention(4, Cache(2 * 16), 16)),
+    latent=(SINGLE, Attention(2, Cache(48), 32)),
+    wide=(TILED, Attention(12, Cache(576), 512)),
+)
+@pytest.mark.filterwarnings("ignore:invalid value")  # From the interpreter's NumPy.
+@pytest.mark.parametrize("fault", [torch.nan, torch.inf])
+def test_a_faulty_entry_spoils_only_the_rows_that_see_it(inputs, case, fault):
+    rows, grouped = inputs.rows([Run(0, 63, 4)]), case.channels == 16
+    keys, values = (Stream(inputs, case.cache, 70) for _ in range(2))
+    q = inputs.normal(4, case.heads, case.channels if grouped else case.cache.width)
+
+    def run():
+        out = inputs.output(4, case.heads, case.channels)
+        if grouped:
+            inputs.ops.attention(q, keys.paged(rows, 16), values.paged(rows, 16), rows, 0.1, out)
+        else:
+            inputs.ops.latent_attention(q, values.paged(rows, 16), rows, 0.1, out)
+        return out
+
+    sound = run()
+    values.entries[0, 65, 5] = fault
+    spoiled = run()
+    assert_same_bits(spoiled[:2], sound[:2])
+    assert not spoiled[2].isfinite().all()
+    assert not spoiled[3].isfinite().all()
 
 
 def some_visible(rows, stride, count, priorities):
@@ -97,6 +141,10 @@ def block_steps(context_tokens, block):
     selected=(SINGLE, Attention(8, Cache(144, 128), 128, (48, 1), num_selected=20)),
     all_with_sinks=(CPU, Attention(2, Cache(48, stride=4, dtype=F32), 32, sinks=True)),
     block=(SINGLE, Attention(8, None, 64, ALL_PAGES, window=24, block=5, sinks=True)),
+    wide_selected_fp8=(
+        ("emulator",),
+        Attention(5, Cache(512, 448, 4), 512, (48,), 400, 70, window_fp8_channels=448, num_selected=80, sinks=True),
+    ),
     v32=(REAL, Attention(128, Cache(576, 512), 512, num_selected=2048)),
     v32_tp8=(REAL, Attention(16, Cache(576), 512, num_selected=2048)),
     v4_ratio_4=(

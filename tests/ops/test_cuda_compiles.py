@@ -50,7 +50,7 @@ def compile_workloads():
         facts = {"shared_bytes": shared_bytes, "waits": "await_inputs()" in variant.source, "mma": None}
         variants.setdefault(variant, {"workload": name, "rows": num_rows, **facts})
         constants = dict(variant.constants)
-        kind = variant.name, constants.get("FORMAT"), constants.get("TURNED"), constants.get("ROWS", 0) > 64
+        kind = variant.name, *map(constants.get, ("FORMAT", "TURNED", "SPREAD", "CODED")), constants.get("ROWS", 0) > 64
         if kind not in kinds:
             kinds.add(kind)
             variants[variant]["report"] = compiler.build(variant)[1]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lockstep.ops.types import Window
-from tests.ops.checks import REAL, TOLERANCE, assert_close, assert_same_bits, cases, on
+from tests.ops.checks import REAL, TILED, TOLERANCE, assert_close, assert_same_bits, cases, on
 from tests.ops.inputs import F32, PADDING, Cache, Run, Stream, Weight
 from tests.ops.test_attention import some_visible
 from tests.ops.test_experts import DENSE, Layer
@@ -49,6 +49,30 @@ def test_walking_the_segments_equals_spreading_them(inputs, case, monkeypatch):
     inputs.ops.sparse_attention(q, rows, 0.3, walked, **sources)
     assert spread[rows.slots >= 0].isfinite().all()
     assert_same_bits(walked[rows.slots >= 0], spread[rows.slots >= 0])
+
+
+@cases(
+    rows_share_tiles=(TILED, (12, Cache(576), 0)),
+    two_tiles_of_heads=(TILED, (72, Cache(576, 512), 0)),
+    window_and_selected=(TILED, (5, Cache(512, 448), 140)),
+)
+def test_merging_a_tile_in_place_equals_spreading_it(inputs, case, monkeypatch):
+    heads, format, num_selected = case
+    monkeypatch.setattr("lockstep.ops.cuda.hopper.attention._first_blocks", lambda *_: 1)
+    rows = inputs.rows([Run(0, 126, 3), PADDING, Run(1, 63)])
+    cache, q = Stream(inputs, format, 200).paged(rows, 16), inputs.normal(len(rows), heads, format.width)
+    sources = {"cache": cache}
+    if num_selected:
+        selected = some_visible(rows, 1, num_selected, inputs.uniform(0, 1, 257, 200))
+        sources |= {"window": Window(cache, 20), "selected": selected, "sinks": inputs.uniform(0, 6, heads)}
+    spread, walked, expected = (inputs.output(len(rows), heads, 512) for _ in range(3))
+    inputs.reference.sparse_attention(q, rows, 0.08, expected, **sources)
+    inputs.ops.sparse_attention(q, rows, 0.08, spread, **sources)
+    monkeypatch.setattr("lockstep.ops.cuda.hopper.attention._SPREAD_BYTES", 0)
+    inputs.ops.sparse_attention(q, rows, 0.08, walked, **sources)
+    live = rows.slots >= 0
+    assert_close(spread[live], expected[live], TOLERANCE[inputs.dtype])
+    assert_same_bits(walked[live], spread[live])
 
 
 @on(BOTH)

@@ -47,9 +47,15 @@ T __ldcg(const T* pointer) {
 inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 inline u32 __float_as_uint(float value) { return __builtin_bit_cast(u32, value); }
 inline float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline float fmaxf(float a, float b) { return __builtin_fmaxf(a, b); }
+inline float __log2f(float x) { return __builtin_log2f(x); }
 inline float __expf(float x) { return __builtin_expf(x); }
 inline float rsqrtf(float x) { return 1 / __builtin_sqrtf(x); }
 inline float __fdividef(float a, float b) { return a / b; }
+inline u32 atomicInc(u32* cell, u32 last) {
+  const u32 old = *cell;
+  return *cell = old >= last ? 0 : old + 1, old;
+}
 inline int atomicAdd(int* cell, int value) { return (*cell += value) - value; }
 
 inline u32 __byte_perm(u32 a, u32 b, u32 selector) {
@@ -60,6 +66,7 @@ inline u32 __byte_perm(u32 a, u32 b, u32 selector) {
 
 inline void __syncthreads() { emulator::named[0].join(blockDim.x); }
 inline void __syncwarp() { emulator::exchange(0); }
+inline bool __any_sync(u32, bool value) { return memchr(emulator::exchange(value), true, 32); }
 template <class T>
 T __shfl_sync(u32, T value, int lane) {
   return emulator::exchange(value)[lane];
@@ -218,6 +225,13 @@ inline u32 multiply_bfloat16s(u32 a, u32 b) {
   return to_bfloat16s(from_bfloat16(a) * from_bfloat16(b), from_bfloat16(a >> 16) * from_bfloat16(b >> 16));
 }
 
+template <int HALF>
+u32 extend_bytes(u32 word) {
+  return u16(static_cast<signed char>(word >> 16 * HALF)) | u32(static_cast<signed char>(word >> (16 * HALF + 8)))
+                                                                << 16;
+}
+
+inline float power_of_two(float x) { return __builtin_exp2f(x); }
 inline float reciprocal(float x) { return 1 / x; }
 inline float minimum(float a, float b) { return a != a || a < b ? a : b; }
 inline float maximum(float a, float b) { return a != a || a > b ? a : b; }

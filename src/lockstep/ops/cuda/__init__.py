@@ -29,6 +29,7 @@ from lockstep.ops.cuda import (
     runs,
     tokens,
 )
+from lockstep.ops.cuda.hopper import attention as hopper_attention
 from lockstep.ops.cuda.hopper import layout as tiling
 from lockstep.ops.cuda.lanes import Lanes
 from lockstep.ops.cuda.launch import Workspace, compilers
@@ -165,7 +166,7 @@ class CudaOps:
         attention.attend(self._workspace, q, rows, scale, out, keys=keys, values=values)
 
     def latent_attention(self, q: Tensor, cache: Paged, rows: Rows, scale: float, out: Tensor) -> None:
-        attention.attend(self._workspace, q, rows, scale, out, keys=cache)
+        self.sparse_attention(q, rows, scale, out, cache=cache)
 
     def sparse_attention(
         self,
@@ -178,9 +179,8 @@ class CudaOps:
         selected: Tensor | None = None,
         sinks: Tensor | None = None,
     ) -> None:
-        attention.attend(
-            self._workspace, q, rows, scale, out, keys=cache, window=window, selected=selected, sinks=sinks
-        )
+        attend = hopper_attention.attend if hopper_attention.suits(q, out, cache, window) else attention.attend
+        attend(self._workspace, q, rows, scale, out, keys=cache, window=window, selected=selected, sinks=sinks)
 
     def select(self, q: Tensor, weights: Tensor, keys: Paged, rows: Rows, out: Tensor) -> None:
         indexer.select(self._workspace, q, weights, keys, rows, out)

@@ -118,6 +118,19 @@ DEVICE u32 multiply_bfloat16s(u32 a, u32 b) {
   return pair;
 }
 
+// The two bytes of a word's lower or upper half, each extended by its sign to 16 bits.
+template <int HALF>
+DEVICE u32 extend_bytes(u32 word) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "n"(HALF ? 0xB3A2 : 0x9180));
+  return word;
+}
+
+// Good to 22 bits, and exact at 0.
+DEVICE float power_of_two(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // Of a normal number. The last bit may be off.
 DEVICE float reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));

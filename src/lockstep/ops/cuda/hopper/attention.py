@@ -1,0 +1,122 @@
+"""Latent and sparse attention at the published widths: entries of 512 or 576 channels, whose first 512 are the value.
+
+A row's entries are cut into *segments* at fixed indices. Each has its own running softmax, whose result is rounded to
+bfloat16, and the results are merged in order. With few rows the segments are *spread* over the card and a second kernel
+merges them. With many, one CUDA block takes all of a tile's and merges them itself, with the same arithmetic.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from lockstep.ops.cuda import card
+from lockstep.ops.cuda.hopper import driver
+from lockstep.ops.cuda.launch import Workspace, ceil_div, padded
+from lockstep.ops.cuda.paged import capacity
+from lockstep.ops.types import FP8_CACHE_GROUP, Paged, Rows, Window
+
+_BLOCK_ENTRIES = _TILE_LANES = 64
+_THREADS = 512
+_GROWTH = 3  # After this many segments, they get one block longer. This affects the bits.
+_SPREAD_LANES = 8192
+_SPREAD_BYTES = 2**30
+_NARROW_TILES = 16
+
+
+def _first_blocks(num_heads: int, window: Window | None, selected: Tensor | None) -> int:
+    """This affects the bits. A lone row takes as long as its longest segment, but each costs a full tile two blocks."""
+    return 2 if num_heads <= 16 or window is not None else 4 if num_heads <= 64 or selected is not None else 32
+
+
+def _schedule(num_heads: int, keys: Paged | None, window: Window | None, selected: Tensor | None) -> dict[str, int]:
+    """The constants of segments.cuh. A window is the first segment, and selected entries count by their place."""
+    num_selected = 0 if selected is None else selected.shape[1]
+    first_blocks = _first_blocks(num_heads, window, selected)
+    num_segments, left = 0, 0 if keys is None else num_selected or capacity(keys)
+    while left > 0:
+        left -= (first_blocks + num_segments // _GROWTH) * _BLOCK_ENTRIES
+        num_segments += 1
+    return {
+        "HEADS": num_heads,
+        "WINDOW": 0 if window is None else window.size,
+        "WINDOW_RUN": 0 if window is None else window.block,
+        "STRIDE": 0 if keys is None else keys.stride,  # 0 if there is only the window.
+        "SELECTED": num_selected,  # 0 if a row reads all that it sees.
+        "FIRST_BLOCKS": first_blocks,
+        "GROWTH": _GROWTH,
+        "MAX_SEGMENTS": num_segments + (window is not None),
+    }
+
+
+def _coded(cache: Paged) -> int:
+    """How many leading channels are FP8."""
+    return cache.width - cache.data.shape[1]
+
+
+def _caches(keys: Paged | None, window: Window | None) -> list[Paged]:
+    return [cache for cache in (keys, None if window is None else window.cache) if cache is not None]
+
+
+def suits(q: Tensor, out: Tensor, keys: Paged | None, window: Window | None) -> bool:
+    """This depends on the model and the card alone, so a row always gets the same kernel."""
+    coded = {_coded(cache) for cache in _caches(keys, window)}
+    return (
+        card.current().is_hopper
+        and {q.dtype, *(cache.data.dtype for cache in _caches(keys, window))} == {torch.bfloat16}
+        and (q.shape[2], out.shape[2]) in ((512, 512), (576, 512))
+        and len(coded) == 1
+        and coded <= set(range(0, 513, FP8_CACHE_GROUP))
+    )
+
+
+def _source(cache: Paged | None) -> tuple[Tensor | int | None, ...]:
+    if cache is None:
+        return None, None, None, None, 0
+    return cache.data, cache.codes, cache.scales, cache.table, cache.table.stride(0)
+
+
+def attend(
+    workspace: Workspace,
+    q: Tensor,
+    rows: Rows,
+    scale: float,
+    out: Tensor,
+    *,
+    keys: Paged | None,
+    window: Window | None = None,
+    selected: Tensor | None = None,
+    sinks: Tensor | None = None,
+) -> None:
+    num_rows, num_heads, width = q.shape
+    if any(size % 8 for x in (q, out) for size in (x.storage_offset(), *x.stride()[:2])):
+        raise ValueError("each head's query and output must start at a multiple of 16 bytes")
+    schedule, recent = _schedule(num_heads, keys, window, selected), None if window is None else window.cache
+    num_segments, num_lanes = schedule["MAX_SEGMENTS"], padded(num_rows) * num_heads
+    if window is None and selected is None and schedule["STRIDE"] == 1:
+        # Rows can share a tile, since each sees one entry more than the one before.
+        tile_heads = min(padded(num_heads, 8), _TILE_LANES)
+        tile_rows = _TILE_LANES // tile_heads
+    else:  # With SMs to spare, narrow tiles each move fewer queries and results.
+        tile_rows, tile_heads = 1, min(max(padded(num_lanes) // _NARROW_TILES, 16), _TILE_LANES)
+    head_tiles, num_sms = ceil_div(num_heads, tile_heads), card.current().num_sms
+    octet_bytes = 2 * (4096 * num_segments + 128 * ceil_div(num_segments, 4))  # Two of segments.cuh's `Partial`.
+    # Rows that select are all about as long, so they fill the card evenly as soon as each SM has a tile.
+    spread_lanes = min(_SPREAD_LANES if selected is None else _SPREAD_LANES // 2, 8 * _SPREAD_BYTES // octet_bytes)
+    spread = num_segments > 1 and num_rows <= _THREADS and num_lanes <= spread_lanes
+    grid = num_sms // head_tiles * head_tiles if spread else min(num_sms, num_rows * head_tiles)
+    num_octets = num_rows * ceil_div(num_heads, 8) if spread else grid * _TILE_LANES // 8
+    (partials,) = workspace.take((torch.uint8, (num_octets, octet_bytes)))
+    driver.launch(
+        "attention", grid, _THREADS, driver.SHARED_BYTES,
+        (
+            *_source(recent), *_source(keys), q, rows.slots, rows.positions, rows.offsets, selected, sinks, out,
+            partials, workspace.arrivals, *q.stride()[:2], *out.stride()[:2], num_rows, scale * math.log2(math.e),
+        ),
+        **schedule, THREADS=_THREADS, SPREAD=spread, TILE_ROWS=tile_rows, TILE_HEADS=tile_heads, WIDTH=width,
+        CODED=_coded(_caches(keys, window)[0]), PAGE=1 if keys is None else keys.page_entries,
+        WINDOW_PAGE=1 if recent is None else recent.page_entries,
+    )  # fmt: skip
+    if spread:
+        args = partials, rows.slots, rows.positions, sinks, out, *out.stride()[:2]
+        driver.launch("merge", 4 * num_octets, 128, 0, args, **schedule)
