@@ -8,7 +8,7 @@
 //   FORMAT, GATED, ROUTED, FLOAT32 (the output), PAIRED (two outputs can be stored at once)
 //   AFFINE (there is a bias or a scale), RAGGED (the inputs end within a unit)
 //   ROWS in a tile. One with fewer takes the narrowest of WIDTHS widths, NARROWING apart, that holds them
-//   UNITS of each block in a stage, STAGES, TEAMS, BLOCKS, LOADERS, and RESIDENTS that are to fit on an SM
+//   UNITS of each block in a stage, STAGES, TEAMS, BLOCKS, and LOADERS
 //   TURNED makes rows the left operand: each team takes 64 of them and all BLOCKS, which suits FP8's scales
 //   ORDERED has the teams take turns at the tensor cores, so that one scales its FP8 sums while the other multiplies
 #include <common.cuh>
@@ -362,8 +362,8 @@ DEVICE void multiply(const Args& args, Shared& shared, const Job& job, int team,
   }
 }
 
-KERNEL(TEAMS * 128 + 32 + LOADERS * 32, RESIDENTS) {
-  constexpr bool TRADES_REGISTERS = (TEAMS == 2 || TEAMS == 3) && LOADERS == 3 && RESIDENTS == 1;
+KERNEL(TEAMS * 128 + 32 + LOADERS * 32, 1) {
+  constexpr bool TRADES_REGISTERS = (TEAMS == 2 || TEAMS == 3) && LOADERS == 3;
   Shared& shared = shared_memory<Shared>();
   const int warp = warp_index();
   if (threadIdx.x < TEAMS) shared.turns[threadIdx.x].init(4);

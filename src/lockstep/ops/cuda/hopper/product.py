@@ -68,22 +68,15 @@ def sort(workspace: Workspace, experts: Experts, ids: Tensor) -> Sorted:
     num_blocks = layout.num_blocks(first)
     block_bytes = first.data.nbytes // num_blocks
     ahead = early_pairs, num_blocks, block_bytes, min(_EARLY_BYTES // (early_pairs * num_blocks), block_bytes)
-    num_readers = 8 * early_pairs if experts.resident and first.tiled and num_rows <= 32 and _EARLY_BYTES else 0
+    num_readers = 8 * early_pairs if experts.resident and first.tiled and num_rows <= 32 else 0
     driver.launch("sort", 1 + num_readers, threads, 8 * threads + 256, (*fields, *ahead), THREADS=threads)
     return Sorted(tiles, sources, places, (num_rows, num_chosen, num_experts))
 
 
 def project(workspace: Workspace, x: Tensor, like: Matrix, pairs: Sorted, out: Tensor, limit: float | None) -> None:
     """One of the experts' two products. `out`, and `x` for the second, have a row for each place."""
-    schedule = schedules.for_experts(like, *pairs.sizes)
-    _launch(
-        schedule,
-        _operand(workspace, x[:, None], like, after_sort=like.gated),
-        like,
-        out[:, None],
-        pairs=pairs,
-        limit=limit,
-    )
+    operand = _operand(workspace, x[:, None], like, after_sort=like.gated)
+    _launch(schedules.for_experts(like, *pairs.sizes), operand, like, out[:, None], pairs=pairs, limit=limit)
 
 
 def _alignment(out: Tensor, weight: Matrix) -> int:
@@ -94,10 +87,8 @@ def _alignment(out: Tensor, weight: Matrix) -> int:
 def _operand(workspace: Workspace, x: Tensor, weight: Matrix, *, after_sort: bool = False) -> _Operand:
     if weight.rounds_inputs:
         shape = *x.shape[:2], layout.num_units(weight)
-        codes, scales = (
-            workspace.take_more(float8_e4m3fn, (*shape, 128)).flatten(2),
-            workspace.take_more(float32, shape),
-        )
+        codes = workspace.take_more(float8_e4m3fn, (*shape, 128)).flatten(2)
+        scales = workspace.take_more(float32, shape)
         round_inputs(x, codes, scales, after_sort=after_sort)
         return _Operand(codes, scales)
     if (x.data_ptr() // 2 | x.stride(0) | x.stride(1)) % 8 == 0:
@@ -124,23 +115,22 @@ def _launch(
     schedule = schedule.fitted(weight)
     stages, job_blocks = schedule.stages(weight), schedule.tile_blocks
     tiles_per_sm = num_row_tiles * num_groups * num_blocks // job_blocks // card.current().num_sms
-    job_blocks *= max(min(_JOB_UNITS // num_units, tiles_per_sm // (8 * schedule.residents)), 1)
+    job_blocks *= max(min(_JOB_UNITS // num_units, tiles_per_sm // 8), 1)
     jobs_per_group = ceil_div(num_blocks, job_blocks)
     num_jobs, per_chunk = num_row_tiles * num_groups * jobs_per_group, 16 // x.values.element_size()
     fields = (
         x.values, x.scales, weight.data, weight.scales, tiles, sources, bias, out,
         x.values.stride(0) // per_chunk, x.values.stride(1) // per_chunk, width // per_chunk, *out.stride()[:2],
         num_rows, num_groups, weight.n, num_blocks, num_units, num_jobs, jobs_per_group, job_blocks,
-        schedule.rows <= 32,
-        float(scale), float(math.inf if limit is None else limit),
+        schedule.rows <= 32, float(scale), float(math.inf if limit is None else limit),
     )  # fmt: skip
     driver.launch(
-        "product", min(num_jobs, card.current().num_sms * schedule.residents),
+        "product", min(num_jobs, card.current().num_sms),
         128 * schedule.teams + 32 + 32 * schedule.loaders, stages * schedule.stage_bytes(weight), fields,
         FORMAT=layout.FORMATS.index(weight.format), GATED=weight.gated, ROUTED=tiles is not None,
         FLOAT32=out.dtype == float32, PAIRED=_alignment(out, weight) % 2 == 0, RAGGED=width % 128 != 0,
         AFFINE=bias is not None or scale != 1,
         ROWS=schedule.rows, WIDTHS=schedule.widths, NARROWING=schedule.narrowing, UNITS=schedule.units, STAGES=stages,
-        TEAMS=schedule.teams, BLOCKS=schedule.blocks, LOADERS=schedule.loaders, RESIDENTS=schedule.residents,
+        TEAMS=schedule.teams, BLOCKS=schedule.blocks, LOADERS=schedule.loaders,
         TURNED=schedule.turned, ORDERED=schedule.ordered,
     )  # fmt: skip

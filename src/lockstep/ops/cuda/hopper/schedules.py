@@ -21,7 +21,6 @@ class Schedule(NamedTuple):
     units: int = 4  # At most.
     kilobytes: int = 227
     loaders: int = 3
-    residents: int = 1
     widths: int = 1
     narrowing: int = 0
     turned: bool = False
