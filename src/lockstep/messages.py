@@ -92,6 +92,7 @@ class Update(Struct, frozen=True, kw_only=True, omit_defaults=True):
     verified: bool = False  # The step was a verify pass, even if the drafter had nothing to propose.
     num_drafts: int = 0
     num_accepted: int = 0
+    looked_up: bool = False  # Lookup may have stood in for the drafter, of which the verdict then says nothing.
     cached_tokens: int = 0  # This and `num_retractions` are totals so far.
     num_retractions: int = 0
     first_draft: Draft | None = None

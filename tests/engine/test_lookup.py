@@ -9,6 +9,7 @@ import torch
 from lockstep.drafters.base import Drafts
 from lockstep.drafters.ngram import Lookup
 from lockstep.engine import resolve
+from lockstep.engine.trial import drive
 from lockstep.layers.step import Scratch, Step
 from lockstep.messages import Sampling
 from lockstep.ops.reference import ReferenceOps
@@ -91,6 +92,16 @@ def test_both_libraries_draft_alike(monkeypatch, toy):
     expected = verdicts()
     glue_as_on_a_gpu(monkeypatch)
     assert verdicts() == expected
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "num_stages", "expected"), [("AUTO", 0, True), ("AUTO", 1, False), ("NGRAM", 0, False)]
+)
+def test_lookup_cannot_hide_a_dead_drafter_from_the_alarm(monkeypatch, algorithm, num_stages, expected):
+    dictate(monkeypatch, lambda depth, stages: (depth, num_stages))
+    core = start("deepseek-v3", speculative_algorithm=algorithm, speculative_adaptive=True)
+    updates = drive(core, [request(0, [5] * 4, max_new_tokens=17, logit_bias={5: 1e9})])
+    assert {update.looked_up for update in updates if update.num_drafts} == {expected}
 
 
 def test_ranks_mix_alike():

@@ -125,9 +125,9 @@ ENGINE_FLAGS = {
              "The verify window, which is drafts + 1. Alone, it sets the drafts of `NGRAM` and `DSPARK`."),
         Flag("--speculative-dspark-block-size", int, "Drafts per verify pass of `DSPARK`. Default: the checkpoint's."),
         Flag("--speculative-ngram-min-match --speculative-ngram-min-match-window-size", int,
-             "The shortest suffix that `NGRAM` looks up."),
+             "The shortest suffix that `NGRAM` or `AUTO` looks up."),
         Flag("--speculative-ngram-max-match --speculative-ngram-max-match-window-size", int,
-             "The longest suffix that `NGRAM` looks up."),
+             "The longest suffix that `NGRAM` or `AUTO` looks up."),
         Flag("--speculative-config", json_object, "vLLM's JSON, in place of the flags above."),
     ),
     "Chat": (

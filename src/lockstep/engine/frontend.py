@@ -54,7 +54,8 @@ class Totals:
     def add(self, block: Block) -> None:
         if block.verified:
             self.acceptance.add(block.num_drafts, block.num_accepted)
-            self.collapse.add(block.num_drafts, block.num_accepted)
+            if not block.looked_up:
+                self.collapse.add(block.num_drafts, block.num_accepted)
         self._window_tokens += block.num_tokens
         if time.monotonic() - self._window_start >= _RATE_WINDOW_SECONDS:
             self.close_window()

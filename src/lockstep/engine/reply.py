@@ -77,6 +77,7 @@ class Block:
     num_drafts: int
     num_accepted: int
     seconds: float  # Since the block before it, or since the request arrived.
+    looked_up: bool = False
 
 
 @dataclass(frozen=True)
@@ -162,7 +163,8 @@ class Reply:
         if update.verified:
             self.acceptance.add(update.num_drafts, num_accepted)
         before, self._updated_at = self._updated_at, time.monotonic()
-        block = Block(num_tokens, update.verified, update.num_drafts, num_accepted, self._updated_at - before)
+        seconds = self._updated_at - before
+        block = Block(num_tokens, update.verified, update.num_drafts, num_accepted, seconds, update.looked_up)
         self.blocks.append(block)
         return block
 

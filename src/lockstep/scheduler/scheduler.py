@@ -108,6 +108,7 @@ class Scheduler:
     def commit(self, plan: Plan, outcomes: list[Outcome], seen: Measurement | None = None) -> list[Update]:
         """Take the results of the oldest plan in flight."""
         updates, decoded = [], []
+        mixed = bool(plan.drafting and plan.drafting.looks_up and self._limits.draft_rows)
         for run, outcome in zip(plan.runs, outcomes, strict=True):
             sequence = self._sequences.get(run.request_id)
             stay = sequence.residence if sequence else None
@@ -118,7 +119,8 @@ class Scheduler:
             decodes = run.samples and not in_prompt
             if seen and decodes:
                 decoded.append((run.slot, run.depth, outcome.num_drafts, len(outcome.output) - 1))
-            update = sequence.commit(run, outcome, verified=decodes and self._limits.depth > 0)
+            looked_up = mixed and not (seen and seen.proposals and seen.proposals[0][run.slot, 0] >= 0)
+            update = sequence.commit(run, outcome, verified=decodes and self._limits.depth > 0, looked_up=looked_up)
             if update.finish is None or update.finish.reason != "error":
                 self.ledger.commit(stay.holding, sequence.tokens, stay.length)
             if in_prompt and update.output:

@@ -45,7 +45,7 @@ class Sequence:
         """Output tokens still to come, at most."""
         return len(self.request.input_ids) + self.request.sampling.max_new_tokens - len(self.tokens)
 
-    def commit(self, run: Run, outcome: Outcome, *, verified: bool) -> Update:
+    def commit(self, run: Run, outcome: Outcome, *, verified: bool, looked_up: bool) -> Update:
         """Take the outcome token by token, so that the sequence ends just where one-token decoding would."""
         assert self.residence is not None
         finish, num_taken = None, 0
@@ -74,6 +74,7 @@ class Sequence:
             verified=verified,
             num_drafts=outcome.num_drafts,
             num_accepted=min(num_taken, max(len(outcome.output) - 1, 0)),
+            looked_up=looked_up,
             cached_tokens=self.cached_tokens,
             num_retractions=self.num_retractions,
             first_draft=first_draft,
