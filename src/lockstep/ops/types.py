@@ -56,6 +56,11 @@ class Experts:
     down: tuple[Matrix, ...]
     addresses: Tensor  # int64 [experts, 4]: gate_up's data and scales, then down's; 0 for no scales. 16-byte aligned.
 
+    @property
+    def resident(self) -> bool:
+        """Whether all are in the device's own memory, so that reading ahead is cheap."""
+        return True
+
     @classmethod
     def of(cls, gate_up: Sequence[Matrix], down: Sequence[Matrix]) -> Self:
         table = [
