@@ -149,7 +149,9 @@ class DepthPolicy:
             depth = len(levels) if self._looks_up else reach[stages]
             return np.full(count, depth), Drafting(stages, looks_up, replace(cut, shift=shift))
 
-        if self._num_samples >= self._next_probe:
+        if self._costs.num_samples(count) in (1, 5) and depths.any():  # Every new curve is anchored on plain steps.
+            self._probe = slots, np.zeros_like(depths), Drafting(0, looks_up=False)
+        elif self._num_samples >= self._next_probe:
             sign = -1 if self._num_probes % 2 and depths.any() else 1
             # Costs need not be convex, so every other pair of probes goes all the way, unless that is hopeless.
             for step in (sign * len(levels), sign)[self._num_probes % 4 < 2 :]:

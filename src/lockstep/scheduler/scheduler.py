@@ -180,7 +180,7 @@ class Scheduler:
         request = sequence.request
         depth = self._limits.depth if request.depth is None else request.depth
         if self._policy and request.depth is None and not sequence.owes_draft:
-            depth = self._policy.depths[stay.holding.slot]
+            depth = min(self._policy.depths[stay.holding.slot], sequence.num_wanted - 1)
         depth = min(depth, cap)
         return Run(
             request.id,
