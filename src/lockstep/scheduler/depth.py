@@ -65,7 +65,7 @@ class DepthPolicy:
         """Sets `depths` for the slots that decode. Where steps are very short, a choice stands for several."""
         if not self._chosen_for / 4 < len(slots) < self._chosen_for * 2:
             began, self._chosen_for = self._clock(), len(slots)
-            self._adopt(slots, *self._decide(slots))
+            self._adopt(slots, *self._decide(slots, beside_prefill=beside_prefill))
             self._seconds_thought += self._clock() - began
         gap = 2 * self._gap if beside_prefill else self._gap  # Such a step's time says nothing.
         if not beside_prefill and self._costs.num_samples(len(slots)) < _NUM_FIRST_SAMPLES:
@@ -107,7 +107,7 @@ class DepthPolicy:
     def _gap_at(self, step_seconds: float) -> int:
         return min(1 + int((self._thinking_seconds + self._lookup_seconds) / (_NEGLIGIBLE * step_seconds)), _MAX_GAP)
 
-    def _decide(self, slots: list[int]) -> tuple[Integers, Drafting]:
+    def _decide(self, slots: list[int], *, beside_prefill: bool) -> tuple[Integers, Drafting]:
         """Also sets the gap to the next measurement, and the probe that may go with it."""
         count, levels, reach = len(slots), self._levels, self._reach
         seconds, stage = self._costs.estimate(count, count * len(levels))
@@ -149,7 +149,10 @@ class DepthPolicy:
             depth = len(levels) if self._looks_up else reach[stages]
             return np.full(count, depth), Drafting(stages, looks_up, replace(cut, shift=shift))
 
-        if self._num_samples >= self._next_probe:
+        if self._costs.num_samples(count) in (1, 5) and depths.any() and not beside_prefill:
+            # Every new curve is anchored on plain steps.
+            self._probe = slots, np.zeros_like(depths), Drafting(0, looks_up=False)
+        elif self._num_samples >= self._next_probe:
             sign = -1 if self._num_probes % 2 and depths.any() else 1
             # Costs need not be convex, so every other pair of probes goes all the way, unless that is hopeless.
             for step in (sign * len(levels), sign)[self._num_probes % 4 < 2 :]:
