@@ -141,7 +141,7 @@ class Attention:
         out = own.buffer("attention", *q.shape[1:])
         window = Window(step.caches[self._recent], config.sliding_window, self._block)
         ops.sparse_attention(q, rows, width**-0.5, out, window, cache, selected, self._sinks.value)
-        ops.rotate(out, self._rotary.at(self._nope, back=True), rows, out)
+        ops.rotate(turned := out[:, :, self._nope :], self._rotary.at(0, back=True), rows, turned)
         out = self._wo_b(own, self._wo_a(own, out.view(len(rows), len(self._groups), -1)).flatten(1))
         return step.join_queries(own, out, counts=self._groups.counts)
 
