@@ -368,11 +368,13 @@ def attend(
         tops, masses, accs = workspace.take(*((torch.float32, size) for size in (cells, cells, (*cells, body))))
         partials = _Partials(tops, masses, accs, num_segments)
     step, out_strides = (rows.slots, rows.positions, rows.offsets), out.stride()[:2]
+    # Left alone, the compiler takes nearly all the registers that three residents could have.
+    limits = {"maxnreg": 128} if tile.residents > 2 else {}
     launch(
         _attend, (num_programs,),
         q, q.stride()[:2], shape, sources, sinks, step, num_rows, scale * _LOG2E.value, out, out_strides, partials,
         HEAD_TILES=head_tiles, ROWS=tile.lanes // heads, HEADS=heads, ENTRIES=_block_entries(q.dtype),
-        STAGES=tile.stages, num_warps=tile.warps,
+        STAGES=tile.stages, num_warps=tile.warps, **limits,
     )  # fmt: skip
     if spread:
         channels = min(body, 128)

@@ -25,7 +25,7 @@ _NARROW_TILES = 16
 
 
 def _first_blocks(num_heads: int, window: Window | None, selected: Tensor | None) -> int:
-    """This affects the bits. A lone row takes as long as its longest segment, but each costs a full tile two blocks."""
+    """This affects the bits. Short segments cut a lone row's latency, but each costs a full tile 4 us."""
     return 2 if num_heads <= 16 or window is not None else 4 if num_heads <= 64 or selected is not None else 32
 
 
