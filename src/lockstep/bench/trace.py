@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -58,6 +59,7 @@ class Profile:
 
 def profile(step: Callable[[], object], num_steps: int) -> Profile:
     torch.cuda.synchronize()
+    warnings.filterwarnings("ignore", ".*Profiler clears events")  # Between cycles, and there is only one.
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         for _ in range(num_steps):
             step()
