@@ -41,6 +41,8 @@ def compile_workloads():
             compiled = kernel.run(*args, grid=grid, warmup=True, **options)
             ptx = compiled.asm["ptx"]
             facts = {"shared_bytes": compiled.metadata.shared, "waits": "griddepcontrol.wait" in ptx}
+            early = ptx.find("griddepcontrol.launch_dependents") < ptx.find("griddepcontrol.wait")
+            facts |= {"kernel": kernel.__name__, "starts_next_early": early}
             variants.setdefault(compiled.hash, {"workload": name, "rows": num_rows, "mma": "mma.sync" in ptx, **facts})
 
         return run
@@ -62,6 +64,8 @@ def compile_workloads():
         for name in names:
             for num_rows in (*WARM_UP_ROWS, *OTHER_ROWS):
                 WORKLOADS[name](Inputs(ops, num_rows)).call(0)
+    name, inputs = "embed", Inputs(ops, num_rows := 1)
+    ops.embed(inputs.matrices(1, "dense", 64, 64)[0], inputs.full(0, 1), inputs.per_row(64, dtype=torch.float32))
     print(json.dumps(list(variants.values())))
 
 
@@ -79,6 +83,11 @@ def test_every_variant_fits_in_shared_memory(variants):
 
 def test_every_variant_waits_for_the_kernel_before_it(variants):
     assert [variant for variant in variants if not variant["waits"]] == []
+
+
+def test_nothing_starts_before_the_rows_are_laid_out(variants):
+    """Attention reads them before its own wait, and every pass begins with `embed`."""
+    assert [variant["starts_next_early"] for variant in variants if variant.get("kernel") == "_embed"] == [False]
 
 
 def test_warming_up_compiles_every_variant(variants):

@@ -113,7 +113,7 @@ def linear(
 
 @triton.jit
 def _embed(table, scales, form, tokens, out, out_stride, scale, TILED: tl.constexpr, BLOCK: tl.constexpr):
-    await_inputs()
+    await_inputs(early=False)  # So that attention, which reads the rows as it starts, cannot start before they exist.
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     token, inside = tl.load(tokens + row).to(tl.int64), columns < form.k

@@ -5,7 +5,8 @@
 // shares. Two *sum* the values under those shares, each for one *side*: half of the channels. A stage's sides are
 // filled and freed apart, since there is no room for a third stage.
 //
-// The rows and the page tables are read before `await_inputs`: no op writes them.
+// The rows and the page tables are read before `await_inputs`. They are written before a pass's `embed`, which lets no
+// kernel start until then.
 #include <scan.cuh>
 #include <segments.cuh>
 
