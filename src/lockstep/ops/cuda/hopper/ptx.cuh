@@ -36,7 +36,6 @@ DEVICE void claim_registers() {
 // Barriers 1 to 15, among whole warps.
 DEVICE void sync_threads(int name, int count) { asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(count) : "memory"); }
 
-DEVICE void arrive_at(int name, int count) { asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(count) : "memory"); }
 
 // A phase ends when `count` threads have arrived and all the bytes that they announced have landed.
 struct Barrier {
@@ -82,6 +81,8 @@ DEVICE void prefetch_bulk(const void* from, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
+DEVICE void prefetch_line(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+
 // 4 or 16 bytes, or as many zeros if not `present`.
 template <int BYTES>
 DEVICE void copy_async(void* to, const void* from, bool present = true) {
@@ -116,6 +117,19 @@ DEVICE u32 multiply_bfloat16s(u32 a, u32 b) {
   u32 pair;
   asm("mul.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
   return pair;
+}
+
+// The two bytes of a word's lower or upper half, each extended by its sign to 16 bits.
+template <int HALF>
+DEVICE u32 extend_bytes(u32 word) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "n"(HALF ? 0xB3A2 : 0x9180));
+  return word;
+}
+
+// Good to 22 bits, and exact at 0.
+DEVICE float power_of_two(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 }
 
 // Of a normal number. The last bit may be off.
