@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from lockstep.plan import Drafting, Measurement, match_confidence
+from lockstep.scheduler.cost import StepCosts
 from lockstep.scheduler.depth import DepthPolicy
 
 MAX_DEPTH = 7
@@ -33,6 +34,7 @@ class Simulation:
     repeats: object = None  # Whether the text repeats at a step. With it there is lookup beside the drafter.
     disturbance: object = lambda step, rng: 1.0
     thinking_seconds: float = 0.0  # Between two readings of the policy's clock.
+    lookup_seconds: float = 0.0
     num_steps: int = 400
 
     def fixed_rates(self):
@@ -62,7 +64,8 @@ class Simulation:
             repeats = bool(self.repeats and self.repeats(step))
             tokens, costs, runs, proposals = self._step(policy.depths, drafting, rng, repeats=repeats)
             scale = self.disturbance(step, rng) * rng.uniform(0.97, 1.03)
-            in_flight.append((drafting, runs, Measurement(sum(costs) * scale, 0.0, costs[1] * scale, 0.0, proposals)))
+            seen = Measurement(sum(costs) * scale, 0.0, costs[1] * scale, costs[2] * scale, proposals)
+            in_flight.append((drafting, runs, seen))
             if len(in_flight) > (not self.cuts):
                 policy.learn(*in_flight.popleft())
             if step >= self.num_steps // 4:
@@ -71,7 +74,7 @@ class Simulation:
         return totals[0] / totals[1]
 
     def _step(self, depths, drafting, rng, *, repeats):
-        """The tokens to expect, the seconds of verifying and of drafting, and what the policy is told."""
+        """The tokens to expect, the seconds of verifying, drafting and lookup, and what the policy is told."""
         (verify, stage), size = CURVES[self.curve], len(depths)
         chances = np.resize(self.chances, size)[:, None].repeat(MAX_DEPTH, axis=1)
         confidences, counts, matches = chances**0.5, np.full(size, drafting.num_stages), np.zeros(size, int)
@@ -87,6 +90,7 @@ class Simulation:
             accepted = next((count for count in range(verified) if rng.random() > chance), verified)
             runs.append((slot, depth, verified, accepted))
         costs = verify(size + sum(kept if self.cuts else depths)), stage * drafting.num_stages * any(depths)
+        costs += (self.lookup_seconds * (drafting.looks_up and any(depths)),)
         return tokens, costs, runs, (confidences, counts, matches) if any(depths) else ()
 
 
@@ -124,6 +128,21 @@ def test_lookup_takes_over_from_the_drafter_while_the_text_repeats(cuts):
     assert rate(lambda step: True) >= 0.97 * by_lookup
     assert rate(lambda step: False) >= 0.95 * by_drafter
     assert rate(lambda step: step // 50 % 2) >= 0.9 * (by_lookup + by_drafter) / 2
+
+
+@either_pace
+def test_a_lookup_that_costs_more_than_it_gains_leaves_the_step_to_the_drafter(cuts):
+    simulation = Simulation("flat", CONTENT["code"], 1, cuts, lambda step: step % 3 == 0, lookup_seconds=2.0)
+    assert simulation.rate() >= 0.9 * max(simulation.fixed_rates())
+
+
+def test_sizes_that_are_not_on_offer_do_not_bend_the_curve():
+    """Where the host is the bottleneck, the time that the drafter leaves of a step can fall with the depth."""
+    costs = StepCosts(max_rows=2048)
+    for depth in [0, 1, 3, 7] * 20:
+        costs.add(1, 1 + depth, depth, 1 + 0.27 * depth, 0.3 * depth)
+    seconds, stage = costs.estimate(1, 7)
+    assert (seconds[7], stage) == pytest.approx((0.79, 0.3), rel=0.1)
 
 
 @either_pace

@@ -37,9 +37,9 @@ class _Curve:
     def estimate(self, rows: Floats) -> tuple[Floats, float]:
         shared = self._shared(self._latest)
         doubt = np.sqrt(np.abs(self._covariance.diagonal() - 2 * shared + shared @ self._latest))
-        logs = np.minimum.accumulate((self._mean - _OPTIMISM * doubt)[-2::-1])[::-1]  # Fewer rows never cost more.
-        seconds = np.exp(np.interp(np.log2(rows), self._octaves, logs))
-        return seconds, seconds[0] * math.exp(self._mean[-1])
+        logs = np.interp(np.log2(rows), self._octaves, (self._mean - _OPTIMISM * doubt)[:-1])
+        seconds = np.exp(np.minimum.accumulate(logs[::-1])[::-1])  # Fewer rows never cost more.
+        return seconds, math.exp(logs[0] + self._mean[-1])
 
     def add(self, num_requests: int, num_rows: int, seconds: float, stage_seconds: float) -> None:
         self._covariance += _LEVEL_DRIFT * self._noise * self._level + _SHAPE_DRIFT * self._shape

@@ -5,6 +5,7 @@ The output is the same bits at any depth, so a wrong choice costs time and nothi
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 from msgspec.structs import replace
@@ -21,7 +22,7 @@ _HOPELESS = 0.7  # Of the best rate.
 # new cost curve gets its first samples at the short gap. From that gap on, an ordinary step is timed in its place.
 _NEGLIGIBLE = 0.015
 _SHORT_GAP, _MAX_GAP, _NUM_FIRST_SAMPLES = 4, 128, 12
-_MAX_CUT_GAP = 32  # In steps as short as that, cutting a drafter's proposal takes longer than it saves.
+_LONG_GAP = 32  # Beyond it, neither cutting a drafter's proposal nor choosing anew for a known load pays.
 _OVERHEAD_RATE = 0.1
 
 Decoded = list[tuple[int, int, int, int]]  # For each run: its slot, its depth, the drafts verified and accepted.
@@ -50,6 +51,7 @@ class DepthPolicy:
         self.depths = [0] * num_slots  # As of the last `choose`.
         self._drafting, self._usual_depth = Drafting(0, looks_up=False), 0
         self._chosen_for = 0  # The number of requests, or 0 once there is news.
+        self._choices: dict[int, tuple[int, Drafting]] = {}  # The latest usual depth, for each octave of requests.
         self._gap, self._num_unmeasured, self._num_samples, self._num_choices = 1, 0, 0, 0
         self._timed: tuple[Drafting, Decoded, float] | None = None
         self._probe: tuple[list[int], Integers, Drafting] | None = None  # For the next measurement.
@@ -64,8 +66,14 @@ class DepthPolicy:
     def choose(self, slots: list[int], *, beside_prefill: bool) -> Drafting:
         """Sets `depths` for the slots that decode. Where steps are very short, a choice stands for several."""
         if not self._chosen_for / 4 < len(slots) < self._chosen_for * 2:
-            began, self._chosen_for = self._clock(), len(slots)
-            self._adopt(slots, *self._decide(slots, beside_prefill=beside_prefill))
+            began, octave = self._clock(), len(slots).bit_length()
+            if self._chosen_for and self._gap > _LONG_GAP and octave in self._choices:
+                depth, drafting = self._choices[octave]
+                self._adopt(slots, np.full(len(slots), depth), drafting)
+            else:
+                self._adopt(slots, *self._decide(slots, beside_prefill=beside_prefill))
+                self._choices[octave] = self._usual_depth, self._drafting
+            self._chosen_for = len(slots)
             self._seconds_thought += self._clock() - began
         gap = 2 * self._gap if beside_prefill else self._gap  # Such a step's time says nothing.
         if not beside_prefill and self._costs.num_samples(len(slots)) < _NUM_FIRST_SAMPLES:
@@ -118,27 +126,29 @@ class DepthPolicy:
             return np.full(count, depth), Drafting(min(depth, len(reach) - 1), self._looks_up)
         own, looked_up, matched = self._gains.of(slots).transpose(1, 0, 2)
         drafted = levels <= reach[:, None, None]
-        gains = np.maximum(own * drafted, looked_up)  # [numbers of stages, requests, depth]
-        # Ahead of the device, even no draft takes a row.
-        rows = np.maximum(drafted, matched) if self._cuts else np.ones(gains.shape)
-        depths, num_stages = _best(gains, rows, seconds, stage)
 
-        def outlook(depths: Integers, num_stages: int) -> tuple[float, float]:
-            """The tokens and seconds of such a step."""
-            taken = levels <= depths[:, None]
-            spent = seconds[round(rows[num_stages][taken].sum())] + stage * num_stages
-            return count + gains[num_stages][taken].sum(), spent
+        def options_with(looked_up: Floats, matched: Floats) -> _Options:
+            gains = np.maximum(own * drafted, looked_up)
+            # Ahead of the device, even no draft takes a row.
+            return _Options(gains, np.maximum(drafted, matched) if self._cuts else np.ones(gains.shape), seconds, stage)
+
+        options, looks_up = options_with(looked_up, matched), self._looks_up
+        depths, num_stages = options.best()
+        tokens, spent = options.outlook(depths, num_stages)
+        if looks_up and self._lookup_seconds > _NEGLIGIBLE * spent:
+            without = options_with(0 * looked_up, 0 * matched)
+            choice = without.best()
+            outlook = without.outlook(*choice)
+            if outlook[0] / outlook[1] > tokens / (spent + self._lookup_seconds):
+                options, looks_up, (depths, num_stages), (tokens, spent) = without, False, choice, outlook
 
         def shifted(step: int) -> tuple[Integers, int]:
             probed = np.clip(depths + step, 0, len(levels))
             stages = min(int(reach.searchsorted(probed.max())), len(reach) - 1)
             return probed, min(stages, max(num_stages + step, 0)) if self._looks_up else stages
 
-        tokens, spent = outlook(depths, num_stages)
-        by_lookup = 1 - (count + own[levels <= np.minimum(depths, reach[num_stages])[:, None]].sum()) / tokens
-        looks_up = self._looks_up and bool(by_lookup + _NEGLIGIBLE > self._lookup_seconds / spent)
         self._gap, self._probe, cut = self._gap_at(spent), None, None
-        if self._cuts and (looks_up or self._gap <= _MAX_CUT_GAP):
+        if self._cuts and (looks_up or self._gap <= _LONG_GAP):
             prices = tokens / spent * (seconds - seconds[0])
             cut = Cut(self._gains.calibration.odds.reshape(2, -1).tolist(), prices.tolist())
 
@@ -156,7 +166,7 @@ class DepthPolicy:
             sign = -1 if self._num_probes % 2 and depths.any() else 1
             # Costs need not be convex, so every other pair of probes goes all the way, unless that is hopeless.
             for step in (sign * len(levels), sign)[self._num_probes % 4 < 2 :]:
-                probe_tokens, probe_spent = outlook(*shifted(step))
+                probe_tokens, probe_spent = options.outlook(*shifted(step))
                 if probe_tokens / probe_spent > _HOPELESS * tokens / spent:
                     break
             wait = (probe_spent / spent - probe_tokens / tokens) / _PROBE_LOSS
@@ -170,16 +180,32 @@ def _follow(average: float, seconds: float) -> float:
     return average + _OVERHEAD_RATE * (min(seconds, 8 * average or seconds) - average)
 
 
-def _best(gains: Floats, rows: Floats, seconds: Floats, stage: float) -> tuple[Integers, int]:
-    """Admit drafts in falling order of gain per row, for each number of stages. Returns the best depths and number."""
-    num_options, count, depth = gains.shape
-    options = np.arange(num_options)[:, None]
-    worth = np.minimum.accumulate(gains / np.maximum(rows, 1e-9), axis=2).reshape(num_options, -1)
-    order = (-worth).argsort(axis=1, kind="stable")
-    gained, num_rows = (part.reshape(num_options, -1)[options, order].cumsum(axis=1) for part in (gains, rows))
-    spent = np.interp(num_rows, np.arange(len(seconds)), seconds) + stage * options
-    rates = (count + gained) / spent
-    num_stages, last = divmod(int(rates.argmax()), count * depth)
-    if rates[num_stages, last] <= count / seconds[0]:
-        return np.zeros(count, np.int64), 0
-    return np.bincount(order[num_stages, : last + 1] // depth, minlength=count), num_stages
+@dataclass(frozen=True)
+class _Options:
+    """What each draft is expected to gain in tokens and to take in rows: [numbers of stages, requests, depth]."""
+
+    gains: Floats
+    rows: Floats
+    seconds: Floats  # To verify each number of drafts.
+    stage_seconds: float
+
+    def best(self) -> tuple[Integers, int]:
+        """Each request's depth, and the number of stages. Drafts are admitted in falling order of gain per row."""
+        gains, rows, seconds = self.gains, self.rows, self.seconds
+        num_options, count, depth = gains.shape
+        options = np.arange(num_options)[:, None]
+        worth = np.minimum.accumulate(gains / np.maximum(rows, 1e-9), axis=2).reshape(num_options, -1)
+        order = (-worth).argsort(axis=1, kind="stable")
+        gained, num_rows = (part.reshape(num_options, -1)[options, order].cumsum(axis=1) for part in (gains, rows))
+        spent = np.interp(num_rows, np.arange(len(seconds)), seconds) + self.stage_seconds * options
+        rates = (count + gained) / spent
+        num_stages, last = divmod(int(rates.argmax()), count * depth)
+        if rates[num_stages, last] <= count / seconds[0]:
+            return np.zeros(count, np.int64), 0
+        return np.bincount(order[num_stages, : last + 1] // depth, minlength=count), num_stages
+
+    def outlook(self, depths: Integers, num_stages: int) -> tuple[float, float]:
+        """The tokens and seconds of such a step."""
+        taken = np.arange(self.gains.shape[2]) < depths[:, None]
+        spent = self.seconds[round(self.rows[num_stages][taken].sum())] + self.stage_seconds * num_stages
+        return len(depths) + self.gains[num_stages][taken].sum(), spent
