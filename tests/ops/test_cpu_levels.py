@@ -1,6 +1,8 @@
 """The tests of every op, which run on the fastest SIMD level, again on each of the others."""
 
+from functools import partial
 from inspect import signature
+from itertools import product
 
 import pytest
 
@@ -15,10 +17,13 @@ def native_cases():
     for module in (test_attention, test_experts, test_matrices, test_rowwise, test_runs, test_tokens):
         for name, test in vars(module).items():
             if name.startswith("test_") and "inputs" in signature(test).parameters:
-                (table,) = test.pytestmark
-                for param in table.args[1]:
+                marks = (mark for mark in test.pytestmark if mark.name == "parametrize")
+                *others, table = sorted(marks, key=lambda mark: "inputs" in mark.args[0])
+                for param, values in product(table.args[1], product(*(mark.args[1] for mark in others))):
                     if param.values[0] == "native":
-                        yield pytest.param(test, param.values[1:], id=f"{name.removeprefix('test_')}-{param.id}")
+                        named = dict(zip((mark.args[0] for mark in others), values, strict=True))
+                        label = "-".join([name.removeprefix("test_"), param.id, *map(str, values)])
+                        yield pytest.param(partial(test, **named), param.values[1:], id=label)
 
 
 @pytest.mark.parametrize("level", simd_levels()[1:])

@@ -71,7 +71,8 @@ async def _events(batch: Batch, detokenizer: Detokenizer) -> AsyncIterator[LiveE
         for block in reply.blocks[num_sent:]:
             texts = [detokenizer.push(next(tokens).token) for _ in range(block.num_tokens)]
             accepted, drawn = "".join(texts[: block.num_accepted]), "".join(texts[block.num_accepted :])
-            steps.append(LiveStep(accepted, drawn, **vars(block)))
+            counts = block.num_tokens, block.verified, block.num_drafts, block.num_accepted
+            steps.append(LiveStep(accepted, drawn, *counts, block.seconds))
         num_sent += len(steps)
         yield LiveEvent(steps, reply.finish_reason)
 
