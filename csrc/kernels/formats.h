@@ -10,6 +10,7 @@ namespace lockstep::LEVEL {
 template <Format F>
 struct Reader {
   static constexpr int kUnitBytes = unit_of(F).bytes, kDepth = unit_of(F).depth, kScaleBytes = unit_of(F).scale_bytes;
+  static constexpr bool kScalesSums = false;  // A product sums each block's values, and scales the sum.
 };
 
 struct F32 : Reader<Format::f32> {
@@ -26,8 +27,15 @@ struct F16 : Reader<Format::f16> {
 };
 
 struct Fp8 : Reader<Format::fp8> {
+  static constexpr bool kScalesSums = true;
   static Floats value(const Byte* units, int) { return load_fp8(units); }
   static Floats scale(const Byte* scales) { return load(scales) * kFp8Unit; }
+};
+
+// What `widen` makes of FP8: float32 values under the same scales.
+struct WideFp8 : Fp8 {
+  static constexpr int kUnitBytes = 4;
+  static Floats value(const Byte* units, int) { return load(units); }
 };
 
 struct Mxfp4 : Reader<Format::mxfp4> {

@@ -16,11 +16,14 @@ Panels widen(const Panels& w, Index k) {
   float* floats = scratch.get(kStrip * k);
   Prefetcher idle(floats);
   for (Index column = 0; column < kStrip; column += kPanel) {
-    read_columns<W, kPanel / kLanes>(w, column, k, idle, [&](Index i, const Floats* weights) {
+    const auto put = [&](Index i, const Floats* weights) {
       UNROLL for (int v = 0; v < kPanel / kLanes; ++v) store(floats + column * k + i * kPanel + v * kLanes, weights[v]);
-    });
+    };
+    read_columns<W, kPanel / kLanes>(w, column, k, idle, put, [](auto...) {});
   }
-  return {.data = reinterpret_cast<const Byte*>(floats), .panel_bytes = k * kPanel * 4, .line_bytes = kPanel * 4};
+  Panels wide = w;
+  wide.data = reinterpret_cast<const Byte*>(floats), wide.panel_bytes = k * kPanel * 4, wide.line_bytes = kPanel * 4;
+  return wide;
 }
 
 // The rows that `row(i)` points to, in the form that `multiply_strip` takes for `matrix`.
@@ -45,7 +48,8 @@ inline void multiply_strip(const Matrix& matrix, const Panels& strip, const Byte
 #endif
   visit(matrix.format, [&]<class W>(W) {
     if (num_rows <= kWidenRows || std::is_same_v<W, F32>) return multiply<W>(product, strip, next, 64);
-    multiply<F32>(product, widen<W>(strip, matrix.k), next, 64 * W::kUnitBytes / (4 * W::kDepth));
+    using Wide = std::conditional_t<W::kScalesSums, WideFp8, F32>;
+    multiply<Wide>(product, widen<W>(strip, matrix.k), next, 64 * W::kUnitBytes / (4 * W::kDepth));
   });
 }
 
@@ -113,11 +117,14 @@ inline void run(const Embed& op, Pool& pool) {
     const Index column = token / table.n * table.num_strips() * kStrip + token % table.n;
     float* out = op.out.at(row);
     Prefetcher idle(out);
-    visit(table.format, [&]<class W>(W) {
-      read_columns<W, kPanel / kLanes>(table.panels, column, table.k, idle, [&](Index i, const Floats* weights) {
-        out[i] = weights[column % kPanel / kLanes][column % kLanes] * op.scale;
-      });
-    });
+    const auto own = [&](const Floats* vectors) { return vectors[column % kPanel / kLanes][column % kLanes]; };
+    const auto put = [&](Index i, const Floats* weights) { out[i] = own(weights); };
+    const auto scale = [&](Index first, Index end, const Floats* scales) {
+      for (Index i = first; i < end; ++i) out[i] *= own(scales);
+    };
+    visit(table.format,
+          [&]<class W>(W) { read_columns<W, kPanel / kLanes>(table.panels, column, table.k, idle, put, scale); });
+    for (Index i = 0; i < table.k; ++i) out[i] *= op.scale;
   });
 }
 

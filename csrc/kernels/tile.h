@@ -1,6 +1,7 @@
 // The one matrix product, behind linear layers, experts and attention.
 //
-// Lanes are outputs, so each output is one chain of multiply-adds in order of k. No shape of tile can change its bits.
+// Lanes are outputs, so each output is one chain of multiply-adds in order of k, or for FP8 one for each block of
+// scales. No shape of tile can change its bits.
 #pragma once
 
 #include "formats.h"
@@ -39,9 +40,10 @@ struct Prefetcher {
 constexpr bool is_streaming(Index num_rows, int num_vectors) { return num_rows <= 4 && num_vectors * kLanes == kStrip; }
 
 // Calls use(i, weights) for each i below k, with the weights at i of `Vectors` vectors of columns from `column`.
-template <class W, int Vectors, bool Streaming = false, class Use>
+// With kScalesSums they are unscaled, and each block of k ends in end_block(first i, last i + 1, scales).
+template <class W, int Vectors, bool Streaming = false, class Use, class EndBlock>
 [[gnu::always_inline]] inline void read_columns(const Panels& w, Index column, Index k, Prefetcher& ahead,
-                                                const Use& use) {
+                                                const Use& use, const EndBlock& end_block) {
   constexpr int kPanelVectors = kPanel / kLanes;
   const Panels first = w.from(column);
   const Index block = W::kScaleBytes ? w.block : k;
@@ -55,20 +57,24 @@ template <class W, int Vectors, bool Streaming = false, class Use>
       UNROLL for (int v = 0; v < Vectors; ++v) {
         const Byte* units = line + v / kPanelVectors * first.panel_bytes + v % kPanelVectors * kLanes * W::kUnitBytes;
         weights[v] = W::value(units, j);
-        if constexpr (W::kScaleBytes > 0) weights[v] *= scales[v];
+        if constexpr (W::kScaleBytes > 0 && !W::kScalesSums) weights[v] *= scales[v];
       }
       use(i + j, weights);
     }
     line += first.line_bytes;
   };
 
-  for (Index i = 0, index = 0; i < k; ++index) {
+  const auto read_scales = [&](Index index) __attribute__((always_inline)) {
     if constexpr (W::kScaleBytes > 0) {
       UNROLL for (int v = 0; v < Vectors; ++v) {
         const Index offset = (index * kPanel + v % kPanelVectors * kLanes) * W::kScaleBytes;
         scales[v] = W::scale(first.scales + v / kPanelVectors * first.panel_scale_bytes + offset);
       }
     }
+  };
+
+  for (Index i = 0, index = 0; i < k; ++index) {
+    if constexpr (!W::kScalesSums) read_scales(index);
     const Index end = std::min(k, i + block);
     if constexpr (std::is_same_v<W, Fp8>) {  // Its lines are too short to carry a prefetch and a branch each.
       for (; i + 4 <= end; i += 4) {
@@ -80,6 +86,10 @@ template <class W, int Vectors, bool Streaming = false, class Use>
       ahead.advance<Streaming>(Vectors * kLanes * W::kUnitBytes);
       read_line(i, W::kDepth);
     }
+    if constexpr (W::kScalesSums) {
+      read_scales(index);
+      end_block(index * block, end, scales);
+    }
     if constexpr (W::kDepth > 1 && W::kScaleBytes == 0) {  // Blocks hold whole units.
       if (i < end) read_line(i, end - i);
       return;
@@ -87,7 +97,8 @@ template <class W, int Vectors, bool Streaming = false, class Use>
   }
 }
 
-// out[r, :kStrip] = x[r][:k] times a strip. With `resume`, the chains go on from what `out` holds.
+// out[r, :kStrip] = x[r][:k] times a strip. With `resume`, which is for float32, the chains go on from what `out`
+// holds.
 struct Product {
   const float* const* x;
   Index num_rows;
@@ -119,12 +130,23 @@ template <class W, int Rows>
         sums[r][v] = product.resume ? load(out + r * stride + v * kLanes) : Floats{};
       }
     }
-    read_columns<W, kVectors, kStreaming>(w, column, product.k, ahead, [&](Index i, const Floats* weights) {
+    const auto add = [&](Index i, const Floats* weights) __attribute__((always_inline)) {
       UNROLL for (int r = 0; r < Rows; ++r) {
         const Floats input = splat(x[r][i]);
         UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = fma(input, weights[v], sums[r][v]);
       }
-    });
+    };
+    const auto fold = [&](Index first, Index, const Floats* scales) __attribute__((always_inline)) {
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        UNROLL for (int v = 0; v < kVectors; ++v) {
+          float* total = out + r * stride + v * kLanes;
+          store(total, fma(sums[r][v], scales[v], first ? load(total) : Floats{}));
+          sums[r][v] = Floats{};
+        }
+      }
+    };
+    read_columns<W, kVectors, kStreaming>(w, column, product.k, ahead, add, fold);
+    if constexpr (W::kScalesSums) continue;
     UNROLL for (int r = 0; r < Rows; ++r) {
       UNROLL for (int v = 0; v < kVectors; ++v) store(out + r * stride + v * kLanes, sums[r][v]);
     }
