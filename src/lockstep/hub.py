@@ -1,6 +1,7 @@
 """Finding a model's files, in a folder or on the Hugging Face hub."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,16 +24,21 @@ def find_model(path: str, revision: str | None = None, *, with_weights: bool) ->
     if path.startswith(("/", ".", "~")) or path.rstrip("/").count("/") > 1:
         raise CheckpointError(f"the folder {path} does not exist")
 
-    from huggingface_hub import snapshot_download  # Slow to import, and a folder does not need it.
-
-    patterns = _SMALL_FILES + (_WEIGHT_FILES if with_weights else [])
     try:
-        return Path(
-            snapshot_download(path.rstrip("/"), revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
-        )
+        return _download(path.rstrip("/"), revision, _SMALL_FILES + (_WEIGHT_FILES if with_weights else []))
     except Exception as error:  # The hub client raises from several unrelated hierarchies.
         cause = " ".join(str(error).split())
         raise CheckpointError(f"{path} is not a folder, and fetching it from Hugging Face failed: {cause}") from error
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import hf_hub_download, snapshot_download  # Slow to import, and a folder does not need it.
+    from huggingface_hub.errors import EntryNotFoundError
+
+    # The commit is that of the config, as in transformers, since a mirror's metadata may be ahead of its files.
+    with suppress(EntryNotFoundError):  # A tokenizer's repository has none.
+        revision = Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
+    return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
 
 
 def read_json(path: Path) -> dict[str, Any]:
