@@ -16,8 +16,8 @@ import msgspec
 from lockstep.bench.steps import NUM_SETTLING_STEPS, Load, Step, Timed, too_many
 from lockstep.bench.streams import Order
 from lockstep.engine import wire
-from lockstep.engine.client import socket_pair
 from lockstep.engine.core import Core
+from lockstep.engine.process import socket_pair
 from lockstep.engine.worker import Link, obey, step
 from lockstep.errors import EngineError
 from lockstep.messages import Update

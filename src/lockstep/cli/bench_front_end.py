@@ -6,6 +6,7 @@ import sys
 import msgspec
 
 from lockstep.engine.frontend import Frontend
+from lockstep.engine.process import WorkerHandle
 from lockstep.engine.text import FrontendSettings
 from lockstep.server.run import listen, serve_on
 from lockstep.server.service import ServerSettings, Service
@@ -14,7 +15,7 @@ from lockstep.settings import Settings
 
 def main(encoded_settings: str) -> None:
     settings, server_settings = msgspec.json.decode(encoded_settings, type=Settings), ServerSettings(port=0)
-    frontend = Frontend(settings, FrontendSettings(), worker=socket.socket(fileno=0))
+    frontend = Frontend(settings, FrontendSettings(), WorkerHandle(socket.socket(fileno=0)))
     with listen(server_settings) as listener:
         print(f"http://{server_settings.host}:{listener.getsockname()[1]}", flush=True)
         serve_on(listener, Service(frontend, server_settings, settings.model_path))

@@ -2,31 +2,21 @@
 
 import asyncio
 import logging
-import os
-import socket
 import subprocess
-import sys
 import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
 from lockstep.engine import wire
+from lockstep.engine.process import WorkerHandle
 from lockstep.engine.ranks.spawn import describe_exit
 from lockstep.errors import EngineError, LockstepError, SettingsError
 from lockstep.messages import EngineInfo, EngineStats, Request, Update
 from lockstep.settings import Settings
 
-_SOCKET_BUFFER_BYTES = 1 << 22  # The worker reads once a step, so this bounds how many prompts arrive per step.
 _READ_BYTES = 1 << 18
 _EXIT_SECONDS = 5
-
-
-def socket_pair() -> tuple[socket.socket, socket.socket]:
-    ends = socket.socketpair()
-    for end in ends:
-        end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER_BYTES)
-    return ends
 
 
 class WorkerClient:
@@ -52,27 +42,16 @@ class WorkerClient:
         self._num_unfinished = 0
         self._heard_at = time.monotonic()
 
-    async def spawn(self, settings: Settings) -> None:
-        """Start the worker, which goes on to load the model."""
-        ours, theirs = socket_pair()
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "lockstep.engine.worker", str(theirs.fileno())],
-                stdin=subprocess.PIPE,
-                stdout=2,  # Standard output is the caller's.
-                pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},  # The same Lockstep as this one.
-            )
-        await self.attach(ours)
+    async def start(self, worker: WorkerHandle, settings: Settings) -> None:
+        """Take the worker over. If it is our child, it goes on to load the model."""
+        self._process = worker.process
+        reader, self._writer = await asyncio.open_unix_connection(sock=worker.connection, limit=_READ_BYTES)
+        self._tasks = [asyncio.create_task(self._listen(reader)), asyncio.create_task(self._watch())]
         try:
-            self._send(wire.Start(settings, logging.getLogger("lockstep").getEffectiveLevel()))
+            if self._process:
+                self._send(wire.Start(settings, logging.getLogger("lockstep").getEffectiveLevel()))
         except OverflowError as error:
             raise SettingsError("a setting holds an integer of more than 64 bits") from error
-
-    async def attach(self, connection: socket.socket) -> None:
-        """Talk to a worker that is running already."""
-        reader, self._writer = await asyncio.open_unix_connection(sock=connection, limit=_READ_BYTES)
-        self._tasks = [asyncio.create_task(self._listen(reader)), asyncio.create_task(self._watch())]
 
     async def wait_ready(self) -> None:
         """Raises what the worker raised if it could not start."""

@@ -6,7 +6,6 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from socket import socket
 from typing import Protocol, TypeVar
 
 import msgspec
@@ -15,6 +14,7 @@ from lockstep.engine import limits, wire
 from lockstep.engine.client import WorkerClient
 from lockstep.engine.collapse import CollapseAlarm
 from lockstep.engine.prepare import Preparer
+from lockstep.engine.process import WorkerHandle, spawn_worker
 from lockstep.engine.reply import Acceptance, Block, Job, Reply
 from lockstep.engine.text import FrontendSettings, TextModel, load_text_model
 from lockstep.errors import EngineError, LockstepError, OverloadError, RequestError
@@ -115,13 +115,15 @@ class Frontend:
     text: TextModel
     prepare: Preparer
 
-    def __init__(self, settings: Settings, frontend_settings: FrontendSettings, worker: socket | None = None) -> None:
-        """It starts a worker, unless it is given a connection to one."""
+    def __init__(
+        self, settings: Settings, frontend_settings: FrontendSettings, worker: WorkerHandle | None = None
+    ) -> None:
+        """It starts a worker, unless it is given one."""
         self.settings = frontend_settings
         self.totals = Totals()
         self.observers: list[Observer] = []
         self.num_admitted = 0  # Sequences between admission and their last byte.
-        self._asked, self._connection = settings, worker
+        self._asked, self._given = settings, worker
         self._worker = WorkerClient(self._on_update, self._on_failure, frontend_settings.watchdog_timeout)
         self._running: dict[str, tuple[Reply, Batch]] = {}
         self._by_rid: dict[str, set[str]] = {}
@@ -130,7 +132,7 @@ class Frontend:
         self._cleanup = ExitStack()
 
     async def start(self) -> None:
-        await (self._worker.attach(self._connection) if self._connection else self._worker.spawn(self._asked))
+        await self._worker.start(self._given or spawn_worker(), self._asked)
         self.text = await asyncio.to_thread(load_text_model, self._asked, self.settings)  # While the weights load.
         await self._worker.wait_ready()
         self.prepare = Preparer(self.text, self.info, truncate=self.settings.allow_auto_truncate)

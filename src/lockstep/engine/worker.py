@@ -114,11 +114,6 @@ class Worker:
             self._fail(error)
 
     def _serve(self) -> NoReturn:
-        link = self._link
-        (start,) = link.receive(block=True)
-        assert isinstance(start, wire.Start)
-        start_logging(start.log_level)
-
         gc.disable()  # Collections take a tenth of the time of importing torch, and find almost nothing.
         from lockstep.engine.core import Core  # Imports torch, which must never reach the front end's process.
         from lockstep.engine.ranks.leader import Leader
@@ -127,6 +122,10 @@ class Worker:
 
         gc.freeze()
         gc.enable()
+        link = self._link
+        (start,) = link.receive(block=True)
+        assert isinstance(start, wire.Start)
+        start_logging(start.log_level)
         limit_torch_threads(start.settings)
         if start.settings.tp_size > 1:
             check_gpu_count(resolve_device(start.settings))

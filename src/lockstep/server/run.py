@@ -15,6 +15,7 @@ import uvicorn
 
 from lockstep import sockets
 from lockstep.engine.frontend import Frontend
+from lockstep.engine.process import WorkerHandle
 from lockstep.engine.text import FrontendSettings
 from lockstep.errors import SettingsError
 from lockstep.server.app import build_app
@@ -30,12 +31,14 @@ _REPORT_SECONDS = 10
 logger = logging.getLogger(__name__)
 
 
-def serve(settings: Settings, frontend_settings: FrontendSettings, server_settings: ServerSettings) -> None:
+def serve(
+    settings: Settings, frontend_settings: FrontendSettings, server_settings: ServerSettings, worker: WorkerHandle
+) -> None:
     """Returns after SIGTERM or SIGINT. Raises if the engine cannot start, or dies."""
     with listen(server_settings) as listener:  # Before the load, so that a port in use fails at once.
         server_settings = replace(server_settings, port=listener.getsockname()[1])
         name = server_settings.served_model_name or settings.model_path
-        serve_on(listener, Service(Frontend(settings, frontend_settings), server_settings, name))
+        serve_on(listener, Service(Frontend(settings, frontend_settings, worker), server_settings, name))
 
 
 def serve_on(listener: socket.socket, service: Service) -> None:
