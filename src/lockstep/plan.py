@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from lockstep.messages import Draft, LogprobQuery, Sampling, Scored
 
 Lengths = TypeVar("Lengths", bound=Any)  # Numbers, arrays or tensors.
-Proposals = tuple[NDArray[Any], ...]  # By slot: the confidences, their number, and the size of a lookup's match.
+Proposals = tuple[NDArray[Any], NDArray[Any]]  # By slot: the confidences, and the size of a lookup's match.
 
 
 def match_confidence(length: Lengths) -> Lengths:
@@ -94,7 +94,8 @@ class Drafting(Struct, frozen=True, array_like=True):
     num_stages: int
     looks_up: bool
     cut: Cut | None = None
-    measured: bool = False  # It wants the whole of a `Measurement` back.
+    timed: bool = False  # It wants to know how long they took.
+    stretch: int = 0  # Tells one run of like steps from the next.
 
 
 class Plan(Struct, frozen=True, tag=True):
@@ -117,10 +118,7 @@ class Outcome:
 
 @dataclass(frozen=True, slots=True)
 class Measurement:
-    """A step that is not `measured` has only its seconds."""
-
     seconds: float | None  # From the end of the step before to the end of this one, if that is a fair sample.
     idle_seconds: float = 0.0  # For which the host waited for the device.
-    draft_seconds: float = 0.0  # Of the drafter's stages.
-    lookup_seconds: float = 0.0
-    proposals: Proposals = ()
+    drafting_seconds: tuple[float, float] | None = None  # If `timed`: of the drafter's stages, and of what followed.
+    proposals: Proposals | None = None

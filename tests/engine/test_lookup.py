@@ -58,13 +58,13 @@ def test_which_proposal_stands(monkeypatch, library, match, own, sureness, expec
 
 
 def dictate(monkeypatch, choose):
-    """`choose(max_depth, num_stages)` takes the policy's place, which still learns from every step."""
+    """`choose(max_depth, num_stages)` takes the policy's place."""
 
     def dictated(policy, slots, *, beside_prefill):
-        max_depth, max_stages = len(policy._levels), len(policy._reach) - 1
+        max_depth, max_stages = policy._max_depth, len(policy._reach) - 1
         for slot in slots:
             policy.depths[slot], num_stages = choose(max_depth, max_stages)
-        return Drafting(num_stages, looks_up=True, measured=True)
+        return Drafting(num_stages, looks_up=True, timed=True)
 
     monkeypatch.setattr(DepthPolicy, "choose", dictated)
 

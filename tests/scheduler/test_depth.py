@@ -1,10 +1,12 @@
 """The depth policy against simulated machines. No clock is read: a step costs what its curve says, with noise."""
 
 import itertools
+import math
 import random
 from collections import deque
 from dataclasses import dataclass
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -33,7 +35,8 @@ class Simulation:
     cuts: bool = False
     repeats: object = None  # Whether the text repeats at a step. With it there is lookup beside the drafter.
     disturbance: object = lambda step, rng: 1.0
-    thinking_seconds: float = 0.0  # Between two readings of the policy's clock.
+    thinking_seconds: float = 0.0  # For each choice. It counts against the rate.
+    load: object = None  # How many of the requests decode at a step, if not all.
     lookup_seconds: float = 0.0
     num_steps: int = 400
 
@@ -45,33 +48,40 @@ class Simulation:
         )
         return [tokens / sum(costs) for tokens, costs, _, _ in steps]
 
-    def rate(self, seed=0):
+    def rate(self, seed=0, at_load=None):
         """Tokens per second under the policy, after the first quarter of the steps."""
         rng, slots, in_flight = random.Random(seed), list(range(self.num_requests)), deque()
+        readings = itertools.count()
         policy = DepthPolicy(
             len(slots),
             MAX_DEPTH,
             MAX_DEPTH,
             looks_up=bool(self.repeats),
             cuts=self.cuts,
-            clock=itertools.count(0, self.thinking_seconds).__next__,
+            clock=lambda: self._read_clock(next(readings)),
         )
         for slot in slots:
             policy.admit(slot, sampled=False)
-        totals, self.num_measured = np.zeros(2), 0
+        totals = np.zeros(2)
         for step in range(self.num_steps):
-            drafting = policy.choose(slots, beside_prefill=False)
+            self._thought, count = 0.0, self.load(step) if self.load else len(slots)
+            drafting = policy.choose(slots[:count], beside_prefill=False)
+            msgspec.msgpack.encode(drafting)  # As for the other ranks, which NumPy's scalars would not reach.
             repeats = bool(self.repeats and self.repeats(step))
-            tokens, costs, runs, proposals = self._step(policy.depths, drafting, rng, repeats=repeats)
+            tokens, costs, runs, proposals = self._step(policy.depths[:count], drafting, rng, repeats=repeats)
             scale = self.disturbance(step, rng) * rng.uniform(0.97, 1.03)
-            seen = Measurement(sum(costs) * scale, 0.0, costs[1] * scale, costs[2] * scale, proposals)
+            parts = (costs[1] * scale, costs[2] * scale) if drafting.timed and proposals else None
+            seen = Measurement(sum(costs) * scale, 0.0, parts, proposals)
             in_flight.append((drafting, runs, seen))
             if len(in_flight) > (not self.cuts):
                 policy.learn(*in_flight.popleft())
-            if step >= self.num_steps // 4:
-                totals += tokens, sum(costs)
-                self.num_measured += drafting.measured
+            if step >= self.num_steps // 4 and at_load in (None, count):
+                totals += tokens, sum(costs) + self._thought
         return totals[0] / totals[1]
+
+    def _read_clock(self, number):
+        self._thought = self.thinking_seconds
+        return number * self.thinking_seconds
 
     def _step(self, depths, drafting, rng, *, repeats):
         """The tokens to expect, the seconds of verifying, drafting and lookup, and what the policy is told."""
@@ -91,7 +101,8 @@ class Simulation:
             runs.append((slot, depth, verified, accepted))
         costs = verify(size + sum(kept if self.cuts else depths)), stage * drafting.num_stages * any(depths)
         costs += (self.lookup_seconds * (drafting.looks_up and any(depths)),)
-        return tokens, costs, runs, (confidences, counts, matches) if any(depths) else ()
+        proposals = np.resize(confidences, (self.num_requests, MAX_DEPTH)), np.resize(matches, self.num_requests)
+        return tokens, costs, runs, proposals if any(depths) else None
 
 
 either_pace = pytest.mark.parametrize("cuts", [False, True])
@@ -136,17 +147,45 @@ def test_a_lookup_that_costs_more_than_it_gains_leaves_the_step_to_the_drafter(c
     assert simulation.rate() >= 0.9 * max(simulation.fixed_rates())
 
 
-def test_sizes_that_are_not_on_offer_do_not_bend_the_curve():
+def test_the_costs_add_up_even_if_the_drafter_hides_behind_the_host():
     """Where the host is the bottleneck, the time that the drafter leaves of a step can fall with the depth."""
     costs = StepCosts(max_rows=2048)
-    for depth in [0, 1, 3, 7] * 20:
-        costs.add(1, 1 + depth, depth, 1 + 0.27 * depth, 0.3 * depth)
-    seconds, stage = costs.estimate(1, 7)
-    assert (seconds[7], stage) == pytest.approx((0.79, 0.3), rel=0.1)
+    for step, depth in enumerate([0, 1, 3, 7] * 20):
+        costs.add_drafting(1, Drafting(depth, looks_up=False), 0.3 * depth, 0.0)
+        costs.add(1, 1 + depth, Drafting(depth, looks_up=False), 1 + 0.27 * depth, step)
+    seconds, stage, _ = costs.estimate(1, 7)
+    assert (seconds[0], seconds[7], stage) == pytest.approx((1, 0.79, 0.3), rel=0.1)
+
+
+@pytest.mark.parametrize("curve", CURVES)
+@pytest.mark.parametrize("content", ["code", "prose"])
+@either_pace
+def test_where_choosing_takes_longer_than_a_step_a_choice_stands_for_many(curve, content, cuts):
+    """Between two choices the machine's speed changes by more than any depth would gain."""
+
+    def disturbance(step, rng):
+        return math.exp(0.4 * math.sin(step / 70)) * (20 if rng.random() < 0.01 else 1)
+
+    thinking = 2 * CURVES[curve][0](8)
+    simulation = Simulation(
+        curve, CONTENT[content], 8, cuts, disturbance=disturbance, thinking_seconds=thinking, num_steps=4000
+    )
+    rate, fixed = simulation.rate(), simulation.fixed_rates()
+    assert rate >= 0.97 * fixed[0]
+    assert rate >= 0.95 * max(fixed)
 
 
 @either_pace
-def test_where_steps_are_very_short_a_choice_stands_for_many(cuts):
-    simulation = Simulation("experts in RAM", CONTENT["code"], 8, cuts, thinking_seconds=3.0)
-    assert simulation.rate() >= 0.95 * max(simulation.fixed_rates())
-    assert simulation.num_measured < simulation.num_steps / 8
+def test_each_load_keeps_its_own_choice_when_the_load_changes_faster_than_it_can_choose(cuts):
+    loads = [24, 2]
+    simulation = Simulation(
+        "knee",
+        CONTENT["prose"],
+        24,
+        cuts,
+        thinking_seconds=2.0,
+        load=lambda step: loads[step // 20 % 2],
+        num_steps=4000,
+    )
+    for count in loads:
+        assert simulation.rate(at_load=count) >= 0.95 * max(Simulation("knee", CONTENT["prose"], count).fixed_rates())

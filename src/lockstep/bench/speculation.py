@@ -15,7 +15,7 @@ from lockstep.messages import Request, Sampling
 
 # Student's t, from 1 degree of freedom. The last also stands for all beyond it.
 _T_975 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.20, 2.18, 2.16, 2.14, 2.13, 2.12, 2.11, 2.10)
-_WARM_UP_SECONDS = 0.5
+_WARM_UP_SECONDS = 2
 EDIT = "edit"  # The category of prompts whose replies mostly repeat them.
 
 

@@ -4,11 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lockstep.layers.step import Array, Step
 from lockstep.ops.types import SlotTable
+from lockstep.plan import Proposals
 
 
 @dataclass(frozen=True)
@@ -27,15 +30,25 @@ class Drafts:
     tensors here have a spare last row, which takes what padding writes.
     """
 
-    def __init__(self, table: SlotTable, depth: int, carry_width: int, logits: Tensor) -> None:
+    def __init__(
+        self, table: SlotTable, depth: int, carry_width: int, logits: Tensor, summary: Tensor | None = None
+    ) -> None:
+        """`summary` is where to keep what the depth policy reads: int32 [2 + depth, slots]."""
         num_slots, device = len(table.lengths), table.lengths.device
         self.table = table
-        self._sizes = torch.zeros((2, num_slots), dtype=torch.int32, device=device)
+        if summary is None:
+            summary = torch.zeros((2 + depth, num_slots), dtype=torch.int32, device=device)
+        self._sizes = summary[:2]
         self.counts, self.matches = self._sizes  # Of its drafts, and of the tokens that a lookup matched.
         self.logprobs = torch.zeros((num_slots, depth), device=device)
-        self.confidences = torch.zeros((num_slots, depth), device=device)  # See also `match_confidence`.
+        self.confidences = summary[2:].view(torch.float32).view(num_slots, depth)  # See also `match_confidence`.
         self.carried = torch.zeros((num_slots, carry_width), device=device)  # From `observe` to the next proposal.
         self.logits = logits  # Lent to the drafter: `Drafter.num_rows` + 1 rows for each slot.
+
+    @staticmethod
+    def read(summary: NDArray[np.int32]) -> Proposals:
+        """From a copy on the host."""
+        return summary[2:].view(np.float32).reshape(summary.shape[1], -1), summary[1]
 
     def begin(self, step: Step) -> None:
         """Empty the proposals, and put each cursor on its slot's next token."""

@@ -16,7 +16,7 @@ from lockstep.runner.transfer import download, upload
 
 
 class Batch:
-    def __init__(self, max_runs: int, max_rows: int, max_picks: int, device: torch.device) -> None:
+    def __init__(self, max_runs: int, max_rows: int, max_picks: int, depth: int, device: torch.device) -> None:
         def zeros(num_fields: int, size: int) -> Tensor:
             """Each field starts on 16 bytes."""
             return torch.zeros((num_fields, size + -size % 4), dtype=torch.int32, device=device)
@@ -28,9 +28,10 @@ class Batch:
         self.rows, self.picks = Rows(*zeros(4, max_rows)), Rows(*zeros(4, max_picks))
 
         # All that the host reads back lies in one tensor.
-        sizes = [len(slots)] * 2 + [len(self.picks)] * 2
+        sizes = [len(slots)] * 2 + [len(self.picks)] * 2 + [(2 + depth) * (max_runs + 1)]
         self._results = zeros(1, sum(sizes))[0]
-        num_drafts, num_accepted, self.drawn, logprobs = self._results.split(sizes)
+        num_drafts, num_accepted, self.drawn, logprobs, summary = self._results[: sum(sizes)].split(sizes)
+        self.summary = summary.view(2 + depth, -1)  # Of the proposals, for `Drafts`.
         ends = list(accumulate(sizes))
         self._parts = [slice(end - size, end) for size, end in zip(sizes, ends, strict=True)]
         # Once a step has emptied the caches, a call of NumPy takes a fraction of the time of one of PyTorch.
@@ -56,5 +57,5 @@ class Batch:
     def download(self) -> Results:
         """As they will be at this point of the device's queue. Read them after a `Fence`."""
         values = download(self._results).numpy() if self._array is None else self._array.copy()
-        num_drafts, num_accepted, drawn, logprobs = map(values.__getitem__, self._parts)
-        return Results(num_drafts, num_accepted, drawn, logprobs.view("float32"))
+        num_drafts, num_accepted, drawn, logprobs, summary = map(values.__getitem__, self._parts)
+        return Results(num_drafts, num_accepted, drawn, logprobs.view("float32"), summary.reshape(self.summary.shape))

@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lockstep.drafters.base import Drafts
 from lockstep.messages import Draft, LogprobQuery, Scored
-from lockstep.plan import Measurement, Outcome, Plan, Proposals
+from lockstep.plan import Measurement, Outcome, Plan
 from lockstep.runner.transfer import Fence
 
 Details = tuple[Tensor, Tensor]  # From `describe`: tokens and logprobs, one row for each position.
@@ -20,6 +21,7 @@ class Results(NamedTuple):
     num_accepted: NDArray[np.int32]
     drawn: NDArray[np.int32]  # Per pick.
     logprobs: NDArray[np.float32]
+    summary: NDArray[np.int32]
 
 
 @dataclass
@@ -28,8 +30,8 @@ class Extras:
 
     details: dict[int, Details] = field(default_factory=dict)
     prompts: dict[int, list[tuple[Tensor, Tensor, Details | None]]] = field(default_factory=dict)
-    proposals: Proposals = ()
-    drafting: list[Fence] = field(default_factory=list)  # Before the drafter's stages, after them, and after lookup.
+    proposed: bool = False
+    drafting: list[Fence] = field(default_factory=list)  # Before the drafter's stages, after them, and after the rest.
     recorded: bool = False  # The step also recorded a phase, so its time is not that of the next.
     drafts: dict[int, tuple[Tensor, Tensor, Tensor]] = field(default_factory=dict)
 
@@ -46,7 +48,7 @@ class Readback:
         runs, extras = self.plan.runs, self.extras
         num_drafts, num_accepted = (values[: len(runs)].tolist() for values in self.results[:2])
         num_picks = sum(num_drafts) + sum(run.samples for run in runs)
-        drawn, logprobs = (values[:num_picks].tolist() for values in self.results[2:])
+        drawn, logprobs = (values[:num_picks].tolist() for values in self.results[2:4])
         outcomes, start = [], 0
         for index, run in enumerate(runs):
             query, stop = run.logprobs, start + run.samples + num_accepted[index]
@@ -70,10 +72,11 @@ class Readback:
         self.fence.wait()
         idle = time.perf_counter() - began
         seconds = self.fence.seconds_since(previous) if previous and not self.extras.recorded else None
+        proposals = Drafts.read(self.results.summary) if self.extras.proposed else None
         if not self.extras.drafting:
-            return Measurement(seconds, idle)
+            return Measurement(seconds, idle, None, proposals)
         start, middle, end = self.extras.drafting
-        return Measurement(seconds, idle, middle.seconds_since(start), end.seconds_since(middle), self.extras.proposals)
+        return Measurement(seconds, idle, (middle.seconds_since(start), end.seconds_since(middle)), proposals)
 
 
 def _scored(tokens: list[int], logprobs: list[float], details: Details | None, query: LogprobQuery) -> list[Scored]:

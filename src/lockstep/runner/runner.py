@@ -15,7 +15,7 @@ from lockstep.models.base import Model
 from lockstep.ops.interface import Ops, Work
 from lockstep.ops.types import Rows
 from lockstep.parallel.layout import Layout
-from lockstep.plan import Drafting, Plan, Run
+from lockstep.plan import Cut, Drafting, Plan, Run
 from lockstep.runner.batch import Batch
 from lockstep.runner.caches import Caches
 from lockstep.runner.readback import Details, Extras, Readback
@@ -54,11 +54,12 @@ class Runner:
         self.scratch = Scratch(shape.max_rows, device)
         self._slots = Slots(shape.num_slots, shape.max_positions, config.vocab_size, device)
         self._table = self._slots.table
-        self.batch = Batch(shape.num_slots, shape.max_rows, shape.max_picks, device)
+        self.batch = Batch(shape.num_slots, shape.max_rows, shape.max_picks, depth, device)
         self._hidden = torch.empty((shape.max_rows, config.hidden_size), dtype=ops.activation_dtype, device=device)
         self._logits = torch.empty((shape.logit_rows, config.vocab_size), device=device)
         self._normalizers = torch.empty(shape.logit_rows, device=device)
-        self._drafts = Drafts(self._table, depth, drafter.carry_width if drafter else 0, self._logits)
+        carry_width = drafter.carry_width if drafter else 0
+        self._drafts = Drafts(self._table, depth, carry_width, self._logits, self.batch.summary)
 
         def phase(work: Callable[[int], None], capacity: int) -> Phase:
             self.phases.append(Phase(ops, work, capacity, shape.max_recorded_rows, padded=shape.asynchronous))
@@ -167,26 +168,35 @@ class Runner:
 
     def _propose(self, plan: Plan, extras: Extras) -> int:
         """Returns the number of drafts to verify, or on an asynchronous device its upper bound."""
-        drafting, drafts, device = [run for run in plan.runs if run.depth], self._drafts, self.ops.device
-        if not drafting:
+        runs = [run for run in plan.runs if run.depth]
+        if not runs:
             return 0
-        how = plan.drafting or Drafting(max(run.depth for run in drafting), looks_up=len(self._proposal) == 1)
-        for phases in ([], self._proposal[: 1 + how.num_stages], self._look_up * how.looks_up):
+        how = plan.drafting or Drafting(max(run.depth for run in runs), looks_up=len(self._proposal) == 1)
+
+        def mark() -> None:
+            if how.timed:
+                extras.drafting.append(Fence(self.ops.device))
+
+        for phases in (self._proposal[: 1 + how.num_stages], self._look_up * how.looks_up):
+            mark()
             for phase in phases:
-                phase(len(drafting))
-            if how.measured:
-                extras.drafting.append(Fence(device))
-        if how.measured:
-            extras.proposals = tuple(download(x).numpy() for x in (drafts.confidences, drafts.counts, drafts.matches))
-        if self._shape.asynchronous:
-            return sum(run.depth for run in drafting)
-        counts = drafts.counts.cpu().numpy()  # On the CPU, where proposals are cut, this is no copy.
-        if how.cut and counts.any():
-            confidences = drafts.confidences.numpy()
-            kept = how.cut.keep([(run.cut_by, confidences[run.slot, : counts[run.slot]].tolist()) for run in drafting])
-            for run, count in zip(drafting, kept, strict=True):
-                counts[run.slot] = count
-        return sum(min(run.depth, int(counts[run.slot])) for run in drafting)
+                phase(len(runs))
+        num_drafts = sum(run.depth for run in runs) if self._shape.asynchronous else self._cut(runs, how.cut)
+        mark()
+        extras.proposed = True
+        return num_drafts
+
+    def _cut(self, runs: Sequence[Run], cut: Cut | None) -> int:
+        """Returns the number of drafts that are left."""
+        counts = self._drafts.counts.cpu().numpy()  # On the CPU, where proposals are cut, this is no copy.
+        made = counts.tolist()
+        runs = [run for run in runs if made[run.slot]]
+        kept = [min(run.depth, made[run.slot]) for run in runs]
+        if cut and runs:
+            rows = self._drafts.confidences.numpy()
+            kept = cut.keep([(run.cut_by, rows[run.slot, :n].tolist()) for run, n in zip(runs, kept, strict=True)])
+            counts[[run.slot for run in runs]] = kept
+        return sum(kept)
 
     # What only some requests need
 

@@ -4,28 +4,53 @@ The output is the same bits at any depth, so a wrong choice costs time and nothi
 """
 
 import time
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
-from lockstep.plan import Cut, Drafting, Measurement
-from lockstep.scheduler.cost import StepCosts
-from lockstep.scheduler.gains import Floats, Gains, Integers
+from lockstep.plan import Cut, Drafting, Measurement, Proposals
+from lockstep.scheduler.cost import Average, Costs, StepCosts, octave
+from lockstep.scheduler.gains import Blocks, Gains
+from lockstep.scheduler.options import Choice, Options
 
-# Now and then a step goes deeper than seems best, or shallower, to keep the estimates current.
-_PROBE_LOSS = 0.008  # The share of the time that this may waste.
-_MIN_PROBE_GAP, _MAX_PROBE_GAP = 12, 200
+# A choice stands for a cycle of steps, so many that making it takes a negligible share of their time. A cycle has one
+# step or at least the short length, and under a new load it grows only gradually.
+_NEGLIGIBLE = 0.012
+_SHORT_CYCLE, _MAX_CYCLE, _CYCLE_GROWTH = 4, 1024, 1.25
+_LONG_CYCLE = 32  # Beyond it, steps are so short that cutting a drafter's proposal does not pay.
+_MAX_NOTED_STEPS, _MAX_NOTED_RUNS, _MAX_TIMED_STEPS = 32, 512, 8  # From the start of a cycle, and of a stretch.
+
+# Now and then a cycle begins with a probe: steps that go deeper than seems best, or shallower.
+_PROBE_LOSS, _EARLY_PROBE_LOSS = 0.007, 0.3  # Shares of the time. The second is divided by the number of cycles so far.
+_MIN_PROBE_GAP, _MAX_PROBE_GAP = 12, 200  # Steps, for each step of the probe.
+_MAX_PROBE_STEPS = 5
 _HOPELESS = 0.7  # Of the best rate.
-# Measuring a step and choosing anew are done so seldom that they take a negligible share of the time, except that a
-# new cost curve gets its first samples at the short gap. From that gap on, an ordinary step is timed in its place.
-_NEGLIGIBLE = 0.015
-_SHORT_GAP, _MAX_GAP, _NUM_FIRST_SAMPLES = 4, 128, 12
-_LONG_GAP = 32  # Beyond it, neither cutting a drafter's proposal nor choosing anew for a known load pays.
-_OVERHEAD_RATE = 0.1
 
 Decoded = list[tuple[int, int, int, int]]  # For each run: its slot, its depth, the drafts verified and accepted.
+
+
+class _Noted(NamedTuple):
+    drafting: Drafting
+    runs: Decoded
+    seen: Measurement
+
+
+@dataclass
+class _Load:
+    """An octave of running requests. Its cycle pauses while the load is elsewhere."""
+
+    depth: int = 0
+    drafting: Drafting = field(default_factory=lambda: Drafting(0, looks_up=False))
+    cycle: float = 1
+    steps_left: int = 0
+    num_cycles: int = 0
+    probe_in: int = 0  # Steps.
+    num_probes: int = 0
 
 
 class DepthPolicy:
@@ -44,168 +69,152 @@ class DepthPolicy:
         cuts: bool,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        self._looks_up, self._cuts, self._clock = looks_up, cuts, clock
-        self._levels = np.arange(1, max_depth + 1)
+        self._max_depth, self._looks_up, self._cuts, self._clock = max_depth, looks_up, cuts, clock
         self._reach = np.array([*range(num_stages), max_depth * bool(num_stages)])  # Of each number of stages.
         self._costs, self._gains = StepCosts(num_slots * (max_depth + 1)), Gains(num_slots, max_depth)
-        self.depths = [0] * num_slots  # As of the last `choose`.
-        self._drafting, self._usual_depth = Drafting(0, looks_up=False), 0
-        self._chosen_for = 0  # The number of requests, or 0 once there is news.
-        self._choices: dict[int, tuple[int, Drafting]] = {}  # The latest usual depth, for each octave of requests.
-        self._gap, self._num_unmeasured, self._num_samples, self._num_choices = 1, 0, 0, 0
-        self._timed: tuple[Drafting, Decoded, float] | None = None
-        self._probe: tuple[list[int], Integers, Drafting] | None = None  # For the next measurement.
-        self._next_probe = self._probe_gap = self._num_probes = 0
-        self._seconds_thought = 0.0  # Since the last measurement.
-        self._thinking_seconds = self._lookup_seconds = 0.0  # What each adds to a measured step.
+        self._loads: dict[int, _Load] = defaultdict(_Load)
+        self._load, self._thinking = _Load(), Average()
+        self._noted: list[_Noted] = []
+        self._num_steps = self._num_cycles = 0
+        # The present stretch of like steps, and what follows it if it is a probe.
+        self.depths = [0] * num_slots
+        self._drafting, self._usual_depth, self._age = self._load.drafting, 0, 0
+        self._after_probe: tuple[int, list[int], Choice, Cut | None] | None = None
 
     def admit(self, slot: int, *, sampled: bool) -> None:
         self._gains.admit(slot, sampled=sampled)
         self.depths[slot] = self._usual_depth
 
     def choose(self, slots: list[int], *, beside_prefill: bool) -> Drafting:
-        """Sets `depths` for the slots that decode. Where steps are very short, a choice stands for several."""
-        if not self._chosen_for / 4 < len(slots) < self._chosen_for * 2:
-            began, octave = self._clock(), len(slots).bit_length()
-            if self._chosen_for and self._gap > _LONG_GAP and octave in self._choices:
-                depth, drafting = self._choices[octave]
-                self._adopt(slots, np.full(len(slots), depth), drafting)
-            else:
-                self._adopt(slots, *self._decide(slots, beside_prefill=beside_prefill))
-                self._choices[octave] = self._usual_depth, self._drafting
-            self._chosen_for = len(slots)
-            self._seconds_thought += self._clock() - began
-        gap = 2 * self._gap if beside_prefill else self._gap  # Such a step's time says nothing.
-        if not beside_prefill and self._costs.num_samples(len(slots)) < _NUM_FIRST_SAMPLES:
-            gap = min(gap, _SHORT_GAP)
-        self._num_unmeasured += 1
-        if self._probe and self._num_unmeasured + (gap >= _SHORT_GAP) >= gap:
-            self._adopt(*self._probe)
-            self._probe, self._next_probe = None, self._num_samples + self._probe_gap
-            self._num_probes += 1
-        if self._num_unmeasured < gap:
-            return self._drafting
-        self._num_unmeasured = 0
-        return replace(self._drafting, looks_up=self._looks_up, measured=True)
+        """Sets `depths` for the slots that decode."""
+        load, last_load = self._loads[octave(len(slots))], self._load
+        self._load, self._num_steps, self._age = load, self._num_steps + 1, self._age + 1
+        if not load.steps_left:
+            began, idle = self._clock(), sum(noted.seen.idle_seconds for noted in self._noted[-1:])
+            self._digest()
+            self._begin_cycle(slots, beside_prefill=beside_prefill)
+            thought = self._clock() - began
+            self._thinking.add(thought * (thought > idle))  # It is free where the host would only wait for the device.
+        elif load is not last_load:
+            self._begin_stretch(load.depth, load.drafting)
+        elif self._after_probe and self._age == self._after_probe[0]:
+            self._adopt(*self._after_probe[1:])
+        load.steps_left, load.probe_in = load.steps_left - 1, load.probe_in - 1
+        return replace(self._drafting, timed=True) if self._age == (load.cycle > 1) else self._drafting
 
     def learn(self, drafting: Drafting, runs: Decoded, seen: Measurement) -> None:
-        if seen.seconds is not None and drafting.measured == (self._gap < _SHORT_GAP):
-            self._timed = drafting, runs, seen.seconds
-        if not drafting.measured:
-            return
-        began, self._chosen_for = self._clock(), 0
-        if seen.proposals:
-            self._lookup_seconds = _follow(self._lookup_seconds, seen.lookup_seconds)
-            slots, _, verified, accepted = np.array([run for run in runs if run[1]], np.int64).reshape(-1, 4).T
-            self._gains.add(slots, verified, accepted, seen.proposals, self._gap)
-        if self._timed and self._timed[0].num_stages == drafting.num_stages:
-            (drafting, runs, seconds), self._num_samples = self._timed, self._num_samples + 1
-            num_rows = len(runs) + sum(run[2 if self._cuts else 1] for run in runs)
-            seconds -= seen.lookup_seconds if drafting.measured else self._lookup_seconds * drafting.looks_up
-            self._costs.add(len(runs), num_rows, drafting.num_stages, seconds, seen.draft_seconds)
-        thought, self._seconds_thought, self._timed = self._seconds_thought + self._clock() - began, 0.0, None
-        # Thinking is free where the host would only wait for the device.
-        self._thinking_seconds = _follow(self._thinking_seconds, thought * (thought > seen.idle_seconds))
+        if len(self._noted) < _MAX_NOTED_STEPS:
+            self._noted.append(_Noted(drafting, runs, seen))
 
-    def _adopt(self, slots: list[int], depths: Integers, drafting: Drafting) -> None:
-        self._drafting, self._usual_depth = drafting, round(depths.sum() / len(slots))
+    # Learning from the steps that were noted
+
+    def _digest(self) -> None:
+        noted, self._noted = self._noted, []
+        for _, stretch in groupby(noted, lambda step: step.drafting.stretch):
+            self._time(list(stretch))
+        rows: list[tuple[int, ...]] = []
+        proposals: list[Proposals] = []
+        for drafting, runs, seen in noted:
+            if seen.proposals and len(rows) < _MAX_NOTED_RUNS:
+                how = self._reach[drafting.num_stages], drafting.looks_up
+                rows += [(len(proposals), slot, *verdict, *how) for slot, depth, *verdict in runs if depth]
+                proposals.append(seen.proposals)
+        if rows:
+            steps, slots, *columns = np.array(rows).T
+            columns += [np.array(part)[steps, slots] for part in zip(*proposals, strict=True)]
+            self._gains.add(Blocks(slots, *columns), self._load.cycle, amid_plain=not self._load.depth)
+
+    def _time(self, stretch: list[_Noted]) -> None:
+        """One sample, from the middle half of the stretch's steps. The first pays for the change, or for choosing."""
+        steps = []
+        for drafting, runs, seen in stretch[len(stretch) > 1 or not stretch[0].drafting.timed :][:_MAX_TIMED_STEPS]:
+            if seen.seconds is not None:
+                steps.append((seen.seconds, len(runs), len(runs) + sum(run[2 if self._cuts else 1] for run in runs)))
+                if seen.drafting_seconds:
+                    self._costs.add_drafting(len(runs), drafting, *seen.drafting_seconds)
+        if steps := sorted(steps)[len(steps) // 4 : len(steps) - (len(steps) + 1) // 4]:
+            seconds, num_requests, num_rows = (sum(column) / len(steps) for column in zip(*steps, strict=True))
+            self._costs.add(round(num_requests), num_rows, stretch[0].drafting, seconds, self._num_steps)
+
+    # Choosing
+
+    def _begin_cycle(self, slots: list[int], *, beside_prefill: bool) -> None:
+        load, count = self._load, len(slots)
+        self._num_cycles, load.num_cycles = self._num_cycles + 1, load.num_cycles + 1
+        # Two plain steps and two of one draft start the curves off, unless every step has a prompt in it.
+        if self._costs.num_samples() < 4 and self._num_cycles < _MIN_PROBE_GAP:
+            depth, load.steps_left = self._costs.num_samples() // 2, 1
+            self._adopt(slots, self._shifted(Choice(np.zeros(count, np.int64), 0, False), depth), None)
+            return
+        costs = self._costs.estimate(count, count * self._max_depth)
+        options = Options.of(self._gains.of(slots), costs, self._reach, looks_up=self._looks_up, cuts=self._cuts)
+        best = options.best()
+        tokens, spent = options.outlook(best)
+        needed = min(self._thinking.value / (_NEGLIGIBLE * spent), _MAX_CYCLE)
+        load.cycle = 1 if needed <= 1 else max(min(needed, load.cycle * _CYCLE_GROWTH), _SHORT_CYCLE)
+        load.steps_left = round(load.cycle)
+        cut = None
+        if self._cuts:
+            prices = tokens / spent * (costs.verify - costs.verify[0])
+            cut = Cut(self._gains.calibration.odds.reshape(2, -1).tolist(), prices.tolist())
+        usual = self._padded(best, costs)
+        usual_cut = cut if usual.looks_up or needed <= _LONG_CYCLE else None
+        self._adopt(slots, usual, usual_cut)
+        load.depth, load.drafting = self._usual_depth, self._drafting
+
+        length = 1 if load.cycle == 1 else min(2 + load.steps_left // 16, _MAX_PROBE_STEPS)
+        if self._costs.num_samples(count) in (1, 5) and best.depths.any() and not beside_prefill:
+            shift = -self._max_depth  # Every new curve is anchored on plain steps.
+        elif load.probe_in <= 0:
+            shift, loss = self._next_probe(options, best)
+            wait = loss / (_PROBE_LOSS + _EARLY_PROBE_LOSS / load.num_cycles)
+            load.probe_in = int(length * min(max(wait, _MIN_PROBE_GAP), _MAX_PROBE_GAP))
+        else:
+            return
+        probe = self._shifted(best, shift)
+        self._adopt(
+            slots, self._padded(probe, costs) if shift > 0 else probe, usual_cut and replace(usual_cut, shift=shift)
+        )
+        self._after_probe = length, slots, usual, usual_cut
+
+    def _next_probe(self, options: Options, best: Choice) -> tuple[int, float]:
+        """Its shift in depth, and the share of each of its steps that it is expected to waste."""
+        number, (tokens, spent) = self._load.num_probes, options.outlook(best)
+        self._load.num_probes += 1
+        sign = -1 if number % 2 and best.depths.any() else 1
+        # Costs need not be convex, so every other pair of probes goes all the way, unless that is hopeless.
+        for shift in (sign * self._max_depth, sign)[number % 4 < 2 :]:
+            probe_tokens, probe_spent = options.outlook(self._shifted(best, shift))
+            if probe_tokens / probe_spent > _HOPELESS * tokens / spent:
+                break
+        return shift, probe_spent / spent - probe_tokens / tokens
+
+    def _shifted(self, choice: Choice, shift: int) -> Choice:
+        depths = np.clip(choice.depths + shift, 0, self._max_depth)
+        num_stages = min(int(self._reach.searchsorted(depths.max())), len(self._reach) - 1)
+        if self._looks_up:
+            num_stages = min(num_stages, max(choice.num_stages + shift, 0))
+        looks_up = self._looks_up and bool(depths.any()) and (choice.looks_up or shift > 0 or not num_stages)
+        return Choice(depths, num_stages, looks_up)
+
+    def _padded(self, choice: Choice, costs: Costs) -> Choice:
+        """With the drafting that costs next to nothing, which keeps the gains current."""
+        if not self._cuts and not choice.depths.any():
+            return choice
+        free = _NEGLIGIBLE * float(costs.verify[0])
+        num_stages = max(choice.num_stages, int(self._cuts and len(self._reach) > 1 and costs.stage < free / 3))
+        return Choice(choice.depths, num_stages, choice.looks_up or (self._looks_up and costs.lookup < free))
+
+    def _adopt(self, slots: list[int], choice: Choice, cut: Cut | None) -> None:
+        depths, num_stages, looks_up = choice
+        if cut and (num_stages or looks_up):
+            depth = self._max_depth if looks_up else int(self._reach[num_stages])
+            self._begin_stretch(depth, Drafting(num_stages, looks_up, cut))
+            return
+        self._begin_stretch(round(depths.sum() / len(slots)), Drafting(num_stages, looks_up))
         for slot, depth in zip(slots, depths.tolist(), strict=True):
             self.depths[slot] = depth
 
-    def _gap_at(self, step_seconds: float) -> int:
-        return min(1 + int((self._thinking_seconds + self._lookup_seconds) / (_NEGLIGIBLE * step_seconds)), _MAX_GAP)
-
-    def _decide(self, slots: list[int], *, beside_prefill: bool) -> tuple[Integers, Drafting]:
-        """Also sets the gap to the next measurement, and the probe that may go with it."""
-        count, levels, reach = len(slots), self._levels, self._reach
-        seconds, stage = self._costs.estimate(count, count * len(levels))
-        self._num_choices += 1
-        # Two plain steps and two of one draft start the curves off, unless every step has a prompt in it.
-        if self._num_samples < 4 and self._num_choices < _MIN_PROBE_GAP:
-            depth, self._gap = self._num_samples // 2, self._gap_at(seconds[0])
-            return np.full(count, depth), Drafting(min(depth, len(reach) - 1), self._looks_up)
-        own, looked_up, matched = self._gains.of(slots).transpose(1, 0, 2)
-        drafted = levels <= reach[:, None, None]
-
-        def options_with(looked_up: Floats, matched: Floats) -> _Options:
-            gains = np.maximum(own * drafted, looked_up)
-            # Ahead of the device, even no draft takes a row.
-            return _Options(gains, np.maximum(drafted, matched) if self._cuts else np.ones(gains.shape), seconds, stage)
-
-        options, looks_up = options_with(looked_up, matched), self._looks_up
-        depths, num_stages = options.best()
-        tokens, spent = options.outlook(depths, num_stages)
-        if looks_up and self._lookup_seconds > _NEGLIGIBLE * spent:
-            without = options_with(0 * looked_up, 0 * matched)
-            choice = without.best()
-            outlook = without.outlook(*choice)
-            if outlook[0] / outlook[1] > tokens / (spent + self._lookup_seconds):
-                options, looks_up, (depths, num_stages), (tokens, spent) = without, False, choice, outlook
-
-        def shifted(step: int) -> tuple[Integers, int]:
-            probed = np.clip(depths + step, 0, len(levels))
-            stages = min(int(reach.searchsorted(probed.max())), len(reach) - 1)
-            return probed, min(stages, max(num_stages + step, 0)) if self._looks_up else stages
-
-        self._gap, self._probe, cut = self._gap_at(spent), None, None
-        if self._cuts and (looks_up or self._gap <= _LONG_GAP):
-            prices = tokens / spent * (seconds - seconds[0])
-            cut = Cut(self._gains.calibration.odds.reshape(2, -1).tolist(), prices.tolist())
-
-        def order(depths: Integers, stages: int, shift: int = 0) -> tuple[Integers, Drafting]:
-            if cut is None:
-                return depths, Drafting(stages, looks_up)
-            stages = max(stages, int(len(reach) > 1 and stage < _NEGLIGIBLE * seconds[0]))
-            depth = len(levels) if self._looks_up else reach[stages]
-            return np.full(count, depth), Drafting(stages, looks_up, replace(cut, shift=shift))
-
-        if self._costs.num_samples(count) in (1, 5) and depths.any() and not beside_prefill:
-            # Every new curve is anchored on plain steps.
-            self._probe = slots, np.zeros_like(depths), Drafting(0, looks_up=False)
-        elif self._num_samples >= self._next_probe:
-            sign = -1 if self._num_probes % 2 and depths.any() else 1
-            # Costs need not be convex, so every other pair of probes goes all the way, unless that is hopeless.
-            for step in (sign * len(levels), sign)[self._num_probes % 4 < 2 :]:
-                probe_tokens, probe_spent = options.outlook(*shifted(step))
-                if probe_tokens / probe_spent > _HOPELESS * tokens / spent:
-                    break
-            wait = (probe_spent / spent - probe_tokens / tokens) / _PROBE_LOSS
-            self._probe_gap = max(int(min(max(wait, _MIN_PROBE_GAP), _MAX_PROBE_GAP) / self._gap), 2)
-            self._probe = slots, *order(*shifted(step), step)
-        return order(depths, num_stages)
-
-
-def _follow(average: float, seconds: float) -> float:
-    """A running average that a stall hardly moves."""
-    return average + _OVERHEAD_RATE * (min(seconds, 8 * average or seconds) - average)
-
-
-@dataclass(frozen=True)
-class _Options:
-    """What each draft is expected to gain in tokens and to take in rows: [numbers of stages, requests, depth]."""
-
-    gains: Floats
-    rows: Floats
-    seconds: Floats  # To verify each number of drafts.
-    stage_seconds: float
-
-    def best(self) -> tuple[Integers, int]:
-        """Each request's depth, and the number of stages. Drafts are admitted in falling order of gain per row."""
-        gains, rows, seconds = self.gains, self.rows, self.seconds
-        num_options, count, depth = gains.shape
-        options = np.arange(num_options)[:, None]
-        worth = np.minimum.accumulate(gains / np.maximum(rows, 1e-9), axis=2).reshape(num_options, -1)
-        order = (-worth).argsort(axis=1, kind="stable")
-        gained, num_rows = (part.reshape(num_options, -1)[options, order].cumsum(axis=1) for part in (gains, rows))
-        spent = np.interp(num_rows, np.arange(len(seconds)), seconds) + self.stage_seconds * options
-        rates = (count + gained) / spent
-        num_stages, last = divmod(int(rates.argmax()), count * depth)
-        if rates[num_stages, last] <= count / seconds[0]:
-            return np.zeros(count, np.int64), 0
-        return np.bincount(order[num_stages, : last + 1] // depth, minlength=count), num_stages
-
-    def outlook(self, depths: Integers, num_stages: int) -> tuple[float, float]:
-        """The tokens and seconds of such a step."""
-        taken = np.arange(self.gains.shape[2]) < depths[:, None]
-        spent = self.seconds[round(self.rows[num_stages][taken].sum())] + self.stage_seconds * num_stages
-        return len(depths) + self.gains[num_stages][taken].sum(), spent
+    def _begin_stretch(self, depth: int, drafting: Drafting) -> None:
+        self.depths, self._usual_depth = [depth] * len(self.depths), depth
+        self._drafting, self._age, self._after_probe = replace(drafting, stretch=self._num_steps), 0, None

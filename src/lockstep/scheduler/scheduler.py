@@ -119,7 +119,7 @@ class Scheduler:
             decodes = run.samples and not in_prompt
             if seen and decodes:
                 decoded.append((run.slot, run.depth, outcome.num_drafts, len(outcome.output) - 1))
-            looked_up = mixed and not (seen and seen.proposals and seen.proposals[0][run.slot, 0] >= 0)
+            looked_up = mixed and bool(seen and seen.proposals and seen.proposals[0][run.slot, 0] < 0)
             update = sequence.commit(run, outcome, verified=decodes and self._limits.depth > 0, looked_up=looked_up)
             if update.finish is None or update.finish.reason != "error":
                 self.ledger.commit(stay.holding, sequence.tokens, stay.length)
