@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from lockstep.bench.steps import checked_step
 from lockstep.engine.core import Core
-from lockstep.errors import EngineError
+from lockstep.errors import EngineError, SettingsError
 from lockstep.messages import Request, Sampling
 
 # Student's t, from 1 degree of freedom. The last also stands for all beyond it.
@@ -24,10 +24,9 @@ class Trial:
     """One depth on one workload. None is the engine's own choice, and at 0 the drafter does no work."""
 
     depth: int | None
-    seconds: list[float] = field(default_factory=list)  # Of decoding, in each round.
+    seconds: list[float] = field(default_factory=list)  # For each token, in each round.
     accepted: list[int] = field(default_factory=list)  # Drafts, in each verify pass.
     num_drafts: int = 0
-    num_tokens: int = 0
 
     @property
     def accept_length(self) -> float:
@@ -102,7 +101,8 @@ def compare_depths(
     warm_up = Trial(depths[-1])
     if plain:
         _serve(plain, prompts, sampling, concurrency, Trial(0))
-    while sum(warm_up.seconds) < _WARM_UP_SECONDS and all(warm_up.seconds):
+    warm_at = time.perf_counter() + _WARM_UP_SECONDS
+    while not warm_up.seconds or time.perf_counter() < warm_at:
         expected = _serve(core, prompts, sampling, concurrency, warm_up)
     for number in range(rounds):
         for trial in trials[:: -1 if number % 2 else 1]:
@@ -114,8 +114,9 @@ def compare_depths(
 def _serve(
     core: Core, prompts: Sequence[list[int]], sampling: Sampling, concurrency: int, trial: Trial
 ) -> list[list[int]]:
+    """Only steps at the full load count. As the last requests end it falls, and all that matters is the slowest."""
     outputs: list[list[int]] = [[] for _ in prompts]
-    num_sent = num_open = 0
+    num_sent = num_open = num_tokens = 0
     seconds = 0.0
     while num_sent < len(prompts) or core.busy:
         while num_sent < len(prompts) and num_open < concurrency:
@@ -125,14 +126,17 @@ def _serve(
         began = time.perf_counter()
         updates = checked_step(core)
         ended = time.perf_counter()
-        decoded = [update for update in updates if outputs[int(update.id)]]  # Each first token is the prefill's.
+        # Each first token is the prefill's.
+        decoded = [update for update in updates if outputs[int(update.id)] and num_open == concurrency]
         seconds += (ended - began) * bool(decoded)
         for update in decoded:
             trial.accepted.append(update.num_accepted)
             trial.num_drafts += update.num_drafts
-            trial.num_tokens += len(update.output)
+            num_tokens += len(update.output)
         for update in updates:
             outputs[int(update.id)] += [scored.token for scored in update.output]
             num_open -= update.finish is not None
-    trial.seconds.append(seconds)
+    if not num_tokens:
+        raise SettingsError(f"the replies are too short for {concurrency} of them to be decoded at once")
+    trial.seconds.append(seconds / num_tokens)
     return outputs

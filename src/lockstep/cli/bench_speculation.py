@@ -5,6 +5,7 @@ from collections import defaultdict
 from dataclasses import replace
 from itertools import cycle, islice
 from pathlib import Path
+from statistics import fmean
 
 from lockstep.cli.arguments import Parser
 from lockstep.cli.flags import ENGINE_FLAGS
@@ -23,7 +24,7 @@ def run(name: str, summary: str, arguments: list[str]) -> int:
     )
     parser.add_argument("--prompts", type=Path, required=True, help="Rows of `prompt` and, optionally, `category`.")
     parser.add_argument(
-        "--num-prompts", type=int, default=4, help="Requests a trial, if more than run at once. Default: 4."
+        "--num-prompts", type=int, default=3, help="Requests a trial, for each that runs at once. Default: 3."
     )
     parser.add_argument("--max-new-tokens", type=int, default=128, help="Default: 128.")
     parser.add_argument("--temperature", type=float, default=0.0, help="Default: 0.")
@@ -68,7 +69,7 @@ def run(name: str, summary: str, arguments: list[str]) -> int:
     print(f"{core.info.fingerprint}, drafting with {core.info.settings.speculative_algorithm}")
     for category, prompts in categories.items():
         for count in fields["concurrency"]:
-            workload = list(islice(cycle(prompts), max(fields["num_prompts"], count)))
+            workload = list(islice(cycle(prompts), fields["num_prompts"] * count))
             trials = compare_depths(core, workload, sampling, depths, count, fields["rounds"], plain)
             bars = [("auto" if trial.depth is None else trial.depth, *speed_up(trial, trials[0])) for trial in trials]
             cells.append(Cell(category, count, trials))
@@ -77,7 +78,7 @@ def run(name: str, summary: str, arguments: list[str]) -> int:
             for trial, (label, mean, low, high) in zip(trials, bars, strict=True):
                 positions = range(deepest if trial.depth is None else trial.depth)
                 print(
-                    f"{label:>5} {trial.num_tokens / sum(trial.seconds):9.1f} {mean:8.2f}x ({low:4.2f} to {high:4.2f}) "
+                    f"{label:>5} {1 / fmean(trial.seconds):9.1f} {mean:8.2f}x ({low:4.2f} to {high:4.2f}) "
                     f"{trial.num_drafts / max(len(trial.accepted), 1):7.2f} {trial.accept_length:14.2f}  "
                     + " ".join(f"{trial.share_accepted(position):4.0%}" for position in positions),
                     flush=True,
