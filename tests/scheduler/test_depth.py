@@ -19,6 +19,7 @@ CURVES = {  # Seconds for a number of rows, and for one pass of the drafter.
     "flat": (lambda rows: 1.0, 0.05),
     "saturated": (lambda rows: 0.1 + rows, 0.1),
     "knee": (lambda rows: max(1.0, rows / 24), 0.04),
+    "tiled": (lambda rows: 1 + 0.1 * rows + 0.3 * ((rows - 1) // 8), 0.1),
     "experts in RAM": (lambda rows: 0.1 + 43 * (1 - (1 - 6 / 256) ** rows), 0.02),
 }
 CONTENT = {"code": [0.93], "prose": [0.45], "mixed": [0.93, 0.2]}  # A draft's chance, for each kind of request.

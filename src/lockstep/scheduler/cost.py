@@ -13,7 +13,8 @@ _KNOTS_PER_OCTAVE = 8
 # Before any step is timed, of the logarithm of the time and for each octave of rows: its growth, and the variances of
 # that growth over the whole curve and within the octave.
 _GROWTH, _GROWTH_VARIANCE, _LOCAL_VARIANCE = 0.3, 0.03, 0.06
-_SHAPE_DRIFT, _LEVEL_DRIFT = 5e-5, 0.1  # Variances: a sample, as a share of the above; a step, of the noise's.
+_SHAPE_DRIFT = 5e-5  # For each sample, as a share of those variances.
+_LEVEL_DRIFT = 0.1  # For each step, as a share of the noise's variance.
 _MIN_NOISE, _NOISE_RATE = 0.02**2, 0.05
 _MAX_SURPRISE = 2.0  # Standard deviations: one stall must not rewrite the curve.
 _OPTIMISM = 0.5  # Standard deviations by which a size is guessed low, which gets it tried.
@@ -64,7 +65,7 @@ class _Curve:
         logs = np.interp(np.log2(rows), self._octaves, self._mean - _OPTIMISM * doubt)
         return Costs(np.exp(logs), self.stage.value, self.lookup.value)
 
-    def add(self, num_rows: float, seconds: float, step: int) -> None:
+    def add(self, num_rows: int, seconds: float, step: int) -> None:
         level_drift = _LEVEL_DRIFT * self._noise * max(step - self._latest_step, 1)
         self._covariance += min(level_drift, 1) + _SHAPE_DRIFT * self._shape
         self._latest, self._latest_step = self._weights(num_rows), step
@@ -86,7 +87,7 @@ class _Curve:
         copy.num_samples = copy.stage.count = copy.lookup.count = 0
         return copy
 
-    def _weights(self, num_rows: float) -> Floats:
+    def _weights(self, num_rows: int) -> Floats:
         weights: Floats = np.maximum(1 - np.abs(self._octaves - math.log2(num_rows)) * _KNOTS_PER_OCTAVE, 0)
         return weights
 
@@ -126,7 +127,7 @@ class StepCosts:
         if drafting.looks_up:
             curve.lookup.add(rest_seconds + stages_seconds * (not drafting.num_stages))
 
-    def add(self, num_requests: int, num_rows: float, drafting: Drafting, seconds: float, step: int) -> None:
+    def add(self, num_requests: int, num_rows: int, drafting: Drafting, seconds: float, step: int) -> None:
         curve = self._curve(num_requests)
         verifying = seconds - curve.stage.value * drafting.num_stages - curve.lookup.value * drafting.looks_up
         if verifying > 0:  # Or else the drafting was timed in a stall.
@@ -142,3 +143,8 @@ class StepCosts:
 def octave(num_requests: int) -> int:
     """A power of two, which limits on the batch tend to be, is the top of its octave."""
     return (num_requests - 1).bit_length()
+
+
+def knot(num_rows: int) -> int:
+    """The nearest. The curve cannot tell sizes that share one apart."""
+    return round(_KNOTS_PER_OCTAVE * math.log2(num_rows))

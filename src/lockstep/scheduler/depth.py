@@ -8,13 +8,14 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import groupby
+from statistics import median_low
 from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
 from lockstep.plan import Cut, Drafting, Measurement, Proposals
-from lockstep.scheduler.cost import Average, Costs, StepCosts, octave
+from lockstep.scheduler.cost import Average, Costs, StepCosts, knot, octave
 from lockstep.scheduler.gains import Blocks, Gains
 from lockstep.scheduler.options import Choice, Options
 
@@ -125,16 +126,17 @@ class DepthPolicy:
             self._gains.add(Blocks(slots, *columns), self._load.cycle, amid_plain=not self._load.depth)
 
     def _time(self, stretch: list[_Noted]) -> None:
-        """One sample, from the middle half of the stretch's steps. The first pays for the change, or for choosing."""
-        steps = []
+        """A sample for each size of step, from its median. The first step pays for the change, or for choosing."""
+        sizes = defaultdict(list)
         for drafting, runs, seen in stretch[len(stretch) > 1 or not stretch[0].drafting.timed :][:_MAX_TIMED_STEPS]:
             if seen.seconds is not None:
-                steps.append((seen.seconds, len(runs), len(runs) + sum(run[2 if self._cuts else 1] for run in runs)))
+                num_rows = len(runs) + sum(run[2 if self._cuts else 1] for run in runs)
+                sizes[knot(num_rows)].append((seen.seconds, len(runs), num_rows))
                 if seen.drafting_seconds:
                     self._costs.add_drafting(len(runs), drafting, *seen.drafting_seconds)
-        if steps := sorted(steps)[len(steps) // 4 : len(steps) - (len(steps) + 1) // 4]:
-            seconds, num_requests, num_rows = (sum(column) / len(steps) for column in zip(*steps, strict=True))
-            self._costs.add(round(num_requests), num_rows, stretch[0].drafting, seconds, self._num_steps)
+        for steps in sorted(sizes.values(), key=len):
+            seconds, num_requests, num_rows = median_low(steps)
+            self._costs.add(num_requests, num_rows, stretch[0].drafting, seconds, self._num_steps)
 
     # Choosing
 
