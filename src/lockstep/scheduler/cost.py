@@ -17,7 +17,6 @@ _SHAPE_DRIFT = 5e-5  # For each sample, as a share of those variances.
 _LEVEL_DRIFT = 0.1  # For each step, as a share of the noise's variance.
 _MIN_NOISE, _NOISE_RATE = 0.02**2, 0.05
 _MAX_SURPRISE = 2.0  # Standard deviations: one stall must not rewrite the curve.
-_OPTIMISM = 0.5  # Standard deviations by which a size is guessed low, which gets it tried.
 _AVERAGE_RATE, _STALL = 0.1, 4
 
 Floats = NDArray[np.float64]
@@ -59,10 +58,10 @@ class _Curve:
         self.stage, self.lookup = Average(), Average()  # What has not been timed seems free, which gets it tried.
         self.num_samples = 0
 
-    def estimate(self, rows: Floats) -> Costs:
+    def estimate(self, rows: Floats, optimism: float) -> Costs:
         shared = self._shared(self._latest)
         doubt = np.sqrt(np.abs(self._covariance.diagonal() - 2 * shared + shared @ self._latest))
-        logs = np.interp(np.log2(rows), self._octaves, self._mean - _OPTIMISM * doubt)
+        logs = np.interp(np.log2(rows), self._octaves, self._mean - optimism * doubt)
         return Costs(np.exp(logs), self.stage.value, self.lookup.value)
 
     def add(self, num_rows: int, seconds: float, step: int) -> None:
@@ -108,9 +107,10 @@ class StepCosts:
         self._latest = _Curve(max_rows)
         self._curves: dict[int, _Curve] = {}
 
-    def estimate(self, num_requests: int, max_drafts: int) -> Costs:
+    def estimate(self, num_requests: int, max_drafts: int, optimism: float = 0) -> Costs:
+        """Each size is guessed low by `optimism` standard deviations, which gets it tried."""
         curve = self._curves.get(octave(num_requests), self._latest)
-        return curve.estimate(num_requests + np.arange(max_drafts + 1.0))
+        return curve.estimate(num_requests + np.arange(max_drafts + 1.0), optimism)
 
     def num_samples(self, num_requests: int | None = None) -> int:
         return sum(

@@ -30,6 +30,7 @@ _MAX_NOTED_STEPS, _MAX_NOTED_RUNS, _MAX_TIMED_STEPS = 32, 512, 8  # From the sta
 _PROBE_LOSS, _EARLY_PROBE_LOSS = 0.007, 0.3  # Shares of the time. The second is divided by the number of cycles so far.
 _MIN_PROBE_GAP, _MAX_PROBE_GAP = 12, 200  # Steps, for each step of the probe.
 _MAX_PROBE_STEPS = 5
+_OPTIMISM = 0.5
 _HOPELESS = 0.7  # Of the best rate.
 
 Decoded = list[tuple[int, int, int, int]]  # For each run: its slot, its depth, the drafts verified and accepted.
@@ -148,7 +149,8 @@ class DepthPolicy:
             depth, load.steps_left = self._costs.num_samples() // 2, 1
             self._adopt(slots, self._shifted(Choice(np.zeros(count, np.int64), 0, False), depth), None)
             return
-        costs = self._costs.estimate(count, count * self._max_depth)
+        optimism = _OPTIMISM * min(_LONG_CYCLE / load.cycle, 1)  # In a long cycle, a wrong guess is too dear.
+        costs = self._costs.estimate(count, count * self._max_depth, optimism)
         options = Options.of(self._gains.of(slots), costs, self._reach, looks_up=self._looks_up, cuts=self._cuts)
         best = options.best()
         tokens, spent = options.outlook(best)
