@@ -4,8 +4,9 @@ import json
 
 import pytest
 
-from lockstep.bench.speculation import Cell, Trial, judge, speed_up
+from lockstep.bench.speculation import Cell, Trial, judge, speed_up, staggered
 from lockstep.cli import main
+from lockstep.messages import Sampling
 from tests.engine.driving import TOYS
 
 
@@ -29,6 +30,13 @@ def test_a_target_is_missed_when_the_whole_interval_is_below_it():
         ("not missed", 0.95, "the best fixed depth (0): prose, 1 at once"),
         ("met", 1.0, "the best fixed depth (0): the whole mix"),
     ]
+
+
+def test_the_replies_of_a_batch_end_in_different_steps():
+    lengths = [staggered(Sampling(max_new_tokens=48), index, 8) for index in range(8)]
+    assert len(set(lengths)) == 8
+    assert 24 <= min(lengths) < max(lengths) == 48
+    assert staggered(Sampling(max_new_tokens=48), 1, 1) == 48
 
 
 def test_the_table_and_the_plot(tmp_path, capsys):

@@ -16,6 +16,7 @@ from lockstep.messages import Request, Sampling
 # Student's t, from 1 degree of freedom. The last also stands for all beyond it.
 _T_975 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.20, 2.18, 2.16, 2.14, 2.13, 2.12, 2.11, 2.10)
 _WARM_UP_SECONDS = 2
+_GOLDEN = 0.618  # Its multiples spread evenly between whole numbers.
 EDIT = "edit"  # The category of prompts whose replies mostly repeat them.
 
 
@@ -111,6 +112,12 @@ def compare_depths(
     return trials
 
 
+def staggered(sampling: Sampling, index: int, concurrency: int) -> int:
+    """A reply's length in a batch, from half of the most. Were all alike, plain decoding alone would end them at once,
+    and so prefill their successors in a step that is not timed."""
+    return sampling.max_new_tokens - int(sampling.max_new_tokens / 2 * (index * _GOLDEN % 1) * (concurrency > 1))
+
+
 def _serve(
     core: Core, prompts: Sequence[list[int]], sampling: Sampling, concurrency: int, trial: Trial
 ) -> list[list[int]]:
@@ -120,7 +127,7 @@ def _serve(
     seconds = 0.0
     while num_sent < len(prompts) or core.busy:
         while num_sent < len(prompts) and num_open < concurrency:
-            seeded = replace(sampling, seed=num_sent)
+            seeded = replace(sampling, seed=num_sent, max_new_tokens=staggered(sampling, num_sent, concurrency))
             core.submit(Request(id=str(num_sent), input_ids=prompts[num_sent], sampling=seeded, depth=trial.depth))
             num_sent, num_open = num_sent + 1, num_open + 1
         began = time.perf_counter()
