@@ -63,7 +63,7 @@ class Simulation:
         )
         for slot in slots:
             policy.admit(slot, sampled=False)
-        totals = np.zeros(2)
+        totals, self.num_choices = np.zeros(2), 0
         for step in range(self.num_steps):
             self._thought, count = 0.0, self.load(step) if self.load else len(slots)
             drafting = policy.choose(slots[:count], beside_prefill=False)
@@ -78,6 +78,7 @@ class Simulation:
                 policy.learn(*in_flight.popleft())
             if step >= self.num_steps // 4 and at_load in (None, count):
                 totals += tokens, sum(costs) + self._thought
+                self.num_choices += self._thought > 0
         return totals[0] / totals[1]
 
     def _read_clock(self, number):
@@ -174,6 +175,7 @@ def test_where_choosing_takes_longer_than_a_step_a_choice_stands_for_many(curve,
     rate, fixed = simulation.rate(), simulation.fixed_rates()
     assert rate >= 0.97 * fixed[0]
     assert rate >= 0.95 * max(fixed)
+    assert 0 < simulation.num_choices < simulation.num_steps / 8
 
 
 @either_pace

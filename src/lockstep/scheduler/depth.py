@@ -77,7 +77,7 @@ class DepthPolicy:
         self._loads: dict[int, _Load] = defaultdict(_Load)
         self._load, self._thinking = _Load(), Average()
         self._noted: list[_Noted] = []
-        self._num_steps = self._num_cycles = 0
+        self._num_steps = 0
         # The present stretch of like steps, and what follows it if it is a probe.
         self.depths = [0] * num_slots
         self._drafting, self._usual_depth, self._age = self._load.drafting, 0, 0
@@ -143,9 +143,9 @@ class DepthPolicy:
 
     def _begin_cycle(self, slots: list[int], *, beside_prefill: bool) -> None:
         load, count = self._load, len(slots)
-        self._num_cycles, load.num_cycles = self._num_cycles + 1, load.num_cycles + 1
+        load.num_cycles += 1
         # Two plain steps and two of one draft start the curves off, unless every step has a prompt in it.
-        if self._costs.num_samples() < 4 and self._num_cycles < _MIN_PROBE_GAP:
+        if self._costs.num_samples() < 4 and sum(each.num_cycles for each in self._loads.values()) < _MIN_PROBE_GAP:
             depth, load.steps_left = self._costs.num_samples() // 2, 1
             self._adopt(slots, self._shifted(Choice(np.zeros(count, np.int64), 0, False), depth), None)
             return
@@ -170,7 +170,7 @@ class DepthPolicy:
         if self._costs.num_samples(count) in (1, 5) and best.depths.any() and not beside_prefill:
             shift = -self._max_depth  # Every new curve is anchored on plain steps.
         elif load.probe_in <= 0:
-            shift, loss = self._next_probe(options, best)
+            shift, loss = self._next_probe(options, best, tokens, spent)
             wait = loss / (_PROBE_LOSS + _EARLY_PROBE_LOSS / load.num_cycles)
             load.probe_in = int(length * min(max(wait, _MIN_PROBE_GAP), _MAX_PROBE_GAP))
         else:
@@ -181,9 +181,9 @@ class DepthPolicy:
         )
         self._after_probe = length, slots, usual, usual_cut
 
-    def _next_probe(self, options: Options, best: Choice) -> tuple[int, float]:
+    def _next_probe(self, options: Options, best: Choice, tokens: float, spent: float) -> tuple[int, float]:
         """Its shift in depth, and the share of each of its steps that it is expected to waste."""
-        number, (tokens, spent) = self._load.num_probes, options.outlook(best)
+        number = self._load.num_probes
         self._load.num_probes += 1
         sign = -1 if number % 2 and best.depths.any() else 1
         # Costs need not be convex, so every other pair of probes goes all the way, unless that is hopeless.

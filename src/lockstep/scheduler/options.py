@@ -55,9 +55,7 @@ class Options:
 
     def outlook(self, choice: Choice) -> tuple[float, float]:
         """The tokens and seconds of such a step."""
-        option, taken = (
-            (int(choice.looks_up), choice.num_stages),
-            np.arange(self.gains.shape[3]) < choice.depths[:, None],
-        )
+        option = int(choice.looks_up), choice.num_stages
+        taken = np.arange(self.gains.shape[3]) < choice.depths[:, None]
         spent = self.verify_seconds[round(self.rows[option][taken].sum())] + self.drafting_seconds[option]
         return len(choice.depths) + self.gains[option][taken].sum(), spent
