@@ -21,12 +21,12 @@ logger = logging.getLogger(__name__)
 class DeviceDefaults:
     max_running_requests: int
     chunked_prefill_size: int
-    min_recorded_rows: int  # So that short prompts are replayed too.
+    min_recorded_rows: int  # Up to here a prompt's arithmetic takes less time than launching its ops from Python.
     asynchronous: bool
 
 
 DEVICE_DEFAULTS = {
-    "cuda": DeviceDefaults(256, 8192, min_recorded_rows=512, asynchronous=True),
+    "cuda": DeviceDefaults(256, 8192, min_recorded_rows=4096, asynchronous=True),
     "cpu": DeviceDefaults(32, 512, min_recorded_rows=64, asynchronous=False),
 }
 

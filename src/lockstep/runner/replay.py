@@ -5,10 +5,14 @@ from collections.abc import Callable
 
 from lockstep.ops.interface import Ops, Work
 
+# Here arithmetic sets a step's time, so padding is no longer free.
+_FINE_SIZES = 640, 896, 1280, 1792, 2560, 3584
+
 
 def buckets(limit: int) -> list[int]:
-    """The sizes that steps are padded to: 1 to 8, then two to an octave, up to and including `limit`."""
-    sizes = {*range(1, 8), *(factor << shift for shift in range(2, limit.bit_length()) for factor in (2, 3))}
+    """The sizes that steps are padded to: 1 to 8, then two to an octave or four, up to and including `limit`."""
+    halves = (factor << shift for shift in range(2, limit.bit_length()) for factor in (2, 3))
+    sizes = {*range(1, 8), *halves, *_FINE_SIZES}
     return [*sorted(size for size in sizes if size < limit), limit]
 
 
