@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 from lockstep.plan import Drafting, Measurement, match_confidence
-from lockstep.scheduler.cost import StepCosts
+from lockstep.scheduler.cost import Costs, StepCosts
 from lockstep.scheduler.depth import DepthPolicy
+from lockstep.scheduler.options import Options
 
 MAX_DEPTH = 7
 CURVES = {  # Seconds for a number of rows, and for one pass of the drafter.
@@ -157,6 +158,28 @@ def test_the_costs_add_up_even_if_the_drafter_hides_behind_the_host():
         costs.add(1, 1 + depth, Drafting(depth, looks_up=False), 1 + 0.27 * depth, step)
     seconds, stage, _ = costs.estimate(1, 7)
     assert (seconds[0], seconds[7], stage) == pytest.approx((1, 0.79, 0.3), rel=0.1)
+
+
+def test_a_slower_machine_does_not_make_drafting_look_cheaper():
+    costs = StepCosts(max_rows=2048)
+    for step, depth in enumerate([0, 3] * 20):
+        costs.add(1, 1 + depth, Drafting(depth, looks_up=False), 1 + 0.2 * depth, step)
+        costs.add_drafting(1, Drafting(depth, looks_up=False), 0.2 * depth, 0.0)
+    for step in range(200, 1000, 200):
+        costs.add(1, 1, Drafting(0, looks_up=False), 1.5, step)
+    seconds, stage, _ = costs.estimate(1, 3)
+    assert (seconds[0], stage) == pytest.approx((1.5, 0.3), rel=0.05)
+
+
+@pytest.mark.parametrize("looks_up", [False, True])
+def test_a_curve_that_falls_buys_no_rows_beyond_the_drafts(looks_up):
+    """As an H100 timed the toy V3 at 8 requests, in milliseconds. Lookup hardly ever finds a match."""
+    verify = np.interp(np.arange(57), np.arange(0, 57, 8), [0.4, 0.32, 0.3, 0.29, 0.28, 0.27, 0.27, 0.26])
+    own = np.array([0.93, 0.66, 0.58, 0.52, 0.47, 0.43, 0.4])
+    chances = np.tile([own, own / 100, own / 100], (8, 1, 1))
+    best = Options.of(chances, Costs(verify, 0.078, 0.01), np.arange(8), looks_up=looks_up, cuts=False).best()
+    assert (best.depths.tolist(), best.looks_up) == ([best.num_stages] * 8, False)
+    assert best.num_stages == np.argmax((1 + np.cumsum([0, *own])) / (verify[::8] + 0.078 * np.arange(8)))
 
 
 @pytest.mark.parametrize("curve", CURVES)

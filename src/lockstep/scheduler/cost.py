@@ -64,20 +64,25 @@ class _Curve:
         logs = np.interp(np.log2(rows), self._octaves, self._mean - optimism * doubt)
         return Costs(np.exp(logs), self.stage.value, self.lookup.value)
 
-    def add(self, num_rows: int, seconds: float, step: int) -> None:
-        level_drift = _LEVEL_DRIFT * self._noise * max(step - self._latest_step, 1)
-        self._covariance += min(level_drift, 1) + _SHAPE_DRIFT * self._shape
+    def add(self, num_rows: int, drafting: Drafting, seconds: float, step: int) -> None:
+        drafting_seconds = self.stage.value * drafting.num_stages + self.lookup.value * drafting.looks_up
+        if drafting_seconds >= seconds:  # The drafting was timed in a stall.
+            return
+        level_drift = min(_LEVEL_DRIFT * self._noise * max(step - self._latest_step, 1), 1)
+        self._covariance += level_drift + _SHAPE_DRIFT * self._shape
         self._latest, self._latest_step = self._weights(num_rows), step
         self.num_samples += 1
         shared = self._shared(self._latest)
         variance = float(shared @ self._latest) + self._noise
-        surprise = math.log(seconds) - float(self._mean @ self._latest)
+        surprise = math.log(seconds / (math.exp(self._mean @ self._latest) + drafting_seconds))
         excess = surprise**2 / variance
         self._noise = max(self._noise * (1 + _NOISE_RATE * (min(excess, 9) - 1)), _MIN_NOISE)
         if surprise > 0:
             variance *= max(excess / _MAX_SURPRISE**2, 1)
         self._mean += shared * (surprise / variance)
         self._covariance -= np.outer(shared, shared / variance)
+        for part in self.stage, self.lookup:  # What slows the machine slows them too.
+            part.value *= math.exp(level_drift * surprise / variance)
 
     def doubted(self) -> "_Curve":
         """A copy that is quick to change its mind."""
@@ -128,10 +133,7 @@ class StepCosts:
             curve.lookup.add(rest_seconds + stages_seconds * (not drafting.num_stages))
 
     def add(self, num_requests: int, num_rows: int, drafting: Drafting, seconds: float, step: int) -> None:
-        curve = self._curve(num_requests)
-        verifying = seconds - curve.stage.value * drafting.num_stages - curve.lookup.value * drafting.looks_up
-        if verifying > 0:  # Or else the drafting was timed in a stall.
-            curve.add(num_rows, verifying, step)
+        self._curve(num_requests).add(num_rows, drafting, seconds, step)
 
     def _curve(self, num_requests: int) -> _Curve:
         if octave(num_requests) not in self._curves:

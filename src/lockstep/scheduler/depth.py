@@ -129,15 +129,17 @@ class DepthPolicy:
     def _time(self, stretch: list[_Noted]) -> None:
         """A sample for each size of step, from its median. The first step pays for the change, or for choosing."""
         sizes = defaultdict(list)
-        for drafting, runs, seen in stretch[len(stretch) > 1 or not stretch[0].drafting.timed :][:_MAX_TIMED_STEPS]:
+        timed = stretch[len(stretch) > 1 or not stretch[0].drafting.timed :][:_MAX_TIMED_STEPS]
+        for _, runs, seen in timed:
             if seen.seconds is not None:
                 num_rows = len(runs) + sum(run[2 if self._cuts else 1] for run in runs)
                 sizes[knot(num_rows)].append((seen.seconds, len(runs), num_rows))
-                if seen.drafting_seconds:
-                    self._costs.add_drafting(len(runs), drafting, *seen.drafting_seconds)
         for steps in sorted(sizes.values(), key=len):
             seconds, num_requests, num_rows = median_low(steps)
             self._costs.add(num_requests, num_rows, stretch[0].drafting, seconds, self._num_steps)
+        for drafting, runs, seen in timed:
+            if seen.seconds is not None and seen.drafting_seconds:
+                self._costs.add_drafting(len(runs), drafting, *seen.drafting_seconds)
 
     # Choosing
 

@@ -23,8 +23,7 @@ class Options:
 
     gains: Floats
     rows: Floats
-    drafting_seconds: Floats  # [lookup or not, stages]
-    verify_seconds: Floats  # For each number of drafts.
+    seconds: Floats  # Of the whole step: [lookup or not, stages, number of drafts].
 
     @classmethod
     def of(cls, chances: Floats, costs: Costs, reach: Integers, *, looks_up: bool, cuts: bool) -> "Options":
@@ -35,20 +34,23 @@ class Options:
         gains = np.maximum(own * drafted, looked_up * lookups)
         # Ahead of the device, even no draft takes a row.
         rows = np.maximum(drafted, matched * lookups) if cuts else np.ones(gains.shape)
-        return cls(gains, rows, costs.lookup * lookups[..., 0, 0] + costs.stage * np.arange(len(reach)), costs.verify)
+        # Where stages hide behind the host, the rest of a step seems to fall with the depth. Rows alone save nothing.
+        filled = reach[:, None] * len(own)
+        verify = np.maximum(costs.verify, costs.verify[filled] * (np.arange(len(costs.verify)) > filled))
+        return cls(gains, rows, costs.lookup * lookups[..., 0] + costs.stage * np.arange(len(reach))[:, None] + verify)
 
     def best(self) -> Choice:
         """Drafts are admitted in falling order of gain per row."""
         _, num_stage_counts, count, depth = self.gains.shape
         gains, rows = (part.reshape(-1, count, depth) for part in (self.gains, self.rows))
-        each, seconds = np.arange(len(gains))[:, None], self.verify_seconds
+        each, seconds = np.arange(len(gains))[:, None], self.seconds.reshape(len(gains), -1)
         worth = np.minimum.accumulate(gains / np.maximum(rows, 1e-9), axis=2).reshape(len(gains), -1)
         order = (-worth).argsort(axis=1, kind="stable")
         gained, num_rows = (part.reshape(len(gains), -1)[each, order].cumsum(axis=1) for part in (gains, rows))
-        spent = np.interp(num_rows, np.arange(len(seconds)), seconds) + self.drafting_seconds.reshape(-1, 1)
+        spent = np.interp(num_rows + each * seconds.shape[1], np.arange(seconds.size), seconds.ravel())
         rates = (count + gained) / spent * (gained > 0)
         option, last = divmod(int(rates.argmax()), count * depth)
-        if rates[option, last] <= (1 + _MARGIN) * count / seconds[0]:
+        if rates[option, last] <= (1 + _MARGIN) * count / seconds[0, 0]:
             return Choice(np.zeros(count, np.int64), 0, looks_up=False)
         looks_up, num_stages = divmod(option, num_stage_counts)
         return Choice(np.bincount(order[option, : last + 1] // depth, minlength=count), num_stages, bool(looks_up))
@@ -57,5 +59,5 @@ class Options:
         """The tokens and seconds of such a step."""
         option = int(choice.looks_up), choice.num_stages
         taken = np.arange(self.gains.shape[3]) < choice.depths[:, None]
-        spent = self.verify_seconds[round(self.rows[option][taken].sum())] + self.drafting_seconds[option]
+        spent = self.seconds[option][round(self.rows[option][taken].sum())]
         return len(choice.depths) + self.gains[option][taken].sum(), spent
