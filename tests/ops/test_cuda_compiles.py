@@ -47,12 +47,16 @@ def compile_workloads():
 
         return run
 
-    def build_only(variant, grid, threads, shared_bytes, args):
+    def build_only(variant, grid, threads, shared_bytes, maps, args):
         """There are hundreds, so only one of each kind is built."""
         facts = {"shared_bytes": shared_bytes, "waits": "await_inputs()" in variant.source, "mma": None}
         variants.setdefault(variant, {"workload": name, "rows": num_rows, **facts})
         constants = dict(variant.constants)
-        kind = variant.name, *map(constants.get, ("FORMAT", "TURNED", "SPREAD", "CODED")), constants.get("ROWS", 0) > 64
+        kind = (
+            variant.name,
+            *map(constants.get, ("FORMAT", "CLUSTER", "SPREAD", "CODED")),
+            constants.get("ROWS", 0) > 64,
+        )
         if kind not in kinds:
             kinds.add(kind)
             variants[variant]["report"] = compiler.build(variant)[1]

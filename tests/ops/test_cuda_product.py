@@ -1,6 +1,7 @@
 """Hopper's CUDA C++ product. The emulator is too slow for many rows, so the schedules for them are forced."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -18,11 +19,11 @@ pytest.importorskip("triton")
 
 from lockstep.ops.cuda import card
 from lockstep.ops.cuda.hopper.schedules import Schedule
+from lockstep.ops.cuda.hopper.wide import Tiling
 
 SCHEDULES = [  # With few stages, so that the ring wraps.
     Schedule(8, 3, kilobytes=100, loaders=1),
     Schedule(48, 2, 2, kilobytes=100, widths=3, narrowing=16, ordered=True),
-    Schedule(128, 2, 3, 1, kilobytes=100, turned=True, ordered=True),
 ]
 
 
@@ -104,7 +105,33 @@ def test_schedules_do_not_change_the_bits(inputs, case, monkeypatch):
         assert_close(actual, expected, 2 * TOLERANCE[BF16])
     one_sm = replace(card.current(), num_sms=1)  # So that a block takes many jobs.
     monkeypatch.setattr(card, "current", lambda: one_sm)
-    for schedule in SCHEDULES[: 2 if case == "mxfp4" else 3]:
+    for schedule in SCHEDULES:
         force(monkeypatch, schedule)
         for actual, expected in zip(results(inputs.ops), first, strict=True):
             assert_same_bits(actual, expected, str(schedule))
+
+
+@cases(
+    dense_ragged=(TILED, (Weight("dense", 200, 328), BF16, Tiling(3, 2))),
+    dense_groups=(TILED, (Weight("dense", 72, 128, groups=2), F32, Tiling(2, 1))),
+    fp8=(TILED, (Weight("fp8", 328, 640), BF16, Tiling(4, 2))),
+    fp8_groups=(TILED, (Weight("fp8", 80, 256, (16, 128), groups=2), BF16, Tiling(3, 1))),
+    fp8_gated=(TILED, (Weight("fp8", 96, 256, (32, 128), groups=2, gated=True), BF16, Tiling(2, 2))),
+)
+def test_the_wide_kernel_gives_the_same_bits(inputs, case, monkeypatch):
+    weight, dtype, tiling = case
+    matrix, groups = (
+        inputs.matrix(weight)[inputs.ops.layout],
+        (weight.groups,) * (weight.groups > 1 and not weight.gated),
+    )
+    x, one_sm = inputs.normal(139, *groups, weight.k), replace(card.current(), num_sms=1)
+    monkeypatch.setattr(card, "current", lambda: one_sm)
+
+    def result(schedule):
+        force(monkeypatch, schedule)
+        out = inputs.output(139, *groups, weight.n, dtype=dtype)
+        (partial(inputs.ops.gated_linear, limit=0.75) if weight.gated else inputs.ops.linear)(x, matrix, out)
+        inputs.assert_margins_intact()
+        return out
+
+    assert_same_bits(result(tiling), result(Schedule(48, 2, 2)))

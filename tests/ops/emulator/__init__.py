@@ -7,6 +7,7 @@ shows, and a deadlock is reported. What the hardware really does is left to the 
 import ctypes
 import hashlib
 import os
+import struct
 import subprocess
 import tempfile
 from functools import cache
@@ -36,7 +37,8 @@ def _library(variant):
     return library
 
 
-def run(variant, grid, threads, shared_bytes, packed_args):
+def run(variant, grid, threads, shared_bytes, maps, packed):
     """Stands in for `driver.run`."""
-    fault = _library(variant).emulate(grid, threads, shared_bytes, packed_args, len(packed_args))
+    args = b"".join(struct.pack("7q72x", map.address, *map.sizes, *map.strides, map.box_rows) for map in maps) + packed
+    fault = _library(variant).emulate(grid, threads, shared_bytes, args, len(args))
     assert fault is None, f"{variant}: {fault.decode()}"

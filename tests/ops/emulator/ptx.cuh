@@ -10,9 +10,21 @@ using u64 = unsigned long long;
 using i64 = long long;
 
 #define DEVICE inline
-#define KERNEL(threads, residents)          \
-  constexpr unsigned max_threads = threads; \
-  static void kernel(const Args args)
+#define CLUSTER_KERNEL(threads, size)                            \
+  constexpr unsigned max_threads = threads, cluster_size = size; \
+  static void kernel(const Args& args)
+#define KERNEL(threads, residents) CLUSTER_KERNEL(threads, 1)
+
+namespace emulator {
+
+inline int own_block() { return self / blockDim.x; }
+
+template <class T>
+T* in_block(int block, T* own) {
+  return reinterpret_cast<T*>(reinterpret_cast<u8*>(own) + (block - own_block()) * MAX_SHARED_BYTES);
+}
+
+}  // namespace emulator
 
 // CUDA's own
 
@@ -64,7 +76,7 @@ inline u32 __byte_perm(u32 a, u32 b, u32 selector) {
   return result;
 }
 
-inline void __syncthreads() { emulator::named[0].join(blockDim.x); }
+inline void __syncthreads() { emulator::named[emulator::own_block()][0].join(blockDim.x); }
 inline void __syncwarp() { emulator::exchange(0); }
 inline bool __any_sync(u32, bool value) { return memchr(emulator::exchange(value), true, 32); }
 template <class T>
@@ -95,7 +107,8 @@ template <int COUNT>
 void release_registers() {}
 template <int COUNT>
 void claim_registers() {}
-inline void sync_threads(int name, int count) { emulator::named[name].join(count); }
+inline void sync_threads(int name, int count) { emulator::named[emulator::own_block()][name].join(count); }
+#define sync_cluster() emulator::whole_cluster.join(CLUSTER* blockDim.x)
 inline void fence_async() {}
 
 struct Barrier {
@@ -103,6 +116,10 @@ struct Barrier {
 
   void init(int arrivals) { count = pending = arrivals, bytes = phase = 0; }
   void arrive() { change(1, 0); }
+  template <int CLUSTER_SIZE>
+  void arrive_in(u32 block) {
+    emulator::in_block(block, this)->arrive();
+  }
   void arrive_expecting(u32 size) { change(1, size); }
   void arrive_after_copies();
   void wait(u32 parity) {
@@ -131,7 +148,9 @@ static struct Copies {
   void add(Copy copy, int alignment) {
     require(count < 1 << 16, "too many copies in flight");
     require((u64(copy.to) | u64(copy.from) | copy.size) % alignment == 0, "a copy is misaligned");
-    require(!copy.size || int(shared_address(copy.to)) + copy.size <= shared_bytes, "a copy overruns shared memory");
+    require(
+        !copy.size || (static_cast<u8*>(copy.to) - cluster_memory[0]) % MAX_SHARED_BYTES + copy.size <= shared_bytes,
+        "a copy overruns shared memory");
     memset(copy.to, 0xFF, copy.size);
     queue[count++] = copy, progressed = true;
   }
@@ -197,6 +216,63 @@ inline void Barrier::arrive_after_copies() { emulator::copies.add({nullptr, null
 
 inline void copy_bulk(void* to, const void* from, u32 bytes, Barrier& landed, bool = false) {
   emulator::copies.add({to, from, int(bytes), 0, int(bytes), &landed}, 16);
+}
+
+template <int CLUSTER_SIZE>
+void copy_to_cluster(void* to, const void* from, u32 bytes, Barrier& landed) {
+  using emulator::in_block;
+  for (int i = 0; i < CLUSTER_SIZE; i++)
+    copy_bulk(in_block(i, static_cast<u8*>(to)), from, bytes, *in_block(i, &landed));
+}
+
+struct alignas(64) TensorMap {  // As __init__.py packs it.
+  u8* data;
+  i64 row_bytes, num_rows, num_groups, row_stride, group_stride, box_rows, unused[9];
+
+  // Each 16 bytes of a box in shared memory, and their place in the tensor or null.
+  template <class F>
+  void for_each_chunk(const void* box, int byte, int row, int group, F visit) const {
+    emulator::require((u64(data) | row_bytes | row_stride | group_stride | byte) % 16 == 0 && u64(box) % 1024 == 0,
+                      "a box is misaligned");
+    for (int i = 0; i < box_rows * 8; i++) {
+      const int line = row + i / 8, at = byte + i % 8 * 16;
+      const bool inside = group < num_groups && line < num_rows && at < row_bytes;
+      visit((u8*)box + (i ^ i / 8 % 8) * 16, inside ? data + group * group_stride + line * row_stride + at : nullptr);
+    }
+  }
+};
+
+inline void load_box(void* to, const TensorMap& map, int byte, int row, int group, Barrier& landed) {
+  map.for_each_chunk(to, byte, row, group, [&](u8* chunk, u8* place) { copy_bulk(chunk, place, 16, landed); });
+}
+
+namespace emulator {
+
+// Each thread's stores, which read their shared memory only when they are waited for.
+static struct {
+  struct {
+    const TensorMap* map;
+    int byte, row, group;
+    const void* from;
+  } queue[8];
+  int count;
+} boxes[MAX_THREADS];
+
+}  // namespace emulator
+
+inline void store_box(const TensorMap& map, int byte, int row, int group, const void* from) {
+  auto& own = emulator::boxes[emulator::self];
+  emulator::require(own.count < 8, "too many stores in flight");
+  own.queue[own.count++] = {&map, byte, row, group, from};
+}
+
+template <int PENDING>
+void await_boxes_read() {
+  for (auto& own = emulator::boxes[emulator::self]; own.count > PENDING;) {
+    const auto [map, byte, row, group, from] = own.queue[0];
+    map->for_each_chunk(from, byte, row, group, [](u8* chunk, u8* place) { place&& memcpy(place, chunk, 16); });
+    memmove(own.queue, own.queue + 1, --own.count * sizeof own.queue[0]);
+  }
 }
 
 inline void prefetch_line(const void*) {}

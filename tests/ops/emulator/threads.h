@@ -1,4 +1,4 @@
-// A block's threads as coroutines. Each runs until it has to wait.
+// A cluster's threads as coroutines. Each runs until it has to wait.
 #pragma once
 
 #include <setjmp.h>
@@ -14,14 +14,16 @@ static Index threadIdx, blockIdx, blockDim, gridDim;
 namespace emulator {
 
 constexpr int MAX_THREADS = 1024, STACK_BYTES = 1 << 16;
-alignas(1024) static unsigned char shared[227 * 1024];
-static int shared_bytes;
+constexpr int MAX_SHARED_BYTES = 227 * 1024;
+alignas(1024) static unsigned char cluster_memory[2][MAX_SHARED_BYTES];
+static unsigned char* shared;   // The running thread's block's.
+static int shared_bytes, self;  // `self` numbers that thread within its cluster.
 static const char* fault;
 static bool progressed;
 static jmp_buf scheduler, contexts[MAX_THREADS];
 
 inline void yield() {
-  if (!_setjmp(contexts[threadIdx.x])) _longjmp(scheduler, 1);
+  if (!_setjmp(contexts[self])) _longjmp(scheduler, 1);
 }
 
 inline void require(bool condition, const char* message) {
@@ -47,14 +49,14 @@ struct Meeting {
     wait_until([&] { return round != mine; });
   }
 };
-static Meeting warps[MAX_THREADS / 32], named[16];
+static Meeting warps[MAX_THREADS / 32], named[2][16], whole_cluster;
 
 // Every lane's `value`, valid until the warp's next exchange but one.
 template <class T>
 const T* exchange(const T& value) {
   static T values[MAX_THREADS / 32][2][32];
-  Meeting& warp = warps[threadIdx.x / 32];
-  T* lanes = values[threadIdx.x / 32][warp.round % 2];
+  Meeting& warp = warps[self / 32];
+  T* lanes = values[self / 32][warp.round % 2];
   lanes[threadIdx.x % 32] = value;
   warp.join(32);
   return lanes;

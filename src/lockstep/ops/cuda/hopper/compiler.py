@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from lockstep.errors import EngineError
 
 FOLDER = Path(__file__).parent
-MMA_WIDTHS = (8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 256)
+MMA_WIDTHS = (8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 144, 192, 256)
 # The compiler may not fuse a product into a sum, since it would choose differently in different variants.
 _OPTIONS = (
     "--gpu-architecture=sm_90a",

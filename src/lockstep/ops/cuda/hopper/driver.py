@@ -4,8 +4,8 @@ import ctypes
 import struct
 from collections.abc import Sequence
 from concurrent.futures import Future
-from functools import cache
-from typing import Any
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,10 +20,32 @@ SHARED_BYTES = 227 * 1024  # The most that a block may have. Each resident block
 _compiling: dict[Variant, Future[bytes]] = {}
 
 
+class TensorMap(NamedTuple):
+    """What ptx.cuh's is made from."""
+
+    address: int
+    sizes: tuple[int, int, int]  # Bytes in a row, rows, and groups.
+    strides: tuple[int, int]  # Of rows and of groups, in bytes.
+    box_rows: int
+
+    @classmethod
+    def of(cls, tensor: Tensor, box_rows: int) -> "TensorMap":
+        """`tensor` is [rows, groups, width], and every row starts at a multiple of 16 bytes."""
+        (num_rows, num_groups, width), size = tensor.shape, tensor.element_size()
+        strides = tensor.stride(0) * size, tensor.stride(int(num_groups > 1)) * size
+        return cls(tensor.data_ptr(), (width * size, num_rows, num_groups), strides, box_rows)
+
+
 def launch(
-    name: str, grid: int, threads: int, shared_bytes: int, args: Sequence[Tensor | float | None], **constants: int
+    name: str,
+    grid: int,
+    threads: int,
+    shared_bytes: int,
+    args: Sequence[Tensor | float | None],
+    maps: Sequence[TensorMap] = (),
+    **constants: int,
 ) -> None:
-    """Queue the kernel of the file `name`, which must call `await_inputs`. `args` are the fields of its `Args`."""
+    """Queue the kernel of the file `name`, which must call `await_inputs`. Its `Args` are `maps`, then `args`."""
     variant = Variant(name, tuple(constants.items()))
     if pool := compilers.get():
         if variant not in _compiling:
@@ -31,13 +53,14 @@ def launch(
         return
     kinds = "".join("f" if isinstance(arg, float) else "i" if isinstance(arg, int) else "P" for arg in args)
     fields = (arg.data_ptr() if isinstance(arg, Tensor) else 0 if arg is None else arg for arg in args)
-    run(variant, grid, threads, shared_bytes, struct.pack(kinds + "0P", *fields))
+    packed = struct.pack(kinds + "0P", *fields)
+    run(variant, grid, threads, shared_bytes, maps, packed + bytes(-len(packed) % 64 if maps else 0))
 
 
-def run(variant: Variant, grid: int, threads: int, shared_bytes: int, packed_args: bytes) -> None:
+def run(variant: Variant, grid: int, threads: int, shared_bytes: int, maps: Sequence[TensorMap], packed: bytes) -> None:
     cuda, config = _cuda(), _config(grid, threads, shared_bytes)
     config.hStream = cuda.CUstream(torch.cuda.current_stream().cuda_stream)
-    buffer = ctypes.create_string_buffer(packed_args)
+    buffer = ctypes.create_string_buffer(b"".join(map(_encoded, maps)) + packed)
     pointer = ctypes.c_void_p(ctypes.addressof(buffer))
     _checked(cuda.cuLaunchKernelEx(config, _function(variant), ctypes.addressof(pointer), 0), variant)
 
@@ -53,10 +76,29 @@ def _cuda() -> Any:
     return driver
 
 
-def _checked(results: tuple[Any, ...], variant: Variant) -> Any:
+def _checked(results: tuple[Any, ...], subject: Variant | TensorMap) -> Any:
     if results[0]:
-        raise EngineError(f"the GPU kernel {variant} failed: {results[0].name}")
+        raise EngineError(f"the GPU's driver failed on {subject}: {results[0].name}")
     return results[-1]
+
+
+@lru_cache(1024)
+def _encoded(map: TensorMap) -> bytes:
+    cuda = _cuda()
+    results = cuda.cuTensorMapEncodeTiled(
+        cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+        3,
+        map.address,
+        [cuda.cuuint64_t(size) for size in map.sizes],
+        [cuda.cuuint64_t(stride) for stride in map.strides],
+        [cuda.cuuint32_t(size) for size in (128, map.box_rows, 1)],
+        [cuda.cuuint32_t(1)] * 3,
+        cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    return ctypes.string_at(_checked(results, map).getPtr(), 128)
 
 
 @cache

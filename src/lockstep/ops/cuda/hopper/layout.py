@@ -27,14 +27,22 @@ def takes(matrix: Matrix, *, fp8_inputs: bool) -> bool:
     if matrix.k % 8:
         return False
     if matrix.format == "fp8":  # A warp's features share a scale.
-        height = math.gcd(matrix.block[0], matrix.n if matrix.groups > 1 else 0)
-        return fp8_inputs and matrix.block[1] == 128 and height % 16 == 0
+        return fp8_inputs and matrix.block[1] == 128 and scale_height(matrix) % 16 == 0
     # A router would occupy too few SMs, where Triton's kernel splits the inputs.
     return matrix.format in FORMATS and (matrix.groups * matrix.n > 512 or matrix.k < 2048 or matrix.gated)
 
 
+def scale_height(matrix: Matrix) -> int:
+    """So many features in a row share their FP8 scales, from the start of every group."""
+    return math.gcd(matrix.block[0], matrix.n if matrix.groups > 1 else 0)
+
+
+def num_groups(matrix: Matrix) -> int:
+    return 1 if matrix.gated else matrix.groups
+
+
 def num_blocks(matrix: Matrix) -> int:
-    """In each group. A gated matrix is one group."""
+    """In each group."""
     return ceil_div(matrix.n, 32 if matrix.gated else 64)
 
 

@@ -1,18 +1,15 @@
 // The product of rows with a packed matrix, or of each expert's rows with that expert.
 //
-// Weights are the tensor cores' left operand, so a few rows fill the narrow side. A *unit* is 64 features by 128 inputs
-// (64 if dense), and a *block* is all the units of 64 features: see layout.py. One warp streams units into a ring of
+// Weights are the tensor cores' left operand, so a few rows fill the narrow side. One warp streams units into a ring of
 // stages, LOADERS warps gather the rows' inputs beside them, and each of TEAMS warpgroups multiplies BLOCKS blocks.
 //
 // Every output is one chain over rising inputs, whatever the constants:
 //   FORMAT, GATED, ROUTED, FLOAT32 (the output), PAIRED (two outputs can be stored at once)
 //   AFFINE (there is a bias or a scale), RAGGED (the inputs end within a unit)
 //   ROWS in a tile. One with fewer takes the narrowest of WIDTHS widths, NARROWING apart, that holds them
-//   UNITS of each block in a stage, STAGES, TEAMS, BLOCKS, and LOADERS
-//   TURNED makes rows the left operand: each team takes 64 of them and all BLOCKS, which suits FP8's scales
-//   ORDERED has the teams take turns at the tensor cores, so that one scales its FP8 sums while the other multiplies
-#include <common.cuh>
+//   UNITS of each block in a stage, STAGES, TEAMS, BLOCKS, LOADERS, and ORDERED
 #include <tile.cuh>
+#include <weights.cuh>
 
 struct Args {
   const uint4* x;
@@ -30,12 +27,8 @@ struct Args {
   float scale, limit;
 };
 
-enum { DENSE, FP8, MXFP4 };
-constexpr int UNIT_BYTES = FORMAT == MXFP4 ? 4096 : 8192;
-constexpr int SCALE_BYTES = FORMAT == MXFP4 ? 256 : FORMAT == FP8 ? 32 : 0;
 constexpr int LINES = FORMAT == MXFP4 ? 2 : 1;  // Of 128 bytes of a row's inputs, for each unit.
-constexpr int TILE_BLOCKS = TURNED ? BLOCKS : TEAMS * BLOCKS;
-constexpr int BAND = 1024 / ROWS;  // Tiles of rows that sweep the weights together, sharing them through L2.
+constexpr int TILE_BLOCKS = TEAMS * BLOCKS;
 
 struct Shared {
   u8 x[STAGES][UNITS * LINES][ROWS * 128];
@@ -61,11 +54,10 @@ DEVICE bool find_job(const Args& args, int index, Job& job) {
     job.scales = reinterpret_cast<const u8*>(__ldcg(tile.addresses + (GATED ? 1 : 3)));
     job.first_row = places.x, job.num_rows = places.y, job.group = 0, column = index;
   } else {
-    const int band_jobs = BAND * args.num_groups * args.jobs_per_group;
-    const int band = index / band_jobs * BAND, within = index % band_jobs;
-    const int height = min((args.num_rows + ROWS - 1) / ROWS - band, BAND);
-    column = within / height, job.group = column / args.jobs_per_group;
-    job.first_row = (band + within % height) * ROWS, job.num_rows = min(args.num_rows - job.first_row, ROWS);
+    const int2 at =
+        find_in_band(index, (args.num_rows + ROWS - 1) / ROWS, args.num_groups * args.jobs_per_group, 1024 / ROWS);
+    column = at.y, job.group = column / args.jobs_per_group;
+    job.first_row = at.x * ROWS, job.num_rows = min(args.num_rows - job.first_row, ROWS);
     const i64 units_before = i64{job.group} * args.num_blocks * args.num_units;
     job.data = args.data + units_before * UNIT_BYTES, job.scales = args.scales + units_before * SCALE_BYTES;
   }
@@ -153,27 +145,18 @@ DEVICE void gather_rows(const Args& args, Shared& shared, int thread) {
 // Each `multiply_*` adds one stage to `sums`.
 
 // The products are left running.
-template <int PARTS, int COUNT>
-DEVICE void multiply_dense(Shared& shared, int stage, int team, float (&sums)[PARTS][COUNT]) {
-  const u64 x = describe(shared.x[stage][0] + (TURNED ? team * 64 * 128 : 0));
-  const u64 weights = describe(shared.weights[stage][TURNED ? 0 : team * BLOCKS]);
+template <int COUNT>
+DEVICE void multiply_dense(Shared& shared, int stage, int team, float (&sums)[BLOCKS][COUNT]) {
+  const u64 x = describe(shared.x[stage]), weights = describe(shared.weights[stage][team * BLOCKS]);
   mma_fence();
   UNROLL for (int step = 0; step < UNITS * 4; step++) {
-    UNROLL for (int b = 0; b < PARTS; b++) {
+    UNROLL for (int b = 0; b < BLOCKS; b++) {
       const int unit = step / 4, within = step % 4 * 2;
       const u64 features = weights + (b * UNITS + unit) * UNIT_BYTES / 16 + within, rows = x + unit * ROWS * 8 + within;
-      mma_bf16(sums[b], TURNED ? rows : features, TURNED ? features : rows, true);
+      mma_bf16(sums[b], features, rows, true);
     }
   }
   mma_commit();
-}
-
-// A named barrier would not do: the compiler moves the wait for one ahead of the scaling that is to overlap it.
-template <class F>
-DEVICE void start_in_turn(Shared& shared, int team, u32& turn, F start_products) {
-  if (ORDERED) shared.turns[team].wait(turn ^= 1);
-  mma_fence(), start_products(), mma_commit();
-  if (ORDERED && threadIdx.x % 32 == 0) shared.turns[(team + 1) % TEAMS].arrive();
 }
 
 // The tensor cores add FP8 products with few bits, so each unit is summed apart, then scaled and added in float32.
@@ -183,7 +166,7 @@ DEVICE void multiply_fp8(Shared& shared, int stage, int team, u32& turn, float (
   const u64 x = describe(shared.x[stage]), weights = describe(shared.weights[stage][team * BLOCKS]);
   UNROLL for (int first = 0; first < UNITS * BLOCKS; first += TOGETHER) {
     float parts[TOGETHER][COUNT];
-    start_in_turn(shared, team, turn, [&] {
+    start_in_turn<ORDERED>(shared.turns, team, turn, [&] {
       UNROLL for (int step = 0; step < 4 * TOGETHER; step++) {
         const int i = step % TOGETHER, unit = (first + i) / BLOCKS, b = (first + i) % BLOCKS,
                   within = step / TOGETHER * 2;
@@ -203,32 +186,6 @@ DEVICE void multiply_fp8(Shared& shared, int stage, int team, u32& turn, float (
           sums[b][j + k] = fmaf(parts[i][j + k], scale, sums[b][j + k]);
         }
       }
-    }
-    pin(sums);
-  }
-}
-
-DEVICE int turned_row() { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4; }  // And the one 8 further on.
-
-template <int COUNT>
-DEVICE void multiply_fp8_turned(Shared& shared, int stage, int team, u32& turn, float (&sums)[1][COUNT]) {
-  const u64 x = describe(shared.x[stage][0] + team * 64 * 128), weights = describe(shared.weights[stage]);
-  UNROLL for (int first = 0; first < COUNT; first += COUNT / 2) {
-    constexpr int SPAN = GATED ? 4 : 8;  // Of the parts, that have one scale for each of the two rows.
-    float parts[COUNT / 2], scales[COUNT / 2 / SPAN][2];
-    start_in_turn(shared, team, turn, [&] {
-      UNROLL for (int within = 0; within < 8; within += 2)
-          mma_fp8(parts, x + within, weights + first * 16 + within, within);
-    });
-    // All that is done before the wait is free. What follows it delays this team's next turn.
-    UNROLL for (int j = 0; j < COUNT / SPAN; j++) {
-      const float own = reinterpret_cast<float*>(shared.scales[stage])[(first + j / 2 * SPAN) / 4];
-      scales[j / 2][j % 2] = own * shared.x_scales[stage][0][turned_row() + j % 2 * 8];
-    }
-    if (!GATED) pin(scales);
-    mma_wait<0>(), pin(parts);
-    UNROLL for (int j = 0; j < COUNT / 2; j++) {
-      sums[0][first + j] = fmaf(parts[j], scales[j / SPAN][j % 4 / 2], sums[0][first + j]);
     }
     pin(sums);
   }
@@ -268,11 +225,6 @@ DEVICE void multiply_mxfp4(Shared& shared, int stage, int team, float (&sums)[BL
   mma_wait<0>(), pin(sums);
 }
 
-DEVICE float gated(float gate, float up, float limit) {
-  gate = minimum(gate, limit);
-  return __fdividef(gate, 1 + __expf(-gate)) * maximum(minimum(up, limit), -limit);
-}
-
 // A thread holds two adjacent features of each of its rows, or a gate and its up.
 template <int COUNT>
 DEVICE void store(const Args& args, const Job& job, int block, const float (&sums)[COUNT]) {
@@ -300,31 +252,6 @@ DEVICE void store(const Args& args, const Job& job, int block, const float (&sum
   }
 }
 
-// Here it holds four adjacent features in every 16. They are aligned, and there is no bias or scale.
-template <int COUNT>
-DEVICE void store_turned(const Args& args, const Job& job, int block, const float (&sums)[COUNT]) {
-  constexpr int SIZE = FLOAT32 ? 4 : 2, STEP = GATED ? 8 : 16;
-  const int feature = block * 4 * STEP + threadIdx.x % 4 * STEP / 4;
-  UNROLL for (int h = 0; h < 2; h++) {
-    const int row = turned_row() + 8 * h, room = row < job.num_rows ? args.n - feature : 0;
-    u8* cell = static_cast<u8*>(args.out) +
-               (i64{job.first_row + row} * args.out_stride + i64{job.group} * args.out_group_stride + feature) * SIZE;
-    UNROLL for (int j = 0; j < COUNT / 8; j++, cell += STEP * SIZE) {
-      const float a = sums[8 * j + 2 * h], b = sums[8 * j + 2 * h + 4], c = sums[8 * j + 2 * h + 1],
-                  d = sums[8 * j + 2 * h + 5];
-      const bool live = j * STEP < room;
-      if (GATED) {
-        store_if<4>(live, cell, to_bfloat16s(gated(a, b, args.limit), gated(c, d, args.limit)));
-      } else if (FLOAT32) {
-        store_if<8>(live, cell, __float_as_uint(a), __float_as_uint(b));
-        store_if<8>(live, cell + 8, __float_as_uint(c), __float_as_uint(d));
-      } else {
-        store_if<8>(live, cell, to_bfloat16s(a, b), to_bfloat16s(c, d));
-      }
-    }
-  }
-}
-
 DEVICE void release(Shared& shared, int stage) {
   __syncwarp();
   if (threadIdx.x % 32 == 0) shared.empty[stage].arrive();
@@ -336,7 +263,7 @@ DEVICE void multiply(const Args& args, Shared& shared, const Job& job, int team,
     if (job.num_rows <= WIDTH - NARROWING)
       return multiply<WIDTH - NARROWING, NARROWER - 1>(args, shared, job, team, ring, turn);
   for (int block = job.first_block; block < job.end_block; block += TILE_BLOCKS) {
-    float sums[TURNED ? 1 : BLOCKS][TURNED ? BLOCKS * 32 : WIDTH / 2] = {};
+    float sums[BLOCKS][WIDTH / 2] = {};
     int unit = 0, last_stage = 0;
     pin(sums);
     _Pragma("unroll 1") do {
@@ -346,19 +273,14 @@ DEVICE void multiply(const Args& args, Shared& shared, const Job& job, int team,
         if (unit) release(shared, last_stage);
       } else {
         if constexpr (FORMAT == MXFP4) multiply_mxfp4(shared, ring.stage, team, sums);
-        if constexpr (FORMAT == FP8 && !TURNED) multiply_fp8(shared, ring.stage, team, turn, sums);
-        if constexpr (FORMAT == FP8 && TURNED) multiply_fp8_turned(shared, ring.stage, team, turn, sums);
+        if constexpr (FORMAT == FP8) multiply_fp8(shared, ring.stage, team, turn, sums);
         release(shared, ring.stage);
       }
       last_stage = ring.stage, ring.advance();
     }
     while ((unit += UNITS) < args.num_units);
     if (FORMAT == DENSE) mma_wait<0>(), pin(sums), release(shared, last_stage);
-    if constexpr (TURNED) {
-      store_turned(args, job, block, sums[0]);
-    } else {
-      UNROLL for (int b = 0; b < BLOCKS; b++) store(args, job, block + team * BLOCKS + b, sums[b]);
-    }
+    UNROLL for (int b = 0; b < BLOCKS; b++) store(args, job, block + team * BLOCKS + b, sums[b]);
   }
 }
 

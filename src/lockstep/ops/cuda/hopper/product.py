@@ -1,16 +1,16 @@
-"""Launching product.cu, on a matrix or on experts."""
+"""Launching product.cu, on a matrix or on experts. Many rows and one matrix may go to wide.cu."""
 
 import math
 from typing import NamedTuple
 
-from torch import Tensor, float8_e4m3fn, float32, int32
+from torch import Tensor, float32, int32
 
 from lockstep.errors import EngineError
 from lockstep.ops.cuda import card
-from lockstep.ops.cuda.hopper import driver, layout, schedules
-from lockstep.ops.cuda.hopper.rounding import round_inputs
+from lockstep.ops.cuda.hopper import driver, layout, schedules, wide
+from lockstep.ops.cuda.hopper.rounding import Operand, operand
 from lockstep.ops.cuda.hopper.schedules import Schedule
-from lockstep.ops.cuda.launch import Workspace, ceil_div, compilers, padded
+from lockstep.ops.cuda.launch import Workspace, ceil_div, padded
 from lockstep.ops.types import Experts, Matrix
 
 _TILE_WORDS = 10  # sizeof(Tile) / 4
@@ -28,13 +28,6 @@ class Sorted(NamedTuple):
     sizes: tuple[int, int, int]  # The rows, the choices of each, and the experts.
 
 
-class _Operand(NamedTuple):
-    """Inputs as the kernel reads them."""
-
-    values: Tensor  # [rows, groups, inputs]
-    scales: Tensor | None = None
-
-
 def linear(
     workspace: Workspace,
     x: Tensor,
@@ -45,13 +38,15 @@ def linear(
     scale: float = 1.0,
     limit: float | None = None,
 ) -> None:
-    num_groups = 1 if weight.gated else weight.groups
+    num_groups = layout.num_groups(weight)
     x = x if x.ndim == 3 else x[:, None].expand(-1, num_groups, -1)
     out = out if out.ndim == 3 else out.unflatten(1, (num_groups, -1))
-    is_plain = bias is None and scale == 1 and not (weight.gated and out.dtype == float32)
-    schedule = schedules.for_linear(weight, len(x), may_turn=is_plain and _alignment(out, weight) % 4 == 0)
+    schedule = schedules.for_linear(weight, len(x), may_be_wide=bias is None and scale == 1 and wide.suits(weight, out))
     workspace.take()
-    _launch(schedule, _operand(workspace, x, weight), weight, out, bias=bias, scale=scale, limit=limit)
+    if isinstance(schedule, wide.Tiling):
+        wide.launch(schedule, operand(workspace, x, weight), weight, out, limit)
+    else:
+        _launch(schedule, operand(workspace, x, weight), weight, out, bias=bias, scale=scale, limit=limit)
 
 
 def sort(workspace: Workspace, experts: Experts, ids: Tensor) -> Sorted:
@@ -75,8 +70,8 @@ def sort(workspace: Workspace, experts: Experts, ids: Tensor) -> Sorted:
 
 def project(workspace: Workspace, x: Tensor, like: Matrix, pairs: Sorted, out: Tensor, limit: float | None) -> None:
     """One of the experts' two products. `out`, and `x` for the second, have a row for each place."""
-    operand = _operand(workspace, x[:, None], like, after_sort=like.gated)
-    _launch(schedules.for_experts(like, *pairs.sizes), operand, like, out[:, None], pairs=pairs, limit=limit)
+    inputs = operand(workspace, x[:, None], like, after_sort=like.gated)
+    _launch(schedules.for_experts(like, *pairs.sizes), inputs, like, out[:, None], pairs=pairs, limit=limit)
 
 
 def _alignment(out: Tensor, weight: Matrix) -> int:
@@ -84,22 +79,9 @@ def _alignment(out: Tensor, weight: Matrix) -> int:
     return out.data_ptr() // out.element_size() | out.stride(0) | out.stride(1) | weight.n
 
 
-def _operand(workspace: Workspace, x: Tensor, weight: Matrix, *, after_sort: bool = False) -> _Operand:
-    if weight.rounds_inputs:
-        shape = *x.shape[:2], layout.num_units(weight)
-        codes = workspace.take_more(float8_e4m3fn, (*shape, 128)).flatten(2)
-        scales = workspace.take_more(float32, shape)
-        round_inputs(x, codes, scales, after_sort=after_sort)
-        return _Operand(codes, scales)
-    if (x.data_ptr() // 2 | x.stride(0) | x.stride(1)) % 8 == 0:
-        return _Operand(x)
-    aligned = workspace.take_more(x.dtype, x.shape)  # Rows must start at multiples of 16 bytes.
-    return _Operand(aligned if compilers.get() else aligned.copy_(x))
-
-
 def _launch(
     schedule: Schedule,
-    x: _Operand,
+    x: Operand,
     weight: Matrix,
     out: Tensor,
     *,
@@ -131,6 +113,5 @@ def _launch(
         FLOAT32=out.dtype == float32, PAIRED=_alignment(out, weight) % 2 == 0, RAGGED=width % 128 != 0,
         AFFINE=bias is not None or scale != 1,
         ROWS=schedule.rows, WIDTHS=schedule.widths, NARROWING=schedule.narrowing, UNITS=schedule.units, STAGES=stages,
-        TEAMS=schedule.teams, BLOCKS=schedule.blocks, LOADERS=schedule.loaders,
-        TURNED=schedule.turned, ORDERED=schedule.ordered,
+        TEAMS=schedule.teams, BLOCKS=schedule.blocks, LOADERS=schedule.loaders, ORDERED=schedule.ordered,
     )  # fmt: skip

@@ -10,6 +10,10 @@ using i64 = long long;
 #define DEVICE __device__ __forceinline__
 #define KERNEL(threads, residents) \
   extern "C" __global__ __launch_bounds__(threads, residents) void kernel(const __grid_constant__ Args args)
+// Each `size` blocks in a row run together, and can reach one another's shared memory.
+#define CLUSTER_KERNEL(threads, size)          \
+  extern "C" __global__ __cluster_dims__(size) \
+      __launch_bounds__(threads, 1) void kernel(const __grid_constant__ Args args)
 
 // The block's shared memory, aligned to 1024 bytes.
 template <class T>
@@ -36,6 +40,7 @@ DEVICE void claim_registers() {
 // Barriers 1 to 15, among whole warps.
 DEVICE void sync_threads(int name, int count) { asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(count) : "memory"); }
 
+DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
 // A phase ends when `count` threads have arrived and all the bytes that they announced have landed.
 struct Barrier {
@@ -46,6 +51,16 @@ struct Barrier {
   }
   DEVICE void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  // At the same place in another block of the cluster, or in this one.
+  template <int CLUSTER_SIZE>
+  DEVICE void arrive_in(u32 block) {
+    if constexpr (CLUSTER_SIZE == 1) return arrive();
+    asm volatile(
+        "{ .reg .b32 at; mapa.shared::cluster.u32 at, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [at]; }" ::"r"(
+            shared_address(this)),
+        "r"(block)
+        : "memory");
   }
   DEVICE void arrive_expecting(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
@@ -75,6 +90,45 @@ DEVICE void copy_bulk(void* to, const void* from, u32 bytes, Barrier& landed, bo
           "r"(shared_address(to)),
       "l"(from), "r"(bytes), "r"(shared_address(&landed)), "l"(policy)
       : "memory");
+}
+
+// The same, to this place and this barrier in every block of the cluster.
+template <int CLUSTER_SIZE>
+DEVICE void copy_to_cluster(void* to, const void* from, u32 bytes, Barrier& landed) {
+  if constexpr (CLUSTER_SIZE == 1) return copy_bulk(to, from, bytes, landed);
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], "
+      "%4;" ::"r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(&landed)), "h"(u16((1 << CLUSTER_SIZE) - 1))
+      : "memory");
+}
+
+// Describes [groups, rows, bytes] to the copy engine, which moves a *box* of some rows by 128 bytes at a time. In
+// shared memory a box is swizzled. Beyond the tensor it reads zeros and writes nothing.
+struct alignas(64) TensorMap {
+  u8 opaque[128];
+};
+
+DEVICE void load_box(void* to, const TensorMap& map, int byte, int row, int group, Barrier& landed) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];" ::
+          "r"(shared_address(to)),
+      "l"(&map), "r"(byte), "r"(row), "r"(group), "r"(shared_address(&landed))
+      : "memory");
+}
+
+DEVICE void store_box(const TensorMap& map, int byte, int row, int group, const void* from) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4]; cp.async.bulk.commit_group;" ::
+          "l"(&map),
+      "r"(byte), "r"(row), "r"(group), "r"(shared_address(from))
+      : "memory");
+}
+
+// Until at most PENDING of this thread's `store_box`es still need their shared memory.
+template <int PENDING>
+DEVICE void await_boxes_read() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
 }
 
 DEVICE void prefetch_bulk(const void* from, u32 bytes) {

@@ -1,14 +1,25 @@
-"""Rounding a product's inputs to FP8, as DeepSeek's models were trained: each 128 share a power of two as a scale."""
+"""A product's inputs. They are rounded to FP8 as DeepSeek trained: each 128 share a power of two as a scale."""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
+from torch import Tensor, float8_e4m3fn, float32
 
 from lockstep.ops.cuda.fp8 import covering_exponent, encode
-from lockstep.ops.cuda.launch import ceil_div, launch
+from lockstep.ops.cuda.hopper import layout
+from lockstep.ops.cuda.launch import Workspace, ceil_div, compilers, launch
 from lockstep.ops.cuda.primitives import await_inputs, power_of_two
+from lockstep.ops.types import Matrix
 
 _BLOCK = tl.constexpr(16)
+
+
+class Operand(NamedTuple):
+    """Inputs as the kernels read them."""
+
+    values: Tensor  # [rows, groups, inputs]
+    scales: Tensor | None = None  # Laid out as [groups, units, rows].
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -26,9 +37,16 @@ def _round(x, strides, codes, scales, count, K: tl.constexpr, GROUPS: tl.constex
     tl.store(codes + units.to(tl.int64) * 128 + lanes, rounded, units < count)
 
 
-def round_inputs(x: Tensor, codes: Tensor, scales: Tensor, *, after_sort: bool) -> None:
-    """From [rows, groups, k] to contiguous [rows, groups, units * 128] and [groups, units, rows]."""
-    count, (_, num_groups, k) = scales.numel(), x.shape
-    launch(
-        _round, (ceil_div(count, _BLOCK.value),), x, x.stride()[:2], codes, scales, count, k, num_groups, not after_sort
-    )
+def operand(workspace: Workspace, x: Tensor, weight: Matrix, *, after_sort: bool = False) -> Operand:
+    if weight.rounds_inputs:
+        shape = *x.shape[:2], layout.num_units(weight)
+        codes = workspace.take_more(float8_e4m3fn, (*shape, 128)).flatten(2)
+        scales = workspace.take_more(float32, shape)
+        count, (_, num_groups, k) = scales.numel(), x.shape
+        grid = (ceil_div(count, _BLOCK.value),)
+        launch(_round, grid, x, x.stride()[:2], codes, scales, count, k, num_groups, not after_sort)
+        return Operand(codes, scales)
+    if (x.data_ptr() // 2 | x.stride(0) | x.stride(1)) % 8 == 0:
+        return Operand(x)
+    aligned = workspace.take_more(x.dtype, x.shape)  # Rows must start at multiples of 16 bytes.
+    return Operand(aligned if compilers.get() else aligned.copy_(x))

@@ -1,15 +1,16 @@
-"""How product.cu is launched for a number of rows. Nothing here affects the bits."""
+"""How a product is launched for a number of rows. Nothing here affects the bits."""
 
 import math
 from typing import NamedTuple
 
 from lockstep.ops.cuda import card
-from lockstep.ops.cuda.hopper import layout
+from lockstep.ops.cuda.hopper import layout, wide
 from lockstep.ops.cuda.launch import ceil_div, padded
 from lockstep.ops.types import Matrix
 
 _UNIT_BYTES = {"dense": 8192, "fp8": 8192 + 32, "mxfp4": 4096 + 256}
 _ROW_BYTES = {"dense": 128, "fp8": 128 + 4, "mxfp4": 256}
+_CYCLES = {"dense": 2.2, "fp8": 2.6, "mxfp4": 4}  # To multiply a row by a unit. wide.cu takes 2.
 
 
 class Schedule(NamedTuple):
@@ -23,12 +24,11 @@ class Schedule(NamedTuple):
     loaders: int = 3
     widths: int = 1
     narrowing: int = 0
-    turned: bool = False
     ordered: bool = False
 
     @property
     def tile_blocks(self) -> int:
-        return self.blocks * (1 if self.turned else self.teams)
+        return self.blocks * self.teams
 
     def stage_bytes(self, matrix: Matrix) -> int:
         format = matrix.format
@@ -45,7 +45,7 @@ class Schedule(NamedTuple):
         return fitted._replace(ordered=self.ordered and matrix.format == "fp8")
 
 
-_WIDE = [
+_TALL = [
     Schedule(32, 1),
     Schedule(64, 1),
     Schedule(64, 2, ordered=True),
@@ -54,27 +54,32 @@ _WIDE = [
     Schedule(128, 3, ordered=True),
     Schedule(128, 2, 2, ordered=True),
 ]
-_TURNED = [Schedule(128, 2, blocks, 1, turned=True, ordered=True) for blocks in (2, 3, 4)]
 
 
-def for_linear(matrix: Matrix, num_rows: int, *, may_turn: bool) -> Schedule:
+def for_linear(matrix: Matrix, num_rows: int, *, may_be_wide: bool) -> Schedule | wide.Tiling:
     """It changes only above the sizes at which the engine warms up: powers of two, and halfway between."""
     rows = padded(num_rows, 8)
-    num_blocks, num_groups = layout.num_blocks(matrix), 1 if matrix.gated else matrix.groups
+    num_blocks, num_groups = layout.num_blocks(matrix), layout.num_groups(matrix)
     if rows <= 32:
         return _narrow(matrix, rows, num_blocks * num_groups)
     rows = rows * 3 // 4 if num_rows <= rows * 3 // 4 else rows
 
-    def cycles(schedule: Schedule) -> float:
-        """For one unit of each wave of tiles. An SM takes in about 48 bytes a cycle."""
-        num_tiles = ceil_div(rows, schedule.rows) * num_groups * ceil_div(num_blocks, schedule.tile_blocks)
-        multiplying: float = schedule.rows * schedule.tile_blocks * (4 if matrix.format == "mxfp4" else 2)
-        multiplying *= 1.3 if matrix.format == "fp8" and not schedule.turned else 1
-        feeding = schedule._replace(units=1).stage_bytes(matrix) / 48
-        return ceil_div(num_tiles, card.current().num_sms) * (max(multiplying, feeding) + 32)
+    def num_waves(num_tiles: int) -> int:
+        return ceil_div(num_tiles, card.current().num_sms)
 
-    turned = _TURNED if may_turn and matrix.format != "mxfp4" else []
-    return min([*turned, *_WIDE, *([Schedule(176, 3)] if matrix.format == "dense" else [])], key=cycles)
+    def cycles(schedule: Schedule) -> float:
+        """For one unit of each wave of tiles. An SM takes in about 64 bytes a cycle."""
+        num_tiles = ceil_div(rows, schedule.rows) * num_groups * ceil_div(num_blocks, schedule.tile_blocks)
+        multiplying = schedule.rows * schedule.tile_blocks * _CYCLES[matrix.format]
+        return num_waves(num_tiles) * (max(multiplying, schedule._replace(units=1).stage_bytes(matrix) / 64) + 32)
+
+    def wide_cycles(tiling: wide.Tiling) -> float:
+        return num_waves(tiling.num_tiles(matrix, rows)) * (2 * wide.ROWS * tiling.blocks + 32)
+
+    tall = min(_TALL, key=cycles)
+    widths = (2, 4) if matrix.gated else (2, 3, 4)
+    tiling = min((wide.Tiling(blocks, cluster) for blocks in widths for cluster in (2, 1)), key=wide_cycles)
+    return tiling if may_be_wide and wide_cycles(tiling) < cycles(tall) else tall
 
 
 def for_experts(matrix: Matrix, num_rows: int, num_chosen: int, num_experts: int) -> Schedule:

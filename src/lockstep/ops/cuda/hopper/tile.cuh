@@ -1,5 +1,7 @@
 #pragma once
 
+#include <ptx.cuh>
+
 // Some of the pairs that chose one expert. A *pair* is a row and one of its choices, and its *place* is where it stands
 // once pairs are sorted by expert.
 struct Tile {

@@ -1,0 +1,31 @@
+// What the two matrix products share. A *unit* is 64 features by 128 inputs (64 if dense), and a *block* is all the
+// units of 64 features: see layout.py.
+#pragma once
+
+#include <common.cuh>
+
+enum { DENSE, FP8, MXFP4 };
+constexpr int UNIT_BYTES = FORMAT == MXFP4 ? 4096 : 8192;
+constexpr int SCALE_BYTES = FORMAT == MXFP4 ? 256 : FORMAT == FP8 ? 32 : 0;
+
+// Which tile of rows and which column of features a job takes. So many tiles of rows form a band, which sweeps the
+// weights together and so shares them through L2.
+DEVICE int2 find_in_band(int index, int num_row_tiles, int num_columns, int band_tiles) {
+  const int band = index / (band_tiles * num_columns) * band_tiles, within = index % (band_tiles * num_columns);
+  const int height = min(num_row_tiles - band, band_tiles);
+  return {band + within % height, within / height};
+}
+
+// With TURNS, warpgroups take turns at the tensor cores, so that one scales its FP8 sums while another multiplies.
+// A named barrier would not do: the compiler moves the wait for one ahead of the scaling that is to overlap it.
+template <bool TURNS, int COUNT, class F>
+DEVICE void start_in_turn(Barrier (&turns)[COUNT], int team, u32& turn, F start_products) {
+  if (TURNS) turns[team].wait(turn ^= 1);
+  mma_fence(), start_products(), mma_commit();
+  if (TURNS && threadIdx.x % 32 == 0) turns[(team + 1) % COUNT].arrive();
+}
+
+DEVICE float gated(float gate, float up, float limit) {
+  gate = minimum(gate, limit);
+  return __fdividef(gate, 1 + __expf(-gate)) * maximum(minimum(up, limit), -limit);
+}
