@@ -286,6 +286,17 @@ void copy_async(void* to, const void* from, bool present = true) {
   emulator::copies.add({to, present ? from : nullptr, BYTES, 0, 0, nullptr}, BYTES);
 }
 
+inline void copy_async_each(int count, void* to, int to_step, const void* from, int from_step, bool present, bool) {
+  __syncwarp();
+  for (int i = 0; i < count; i++)
+    copy_async<16>(static_cast<u8*>(to) + i * to_step, static_cast<const u8*>(from) + i * from_step, present);
+}
+
+inline void discard_line(void* line) {
+  emulator::require(u64(line) % 64 == 0, "a discarded line is misaligned");  // As far as host tensors are aligned.
+  memset(line, 0xFF, 128);
+}
+
 template <int BYTES>
 void store_if(bool wanted, void* to, u32 first, u32 second = 0) {
   const u32 words[2] = {first, second};

@@ -11,8 +11,10 @@
 #include <segments.cuh>
 
 constexpr int HEAD_TILES = (HEADS + TILE_HEADS - 1) / TILE_HEADS;
-constexpr float SLACK =
-    8;  // A lane's top follows only logits that pass it by this much, so that sums are seldom rescaled.
+// Where a run is one tile, each entry is read once, and should leave L2 to the segments' results.
+constexpr bool MAY_READ_ONCE = SPREAD && TILE_ROWS > 1 && !CODED;
+// A lane's top follows only logits that pass it by this much, so that sums are seldom rescaled.
+constexpr float SLACK = 8;
 constexpr int STRIP_BYTES = 64 * 128, STRIPS = WIDTH / 64, CODED_STRIPS = CODED / 64;  // A strip is 64 channels.
 
 struct Source {
@@ -98,7 +100,7 @@ DEVICE int coded_line(int first_line, int i) { return first_line + 8 * i + threa
 DEVICE int coded_place(int line) { return line * 128 + threadIdx.x % 8 * 16; }
 
 // Thread n of a warp gives the cell of the warp's line n % 16, or a negative number for a line of zeros.
-DEVICE void copy_side(const Source& source, u8 (&strips)[9][STRIP_BYTES], int side, int own_cell) {
+DEVICE void copy_side(const Source& source, u8 (&strips)[9][STRIP_BYTES], int side, int own_cell, bool once) {
   const int first_line = own_first_line(), own = threadIdx.x % 32, stop = side ? STRIPS : 4;
   UNROLL for (int i = 0; i < 2 && 4 * side < CODED_STRIPS; i++) {
     const int cell = __shfl_sync(~0u, own_cell, 8 * i + own / 4);
@@ -110,8 +112,12 @@ DEVICE void copy_side(const Source& source, u8 (&strips)[9][STRIP_BYTES], int si
     const int cell = __shfl_sync(~0u, own_cell, 4 * i + own / 8),
               place = swizzled(first_line + 4 * i + own / 8, own % 8);
     const u16* data = source.data + i64{max(cell, 0)} * (WIDTH - CODED) + own % 8 * 8 - CODED;
-    UNROLL for (int strip = max(4 * side, CODED_STRIPS); strip < stop; strip++)
-        copy_async<16>(strips[strip] + place, data + strip * 64, cell >= 0);
+    if constexpr (MAY_READ_ONCE) {
+      copy_async_each(stop - 4 * side, strips[4 * side] + place, STRIP_BYTES, data + 256 * side, 128, cell >= 0, once);
+    } else {
+      UNROLL for (int strip = max(4 * side, CODED_STRIPS); strip < stop; strip++)
+          copy_async<16>(strips[strip] + place, data + strip * 64, cell >= 0);
+    }
   }
 }
 
@@ -134,7 +140,7 @@ DEVICE void decode_side(u8 (&strips)[9][STRIP_BYTES], int side, u32 own_exponent
   fence_async();
 }
 
-DEVICE void load_block(const Source& source, Shared& shared, int turn, const Job& job, int cell) {
+DEVICE void load_block(const Source& source, Shared& shared, int turn, const Job& job, int cell, bool once) {
   const int stage = turn & 1;
   u32 bytes[4];
   UNROLL for (int i = 0; i < 4; i++) {
@@ -143,7 +149,7 @@ DEVICE void load_block(const Source& source, Shared& shared, int turn, const Job
   }
   UNROLL for (int side = 0; side < 2; side++) {
     shared.summed[stage][side].wait(parity_of(turn) ^ 1);
-    copy_side(source, shared.entries[stage], side, cell);
+    copy_side(source, shared.entries[stage], side, cell, once);
     (CODED ? shared.landed[side] : shared.loaded[stage][side]).arrive_after_copies();
     if (side == 0 && threadIdx.x == 0) shared.jobs[turn & 3] = job, shared.loaded[stage][0].arrive();
   }
@@ -161,6 +167,8 @@ DEVICE void feed_tile(const Args& args, Shared& shared, int& turn, Tile tile, in
   const int last = position + tile.height - 1, num_entries = count_entries(last), num_blocks = count_blocks(last);
   const int window_stop = WINDOW_RUN ? position - args.offsets[tile.row] + WINDOW_RUN : position + 1;
   const int window_start = max(window_stop - WINDOW_RUN - WINDOW, 0);
+  const int next_row = tile.row + tile.height;
+  const bool once = !args.offsets[tile.row] && (next_row == args.num_rows || args.offsets[next_row] != tile.height);
   int segment = 0, block = 0;
   while (block < from) block += segment_blocks(segment++);
   if (block >= min(to, num_blocks)) return;
@@ -207,7 +215,7 @@ DEVICE void feed_tile(const Args& args, Shared& shared, int& turn, Tile tile, in
       const Job job{tile, segment, min(count, BLOCK), visible, block + 1 == stop, block + 1 == num_blocks};
       find_page(block + 1, entry);
       entry = find_entry(block + 2);
-      load_block(source_of(block), shared, turn, job, cell);
+      load_block(source_of(block), shared, turn, job, cell, once);
     }
   }
 }

@@ -4,7 +4,7 @@
 constexpr int BATCH = MAX_SEGMENTS < 16 ? MAX_SEGMENTS : 16;  // Segments loaded at once
 
 struct Args {
-  const Partial* partials;  // [rows, OCTETS, sides]
+  Partial* partials;  // [rows, OCTETS, sides]
   const int *slots, *positions;
   const float* sinks;
   u16* out;
@@ -21,7 +21,7 @@ KERNEL(128, 1) {
   await_inputs();
   start_next_kernel();
 
-  const Partial& partial = args.partials[warp / 8];
+  Partial& partial = args.partials[warp / 8];
   for (; count > 0; count -= BATCH) {
     float weights[BATCH];
     uint4 means[BATCH][1];
@@ -32,6 +32,11 @@ KERNEL(128, 1) {
     }
     UNROLL for (int i = 0; i < BATCH; i++) {
       if (i < count) merger.add(weights[i], means[i]);
+    }
+    __syncwarp();
+    if (const int i = own / 2; i < min(count, BATCH)) {  // Two threads drop the four lines of each piece.
+      UNROLL for (int line = 0; line < 2; line++)
+          discard_line(&partial.means[count - 1 - i][warp % 8][own % 2 * 16 + line * 8]);
     }
   }
   u16* out = args.out + i64{row} * args.out_row + head * args.out_head;

@@ -82,13 +82,15 @@ struct Barrier {
 // Makes this thread's plain writes to shared memory visible to the tensor cores and the copy engine.
 DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// By the copy engine, in multiples of 16 bytes. What is read `once` is the first to leave L2.
+// What is read `once` is the first to leave L2.
+DEVICE u64 cache_policy(bool once) { return once ? 0x12F0000000000000 : 0x1000000000000000; }
+
+// By the copy engine, in multiples of 16 bytes.
 DEVICE void copy_bulk(void* to, const void* from, u32 bytes, Barrier& landed, bool once = false) {
-  const u64 policy = once ? 0x12F0000000000000 : 0x1000000000000000;
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
           "r"(shared_address(to)),
-      "l"(from), "r"(bytes), "r"(shared_address(&landed)), "l"(policy)
+      "l"(from), "r"(bytes), "r"(shared_address(&landed)), "l"(cache_policy(once))
       : "memory");
 }
 
@@ -137,6 +139,9 @@ DEVICE void prefetch_bulk(const void* from, u32 bytes) {
 
 DEVICE void prefetch_line(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 
+// The 128 bytes here will not be read again, so L2 need not write them back. Their values are lost.
+DEVICE void discard_line(void* line) { asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory"); }
+
 // 4 or 16 bytes, or as many zeros if not `present`.
 template <int BYTES>
 DEVICE void copy_async(void* to, const void* from, bool present = true) {
@@ -147,6 +152,19 @@ DEVICE void copy_async(void* to, const void* from, bool present = true) {
   else
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from), "r"(size)
                  : "memory");
+}
+
+// `count` copies of 16 bytes, with a cache policy. The whole warp calls it: ptxas makes an illegal instruction of such
+// a copy if it can keep part of the shared address in a uniform register, and the shuffle hides that part.
+DEVICE void copy_async_each(int count, void* to, int to_step, const void* from, int from_step, bool present,
+                            bool once) {
+  const u32 address = __shfl_sync(~0u, shared_address(to), threadIdx.x % 32);
+#pragma unroll
+  for (int i = 0; i < count; i++) {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(address + i * to_step),
+                 "l"(static_cast<const u8*>(from) + i * from_step), "r"(present ? 16 : 0), "l"(cache_policy(once))
+                 : "memory");
+  }
 }
 
 // 2, 4 or 8 bytes to global memory. The compiler would branch around a plain store and all that leads up to it.
