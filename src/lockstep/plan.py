@@ -2,7 +2,6 @@
 
 from bisect import bisect
 from collections import Counter
-from dataclasses import dataclass, field
 from itertools import accumulate
 from operator import mul
 from typing import Any, TypeVar
@@ -106,18 +105,16 @@ class Plan(Struct, frozen=True, tag=True):
     observed: bool = True  # False leaves the drafter out altogether, for comparisons with plain decoding.
 
 
-@dataclass(frozen=True, slots=True)
-class Outcome:
+class Outcome(Struct, frozen=True):
     """One run's result. `output` is the accepted drafts, then the token that the target drew after them."""
 
     output: list[Scored]
     num_drafts: int = 0
-    prompt: list[Scored] = field(default_factory=list)
+    prompt: list[Scored] = []
     draft: Draft | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Measurement:
+class Measurement(Struct, frozen=True):
     seconds: float | None  # From the end of the step before to the end of this one, if that is a fair sample.
     idle_seconds: float = 0.0  # For which the host waited for the device.
     drafting_seconds: tuple[float, float] | None = None  # If `timed`: of the drafter's stages, and of what followed.

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -53,15 +54,18 @@ class Readback:
         for index, run in enumerate(runs):
             query, stop = run.logprobs, start + run.samples + num_accepted[index]
             output = _scored(drawn[start:stop], logprobs[start:stop], extras.details.get(index), query)
+            outcomes.append(Outcome(output, num_drafts[index]))
+            start += run.samples + num_drafts[index]
+        for index, parts in extras.prompts.items():
             prompt = [
                 scored
-                for tokens, values, details in extras.prompts.get(index, ())
-                for scored in _scored(tokens.tolist(), values.tolist(), details, query)
+                for tokens, values, details in parts
+                for scored in _scored(tokens.tolist(), values.tolist(), details, runs[index].logprobs)
             ]
-            draft = extras.drafts.get(index)
-            first = draft and Draft(*(part[: num_drafts[index]].tolist() for part in draft))
-            outcomes.append(Outcome(output, num_drafts[index], prompt, first or None))
-            start += run.samples + num_drafts[index]
+            outcomes[index] = replace(outcomes[index], prompt=prompt)
+        for index, draft in extras.drafts.items():
+            first = Draft(*(part[: num_drafts[index]].tolist() for part in draft))
+            outcomes[index] = replace(outcomes[index], draft=first)
         return outcomes
 
     def measurement(self, previous: Fence | None) -> Measurement | None:

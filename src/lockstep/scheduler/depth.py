@@ -104,8 +104,13 @@ class DepthPolicy:
         load.steps_left, load.probe_in = load.steps_left - 1, load.probe_in - 1
         return replace(self._drafting, timed=True) if self._age == (load.cycle > 1) else self._drafting
 
+    @property
+    def wants_notes(self) -> bool:
+        """If not, `learn` ignores the step."""
+        return len(self._noted) < _MAX_NOTED_STEPS
+
     def learn(self, drafting: Drafting, runs: Decoded, seen: Measurement) -> None:
-        if len(self._noted) < _MAX_NOTED_STEPS:
+        if self.wants_notes:
             self._noted.append(_Noted(drafting, runs, seen))
 
     # Learning from the steps that were noted

@@ -17,6 +17,7 @@ class Holding:
     pages: list[list[int]]
     first: list[int]
     path: list[Node]
+    num_reserved: int = 0  # Positions that are known to have pages.
 
 
 class Ledger:
@@ -57,22 +58,25 @@ class Ledger:
 
     def reserve(self, holding: Holding, num_tokens: int) -> bool:
         """Give every position below `num_tokens` a page, or return False."""
+        if num_tokens <= holding.num_reserved:
+            return True
         for index, (pool, pages) in enumerate(zip(self.pools, self.pages, strict=True)):
             missing = pool.pages_for(num_tokens) - len(holding.pages[index])
             if missing > 0:
                 if not self.tree.make_room(pages, missing):
                     return False
                 self._append(holding, index, [pages.allocate() for _ in range(missing)])
+        holding.num_reserved = min(pool.pages_for(num_tokens) * pool.page_tokens for pool in self.pools)
         return True
 
     def commit(self, holding: Holding, tokens: list[int], length: int) -> None:
         """The positions below `length` are final: publish their full pages, and let go of what no row will read."""
         while self._share_prefixes and len(holding.path) < self.tree.num_complete(tokens, length):
             self._publish(holding, tokens)
-        for index, pool in enumerate(self.pools[1:], start=1):
-            first = pool.first_page(length)
-            self.pages[index].release(holding.pages[index][holding.first[index] : first])
-            holding.first[index] = first
+        for index in range(1, len(self.pools)):
+            if (first := self.pools[index].first_page(length)) > holding.first[index]:
+                self.pages[index].release(holding.pages[index][holding.first[index] : first])
+                holding.first[index] = first
 
     def mark(self, holding: Holding) -> None:
         """A later request is likely to share the sequence up to here."""

@@ -2,7 +2,9 @@
 
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from lockstep.messages import EngineStats, Finish, Request, Update
 from lockstep.plan import Admission, Drafting, Measurement, Outcome, Plan, Run
@@ -73,6 +75,7 @@ class Scheduler:
         drafting, observed = self._choose(), False
         runs: list[Run] = []
         budget, preemptions_before, index = self._limits.chunk_tokens, self._num_preemptions, 0
+        decode_rows = self._limits.decode_rows
         while True:
             if index == len(self._running):
                 admission = self._admit() if budget and self._num_preemptions == preemptions_before else None
@@ -88,7 +91,7 @@ class Scheduler:
             elif cap is not None:
                 run = self._decode(sequence, stay, cap)
             if run is not None:
-                reach = run.num_known if stay.num_unplanned else self._limits.decode_rows
+                reach = run.num_known if stay.num_unplanned else decode_rows
                 if not self.ledger.reserve(stay.holding, stay.max_length + reach):
                     self._preempt(self._running[-1])
                     continue
@@ -96,7 +99,7 @@ class Scheduler:
                 if stay.num_unplanned:
                     stay.num_unplanned -= run.num_known
                     budget -= run.num_known
-                stay.in_flight.append(run)
+                stay.send(run)
                 runs.append(run)
             index += 1
         if not runs:
@@ -108,18 +111,19 @@ class Scheduler:
     def commit(self, plan: Plan, outcomes: list[Outcome], seen: Measurement | None = None) -> list[Update]:
         """Take the results of the oldest plan in flight."""
         updates, decoded = [], []
-        mixed = bool(plan.drafting and plan.drafting.looks_up and self._limits.draft_rows)
+        noted = bool(seen and self._policy and self._policy.wants_notes)
+        mixed = plan.drafting and plan.drafting.looks_up and self._limits.draft_rows
+        confidences = seen.proposals[0][:, 0].tolist() if mixed and seen and seen.proposals else None
         for run, outcome in zip(plan.runs, outcomes, strict=True):
             sequence = self._sequences.get(run.request_id)
             stay = sequence.residence if sequence else None
-            if sequence is None or stay is None or not stay.in_flight or stay.in_flight[0] is not run:
+            if sequence is None or stay is None or not stay.receive(run):
                 continue  # It ended, or was preempted, after this step was planned.
-            stay.in_flight.popleft()
             in_prompt = stay.length < len(sequence.request.input_ids)
             decodes = run.samples and not in_prompt
-            if seen and decodes:
+            if noted and decodes:
                 decoded.append((run.slot, run.depth, outcome.num_drafts, len(outcome.output) - 1))
-            looked_up = mixed and bool(seen and seen.proposals and seen.proposals[0][run.slot, 0] < 0)
+            looked_up = confidences is not None and confidences[run.slot] < 0
             update = sequence.commit(run, outcome, verified=decodes and self._limits.depth > 0, looked_up=looked_up)
             if update.finish is None or update.finish.reason != "error":
                 self.ledger.commit(stay.holding, sequence.tokens, stay.length)
@@ -175,13 +179,13 @@ class Scheduler:
         return self._policy.choose(slots, beside_prefill=prefills) if slots else None
 
     def _decode(self, sequence: Sequence, stay: Residence, cap: int) -> Run | None:
-        if sum(run.samples for run in stay.in_flight) >= sequence.num_wanted:
+        if stay.samples_in_flight >= sequence.num_wanted:
             return None  # What is in flight is sure to end it.
         request = sequence.request
-        depth = self._limits.depth if request.depth is None else request.depth
         if self._policy and request.depth is None and not sequence.owes_draft:
-            depth = min(self._policy.depths[stay.holding.slot], sequence.num_wanted - 1)
-        depth = min(depth, cap)
+            depth = min(self._policy.depths[stay.holding.slot], sequence.num_wanted - 1, cap)
+        else:
+            depth = min(self._limits.depth if request.depth is None else request.depth, cap)
         return Run(
             request.id,
             stay.holding.slot,

@@ -19,11 +19,27 @@ class Residence:
     length: int  # Positions whose results have come back. The device may be ahead by what is in flight.
     num_unplanned: int  # Rows of its prefill for which no run has been planned yet.
     in_flight: deque[Run] = field(default_factory=deque)
+    rows_in_flight: int = 0
+    samples_in_flight: int = 0
 
     @property
     def max_length(self) -> int:
         """An upper bound of the length on the device; exact until the first draft is planned."""
-        return self.length + sum(run.max_rows for run in self.in_flight)
+        return self.length + self.rows_in_flight
+
+    def send(self, run: Run) -> None:
+        self.in_flight.append(run)
+        self.rows_in_flight += run.max_rows
+        self.samples_in_flight += run.samples
+
+    def receive(self, run: Run) -> bool:
+        """False for a run of an earlier stay."""
+        if not self.in_flight or self.in_flight[0] is not run:
+            return False
+        self.in_flight.popleft()
+        self.rows_in_flight -= run.max_rows
+        self.samples_in_flight -= run.samples
+        return True
 
 
 class Sequence:
@@ -31,6 +47,7 @@ class Sequence:
         self.request = request
         self.seed = seed
         self.tokens = list(request.input_ids)
+        self.num_wanted = request.sampling.max_new_tokens  # Output tokens still to come, at most.
         self.residence: Residence | None = None
         self.cached_tokens = 0
         self.num_retractions = 0
@@ -39,11 +56,6 @@ class Sequence:
         start = request.logprobs.prompt_start
         # The positions whose logits are still to score the next prompt token.
         self.unscored = range(0) if start is None else range(start, len(self.tokens) - 1)
-
-    @property
-    def num_wanted(self) -> int:
-        """Output tokens still to come, at most."""
-        return len(self.request.input_ids) + self.request.sampling.max_new_tokens - len(self.tokens)
 
     def commit(self, run: Run, outcome: Outcome, *, verified: bool, looked_up: bool) -> Update:
         """Take the outcome token by token, so that the sequence ends just where one-token decoding would."""
@@ -54,17 +66,18 @@ class Sequence:
                 finish = _NOT_FINITE
                 break
             self.tokens.append(scored.token)
-            num_taken += 1
+            num_taken, self.num_wanted = num_taken + 1, self.num_wanted - 1
             if scored.token in self._stop_tokens:
                 finish = Finish("stop")
             if finish or not self.num_wanted:
                 break
-        if not all(math.isfinite(scored.logprob) for scored in outcome.prompt):
-            finish = _NOT_FINITE
+        if outcome.prompt:
+            self.unscored = self.unscored[len(outcome.prompt) :]
+            if not all(math.isfinite(scored.logprob) for scored in outcome.prompt):
+                finish = _NOT_FINITE
         self.residence.length += run.num_known + max(num_taken - 1, 0)
         if not finish and not self.num_wanted and self.residence.length >= len(self.request.input_ids):
             finish = Finish("length")
-        self.unscored = self.unscored[len(outcome.prompt) :]
         first_draft = outcome.draft if self.owes_draft else None
         self.owes_draft &= first_draft is None
         return Update(
