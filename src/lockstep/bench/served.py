@@ -3,7 +3,6 @@
 The front end and the clients each have a process, as in a deployment.
 """
 
-import os
 import select
 import subprocess
 import sys
@@ -21,6 +20,7 @@ from lockstep.engine.process import socket_pair
 from lockstep.engine.worker import Link, obey, step
 from lockstep.errors import EngineError
 from lockstep.messages import Update
+from lockstep.processes import child_environment
 
 _IDLE_SECONDS = 0.002
 _SPARE_TOKENS = 2048  # The engine runs on while a client that has fallen behind catches up.
@@ -36,7 +36,7 @@ class Served:
         """
 
         def spawn(arguments: Sequence[str], stdin: int, stdout: int) -> subprocess.Popen[bytes]:
-            environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+            environment = child_environment()
             process = subprocess.Popen([sys.executable, *arguments], 0, stdin=stdin, stdout=stdout, env=environment)
             stack.enter_context(process)
             stack.callback(process.kill)

@@ -6,7 +6,6 @@ with it. Only a grammar that has compiled here, on a smaller stack, reaches the 
 
 import asyncio
 import json
-import os
 import resource
 import signal
 import subprocess
@@ -20,6 +19,7 @@ from pathlib import Path
 
 from lockstep.chat.grammar import GrammarCompiler
 from lockstep.errors import EngineError, RequestError
+from lockstep.processes import child_environment
 
 MAX_COMPILE_SECONDS = 3  # Of processor time.
 
@@ -74,7 +74,7 @@ class GrammarChecker:
             self._command,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            env=child_environment(),
         )
         assert process.stdout
         if not process.stdout.readline():

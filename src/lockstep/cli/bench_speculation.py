@@ -15,6 +15,7 @@ from lockstep.client.reports import write_html
 from lockstep.engine.text import FrontendSettings, TextModel, load_text_model
 from lockstep.errors import SettingsError
 from lockstep.messages import Sampling
+from lockstep.processes import frozen_heap
 from lockstep.settings import Settings
 
 
@@ -70,7 +71,8 @@ def run(name: str, summary: str, arguments: list[str]) -> int:
     for category, prompts in categories.items():
         for count in fields["concurrency"]:
             workload = list(islice(cycle(prompts), fields["num_prompts"] * count))
-            trials = compare_depths(core, workload, sampling, depths, count, fields["rounds"], plain)
+            with frozen_heap():  # As in a server.
+                trials = compare_depths(core, workload, sampling, depths, count, fields["rounds"], plain)
             bars = [("auto" if trial.depth is None else trial.depth, *speed_up(trial, trials[0])) for trial in trials]
             cells.append(Cell(category, count, trials))
             charts.append((str(cells[-1]), bars))

@@ -1,12 +1,13 @@
 """Starting the worker. This imports little, so that a server can start it before its own slow imports."""
 
-import os
 import socket
 import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+
+from lockstep.processes import child_environment
 
 _SOCKET_BUFFER_BYTES = 1 << 22  # The worker reads once a step, so this bounds how many prompts arrive per step.
 
@@ -33,7 +34,7 @@ def spawn_worker() -> WorkerHandle:
             stdin=subprocess.PIPE,
             stdout=2,  # Standard output is the caller's.
             pass_fds=[theirs.fileno()],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},  # The same Lockstep as this one.
+            env=child_environment(),
         )
     return WorkerHandle(ours, process)
 

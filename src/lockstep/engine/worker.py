@@ -16,6 +16,7 @@ from lockstep.engine import wire
 from lockstep.engine.logs import start_logging
 from lockstep.errors import LockstepError, RequestError
 from lockstep.messages import Finish, Update
+from lockstep.processes import frozen_heap
 
 if TYPE_CHECKING:
     from lockstep.engine.core import Core
@@ -132,12 +133,13 @@ class Worker:
             self._leader = Leader(start.settings, self._fail)
         core = Core(start.settings, self._leader)
         check_decoding(core)
-        link.send(wire.Ready(core.info, core.stats()))
-        while True:
-            for command in link.receive(block=not core.busy):
-                obey(command, core, link)
-            if core.busy:
-                step(core, link)
+        with frozen_heap():
+            link.send(wire.Ready(core.info, core.stats()))
+            while True:
+                for command in link.receive(block=not core.busy):
+                    obey(command, core, link)
+                if core.busy:
+                    step(core, link)
 
     def _exit_with_parent(self) -> None:
         """Standard input is a pipe that only the parent holds. This ends a load or a hung step too."""

@@ -1,6 +1,5 @@
 """Running a contest. Each entrant has a process: they compile side by side, then take turns on the card."""
 
-import os
 import select
 import statistics
 import subprocess
@@ -14,6 +13,7 @@ import msgspec
 
 from lockstep.bench.peers.results import Outcome, Result
 from lockstep.bench.peers.roster import CONTESTS
+from lockstep.processes import child_environment
 
 if TYPE_CHECKING:
     from lockstep.bench.ceilings import Ceilings
@@ -32,7 +32,7 @@ class _Process:
                 stdout=subprocess.PIPE,
                 stderr=self._log,
                 bufsize=0,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"},
+                env=child_environment() | {"OMP_NUM_THREADS": "1"},
             )
         )
         stack.callback(self._process.kill)

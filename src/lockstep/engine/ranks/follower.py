@@ -25,6 +25,7 @@ from lockstep.engine.wire import CAUSE_SECONDS, Failed
 from lockstep.errors import EngineError, LockstepError
 from lockstep.parallel.transport import join_store
 from lockstep.plan import Plan, Run
+from lockstep.processes import frozen_heap
 from lockstep.sampling.grammar import Masks
 from lockstep.settings import Settings
 
@@ -68,7 +69,7 @@ def follow(settings: Settings, rank: int, channel: Channel) -> None:
         num_picks = sum(run.samples for run in runs) + sum(map(len, drafts))
         return np.frombuffer(masks.words, np.int32).reshape(num_picks, -1).copy()
 
-    with torch.inference_mode():
+    with torch.inference_mode(), frozen_heap():
         while isinstance(message := channel.receive(), Plan):
             runner.launch(message, receive_masks)
     if not isinstance(message, Stop):

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 import msgspec
 
+from lockstep.processes import child_environment
 from lockstep.settings import Settings
 
 
@@ -27,7 +28,7 @@ def spawn(settings: Settings, rank: int, address: tuple[str, int]) -> "subproces
         [sys.executable, "-P", "-m", "lockstep.engine.ranks.follower", str(rank)],
         stdin=subprocess.PIPE,
         stdout=2,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        env=child_environment(),
     )
     level = max(logging.getLogger("lockstep").getEffectiveLevel(), logging.ERROR)  # Rank 0 speaks for all.
     assert process.stdin

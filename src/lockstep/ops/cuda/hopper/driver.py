@@ -42,7 +42,7 @@ def launch(
     threads: int,
     shared_bytes: int,
     args: Sequence[Tensor | float | None],
-    maps: Sequence[TensorMap] = (),
+    *maps: TensorMap,
     **constants: int,
 ) -> None:
     """Queue the kernel of the file `name`, which must call `await_inputs`. Its `Args` are `maps`, then `args`."""

@@ -48,7 +48,7 @@ def launch(tiling: Tiling, x: Operand, weight: Matrix, out: Tensor, limit: float
     )  # fmt: skip
     driver.launch(
         "wide", min(tiling.num_tiles(weight, num_rows), num_sms), _THREADS, driver.SHARED_BYTES,
-        fields, (TensorMap.of(values, ROWS), TensorMap.of(out, 16)),
+        fields, TensorMap.of(values, ROWS), TensorMap.of(out, 16),
         FORMAT=layout.FORMATS.index(weight.format), GATED=weight.gated, FLOAT32=out.dtype == float32,
         BLOCKS=tiling.blocks, CLUSTER=tiling.cluster, STAGES=stages, STRIPS=_STRIPS,
         SPAN=64 if layout.scale_height(weight) % 64 == 0 else 16,
