@@ -15,6 +15,7 @@ from lockstep.cli.bench_kernels import PAUSE_HELP, pause
 from lockstep.cli.flags import ENGINE_FLAGS, count
 from lockstep.cli.resolve import build, resolve
 from lockstep.errors import SettingsError
+from lockstep.processes import frozen_heap
 from lockstep.settings import Settings
 
 
@@ -82,6 +83,7 @@ def _decode(parser: Parser, arguments: list[str], folder: Path) -> None:
     with ExitStack() as stack:
         front_end = ["-m", "lockstep.cli.bench_front_end", msgspec.json.encode(settings).decode()]
         driver = Served(stack, core, front_end) if fields["http"] else steps.Direct(core)
+        stack.enter_context(frozen_heap())  # As in a server.
         if fields["pause"]:
             pause()
         step_tables.decoding(core, driver, loads, fields["rounds"], echo, rival)

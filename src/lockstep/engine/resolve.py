@@ -27,7 +27,7 @@ class DeviceDefaults:
 
 DEVICE_DEFAULTS = {
     "cuda": DeviceDefaults(256, 8192, min_recorded_rows=4096, asynchronous=True),
-    "cpu": DeviceDefaults(32, 512, min_recorded_rows=64, asynchronous=False),
+    "cpu": DeviceDefaults(32, 512, min_recorded_rows=128, asynchronous=False),
 }
 
 
