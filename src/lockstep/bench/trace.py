@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from lockstep.processes import frozen_heap
 from lockstep.runner.runner import Runner
 
 _NUM_SHOWN = 32
@@ -60,7 +61,8 @@ class Profile:
 def profile(step: Callable[[], object], num_steps: int) -> Profile:
     torch.cuda.synchronize()
     warnings.filterwarnings("ignore", ".*Profiler clears events")  # Between cycles, and there is only one.
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+    # The profiler imports so much that one collection of it would leave the GPU idle for 50 ms.
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler, frozen_heap():
         for _ in range(num_steps):
             step()
         torch.cuda.synchronize()
