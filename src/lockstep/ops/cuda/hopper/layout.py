@@ -37,6 +37,11 @@ def scale_height(matrix: Matrix) -> int:
     return math.gcd(matrix.block[0], matrix.n if matrix.groups > 1 else 0)
 
 
+def alignment(out: Tensor, matrix: Matrix) -> int:
+    """Has every power of two as a factor that the rows of `out` start and end on, in elements."""
+    return out.data_ptr() // out.element_size() | out.stride(0) | out.stride(1) | matrix.n
+
+
 def num_groups(matrix: Matrix) -> int:
     return 1 if matrix.gated else matrix.groups
 

@@ -252,11 +252,6 @@ DEVICE void store(const Args& args, const Job& job, int block, const float (&sum
   }
 }
 
-DEVICE void release(Shared& shared, int stage) {
-  __syncwarp();
-  if (threadIdx.x % 32 == 0) shared.empty[stage].arrive();
-}
-
 template <int WIDTH, int NARROWER>
 DEVICE void multiply(const Args& args, Shared& shared, const Job& job, int team, Ring<STAGES>& ring, u32& turn) {
   if constexpr (NARROWER > 0)
@@ -270,16 +265,16 @@ DEVICE void multiply(const Args& args, Shared& shared, const Job& job, int team,
       shared.full[ring.stage].wait(ring.parity);
       if constexpr (FORMAT == DENSE) {
         multiply_dense(shared, ring.stage, team, sums), mma_wait<1>();
-        if (unit) release(shared, last_stage);
+        if (unit) release(shared.empty[last_stage]);
       } else {
         if constexpr (FORMAT == MXFP4) multiply_mxfp4(shared, ring.stage, team, sums);
         if constexpr (FORMAT == FP8) multiply_fp8(shared, ring.stage, team, turn, sums);
-        release(shared, ring.stage);
+        release(shared.empty[ring.stage]);
       }
       last_stage = ring.stage, ring.advance();
     }
     while ((unit += UNITS) < args.num_units);
-    if (FORMAT == DENSE) mma_wait<0>(), pin(sums), release(shared, last_stage);
+    if (FORMAT == DENSE) mma_wait<0>(), pin(sums), release(shared.empty[last_stage]);
     UNROLL for (int b = 0; b < BLOCKS; b++) store(args, job, block + team * BLOCKS + b, sums[b]);
   }
 }

@@ -74,11 +74,6 @@ def project(workspace: Workspace, x: Tensor, like: Matrix, pairs: Sorted, out: T
     _launch(schedules.for_experts(like, *pairs.sizes), inputs, like, out[:, None], pairs=pairs, limit=limit)
 
 
-def _alignment(out: Tensor, weight: Matrix) -> int:
-    """Has every power of two as a factor that the rows of `out` start and end on, in elements."""
-    return out.data_ptr() // out.element_size() | out.stride(0) | out.stride(1) | weight.n
-
-
 def _launch(
     schedule: Schedule,
     x: Operand,
@@ -110,7 +105,7 @@ def _launch(
         "product", min(num_jobs, card.current().num_sms),
         128 * schedule.teams + 32 + 32 * schedule.loaders, stages * schedule.stage_bytes(weight), fields,
         FORMAT=layout.FORMATS.index(weight.format), GATED=weight.gated, ROUTED=tiles is not None,
-        FLOAT32=out.dtype == float32, PAIRED=_alignment(out, weight) % 2 == 0, RAGGED=width % 128 != 0,
+        FLOAT32=out.dtype == float32, PAIRED=layout.alignment(out, weight) % 2 == 0, RAGGED=width % 128 != 0,
         AFFINE=bias is not None or scale != 1,
         ROWS=schedule.rows, WIDTHS=schedule.widths, NARROWING=schedule.narrowing, UNITS=schedule.units, STAGES=stages,
         TEAMS=schedule.teams, BLOCKS=schedule.blocks, LOADERS=schedule.loaders, ORDERED=schedule.ordered,

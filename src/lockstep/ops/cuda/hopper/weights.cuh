@@ -25,6 +25,13 @@ DEVICE void start_in_turn(Barrier (&turns)[COUNT], int team, u32& turn, F start_
   if (TURNS && threadIdx.x % 32 == 0) turns[(team + 1) % COUNT].arrive();
 }
 
+// A warp is done with a stage, which every CUDA block of its cluster helps to fill.
+template <int CLUSTER_SIZE = 1>
+DEVICE void release(Barrier& empty) {
+  __syncwarp();
+  if (threadIdx.x % 32 < CLUSTER_SIZE) empty.template arrive_in<CLUSTER_SIZE>(threadIdx.x % 32);
+}
+
 DEVICE float gated(float gate, float up, float limit) {
   gate = minimum(gate, limit);
   return __fdividef(gate, 1 + __expf(-gate)) * maximum(minimum(up, limit), -limit);

@@ -94,11 +94,6 @@ DEVICE void stream_rows(const Args& args, Shared& shared, int lane) {
   });
 }
 
-DEVICE void release(Shared& shared, int stage) {
-  __syncwarp();
-  if (threadIdx.x % 32 < CLUSTER) shared.empty[stage].template arrive_in<CLUSTER>(threadIdx.x % 32);
-}
-
 // Each `multiply_*` adds one stage to `sums`.
 
 // The products are left running.
@@ -129,7 +124,7 @@ DEVICE void multiply_fp8(Shared& shared, int stage, int team, u32& turn, float (
     }
     if (!GATED || SPAN == 64) pin(scales);  // Or else they are too many for the registers.
     mma_wait<0>(), pin(parts);
-    if (first + PIECE == SIZE) release(shared, stage);
+    if (first + PIECE == SIZE) release<CLUSTER>(shared.empty[stage]);
     UNROLL for (int j = 0; j < PIECE; j++) sums[first + j] =
         fmaf(parts[j], scales[j / ALIKE][GATED * j / 4 % 2][j / 2 % 2], sums[first + j]);
     pin(sums);
@@ -174,14 +169,14 @@ DEVICE void multiply(const Args& args, Shared& shared, int team) {
       shared.full[ring.stage].wait(ring.parity);
       if constexpr (FORMAT == DENSE) {
         multiply_dense(shared, ring.stage, team, sums), mma_wait<1>();
-        if (unit) release(shared, last_stage);
+        if (unit) release<CLUSTER>(shared.empty[last_stage]);
       } else {
         multiply_fp8(shared, ring.stage, team, turn, sums);
       }
       last_stage = ring.stage, ring.advance();
     }
     while (++unit < args.num_units);
-    if (FORMAT == DENSE) mma_wait<0>(), pin(sums), release(shared, last_stage);
+    if (FORMAT == DENSE) mma_wait<0>(), pin(sums), release<CLUSTER>(shared.empty[last_stage]);
     store(args, shared, job, strips, sums);
   });
   await_boxes_read<0>();

@@ -30,8 +30,7 @@ class Tiling(NamedTuple):
 
 def suits(matrix: Matrix, out: Tensor) -> bool:
     """The copy engine needs rows of `out` that start and end on 16 bytes."""
-    size = out.element_size()
-    is_aligned = (out.data_ptr() | (out.stride(0) | out.stride(1) | matrix.n) * size) % 16 == 0
+    is_aligned = layout.alignment(out, matrix) * out.element_size() % 16 == 0
     return is_aligned and matrix.format != "mxfp4" and not (matrix.gated and out.dtype == float32)
 
 
