@@ -10,8 +10,8 @@ import psutil
 import pytest
 import torch
 
-from lockstep.errors import CheckpointError, EngineError
 from lockstep.ops import load_ops
+from lockstep.protocol.errors import CheckpointError, EngineError
 from tests.engine.driving import TOYS, golden, request, run, start
 from tests.server.process import CODE, SMALL, V3, Server
 

@@ -2,7 +2,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub.errors import EntryNotFoundError
 
-from lockstep.hub import find_model
+from lockstep.system.hub import find_model
 
 
 @pytest.mark.parametrize(("has_config", "expected"), [(True, "1" * 40), (False, "v2")])

@@ -6,11 +6,11 @@ The names in `__all__` are the public API. Every other module is internal.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lockstep.errors import EngineError, LockstepError, RequestError, SettingsError
+from lockstep.protocol.errors import EngineError, LockstepError, RequestError, SettingsError
 
 if TYPE_CHECKING:
-    from lockstep.engine.api import Chunk, Completion, Engine, ToolCall
-    from lockstep.engine.params import SamplingParams
+    from lockstep.frontend.api import Chunk, Completion, Engine, ToolCall
+    from lockstep.frontend.params import SamplingParams
 
 __version__ = "0.1.0"
 
@@ -30,5 +30,5 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """Imports on first use, so that `import lockstep` is instant."""
     if name in __all__:
-        return getattr(import_module("lockstep.engine.api"), name)
+        return getattr(import_module("lockstep.frontend.api"), name)
     raise AttributeError(f"module 'lockstep' has no attribute {name!r}")

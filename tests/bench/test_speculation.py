@@ -6,7 +6,7 @@ import pytest
 
 from lockstep.bench.speculation import Cell, Trial, judge, speed_up, staggered
 from lockstep.cli import main
-from lockstep.messages import Sampling
+from lockstep.protocol.messages import Sampling
 from tests.engine.driving import TOYS
 
 

@@ -11,7 +11,7 @@ import pytest
 from lockstep.bench.divergence import divergence
 from lockstep.cli import bench
 from lockstep.client.errors import ServerError
-from lockstep.errors import SettingsError
+from lockstep.protocol.errors import SettingsError
 from tests.client.mock import Mock
 from tests.server.process import SMALL, V3, Server
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from lockstep.chat.dialect import ChatSettings, Dialect
 from lockstep.chat.template import Template
 from lockstep.chat.tokenizer import Tokenizer
-from lockstep.errors import CheckpointError, RequestError, SettingsError
+from lockstep.protocol.errors import CheckpointError, RequestError, SettingsError
 from tests.server.process import V3, V4
 
 TOY = Tokenizer(Path(V3))

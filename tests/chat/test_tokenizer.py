@@ -10,7 +10,7 @@ from tokenizers import decoders
 
 from lockstep.chat import tokenizer as module
 from lockstep.chat.tokenizer import PIECE_CHARS, Detokenizer, Tokenizer
-from lockstep.errors import CheckpointError, RequestError
+from lockstep.protocol.errors import CheckpointError, RequestError
 from tests.server.process import V3
 
 TOY = Tokenizer(Path(V3))

@@ -8,10 +8,10 @@ import pytest
 
 from lockstep.cli import flags, reference, unbuilt
 from lockstep.cli.serve import read_settings
-from lockstep.engine.text import FrontendSettings
-from lockstep.errors import SettingsError
+from lockstep.frontend.text import FrontendSettings
+from lockstep.protocol.errors import SettingsError
+from lockstep.protocol.settings import Settings
 from lockstep.server.service import ServerSettings
-from lockstep.settings import Settings
 from tests.server.process import V3
 
 DRAFTS = "--speculative-num-steps {} --speculative-eagle-topk {} --speculative-num-draft-tokens {}"

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from lockstep.cli.remote import ToolParser, add_address_flags, read_address
-from lockstep.errors import SettingsError
+from lockstep.protocol.errors import SettingsError
 
 
 def url(line):

@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 
 from lockstep.engine.core import Core
-from lockstep.engine.trial import drive
-from lockstep.messages import LogprobQuery, Request, Sampling
-from lockstep.settings import Settings
+from lockstep.protocol.messages import LogprobQuery, Request, Sampling
+from lockstep.protocol.settings import Settings
+from lockstep.self_check.trial import drive
 
 TOYS = Path(__file__).parents[1] / "toy-models"
 

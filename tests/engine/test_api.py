@@ -9,7 +9,7 @@ import pytest
 
 import lockstep
 from lockstep import Engine, EngineError, RequestError, SamplingParams, SettingsError
-from lockstep.errors import CheckpointError
+from lockstep.protocol.errors import CheckpointError
 from tests.server.process import CODE, ENDLESS, STORY, SUM, V3, wait_for
 
 SMALL = {"device": "cpu", "dtype": "float32", "cpu_threads": 1, "max_total_tokens": 16384}

@@ -9,8 +9,8 @@ import torch
 from llguidance import LLMatcher
 from tokenizers import Tokenizer
 
-from lockstep.errors import RequestError
-from lockstep.messages import Grammar, LogprobQuery
+from lockstep.protocol.errors import RequestError
+from lockstep.protocol.messages import Grammar, LogprobQuery
 from lockstep.sampling.grammar import Constraint
 from tests.engine.driving import TOYS, Reply, golden, request, run, run_alone, start
 from tests.models.test_loading import edited

@@ -8,11 +8,11 @@ from contextlib import ExitStack
 
 import pytest
 
-from lockstep.engine.frontend import Frontend
-from lockstep.engine.params import SamplingParams
-from lockstep.engine.text import FrontendSettings, load_text_model
-from lockstep.errors import CheckpointError
-from lockstep.settings import Settings
+from lockstep.frontend.frontend import Frontend
+from lockstep.frontend.params import SamplingParams
+from lockstep.frontend.text import FrontendSettings, load_text_model
+from lockstep.protocol.errors import CheckpointError
+from lockstep.protocol.settings import Settings
 from tests.server.process import STORY, V3
 
 PARAMS = SamplingParams(max_new_tokens=4, temperature=0)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lockstep.messages import LogprobQuery
+from lockstep.protocol.messages import LogprobQuery
 from tests.engine.driving import TOYS, golden, request, run, start
 
 SETUPS = {

@@ -6,18 +6,18 @@ from dataclasses import replace
 import pytest
 import torch
 
-from lockstep.drafters.base import Drafts
-from lockstep.drafters.ngram import Lookup
-from lockstep.engine import resolve
-from lockstep.engine.trial import drive
 from lockstep.layers.step import Scratch, Step
-from lockstep.messages import Sampling
 from lockstep.ops.reference import ReferenceOps
 from lockstep.ops.types import Rows
 from lockstep.parallel.layout import Layout
-from lockstep.plan import Admission, Drafting
+from lockstep.protocol.messages import Sampling
+from lockstep.protocol.step_plan import Admission, Drafting
 from lockstep.runner.slots import Slots
-from lockstep.scheduler.depth import DepthPolicy
+from lockstep.self_check.trial import drive
+from lockstep.speculation.drafters.base import Drafts
+from lockstep.speculation.drafters.ngram import Lookup
+from lockstep.speculation.policy.depth import DepthPolicy
+from lockstep.startup import resolve
 from tests.engine.driving import golden, request, run, start
 from tests.engine.test_promise import device, plain, workload  # noqa: F401
 from tests.parallel.threads import ranks

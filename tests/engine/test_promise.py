@@ -7,8 +7,8 @@ from functools import cache
 import pytest
 from msgspec import structs
 
-from lockstep.engine import resolve
-from lockstep.messages import LogprobQuery
+from lockstep.protocol.messages import LogprobQuery
+from lockstep.startup import resolve
 from tests.engine.driving import TOYS, golden, request, run, run_alone, start
 
 DRAFTERS = {"deepseek-v3": "NEXTN", "deepseek-v32": "NEXTN", "deepseek-v4": "NEXTN", "deepseek-v4-dspark": "DSPARK"}

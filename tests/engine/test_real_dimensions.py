@@ -9,9 +9,9 @@ import torch
 
 from lockstep.bench.shapes import write_config
 from lockstep.engine.core import Core
-from lockstep.engine.self_check.decoding import check_decoding
-from lockstep.messages import LogprobQuery
 from lockstep.ops.reference import ReferenceOps
+from lockstep.protocol.messages import LogprobQuery
+from lockstep.self_check.decoding import check_decoding
 from tests.engine.driving import request, run, run_alone, small, start
 
 pytestmark = pytest.mark.gpu

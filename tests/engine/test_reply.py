@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from lockstep.chat.stops import Stops
 from lockstep.chat.tokenizer import Tokenizer
-from lockstep.engine.reply import Job, Reply, Thinking
-from lockstep.errors import EngineError
-from lockstep.messages import Finish, Request, Sampling, Scored, Update
+from lockstep.frontend.reply import Job, Reply, Thinking
+from lockstep.protocol.errors import EngineError
+from lockstep.protocol.messages import Finish, Request, Sampling, Scored, Update
 from tests.server.process import V3
 
 TOY = Tokenizer(Path(V3))

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lockstep.engine import wire
 from lockstep.engine.worker import Link
-from lockstep.errors import CapacityError, EngineError
-from lockstep.messages import Request, Sampling
+from lockstep.protocol import wire
+from lockstep.protocol.errors import CapacityError, EngineError
+from lockstep.protocol.messages import Request, Sampling
 
 COMMANDS = [
     wire.Submit(Request(id="a", input_ids=[1, 2], sampling=Sampling(logit_bias={3: -1.5}, seed=2**64 - 1))),

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from lockstep.chat.formats import DeepseekV4Format, DeepseekV32Format, read_conversation
 from lockstep.chat.formats.markers import BOS
-from lockstep.errors import RequestError
+from lockstep.protocol.errors import RequestError
 from tests.formats.samples import assistant, call, result, tool, user
 
 

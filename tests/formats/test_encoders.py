@@ -7,7 +7,7 @@ from lockstep.chat.formats import DeepseekV4Format, DeepseekV32Format, read_conv
 from lockstep.chat.formats.markers import ASSISTANT as A
 from lockstep.chat.formats.markers import BOS, EOS
 from lockstep.chat.formats.markers import USER as U
-from lockstep.errors import RequestError
+from lockstep.protocol.errors import RequestError
 from tests.formats.samples import assistant, call, result, tool, user
 
 VECTORS = Path(__file__).parents[3] / "shared" / "compat" / "deepseek-chat-vectors"

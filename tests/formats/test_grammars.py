@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 
 from lockstep.chat.formats import read_conversation
 from lockstep.chat.parsers import TOOL_CALL_PARSERS
-from lockstep.errors import RequestError
+from lockstep.protocol.errors import RequestError
 from tests.formats.samples import TOOL_FORMATS, TOYS, calls_of, parse, tool, user, write_calls
 
 EOS_ID = 1

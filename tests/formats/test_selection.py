@@ -5,7 +5,7 @@ import pytest
 from lockstep.chat.formats import TOOL_STYLES
 from lockstep.chat.formats.markers import CALLS
 from lockstep.chat.parsers import TOOL_CALL_PARSERS, Selection, select
-from lockstep.errors import SettingsError
+from lockstep.protocol.errors import SettingsError
 from tests.formats.samples import TOYS
 
 V3 = f"{CALLS} ```json"

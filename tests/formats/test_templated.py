@@ -9,7 +9,7 @@ from lockstep.chat.formats.markers import ASSISTANT as A
 from lockstep.chat.formats.markers import BOS, EOS
 from lockstep.chat.formats.markers import USER as U
 from lockstep.chat.formats.shield import Shield
-from lockstep.errors import RequestError
+from lockstep.protocol.errors import RequestError
 from tests.formats.samples import TOYS, assistant, call, result, tool, user
 
 TOY = json.loads((TOYS / "deepseek-v3" / "tokenizer_config.json").read_bytes())["chat_template"]

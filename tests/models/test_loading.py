@@ -7,11 +7,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from lockstep.errors import CapacityError, CheckpointError, SettingsError
-from lockstep.messages import LogprobQuery
 from lockstep.ops.reference.matrices import dequantize
 from lockstep.ops.types import Matrix
-from lockstep.runner import memory
+from lockstep.protocol.errors import CapacityError, CheckpointError, SettingsError
+from lockstep.protocol.messages import LogprobQuery
+from lockstep.startup import memory
 from tests.engine.driving import TOYS, golden, request, run, start
 
 O_PROJ = "model.layers.1.self_attn.o_proj.weight"

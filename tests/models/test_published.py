@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from lockstep.bench.shapes import write_config
-from lockstep.drafters import plan_drafter
 from lockstep.models import plan_model
+from lockstep.protocol.settings import Settings
+from lockstep.protocol.streams import group_streams
 from lockstep.runner.caches import CacheFormat
-from lockstep.settings import Settings
-from lockstep.streams import group_streams
+from lockstep.speculation.drafters import plan_drafter
 from lockstep.weights.checkpoint import Checkpoint
-from lockstep.weights.plan import Plan
+from lockstep.weights.plan import WeightPlan
 from tests.engine.driving import TOYS
 
 CONFIGS = Path(__file__).parents[3] / "shared" / "models" / "configs"
@@ -21,7 +21,7 @@ FP8, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
 
 
 def plans(checkpoint, algorithm):
-    target, draft = Plan(checkpoint), Plan(checkpoint)
+    target, draft = WeightPlan(checkpoint), WeightPlan(checkpoint)
     plan_drafter(Settings(model_path="", speculative_algorithm=algorithm), draft, plan_model(target), checkpoint)
     return target, draft
 

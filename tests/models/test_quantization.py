@@ -6,14 +6,14 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from lockstep.engine.placement import Room
-from lockstep.engine.planned import Planned
-from lockstep.errors import SettingsError
-from lockstep.messages import LogprobQuery
 from lockstep.ops import load_ops
 from lockstep.ops.reference.matrices import dequantize
 from lockstep.ops.types import Experts, Matrix
 from lockstep.parallel.layout import Layout
+from lockstep.protocol.errors import SettingsError
+from lockstep.protocol.messages import LogprobQuery
+from lockstep.startup.placement import Room
+from lockstep.startup.planned import Planned
 from lockstep.weights import quantize as stage
 from lockstep.weights.quantize import SCHEMES, quantize
 from tests.engine.driving import request, run, run_alone, small, start

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from lockstep.errors import EngineError
 from lockstep.ops import load_ops
 from lockstep.ops.cpu import CpuOps
 from lockstep.ops.reference.matrices import dequantize
 from lockstep.ops.types import Matrix
+from lockstep.protocol.errors import EngineError
 from lockstep.weights import loader
 from lockstep.weights.reshape import to_fnuz
 from tests.engine.driving import start

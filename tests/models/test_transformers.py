@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from lockstep.messages import LogprobQuery
+from lockstep.protocol.messages import LogprobQuery
 from tests.engine.driving import request, run, start
 
 SMALL = {

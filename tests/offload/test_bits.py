@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from lockstep.bench.shapes import write_config
-from lockstep.messages import LogprobQuery
-from lockstep.runner.offload import staging, swaps
-from lockstep.runner.offload.copier import Copier
-from lockstep.runner.offload.usage import Swap, Usage
+from lockstep.experts import staging, swaps
+from lockstep.experts.copier import Copier
+from lockstep.experts.usage import Swap, Usage
+from lockstep.protocol.messages import LogprobQuery
 from tests.engine.driving import request, run, start
 from tests.engine.test_promise import DRAFTERS, speculating, workload
 from tests.parallel.threads import ranks

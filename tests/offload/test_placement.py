@@ -7,12 +7,11 @@ import psutil
 import pytest
 import torch
 
-from lockstep.engine import placement
-from lockstep.engine.placement import Room, Spill
-from lockstep.errors import CapacityError, SettingsError
-from lockstep.runner import memory
-from lockstep.runner.memory import Memory
-from lockstep.weights.pinned import pinned
+from lockstep.experts.pinned import pinned
+from lockstep.protocol.errors import CapacityError, SettingsError
+from lockstep.startup import memory, placement
+from lockstep.startup.memory import Memory
+from lockstep.startup.placement import Room, Spill
 from tests.engine.driving import golden, request, run, start
 
 GB = 10**9

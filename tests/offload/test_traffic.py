@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from lockstep.cli import bench
-from lockstep.runner.offload import staging
-from lockstep.runner.offload.copier import Copier
-from lockstep.runner.offload.usage import Usage
+from lockstep.experts import staging
+from lockstep.experts.copier import Copier
+from lockstep.experts.usage import Usage
 from tests.engine.driving import request, run, start
 from tests.server.process import SMALL, V4, Server
 

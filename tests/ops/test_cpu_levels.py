@@ -6,8 +6,8 @@ from itertools import product
 
 import pytest
 
-from lockstep.errors import SettingsError
 from lockstep.ops.cpu import CpuOps, simd_levels
+from lockstep.protocol.errors import SettingsError
 from tests.engine.driving import start
 from tests.ops import test_attention, test_experts, test_matrices, test_rowwise, test_runs, test_tokens
 from tests.ops.inputs import BACK_ENDS, Inputs

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from lockstep.errors import EngineError
 from lockstep.ops import load_ops
 from lockstep.ops.types import Experts, Matrix
+from lockstep.protocol.errors import EngineError
 from lockstep.weights.reshape import to_fnuz
 from tests.ops import test_rowwise
 from tests.ops.checks import TOLERANCE, assert_close, assert_same_bits, on

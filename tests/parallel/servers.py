@@ -26,7 +26,7 @@ def ranks_of(process):
         command = child.cmdline()
         if "lockstep.engine.worker" in command:
             ranks[0] = child
-        elif "lockstep.engine.ranks.follower" in command:
+        elif "lockstep.cluster.follower" in command:
             ranks[int(command[-1])] = child
     return ranks
 

@@ -8,8 +8,8 @@ import torch
 from llguidance import LLMatcher
 
 from lockstep.engine.core import Core
-from lockstep.engine.startup import Meeting
-from lockstep.messages import Grammar, LogprobQuery
+from lockstep.protocol.messages import Grammar, LogprobQuery
+from lockstep.startup.rendezvous import Rendezvous
 from tests.engine import test_golden
 from tests.engine.driving import TOYS, golden, request, run, small, start
 from tests.models.test_transformers import assert_matches, save_random_model
@@ -135,7 +135,7 @@ def test_collectives_are_recorded_with_the_step(toy, device):
     settings = small(
         toy, device=device, speculative_algorithm="NEXTN", chunked_prefill_size=1200, cuda_graph_max_bs=320
     )
-    core = Core(settings, join=Meeting(0, torch.distributed.HashStore(), "127.0.0.1"))
+    core = Core(settings, join=Rendezvous(0, torch.distributed.HashStore(), "127.0.0.1"))
     requests = test_golden.requests_for(golden(toy))
     assert run(core, requests) == run(Core(settings), requests)
     assert core.info.settings.dist_backend == {"cpu": "gloo", "cuda": "nccl"}[device]

@@ -8,7 +8,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lockstep.errors import SettingsError
 from lockstep.ops import load_ops
 from lockstep.ops.types import Rows
 from lockstep.parallel.context import Split, rows_per_rank
@@ -16,7 +15,8 @@ from lockstep.parallel.group import Group
 from lockstep.parallel.layout import Layout
 from lockstep.parallel.share import Share, share_heads
 from lockstep.parallel.transport import Connector
-from lockstep.settings import Settings
+from lockstep.protocol.errors import SettingsError
+from lockstep.protocol.settings import Settings
 
 CPU = torch.device("cpu")
 

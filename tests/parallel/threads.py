@@ -4,8 +4,8 @@ import threading
 from contextlib import contextmanager
 from unittest import mock
 
+from lockstep.cluster import follower, leader
 from lockstep.engine.core import Core
-from lockstep.engine.ranks import follower, leader
 from tests.engine.driving import poison, small
 
 

@@ -10,10 +10,10 @@ import msgspec
 import numpy as np
 import pytest
 
-from lockstep.plan import Drafting, Measurement, match_confidence
-from lockstep.scheduler.cost import Costs, StepCosts
-from lockstep.scheduler.depth import DepthPolicy
-from lockstep.scheduler.options import Options
+from lockstep.protocol.step_plan import Drafting, Measurement, match_confidence
+from lockstep.speculation.policy.cost import Costs, StepCosts
+from lockstep.speculation.policy.depth import DepthPolicy
+from lockstep.speculation.policy.options import Options
 
 MAX_DEPTH = 7
 CURVES = {  # Seconds for a number of rows, and for one pass of the drafter.

@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lockstep.errors import SettingsError
-from lockstep.messages import Finish, LogprobQuery, Request, Sampling, Scored
-from lockstep.plan import Outcome
-from lockstep.scheduler.ledger import Ledger
+from lockstep.protocol.errors import SettingsError
+from lockstep.protocol.messages import Finish, LogprobQuery, Request, Sampling, Scored
+from lockstep.protocol.step_plan import Outcome
+from lockstep.protocol.streams import Retention, Stream, group_streams
+from lockstep.scheduler.cache.ledger import Ledger
 from lockstep.scheduler.scheduler import Limits, Scheduler
-from lockstep.streams import Retention, Stream, group_streams
 
 STOP = 0
 LAYOUTS = {

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from lockstep import messages
 from lockstep.chat import grammar, grammar_checker
-from lockstep.engine import limits
-from lockstep.engine.text import FrontendSettings
+from lockstep.frontend import limits
+from lockstep.frontend.text import FrontendSettings
+from lockstep.protocol import messages
 from lockstep.server import body as body_limits
 from lockstep.server import endpoint
 from lockstep.server.body import MAX_BODY_BYTES, MAX_BRACKETS, MAX_NESTING

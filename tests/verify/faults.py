@@ -6,12 +6,12 @@ from dataclasses import replace
 import torch
 from safetensors.torch import load_file, save_file
 
-from lockstep.engine.planned import Planned
 from lockstep.layers import moe
 from lockstep.ops.cpu import CpuOps
 from lockstep.ops.types import Matrix
 from lockstep.parallel.context import Split
 from lockstep.runner.runner import Runner
+from lockstep.startup.planned import Planned
 from lockstep.weights import loader
 from tests.engine.driving import TOYS
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lockstep.chat.tokenizer import Tokenizer
-from lockstep.messages import LogprobQuery
+from lockstep.protocol.messages import LogprobQuery
 from tests.engine.driving import TOYS, request, run, start
 
 NUM_SAMPLES, NUM_TOKENS, TOP_K, TEMPERATURE = 1500, 3, 3, 1.5

@@ -8,10 +8,10 @@ from dataclasses import replace
 import pytest
 
 from lockstep.engine.core import Core
-from lockstep.engine.self_check.decoding import check_decoding
-from lockstep.engine.self_check.drafter import DrafterCheck
-from lockstep.errors import SelfCheckError
 from lockstep.ops.reference import ReferenceOps
+from lockstep.protocol.errors import SelfCheckError
+from lockstep.self_check.decoding import check_decoding
+from lockstep.self_check.drafter import DrafterCheck
 from tests.engine.driving import TOYS, golden, request, run, small, start
 from tests.models.test_transformers import save_random_model
 from tests.parallel.threads import ranks

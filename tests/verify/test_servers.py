@@ -5,7 +5,7 @@ import json
 import pytest
 
 from lockstep.cli import main
-from lockstep.engine.collapse import WINDOW_PASSES, CollapseAlarm
+from lockstep.frontend.collapse import WINDOW_PASSES, CollapseAlarm
 from tests.client.mock import Mock, Raw
 from tests.server.process import CHECKED, CODE, NEXTN, V3, Server
 from tests.verify import faults

@@ -15,8 +15,8 @@ from lockstep.bench import floor
 from lockstep.client.connection import Connection
 from lockstep.client.errors import ServerError
 from lockstep.client.generation import GENERATE, generate
-from lockstep.messages import MAX_BIASES, OffloadStats
-from lockstep.weights.pinned import pinned
+from lockstep.experts.pinned import pinned
+from lockstep.protocol.messages import MAX_BIASES, OffloadStats
 
 _PROBE_BYTES = 1 << 30
 _TEMPERATURE = 1000.0  # So high that the model's logits have no say in what is drawn.

@@ -6,8 +6,8 @@ from itertools import pairwise
 
 import torch
 
-from lockstep.errors import SettingsError
-from lockstep.settings import Settings
+from lockstep.protocol.errors import SettingsError
+from lockstep.protocol.settings import Settings
 
 
 class TransformersPeer:

@@ -14,13 +14,13 @@ import msgspec
 
 from lockstep.bench.steps import NUM_SETTLING_STEPS, Load, Step, Timed, too_many
 from lockstep.bench.streams import Order
-from lockstep.engine import wire
+from lockstep.cluster.process import socket_pair
 from lockstep.engine.core import Core
-from lockstep.engine.process import socket_pair
 from lockstep.engine.worker import Link, obey, step
-from lockstep.errors import EngineError
-from lockstep.messages import Update
-from lockstep.processes import child_environment
+from lockstep.protocol import wire
+from lockstep.protocol.errors import EngineError
+from lockstep.protocol.messages import Update
+from lockstep.system.processes import child_environment
 
 _IDLE_SECONDS = 0.002
 _SPARE_TOKENS = 2048  # The engine runs on while a client that has fallen behind catches up.

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from lockstep.parallel.layout import Layout
-from lockstep.settings import Settings
+from lockstep.protocol.settings import Settings
 
 
 class Echo:

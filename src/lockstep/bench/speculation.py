@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from lockstep.bench.steps import checked_step
 from lockstep.engine.core import Core
-from lockstep.errors import EngineError, SettingsError
-from lockstep.messages import Request, Sampling
+from lockstep.protocol.errors import EngineError, SettingsError
+from lockstep.protocol.messages import Request, Sampling
 
 # Student's t, from 1 degree of freedom. The last also stands for all beyond it.
 _T_975 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.20, 2.18, 2.16, 2.14, 2.13, 2.12, 2.11, 2.10)

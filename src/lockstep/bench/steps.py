@@ -14,10 +14,10 @@ import torch
 from lockstep.bench.floor import Tally
 from lockstep.bench.shard import Echo
 from lockstep.engine.core import Core
-from lockstep.errors import EngineError
-from lockstep.messages import Request, Sampling, Update
 from lockstep.ops.interface import Ops
-from lockstep.settings import Settings
+from lockstep.protocol.errors import EngineError
+from lockstep.protocol.messages import Request, Sampling, Update
+from lockstep.protocol.settings import Settings
 
 NUM_SETTLING_STEPS = 4
 _NUM_COUNTED_STEPS = 8

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from lockstep.client.connection import Address, Connection, connect
 from lockstep.client.errors import ServerError
-from lockstep.messages import Request
+from lockstep.protocol.messages import Request
 
 _READY_SECONDS = 60
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lockstep.processes import frozen_heap
 from lockstep.runner.runner import Runner
+from lockstep.system.processes import frozen_heap
 
 _NUM_SHOWN = 32
 

@@ -9,7 +9,7 @@ from lockstep.chat import formats, parsers, template
 from lockstep.chat.formats import ChatFormat, Conversation, Prompt
 from lockstep.chat.formats.shield import token_pattern
 from lockstep.chat.tokenizer import Tokenizer
-from lockstep.errors import RequestError, SettingsError
+from lockstep.protocol.errors import RequestError, SettingsError
 
 _SWITCHES = ("thinking", "enable_thinking")
 

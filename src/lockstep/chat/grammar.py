@@ -8,7 +8,7 @@ from typing import Any
 import llguidance
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, StructTag
 
-from lockstep.errors import RequestError
+from lockstep.protocol.errors import RequestError
 
 MAX_GRAMMAR_CHARS = 1 << 18
 

@@ -18,8 +18,8 @@ from functools import lru_cache
 from pathlib import Path
 
 from lockstep.chat.grammar import GrammarCompiler
-from lockstep.errors import EngineError, RequestError
-from lockstep.processes import child_environment
+from lockstep.protocol.errors import EngineError, RequestError
+from lockstep.system.processes import child_environment
 
 MAX_COMPILE_SECONDS = 3  # Of processor time.
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import re2
 
-from lockstep.errors import RequestError
+from lockstep.protocol.errors import RequestError
 
 PATTERN_WINDOW_CHARS = 1024
 

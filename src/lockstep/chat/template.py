@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from lockstep.errors import CheckpointError, RequestError, SettingsError
-from lockstep.hub import read_json
+from lockstep.protocol.errors import CheckpointError, RequestError, SettingsError
+from lockstep.system.hub import read_json
 
 _TRAINING_TAG = re.compile(r"(\{%-?)\s*(end)?generation\s*(-?%\})")
 

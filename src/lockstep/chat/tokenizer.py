@@ -9,8 +9,8 @@ from typing import Any
 
 import tokenizers
 
-from lockstep.errors import CheckpointError, RequestError
-from lockstep.hub import read_json
+from lockstep.protocol.errors import CheckpointError, RequestError
+from lockstep.system.hub import read_json
 
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 # Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 import lockstep
-from lockstep.errors import LockstepError, SettingsError
+from lockstep.protocol.errors import LockstepError, SettingsError
 
 # A command is a module of this package with `run(arguments: list[str]) -> int`. Only the chosen one is imported.
 COMMANDS = {

@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 from lockstep.cli import unbuilt
 from lockstep.cli.config_file import config_arguments
 from lockstep.cli.flags import Flag
-from lockstep.engine.logs import LOG_LEVELS, start_logging
-from lockstep.errors import SettingsError
+from lockstep.protocol.errors import SettingsError
+from lockstep.system.logs import LOG_LEVELS, start_logging
 
 logger = logging.getLogger(__name__)
 

@@ -14,9 +14,9 @@ from lockstep.cli.arguments import Parser
 from lockstep.cli.bench_kernels import PAUSE_HELP, pause
 from lockstep.cli.flags import ENGINE_FLAGS, count
 from lockstep.cli.resolve import build, resolve
-from lockstep.errors import SettingsError
-from lockstep.processes import frozen_heap
-from lockstep.settings import Settings
+from lockstep.protocol.errors import SettingsError
+from lockstep.protocol.settings import Settings
+from lockstep.system.processes import frozen_heap
 
 
 def run(name: str, summary: str, arguments: list[str]) -> int:
@@ -53,7 +53,7 @@ def _read(parser: Parser, arguments: list[str], folder: Path) -> tuple[dict[str,
         given |= {"model_path": str(write_config(given["shape"], folder)), "load_format": "dummy"}
     fields = resolve(given, os.environ)
 
-    from lockstep.engine.resolve import resolve_device  # Imports PyTorch, which `--help` does not need.
+    from lockstep.startup.device import resolve_device  # Imports PyTorch, which `--help` does not need.
 
     settings = build(Settings, fields)
     if fields["profile"] and resolve_device(settings).device != "cuda":

@@ -5,12 +5,12 @@ import sys
 
 import msgspec
 
-from lockstep.engine.frontend import Frontend
-from lockstep.engine.process import WorkerHandle
-from lockstep.engine.text import FrontendSettings
+from lockstep.cluster.process import WorkerHandle
+from lockstep.frontend.frontend import Frontend
+from lockstep.frontend.text import FrontendSettings
+from lockstep.protocol.settings import Settings
 from lockstep.server.run import listen, serve_on
 from lockstep.server.service import ServerSettings, Service
-from lockstep.settings import Settings
 
 
 def main(encoded_settings: str) -> None:

@@ -11,7 +11,7 @@ import msgspec
 from lockstep.bench.peers.contest import Running
 from lockstep.bench.peers.results import table
 from lockstep.bench.peers.roster import CONTESTS
-from lockstep.errors import SettingsError
+from lockstep.protocol.errors import SettingsError
 
 PAUSE_HELP = "Once all is compiled and loaded, wait for a line on standard input before timing."
 

@@ -18,7 +18,7 @@ from lockstep.client.connection import Address, connect
 from lockstep.client.download import default_cache, fetch
 from lockstep.client.generation import CHAT, COMPLETIONS, GENERATE
 from lockstep.client.reports import printable
-from lockstep.errors import SettingsError
+from lockstep.protocol.errors import SettingsError
 
 T = TypeVar("T")
 

@@ -12,11 +12,11 @@ from lockstep.cli.flags import ENGINE_FLAGS
 from lockstep.cli.resolve import build, resolve
 from lockstep.client.records import read_records
 from lockstep.client.reports import write_html
-from lockstep.engine.text import FrontendSettings, TextModel, load_text_model
-from lockstep.errors import SettingsError
-from lockstep.messages import Sampling
-from lockstep.processes import frozen_heap
-from lockstep.settings import Settings
+from lockstep.frontend.text import FrontendSettings, TextModel, load_text_model
+from lockstep.protocol.errors import SettingsError
+from lockstep.protocol.messages import Sampling
+from lockstep.protocol.settings import Settings
+from lockstep.system.processes import frozen_heap
 
 
 def run(name: str, summary: str, arguments: list[str]) -> int:
@@ -56,7 +56,7 @@ def run(name: str, summary: str, arguments: list[str]) -> int:
 
     from lockstep.bench.speculation import Cell, compare_depths, judge, speed_up  # These import PyTorch.
     from lockstep.engine.core import Core
-    from lockstep.engine.resolve import limit_torch_threads
+    from lockstep.startup.device import limit_torch_threads
 
     limit_torch_threads(settings)
     core, cells, charts = Core(settings), [], []

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import yaml
 
-from lockstep.errors import SettingsError
-from lockstep.settings import flag as spelling
+from lockstep.protocol.errors import SettingsError
+from lockstep.protocol.settings import flag as spelling
 
 CONFIG_VERSION = 1
 

@@ -12,13 +12,13 @@ from lockstep.client.connection import Address, Served, connect
 from lockstep.client.download import default_cache, fetch
 from lockstep.client.generation import CHAT, COMPLETIONS
 from lockstep.client.reports import printable
-from lockstep.errors import SettingsError
 from lockstep.evals import TASKS, summary
 from lockstep.evals.fitting import prompt_room
 from lockstep.evals.journal import DEFAULT_ROOT, choose_folder, open_journal
 from lockstep.evals.results import REPORT, RESULTS, Setup, read_run
 from lockstep.evals.runner import ask_all, digest
 from lockstep.evals.task import Question, Selection, Task
+from lockstep.protocol.errors import SettingsError
 
 _COMPARE = "Show the questions that flipped between two runs, and whether the difference is significant."
 _THINKING_MODES = {

@@ -9,12 +9,12 @@ from lockstep.cli import COMMANDS
 from lockstep.cli.arguments import Parser
 from lockstep.cli.flags import ENGINE_FLAGS, GENERATE_FLAGS
 from lockstep.cli.resolve import build, resolve
-from lockstep.engine.frontend import Frontend
-from lockstep.engine.params import SamplingParams
-from lockstep.engine.prepare import ToolChoice
-from lockstep.engine.text import FrontendSettings
-from lockstep.errors import SettingsError
-from lockstep.settings import Settings
+from lockstep.frontend.frontend import Frontend
+from lockstep.frontend.params import SamplingParams
+from lockstep.frontend.prepare import ToolChoice
+from lockstep.frontend.text import FrontendSettings
+from lockstep.protocol.errors import SettingsError
+from lockstep.protocol.settings import Settings
 
 
 def run(arguments: list[str]) -> int:

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from lockstep.cli import flags, resolve, unbuilt
 from lockstep.cli.config_file import CONFIG_VERSION
 from lockstep.cli.flags import quoted
-from lockstep.engine.text import FrontendSettings
+from lockstep.frontend.text import FrontendSettings
+from lockstep.protocol.settings import Settings
 from lockstep.server.service import ServerSettings
-from lockstep.settings import Settings
 
 _INTRODUCTION = """\
 # Flags

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeVar
 from urllib.parse import urlsplit
 
 from lockstep.client.connection import Address
-from lockstep.errors import SettingsError
+from lockstep.protocol.errors import SettingsError
 
 N = TypeVar("N", int, float)
 

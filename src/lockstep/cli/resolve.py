@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from lockstep.cli import speculation
-from lockstep.errors import SettingsError
+from lockstep.protocol.errors import SettingsError
 
 T = TypeVar("T")
 

@@ -8,13 +8,13 @@ from lockstep.cli import COMMANDS
 from lockstep.cli.arguments import Parser
 from lockstep.cli.flags import ENGINE_FLAGS, SERVER_FLAGS
 from lockstep.cli.resolve import build, resolve
-from lockstep.engine.process import early_worker
-from lockstep.engine.ranks.node import run_node
-from lockstep.errors import SettingsError
-from lockstep.settings import Settings
+from lockstep.cluster.node import run_node
+from lockstep.cluster.process import early_worker
+from lockstep.protocol.errors import SettingsError
+from lockstep.protocol.settings import Settings
 
 if TYPE_CHECKING:
-    from lockstep.engine.text import FrontendSettings
+    from lockstep.frontend.text import FrontendSettings
     from lockstep.server.service import ServerSettings
 
 
@@ -47,7 +47,7 @@ def _read_fields(arguments: list[str], environment: Mapping[str, str]) -> dict[s
 
 
 def _build_all(fields: dict[str, Any]) -> "tuple[Settings, FrontendSettings, ServerSettings]":
-    from lockstep.engine.text import FrontendSettings
+    from lockstep.frontend.text import FrontendSettings
     from lockstep.server.service import ServerSettings
 
     return build(Settings, fields), build(FrontendSettings, fields), build(ServerSettings, fields)

@@ -3,8 +3,8 @@
 import logging
 from typing import Any
 
-from lockstep.errors import SettingsError
-from lockstep.settings import MAX_DEPTH, flag
+from lockstep.protocol.errors import SettingsError
+from lockstep.protocol.settings import MAX_DEPTH, flag
 
 _VLLM_METHODS = {
     "mtp": "NEXTN",

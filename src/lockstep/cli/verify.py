@@ -12,8 +12,8 @@ from lockstep.cli.remote import ToolParser, number, positive, read_address
 from lockstep.cli.serve import read_settings
 from lockstep.client.connection import Address
 from lockstep.client.reports import printable
-from lockstep.engine.ranks.node import run_node
-from lockstep.errors import SettingsError
+from lockstep.cluster.node import run_node
+from lockstep.protocol.errors import SettingsError
 from lockstep.verify.prompts import read_prompts
 from lockstep.verify.report import Report
 from lockstep.verify.servers import Comparison, compare

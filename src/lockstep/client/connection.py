@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 import aiohttp
 import msgspec
 
-from lockstep import sockets
 from lockstep.client.errors import ServerError
+from lockstep.system import sockets
 
 T = TypeVar("T")
 

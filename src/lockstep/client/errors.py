@@ -1,6 +1,6 @@
 """What can go wrong for an HTTP tool."""
 
-from lockstep.errors import LockstepError
+from lockstep.protocol.errors import LockstepError
 
 
 class DataError(LockstepError):

@@ -1,1 +1,1 @@
-"""The step loop, the process that it runs in, and the front end that turns its tokens into replies."""
+"""The step loop, and the process that runs it."""

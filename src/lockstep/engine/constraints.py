@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from concurrent import futures
 from dataclasses import dataclass
 
-from lockstep.errors import LockstepError
-from lockstep.messages import Request, Update
-from lockstep.plan import Run
+from lockstep.protocol.errors import LockstepError
+from lockstep.protocol.messages import Request, Update
+from lockstep.protocol.step_plan import Run
 from lockstep.sampling.grammar import Constraint, Grammars, Masks, open_masks
 
 _NUM_THREADS = 8

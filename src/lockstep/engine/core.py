@@ -6,17 +6,18 @@ from collections.abc import Sequence
 import torch
 from msgspec.structs import replace
 
+from lockstep.cluster.channel import GrammarMasks
+from lockstep.cluster.leader import Leader
 from lockstep.engine.constraints import Constraints
-from lockstep.engine.ranks.channel import GrammarMasks
-from lockstep.engine.ranks.leader import Leader
-from lockstep.engine.startup import Join, start
-from lockstep.errors import RequestError
-from lockstep.messages import EngineStats, Finish, Request, Update, check_request
-from lockstep.plan import Run
+from lockstep.ops.transfer import Fence
+from lockstep.protocol.errors import RequestError
+from lockstep.protocol.messages import EngineStats, Finish, Request, Update, check_request
+from lockstep.protocol.settings import Settings
+from lockstep.protocol.step_plan import Run
 from lockstep.runner.readback import Readback
-from lockstep.runner.transfer import Fence
 from lockstep.sampling.grammar import Masks
-from lockstep.settings import Settings
+from lockstep.startup.rendezvous import Join
+from lockstep.startup.start import start
 
 
 class Core:
@@ -25,7 +26,7 @@ class Core:
     def __init__(self, settings: Settings, leader: Leader | None = None, join: Join | None = None) -> None:
         """With several ranks, `leader` holds the others. `join` stands in for them, to run one rank's shard alone."""
         assert leader or join or settings.tp_size == 1
-        parts = start(settings, leader.meeting if leader else join)
+        parts = start(settings, leader.rendezvous if leader else join)
         self._leader, self._offload = leader, parts.offload
         self.info, self.runner, self.scheduler = parts.info, parts.runner, parts.scheduler
         self._constraints = Constraints(parts.grammars, self.info.vocab_size)

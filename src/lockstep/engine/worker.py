@@ -12,15 +12,15 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
-from lockstep.engine import wire
-from lockstep.engine.logs import start_logging
-from lockstep.errors import LockstepError, RequestError
-from lockstep.messages import Finish, Update
-from lockstep.processes import frozen_heap
+from lockstep.protocol import wire
+from lockstep.protocol.errors import LockstepError, RequestError
+from lockstep.protocol.messages import Finish, Update
+from lockstep.system.logs import start_logging
+from lockstep.system.processes import frozen_heap
 
 if TYPE_CHECKING:
+    from lockstep.cluster.leader import Leader
     from lockstep.engine.core import Core
-    from lockstep.engine.ranks.leader import Leader
 
 _READ_BYTES = 1 << 18
 
@@ -116,10 +116,10 @@ class Worker:
 
     def _serve(self) -> NoReturn:
         gc.disable()  # Collections take a tenth of the time of importing torch, and find almost nothing.
+        from lockstep.cluster.leader import Leader
         from lockstep.engine.core import Core  # Imports torch, which must never reach the front end's process.
-        from lockstep.engine.ranks.leader import Leader
-        from lockstep.engine.resolve import check_gpu_count, limit_torch_threads, resolve_device
-        from lockstep.engine.self_check.decoding import check_decoding
+        from lockstep.self_check.decoding import check_decoding
+        from lockstep.startup.device import check_gpu_count, limit_torch_threads, resolve_device
 
         gc.freeze()
         gc.enable()

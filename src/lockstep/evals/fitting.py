@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from lockstep.client.connection import Connection, Served
 from lockstep.client.errors import ServerError
-from lockstep.errors import SettingsError
+from lockstep.protocol.errors import SettingsError
 
 _TEMPLATE_TOKENS = 192  # Room for what the chat template adds.
 _MAX_CHARS_PER_TOKEN = 16  # Of whole documents. It spares the server counting text that cannot fit.

@@ -13,11 +13,11 @@ from lockstep.client.connection import Connection, with_retries
 from lockstep.client.errors import ServerError
 from lockstep.client.generation import Route, generate
 from lockstep.client.reports import progress
-from lockstep.errors import LockstepError
 from lockstep.evals.fitting import fit
 from lockstep.evals.journal import Journal
 from lockstep.evals.results import Outcome, Run, Setup
 from lockstep.evals.task import Question, Task
+from lockstep.protocol.errors import LockstepError
 
 _FAILURES_IN_A_ROW = 20  # Beyond those in flight together. Then the server is taken to be gone.
 

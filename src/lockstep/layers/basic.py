@@ -6,16 +6,16 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from lockstep.errors import SettingsError
 from lockstep.layers.step import Step
 from lockstep.ops.types import Format, Matrix, Norm
 from lockstep.parallel.group import Group
 from lockstep.parallel.share import Share
+from lockstep.protocol.errors import SettingsError
 from lockstep.weights.loader import Loader
-from lockstep.weights.plan import Plan
+from lockstep.weights.plan import WeightPlan
 
 
-def _buffer_name(plan: Plan, name: str) -> str:
+def _buffer_name(plan: WeightPlan, name: str) -> str:
     """The path within a layer, so that all layers share the buffer."""
     return re.split(r"\d+\.", plan.prefix)[-1] + name
 
@@ -28,7 +28,7 @@ class Linear:
 
     def __init__(
         self,
-        plan: Plan,
+        plan: WeightPlan,
         k: int | Share,
         widths: Mapping[str, int | Share],
         *,
@@ -65,7 +65,13 @@ class GroupedLinear:
     """One matrix for each head or group of heads: [rows, groups, k] to [rows, groups, n]."""
 
     def __init__(
-        self, plan: Plan, name: str, n: int, k: int, groups: Share, reshape: Callable[[Matrix], Matrix] = lambda m: m
+        self,
+        plan: WeightPlan,
+        name: str,
+        n: int,
+        k: int,
+        groups: Share,
+        reshape: Callable[[Matrix], Matrix] = lambda m: m,
     ) -> None:
         self._weight = plan.matrix(plan.stored(name, groups * n, k), groups=len(groups), reshape=reshape)
         self._name = _buffer_name(plan, name)
@@ -79,7 +85,7 @@ class GroupedLinear:
 
 
 class RmsNorm:
-    def __init__(self, plan: Plan, name: str, width: int, eps: float, *, bias: bool = False) -> None:
+    def __init__(self, plan: WeightPlan, name: str, width: int, eps: float, *, bias: bool = False) -> None:
         """With `bias` it is a LayerNorm, which only the ops that take a `Norm` can apply."""
         self._weight = plan.floats(plan.source(f"{name}.weight", (width,), fill="constant", magnitude=1.0))
         self._bias = plan.floats(plan.source(f"{name}.bias", (width,))) if bias else None
@@ -102,7 +108,7 @@ class RmsNorm:
 class Embedding:
     """A [vocabulary, width] matrix, as a lookup table or as an output head. Tied weights use one for both."""
 
-    def __init__(self, plan: Plan, name: str, vocab_size: int, width: int, *, replicated: bool = False) -> None:
+    def __init__(self, plan: WeightPlan, name: str, vocab_size: int, width: int, *, replicated: bool = False) -> None:
         self._ranks = Group() if replicated else plan.layout.world
         self._tokens_per_rank = -(-vocab_size // self._ranks.size)
         if self._tokens_per_rank * (self._ranks.size - 1) >= vocab_size:

@@ -6,13 +6,13 @@ from torch import Tensor
 
 from lockstep.layers.basic import RmsNorm
 from lockstep.layers.step import Step
-from lockstep.weights.plan import Plan
+from lockstep.weights.plan import WeightPlan
 
 Sublayer = Callable[[Step, Tensor], Tensor]
 
 
 class Block:
-    def __init__(self, plan: Plan, hidden: int, eps: float, attention: Sublayer, mlp: Sublayer) -> None:
+    def __init__(self, plan: WeightPlan, hidden: int, eps: float, attention: Sublayer, mlp: Sublayer) -> None:
         self.sublayers = (
             (RmsNorm(plan, "input_layernorm", hidden, eps), attention),
             (RmsNorm(plan, "post_attention_layernorm", hidden, eps), mlp),

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from lockstep.layers.step import Step
 from lockstep.ops.types import Format
-from lockstep.weights.plan import Plan
+from lockstep.weights.plan import WeightPlan
 from lockstep.weights.reshape import as_gated
 from lockstep.weights.stored import StoredMatrix
 
@@ -20,7 +20,9 @@ class StoredMlp(NamedTuple):
     down: StoredMatrix
 
     @classmethod
-    def of(cls, plan: Plan, hidden: int, width: int, names: MlpNames = PROJ_NAMES, published: Format = "fp8") -> Self:
+    def of(
+        cls, plan: WeightPlan, hidden: int, width: int, names: MlpNames = PROJ_NAMES, published: Format = "fp8"
+    ) -> Self:
         shapes = (width, hidden), (width, hidden), (hidden, width)
         return cls(*(plan.stored(name, *shape, published) for name, shape in zip(names, shapes, strict=True)))
 
@@ -38,7 +40,7 @@ class StoredMlp(NamedTuple):
 
 
 class Mlp:
-    def __init__(self, plan: Plan, stored: StoredMlp, limit: float | None = None) -> None:
+    def __init__(self, plan: WeightPlan, stored: StoredMlp, limit: float | None = None) -> None:
         self._share = plan.layout.world.share(stored.width, stored.unit)
         gate, up, down = stored.cut(self._share.span)
         self._gate_up, self._down = plan.matrix(gate, up, groups=2, reshape=as_gated), plan.matrix(down)

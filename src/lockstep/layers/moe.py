@@ -7,18 +7,18 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lockstep.errors import SettingsError
 from lockstep.layers.basic import Linear
 from lockstep.layers.mlp import Mlp, StoredMlp
 from lockstep.layers.step import Step
 from lockstep.ops.types import Placement, Routing
-from lockstep.weights.plan import Plan, Weight
+from lockstep.protocol.errors import SettingsError
+from lockstep.weights.plan import Weight, WeightPlan
 
 
 class Moe:
     def __init__(
         self,
-        plan: Plan,
+        plan: WeightPlan,
         routed: Sequence[StoredMlp],
         routing: Routing,
         num_chosen: int,

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from torch import Tensor
 
 from lockstep.ops.types import Rope
-from lockstep.weights.plan import Plan
+from lockstep.weights.plan import WeightPlan
 
 RopeKind = Literal["default", "linear", "yarn", "llama3"]
 
@@ -76,7 +76,7 @@ class RopeScaling(Struct, frozen=True):
 class Rotary:
     """One set of frequencies, applied at different channels by the layers that share it."""
 
-    def __init__(self, plan: Plan, frequencies: Tensor, *, interleaved: bool, magnitude: float = 1.0) -> None:
+    def __init__(self, plan: WeightPlan, frequencies: Tensor, *, interleaved: bool, magnitude: float = 1.0) -> None:
         self._both_ways = plan.declare(
             (), lambda loader: [f.to(loader.ops.device) for f in (frequencies, -frequencies)]
         )

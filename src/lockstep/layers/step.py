@@ -13,7 +13,7 @@ from lockstep.ops.interface import A, B, Ops
 from lockstep.ops.types import Paged, Rows
 from lockstep.parallel.context import MIN_ROWS_PER_RANK, Split, rows_per_rank
 from lockstep.parallel.layout import Layout
-from lockstep.streams import Stream
+from lockstep.protocol.streams import Stream
 
 Array = Any  # Of either library that `Step.glue` may choose, or that library itself.
 T = TypeVar("T")

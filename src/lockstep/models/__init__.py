@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 
-from lockstep.errors import CheckpointError
 from lockstep.models import llama
 from lockstep.models.base import Model
 from lockstep.models.deepseek_v3 import DeepseekV3
 from lockstep.models.deepseek_v4 import DeepseekV4
+from lockstep.protocol.errors import CheckpointError
 from lockstep.weights.checkpoint import Checkpoint
-from lockstep.weights.plan import Plan
+from lockstep.weights.plan import WeightPlan
 
-_FAMILIES: dict[str, Callable[[Plan], Model]] = {
+_FAMILIES: dict[str, Callable[[WeightPlan], Model]] = {
     "deepseek_v2": DeepseekV3,
     "deepseek_v3": DeepseekV3,
     "deepseek_v32": DeepseekV3,
@@ -28,7 +28,7 @@ def refuse_eagle3(checkpoint: Checkpoint) -> None:
         raise CheckpointError(f"{checkpoint.folder} is an EAGLE3 drafter, which is not supported")
 
 
-def plan_model(plan: Plan) -> Model:
+def plan_model(plan: WeightPlan) -> Model:
     """The checkpoint's model, with its weights declared in `plan` but not loaded."""
     config, folder = plan.checkpoint.config, plan.checkpoint.folder
     model_type, architectures = str(config.get("model_type")), str(config.get("architectures"))

@@ -10,7 +10,7 @@ from lockstep.layers.basic import Embedding, RmsNorm
 from lockstep.layers.decoder import Block, run_blocks
 from lockstep.layers.step import Step
 from lockstep.models.config import ModelConfig
-from lockstep.weights.plan import Plan
+from lockstep.weights.plan import WeightPlan
 
 
 class Model(Protocol):
@@ -29,7 +29,7 @@ class Decoder:
 
     def __init__(
         self,
-        plan: Plan,
+        plan: WeightPlan,
         config: ModelConfig,
         blocks: Sequence[Block],
         *,
@@ -56,7 +56,7 @@ class Decoder:
         return self._head.project(step, hidden, out, self._logit_scale)
 
 
-def ignore_layers(plan: Plan, prefix: str, num_layers: int) -> None:
+def ignore_layers(plan: WeightPlan, prefix: str, num_layers: int) -> None:
     """Excuse the layers that an override has cut off, and the drafter's, which follow the checkpoint's last."""
     stored = plan.checkpoint.stored_config
     num_stored = stored.get("num_hidden_layers", num_layers) + (stored.get("num_nextn_predict_layers") or 0)

@@ -15,8 +15,8 @@ from lockstep.layers.step import Step
 from lockstep.models.base import Decoder
 from lockstep.models.config import Count, ModelConfig, Size, require
 from lockstep.ops.types import Routing
-from lockstep.streams import Stream
-from lockstep.weights.plan import Plan
+from lockstep.protocol.streams import Stream
+from lockstep.weights.plan import WeightPlan
 from lockstep.weights.reshape import slice_groups, transpose_groups
 
 
@@ -83,7 +83,7 @@ class V3Config(ModelConfig, frozen=True, kw_only=True):
 class Indexer:
     """V3.2's choice of the positions that a row attends to."""
 
-    def __init__(self, plan: Plan, config: V3Config, rotary: Rotary) -> None:
+    def __init__(self, plan: WeightPlan, config: V3Config, rotary: Rotary) -> None:
         assert config.q_lora_rank is not None
         hidden, heads, width = config.hidden_size, config.index_n_heads, config.index_head_dim
         self._wq_b = Linear(plan, config.q_lora_rank, {"wq_b": heads * width})
@@ -109,7 +109,7 @@ class Indexer:
 class Attention:
     """Multi-head latent attention, always in the absorbed form, so that prefill and decode sum alike."""
 
-    def __init__(self, plan: Plan, config: V3Config, rotary: Rotary) -> None:
+    def __init__(self, plan: WeightPlan, config: V3Config, rotary: Rotary) -> None:
         hidden, eps = config.hidden_size, config.rms_norm_eps
         heads = plan.layout.heads.share(config.num_attention_heads)
         rank, nope, rope, value = config.kv_lora_rank, config.qk_nope_head_dim, rotary.width, config.v_head_dim
@@ -161,7 +161,7 @@ class Attention:
         return absorbed, cq
 
 
-def _moe(plan: Plan, config: V3Config) -> Moe:
+def _moe(plan: WeightPlan, config: V3Config) -> Moe:
     hidden, count, width = config.hidden_size, config.n_routed_experts, config.moe_intermediate_size
     biased = config.method == "noaux_tc"
     shared_width = width * (config.n_shared_experts or 0)
@@ -175,7 +175,7 @@ def _moe(plan: Plan, config: V3Config) -> Moe:
     )
 
 
-def _block(plan: Plan, config: V3Config, rotary: Rotary, *, dense: bool) -> Block:
+def _block(plan: WeightPlan, config: V3Config, rotary: Rotary, *, dense: bool) -> Block:
     inner = plan / "mlp"
     mlp = (
         Mlp(inner, StoredMlp.of(inner, config.hidden_size, config.intermediate_size)) if dense else _moe(inner, config)
@@ -186,7 +186,7 @@ def _block(plan: Plan, config: V3Config, rotary: Rotary, *, dense: bool) -> Bloc
 class DeepseekV3(Decoder):
     config: V3Config
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: WeightPlan) -> None:
         config = plan.checkpoint.parse_config(V3Config)
         self.rotary = Rotary(
             plan,
@@ -204,7 +204,7 @@ class DeepseekV3(Decoder):
 class NextN:
     """One more block, fed the next token and the final state. Its dimensions and its rope are the target's."""
 
-    def __init__(self, plan: Plan, target: DeepseekV3) -> None:
+    def __init__(self, plan: WeightPlan, target: DeepseekV3) -> None:
         config = target.config
         hidden, eps = config.hidden_size, config.rms_norm_eps
         self._enorm, self._hnorm = RmsNorm(plan, "enorm", hidden, eps), RmsNorm(plan, "hnorm", hidden, eps)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lockstep.errors import CheckpointError
 from lockstep.layers.basic import Embedding, Linear, RmsNorm
 from lockstep.layers.decoder import Sublayer
 from lockstep.layers.mlp import StoredMlp
@@ -15,8 +14,9 @@ from lockstep.layers.step import Array, Step
 from lockstep.models.base import ignore_layers
 from lockstep.models.deepseek_v4_attention import Attention, V4Config
 from lockstep.ops.types import Format, HyperWeights, Routing
+from lockstep.protocol.errors import CheckpointError
 from lockstep.weights.loader import Loader
-from lockstep.weights.plan import Plan, Weight
+from lockstep.weights.plan import Weight, WeightPlan
 
 SCALE_STYLE = "scale", torch.float8_e8m0fnu
 NUM_STREAMS = 4
@@ -26,7 +26,7 @@ _MLP_NAMES = "w1", "w3", "w2"
 class HyperConnection:
     """Reads a sublayer's input from the streams. All but the head also yield the mix that writes its result back."""
 
-    def __init__(self, plan: Plan, name: str, config: V4Config) -> None:
+    def __init__(self, plan: WeightPlan, name: str, config: V4Config) -> None:
         is_head = name == "hc_head"
         num_terms, width = (4 if is_head else 24), NUM_STREAMS * config.hidden_size
         self._fn = plan.floats(plan.source(f"{name}_fn", (num_terms, width), torch.float32, magnitude=width**-0.5))
@@ -46,7 +46,7 @@ class HyperConnection:
         )
 
 
-def _hash_table(plan: Plan, config: V4Config) -> Weight[Tensor]:
+def _hash_table(plan: WeightPlan, config: V4Config) -> Weight[Tensor]:
     count = config.n_routed_experts
     source = plan.source("gate.tid2eid", (config.vocab_size, config.num_experts_per_tok), torch.int64, "indices", count)
 
@@ -59,7 +59,7 @@ def _hash_table(plan: Plan, config: V4Config) -> Weight[Tensor]:
     return plan.declare([source], build)
 
 
-def _moe(plan: Plan, config: V4Config, *, hashed: bool) -> Moe:
+def _moe(plan: WeightPlan, config: V4Config, *, hashed: bool) -> Moe:
     hidden, count, width = config.hidden_size, config.n_routed_experts, config.moe_intermediate_size
     published: Format = "fp8" if config.expert_dtype == "fp8" else "mxfp4"
     return Moe(
@@ -76,7 +76,14 @@ def _moe(plan: Plan, config: V4Config, *, hashed: bool) -> Moe:
 
 class Block:
     def __init__(
-        self, plan: Plan, config: V4Config, rotary: Rotary, *, ratio: int = 0, hashed: bool = False, block: int = 0
+        self,
+        plan: WeightPlan,
+        config: V4Config,
+        rotary: Rotary,
+        *,
+        ratio: int = 0,
+        hashed: bool = False,
+        block: int = 0,
     ) -> None:
         self.attention = Attention(plan / "attn", config, rotary, ratio, block)
         sublayers: dict[str, Sublayer] = {"attn": self.attention, "ffn": _moe(plan / "ffn", config, hashed=hashed)}
@@ -110,7 +117,7 @@ def run_blocks(step: Step, blocks: Sequence[Block], streams: Tensor) -> None:
 class Readout:
     """From the streams to the state that the output head takes."""
 
-    def __init__(self, plan: Plan, config: V4Config) -> None:
+    def __init__(self, plan: WeightPlan, config: V4Config) -> None:
         self._connection = HyperConnection(plan, "hc_head", config)
         self.norm = RmsNorm(plan, "norm", config.hidden_size, config.rms_norm_eps)
 
@@ -125,7 +132,7 @@ class Readout:
 
 
 class DeepseekV4:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: WeightPlan) -> None:
         self.config = config = plan.checkpoint.parse_config(V4Config)
         plan.scale_style = SCALE_STYLE
         rope = config.qk_rope_head_dim, config.rope_theta, config.max_position_embeddings
@@ -183,7 +190,7 @@ def _average(step: Step, streams: Tensor, out: Tensor) -> None:
 class Mtp:
     """One more block, fed the next token and the four streams."""
 
-    def __init__(self, plan: Plan, target: DeepseekV4) -> None:
+    def __init__(self, plan: WeightPlan, target: DeepseekV4) -> None:
         config = target.config
         hidden, eps = config.hidden_size, config.rms_norm_eps
         plan.scale_style = SCALE_STYLE

@@ -11,8 +11,8 @@ from lockstep.layers.rope import Rotary
 from lockstep.layers.step import Step
 from lockstep.models.config import Count, ModelConfig, Size, require
 from lockstep.ops.types import Norm, Paged, Window
-from lockstep.streams import Retention, Stream
-from lockstep.weights.plan import Plan
+from lockstep.protocol.streams import Retention, Stream
+from lockstep.weights.plan import WeightPlan
 
 _INDEXED_RATIO = 4  # Its groups overlap, and an indexer chooses among its entries.
 
@@ -65,7 +65,9 @@ class Compressor:
     is invisible, and is written again when the group really ends.
     """
 
-    def __init__(self, plan: Plan, config: V4Config, rotary: Rotary, ratio: int, width: int, fp8_channels: int) -> None:
+    def __init__(
+        self, plan: WeightPlan, config: V4Config, rotary: Rotary, ratio: int, width: int, fp8_channels: int
+    ) -> None:
         overlap = ratio == _INDEXED_RATIO
         raw = 2 * width if overlap else width
         self._project = Linear(plan, config.hidden_size, {"wkv": raw, "wgate": raw}, published="dense", float32=True)
@@ -84,7 +86,7 @@ class Compressor:
 
 
 class Indexer:
-    def __init__(self, plan: Plan, config: V4Config, rotary: Rotary) -> None:
+    def __init__(self, plan: WeightPlan, config: V4Config, rotary: Rotary) -> None:
         heads, width = config.index_n_heads, config.index_head_dim
         self.compressor = Compressor(plan / "compressor", config, rotary, _INDEXED_RATIO, width, fp8_channels=0)
         self._wq_b = Linear(plan, config.q_lora_rank, {"wq_b": heads * width})
@@ -102,7 +104,7 @@ class Indexer:
 class Attention:
     """One vector per entry is both key and value for every head. With `block`, a run's rows all see one another."""
 
-    def __init__(self, plan: Plan, config: V4Config, rotary: Rotary, ratio: int, block: int = 0) -> None:
+    def __init__(self, plan: WeightPlan, config: V4Config, rotary: Rotary, ratio: int, block: int = 0) -> None:
         hidden, width, eps = config.hidden_size, config.head_dim, config.rms_norm_eps
         q_rank, nope, per_group = (
             config.q_lora_rank,

@@ -14,8 +14,8 @@ from lockstep.models.base import Decoder
 from lockstep.models.config import Count, ModelConfig, Size, require
 from lockstep.ops.types import Routing
 from lockstep.parallel.share import share_heads
-from lockstep.streams import Stream
-from lockstep.weights.plan import Plan
+from lockstep.protocol.streams import Stream
+from lockstep.weights.plan import WeightPlan
 
 
 class LlamaConfig(ModelConfig, frozen=True, kw_only=True):
@@ -60,7 +60,7 @@ class LlamaConfig(ModelConfig, frozen=True, kw_only=True):
 
 
 class Attention:
-    def __init__(self, plan: Plan, config: LlamaConfig, rotary: Rotary) -> None:
+    def __init__(self, plan: WeightPlan, config: LlamaConfig, rotary: Rotary) -> None:
         hidden, width = config.hidden_size, config.head_width
         ranks = plan.layout.heads
         heads, kv_heads = share_heads(config.num_attention_heads, config.kv_heads, ranks.size, ranks.rank)
@@ -88,7 +88,7 @@ class Attention:
         return step.join_queries(own, self._o_proj(own, out.flatten(1)), counts=self._counts)
 
 
-def _feed_forward(plan: Plan, config: LlamaConfig, index: int) -> Sublayer:
+def _feed_forward(plan: WeightPlan, config: LlamaConfig, index: int) -> Sublayer:
     hidden, count, granite = config.hidden_size, config.experts, config.model_type == "granitemoe"
     if not count or index in (config.mlp_only_layers or ()) or (index + 1) % config.decoder_sparse_step:
         return Mlp(plan, StoredMlp.of(plan / "mlp", hidden, config.intermediate_size))
@@ -106,7 +106,7 @@ def _feed_forward(plan: Plan, config: LlamaConfig, index: int) -> Sublayer:
     return Moe(plan, experts, routing, config.num_experts_per_tok, gate="router.layer")
 
 
-def build(plan: Plan) -> Decoder:
+def build(plan: WeightPlan) -> Decoder:
     config = plan.checkpoint.parse_config(LlamaConfig)
     rotary = Rotary(plan, config.frequencies(config.head_width), interleaved=False, magnitude=config.scaling.magnitude)
     blocks = []

@@ -4,8 +4,8 @@ from importlib.util import find_spec
 
 import torch
 
-from lockstep.errors import EngineError, SettingsError
 from lockstep.ops.interface import Ops
+from lockstep.protocol.errors import EngineError, SettingsError
 
 
 def load_ops(

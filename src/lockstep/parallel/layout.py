@@ -6,7 +6,7 @@ from typing import Literal
 
 from lockstep.parallel.group import Group, Transport
 from lockstep.parallel.share import Share
-from lockstep.settings import Settings
+from lockstep.protocol.settings import Settings
 
 Connect = Callable[[str, list[int]], Transport]  # Joins the named group, of these ranks of the world.
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch._C import _distributed_c10d as dist  # What `torch.distributed` exports, with types.
 
-from lockstep import sockets
 from lockstep.parallel.group import Transport
+from lockstep.system import sockets
 
 # Ranks may load for very different times. A hang while serving is the front end's watchdog's to notice.
 _TIMEOUT = timedelta(hours=6)

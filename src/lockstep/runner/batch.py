@@ -9,10 +9,10 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from lockstep.ops.transfer import download, upload
 from lockstep.ops.types import Rows, Runs
-from lockstep.plan import Run
+from lockstep.protocol.step_plan import Run
 from lockstep.runner.readback import Results
-from lockstep.runner.transfer import download, upload
 
 
 class Batch:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
+from lockstep.ops.transfer import upload
 from lockstep.ops.types import FP8_CACHE_GROUP, Paged
-from lockstep.runner.transfer import upload
-from lockstep.streams import Pool, Stream
+from lockstep.protocol.streams import Pool, Stream
 
 
 @dataclass(frozen=True)

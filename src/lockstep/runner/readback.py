@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lockstep.drafters.base import Drafts
-from lockstep.messages import Draft, LogprobQuery, Scored
-from lockstep.plan import Measurement, Outcome, Plan
-from lockstep.runner.transfer import Fence
+from lockstep.ops.transfer import Fence
+from lockstep.protocol.messages import Draft, LogprobQuery, Scored
+from lockstep.protocol.step_plan import Measurement, Outcome, StepPlan
+from lockstep.speculation.drafters.base import Drafts
 
 Details = tuple[Tensor, Tensor]  # From `describe`: tokens and logprobs, one row for each position.
 
@@ -39,7 +39,7 @@ class Extras:
 
 @dataclass(frozen=True)
 class Readback:
-    plan: Plan
+    plan: StepPlan
     results: Results
     extras: Extras
     fence: Fence

@@ -8,24 +8,24 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lockstep.drafters.base import Drafter, Drafts, Observation, Stage
 from lockstep.layers.step import Scratch, Step
-from lockstep.messages import LogprobQuery
 from lockstep.models.base import Model
 from lockstep.ops.interface import Ops, Work
+from lockstep.ops.transfer import Fence, download, upload
 from lockstep.ops.types import Rows
 from lockstep.parallel.layout import Layout
-from lockstep.plan import Cut, Drafting, Plan, Run
+from lockstep.protocol.messages import LogprobQuery
+from lockstep.protocol.step_plan import Cut, Drafting, Run, StepPlan
+from lockstep.protocol.streams import Stream
 from lockstep.runner.batch import Batch
 from lockstep.runner.caches import Caches
 from lockstep.runner.readback import Details, Extras, Readback
 from lockstep.runner.replay import Phase, buckets
 from lockstep.runner.shape import Shape
 from lockstep.runner.slots import Slots
-from lockstep.runner.transfer import Fence, download, upload
 from lockstep.sampling.grammar import Masks, open_masks
 from lockstep.sampling.logprobs import describe
-from lockstep.streams import Stream
+from lockstep.speculation.drafters.base import Drafter, Drafts, Observation, Stage
 
 _DESCRIBED_ROWS = 64  # At a time: ranking takes several 64-bit copies of each row's logits.
 
@@ -93,7 +93,7 @@ class Runner:
             self._score_rows(self.batch.runs.row_starts[:1].repeat(size), LogprobQuery(num_top=1, token_ids=(0,)))
         Fence(self.ops.device).wait()
 
-    def launch(self, plan: Plan, masks_for: MaskSource) -> Readback:
+    def launch(self, plan: StepPlan, masks_for: MaskSource) -> Readback:
         runs, batch, extras = plan.runs, self.batch, Extras()
         num_recorded = self._num_recorded()
         self._between_steps()
@@ -166,7 +166,7 @@ class Runner:
         seen = Observation(self._hidden[:num_rows], runs.slots[:num_rows], runs.last_rows[:num_rows])
         self._drafter.observe(self._step(self.batch.rows.head(num_rows), drafting=True), self._drafts, seen)
 
-    def _propose(self, plan: Plan, extras: Extras) -> int:
+    def _propose(self, plan: StepPlan, extras: Extras) -> int:
         """Returns the number of drafts to verify, or on an asynchronous device its upper bound."""
         runs = [run for run in plan.runs if run.depth]
         if not runs:

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import torch
 
-from lockstep.messages import MAX_BIASES
+from lockstep.ops.transfer import upload
 from lockstep.ops.types import SlotTable
-from lockstep.plan import Admission
-from lockstep.runner.transfer import upload
+from lockstep.protocol.messages import MAX_BIASES
+from lockstep.protocol.step_plan import Admission
 
 _INTEGERS = "lengths", "prompt_lengths", "top_k", "num_biases"
 _FLOATS = "temperature", "top_p", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty"

@@ -9,9 +9,9 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
-from lockstep.errors import CheckpointError
-from lockstep.hub import find_model
-from lockstep.messages import Sampling
+from lockstep.protocol.errors import CheckpointError
+from lockstep.protocol.messages import Sampling
+from lockstep.system.hub import find_model
 
 Masks = NDArray[np.int32]  # [rows, words], as the `sample` op takes them.
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from lockstep.messages import EngineStats, Finish, Request, Update
-from lockstep.plan import Admission, Drafting, Measurement, Outcome, Plan, Run
-from lockstep.scheduler.depth import DepthPolicy
-from lockstep.scheduler.ledger import Ledger
+from lockstep.protocol.messages import EngineStats, Finish, Request, Update
+from lockstep.protocol.step_plan import Admission, Drafting, Measurement, Outcome, Run, StepPlan
+from lockstep.scheduler.cache.ledger import Ledger
 from lockstep.scheduler.sequence import Residence, Sequence
+from lockstep.speculation.policy.depth import DepthPolicy
 
 MAX_IN_FLIGHT = 2
 
@@ -70,7 +70,7 @@ class Scheduler:
             id=request_id, cached_tokens=sequence.cached_tokens, num_retractions=sequence.num_retractions, finish=finish
         )
 
-    def plan(self, caps: Mapping[str, int | None] = {}) -> Plan | None:
+    def plan(self, caps: Mapping[str, int | None] = {}) -> StepPlan | None:
         """The next step, or None if nothing can run yet. `caps` bound some requests' depths; None sits one out."""
         drafting, observed = self._choose(), False
         runs: list[Run] = []
@@ -106,9 +106,9 @@ class Scheduler:
             return None
         self._num_steps += 1
         admissions, self._admissions = list(self._admissions.values()), {}
-        return Plan(runs, admissions, self.ledger.take_writes(), drafting, observed)
+        return StepPlan(runs, admissions, self.ledger.take_writes(), drafting, observed)
 
-    def commit(self, plan: Plan, outcomes: list[Outcome], seen: Measurement | None = None) -> list[Update]:
+    def commit(self, plan: StepPlan, outcomes: list[Outcome], seen: Measurement | None = None) -> list[Update]:
         """Take the results of the oldest plan in flight."""
         updates, decoded = [], []
         noted = bool(seen and self._policy and self._policy.wants_notes)

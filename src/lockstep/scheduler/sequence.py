@@ -4,9 +4,9 @@ import math
 from collections import deque
 from dataclasses import dataclass, field
 
-from lockstep.messages import Finish, Request, Update
-from lockstep.plan import Outcome, Run
-from lockstep.scheduler.ledger import Holding
+from lockstep.protocol.messages import Finish, Request, Update
+from lockstep.protocol.step_plan import Outcome, Run
+from lockstep.scheduler.cache.ledger import Holding
 
 _NOT_FINITE = Finish("error", "the model produced a logit that is not finite (float16 may have overflowed)")
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self, TypeVar
 import msgspec
 from starlette.requests import Request
 
-from lockstep.errors import RequestError
+from lockstep.protocol.errors import RequestError
 
 MAX_BODY_BYTES = 32 << 20
 MAX_BRACKETS = 1 << 20  # Bounds the lists and objects that a body can make the server allocate.

@@ -11,10 +11,10 @@ from lockstep.chat.formats import EFFORTS, Conversation
 from lockstep.chat.formats.conversation import ROLES
 from lockstep.chat.parsers import CallDelta
 from lockstep.chat.tokenizer import Tokenizer
-from lockstep.engine import limits
-from lockstep.engine.prepare import ChatJob, ChatReader, ToolChoice
-from lockstep.engine.reply import Reply
-from lockstep.messages import LogprobQuery, Scored
+from lockstep.frontend import limits
+from lockstep.frontend.prepare import ChatJob, ChatReader, ToolChoice
+from lockstep.frontend.reply import Reply
+from lockstep.protocol.messages import LogprobQuery, Scored
 from lockstep.server.body import UNBUILT
 from lockstep.server.endpoint import Call
 from lockstep.server.meta_info import MetaInfo, meta_info

@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator
 from msgspec import Struct
 
 from lockstep.chat.tokenizer import Detokenizer, Tokenizer
-from lockstep.engine.reply import FinishReason, Reply
-from lockstep.messages import LogprobQuery, Scored
+from lockstep.frontend.reply import FinishReason, Reply
+from lockstep.protocol.messages import LogprobQuery, Scored
 from lockstep.server.endpoint import Call
 from lockstep.server.generate import read_prompts
 from lockstep.server.openai import Envelope, Exchange, OpenAIRequest

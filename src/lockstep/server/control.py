@@ -10,9 +10,9 @@ import msgspec
 from starlette.responses import PlainTextResponse, Response
 
 import lockstep
-from lockstep.engine import limits
-from lockstep.engine.params import SamplingParams
-from lockstep.errors import EngineError, OverloadError, RequestError
+from lockstep.frontend import limits
+from lockstep.frontend.params import SamplingParams
+from lockstep.protocol.errors import EngineError, OverloadError, RequestError
 from lockstep.server.body import Body
 from lockstep.server.endpoint import Call
 

@@ -12,8 +12,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from lockstep.engine.frontend import Batch, Frontend
-from lockstep.errors import EngineError, LockstepError
+from lockstep.frontend.frontend import Batch, Frontend
+from lockstep.protocol.errors import EngineError, LockstepError
 from lockstep.server import errors
 from lockstep.server.body import Body, read_body
 from lockstep.server.service import Phase, Service

@@ -3,7 +3,7 @@
 from http import HTTPStatus
 from typing import Any
 
-from lockstep.errors import EngineError, OverloadError, RequestError
+from lockstep.protocol.errors import EngineError, OverloadError, RequestError
 from lockstep.server.body import MalformedBody, SchemaViolation
 
 

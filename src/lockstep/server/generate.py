@@ -6,11 +6,11 @@ from typing import Any, Self, TypeVar
 
 from msgspec import UNSET, Struct, UnsetType
 
-from lockstep.engine.frontend import Batch
-from lockstep.engine.params import SamplingParams
-from lockstep.engine.reply import Reply
-from lockstep.errors import RequestError
-from lockstep.messages import LogprobQuery
+from lockstep.frontend.frontend import Batch
+from lockstep.frontend.params import SamplingParams
+from lockstep.frontend.reply import Reply
+from lockstep.protocol.errors import RequestError
+from lockstep.protocol.messages import LogprobQuery
 from lockstep.server.body import UNBUILT, Body, SchemaViolation, refuse_unbuilt
 from lockstep.server.endpoint import Call
 from lockstep.server.meta_info import LogprobLists, MetaInfo, meta_info

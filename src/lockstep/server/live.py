@@ -13,10 +13,10 @@ from msgspec import Struct
 from starlette.responses import HTMLResponse, Response
 
 from lockstep.chat.tokenizer import Detokenizer
-from lockstep.engine.frontend import Batch
-from lockstep.engine.params import SamplingParams
-from lockstep.engine.prepare import ToolChoice
-from lockstep.engine.reply import FinishReason
+from lockstep.frontend.frontend import Batch
+from lockstep.frontend.params import SamplingParams
+from lockstep.frontend.prepare import ToolChoice
+from lockstep.frontend.reply import FinishReason
 from lockstep.server.body import Body
 from lockstep.server.endpoint import Call
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any, Required, TypedDict
 
 from lockstep.chat.tokenizer import Tokenizer
-from lockstep.engine.reply import Reply
-from lockstep.messages import Draft, Scored
+from lockstep.frontend.reply import Reply
+from lockstep.protocol.messages import Draft, Scored
 
 Triple = tuple[float | None, int, str | None]  # Logprob, token, text.
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import prometheus_client
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from lockstep.engine.frontend import Frontend
-from lockstep.engine.reply import Acceptance, Block, Reply
-from lockstep.messages import OffloadStats
+from lockstep.frontend.frontend import Frontend
+from lockstep.frontend.reply import Acceptance, Block, Reply
+from lockstep.protocol.messages import OffloadStats
 
 _HIT_RATE_REQUESTS = 100
 _SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 1.5, 2, 3, 5, 7)]

@@ -7,11 +7,11 @@ from typing import Any, Generic, Literal, TypeVar
 
 from msgspec import UNSET, Struct, UnsetType
 
-from lockstep.engine import limits
-from lockstep.engine.frontend import Batch
-from lockstep.engine.params import SamplingParams
-from lockstep.engine.reply import Job
-from lockstep.errors import RequestError
+from lockstep.frontend import limits
+from lockstep.frontend.frontend import Batch
+from lockstep.frontend.params import SamplingParams
+from lockstep.frontend.reply import Job
+from lockstep.protocol.errors import RequestError
 from lockstep.server.body import Body
 from lockstep.server.endpoint import Call
 from lockstep.server.meta_info import SpecDetails, spec_details

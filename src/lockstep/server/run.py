@@ -13,14 +13,14 @@ from typing import Any
 
 import uvicorn
 
-from lockstep import sockets
-from lockstep.engine.frontend import Frontend
-from lockstep.engine.process import WorkerHandle
-from lockstep.engine.text import FrontendSettings
-from lockstep.errors import SettingsError
+from lockstep.cluster.process import WorkerHandle
+from lockstep.frontend.frontend import Frontend
+from lockstep.frontend.text import FrontendSettings
+from lockstep.protocol.errors import SettingsError
+from lockstep.protocol.settings import Settings
 from lockstep.server.app import build_app
 from lockstep.server.service import ServerSettings, Service
-from lockstep.settings import Settings
+from lockstep.system import sockets
 
 _BACKLOG = 4096
 _KEEP_ALIVE_SECONDS = 75  # Longer than clients' and proxies', so that they are the ones to close an idle connection.

@@ -4,11 +4,11 @@ import time
 from dataclasses import dataclass, field
 from typing import Literal
 
-from lockstep.engine.frontend import Frontend
-from lockstep.engine.logs import LOG_LEVELS
-from lockstep.errors import SettingsError
+from lockstep.frontend.frontend import Frontend
+from lockstep.protocol.errors import SettingsError
+from lockstep.protocol.settings import flag
 from lockstep.server.metrics import Metrics
-from lockstep.settings import flag
+from lockstep.system.logs import LOG_LEVELS
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,8 +5,8 @@ from functools import partial
 
 from msgspec import Struct
 
-from lockstep.engine import limits
-from lockstep.errors import RequestError
+from lockstep.frontend import limits
+from lockstep.protocol.errors import RequestError
 from lockstep.server.body import Body
 from lockstep.server.chat import ChatRequest, MessageJson
 from lockstep.server.endpoint import Call

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, replace
 
-from lockstep.settings import Settings
+from lockstep.protocol.settings import Settings
 
 _LARGEST_BATCH = 64
 _CHUNKS = (7, 64)  # Across every page, window and compression edge; and on them.

@@ -5,12 +5,12 @@ import os
 from collections.abc import Sequence
 from typing import NoReturn
 
+from lockstep.cluster.leader import Leader
 from lockstep.engine.core import Core
-from lockstep.engine.ranks.leader import Leader
-from lockstep.engine.resolve import check_gpu_count, limit_torch_threads, resolve_device
-from lockstep.engine.text import FrontendSettings, load_text_model
-from lockstep.errors import LockstepError, SelfCheckError
-from lockstep.settings import Settings
+from lockstep.frontend.text import FrontendSettings, load_text_model
+from lockstep.protocol.errors import LockstepError, SelfCheckError
+from lockstep.protocol.settings import Settings
+from lockstep.startup.device import check_gpu_count, limit_torch_threads, resolve_device
 from lockstep.verify.local import Verifier, probe_requests
 from lockstep.verify.report import Report
 

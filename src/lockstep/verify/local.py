@@ -8,11 +8,11 @@ from itertools import accumulate
 
 from msgspec.structs import replace
 
-from lockstep.engine import trial
 from lockstep.engine.core import Core
-from lockstep.engine.text import TextModel
-from lockstep.engine.trial import Difference, Transcript
-from lockstep.messages import EngineInfo, Request, Sampling
+from lockstep.frontend.text import TextModel
+from lockstep.protocol.messages import EngineInfo, Request, Sampling
+from lockstep.self_check import trial
+from lockstep.self_check.trial import Difference, Transcript
 from lockstep.verify.conditions import PLAIN, Conditions, shrink, sweep
 from lockstep.verify.report import Check, DrafterHealth, Mismatch, Report
 

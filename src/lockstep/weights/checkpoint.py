@@ -13,8 +13,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from lockstep.errors import CheckpointError
-from lockstep.hub import read_json
+from lockstep.protocol.errors import CheckpointError
+from lockstep.system.hub import read_json
 
 T = TypeVar("T")
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from lockstep.errors import CheckpointError, EngineError
+from lockstep.experts.cells import Expert, house
 from lockstep.ops.interface import Ops
 from lockstep.ops.types import Experts, Matrix
+from lockstep.protocol.errors import CheckpointError, EngineError
 from lockstep.weights.checkpoint import Checkpoint, Source
-from lockstep.weights.experts import Expert, house
 from lockstep.weights.reshape import to_fnuz
 from lockstep.weights.stored import StoredMatrix
 

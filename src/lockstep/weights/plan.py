@@ -10,13 +10,13 @@ from typing import Any, Generic, Literal, Self, TypeVar, cast
 import torch
 from torch import Tensor
 
-from lockstep.errors import CheckpointError
+from lockstep.experts.cells import Expert
 from lockstep.ops.types import Experts, Format, Matrix
 from lockstep.parallel.layout import Layout
 from lockstep.parallel.share import Share
-from lockstep.streams import Stream
+from lockstep.protocol.errors import CheckpointError
+from lockstep.protocol.streams import Stream
 from lockstep.weights.checkpoint import Checkpoint, Source
-from lockstep.weights.experts import Expert
 from lockstep.weights.loader import Loader
 from lockstep.weights.quantize import SCHEMES, quantize
 from lockstep.weights.reshape import as_gated, stack
@@ -64,7 +64,7 @@ class ExpertLayer:
         _trim_heap()
 
 
-class Plan:
+class WeightPlan:
     """What one model or drafter takes from one checkpoint, and the streams that it keeps.
 
     `plan / "name"` is a view for a submodule. Formats follow the stored dtypes; only a dummy checkpoint takes them

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lockstep.errors import SettingsError
 from lockstep.ops.types import Format, Matrix
+from lockstep.protocol.errors import SettingsError
 
 _SMALLEST_PEAK = 2.0**-64  # So that a block of zeros has a scale too.
 _CHUNK_VALUES = {"cpu": 1 << 18, "cuda": 1 << 26}  # Rounded at a time: on a CPU the temporaries then stay in cache.

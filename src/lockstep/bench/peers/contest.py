@@ -13,7 +13,7 @@ import msgspec
 
 from lockstep.bench.peers.results import Outcome, Result
 from lockstep.bench.peers.roster import CONTESTS
-from lockstep.processes import child_environment
+from lockstep.system.processes import child_environment
 
 if TYPE_CHECKING:
     from lockstep.bench.ceilings import Ceilings

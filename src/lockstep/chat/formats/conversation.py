@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, TypeVar
 
-from lockstep.errors import RequestError
+from lockstep.protocol.errors import RequestError
 
 T = TypeVar("T")
 

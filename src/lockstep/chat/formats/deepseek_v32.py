@@ -7,7 +7,7 @@ from lockstep.chat.formats.markers import ASSISTANT, BOS, USER
 from lockstep.chat.formats.prompt import Prompt, markup, plain
 from lockstep.chat.formats.tool_styles import V32Style
 from lockstep.chat.formats.turns import assistant_turn, open_reply, system_text, tools_section
-from lockstep.errors import RequestError
+from lockstep.protocol.errors import RequestError
 
 
 class DeepseekV32Format:

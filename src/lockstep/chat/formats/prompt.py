@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, Protocol, Self
 
 from lockstep.chat.formats.conversation import Conversation, Message
 from lockstep.chat.formats.markers import THINK, THINK_END
-from lockstep.errors import RequestError
+from lockstep.protocol.errors import RequestError
 
 # Whether a prompt ends inside a thinking block, has ruled one out, or leaves that to the model.
 ThinkState = Literal["open", "closed", "undecided"]

@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Any
 
 from lockstep.chat.formats.prompt import Piece, markup, plain
-from lockstep.errors import RequestError
+from lockstep.protocol.errors import RequestError
 
 MAX_DEPTH = 128
 

@@ -10,7 +10,7 @@ from lockstep.chat.formats.markers import CALLS, THINK, THINK_END
 from lockstep.chat.formats.prompt import Piece, Prompt, ThinkState, markup, plain
 from lockstep.chat.formats.shield import Shield
 from lockstep.chat.formats.tool_styles import ToolStyle
-from lockstep.errors import RequestError
+from lockstep.protocol.errors import RequestError
 
 Render = Callable[[dict[str, Any]], str]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from lockstep.chat.formats import Tool
 from lockstep.chat.formats.conversation import to_json
-from lockstep.errors import RequestError
+from lockstep.protocol.errors import RequestError
 
 # Schema keywords that constrain nothing.
 NOTES = ("$schema", "$comment", "title", "description", "default", "examples", "deprecated")

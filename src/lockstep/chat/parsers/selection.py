@@ -8,7 +8,7 @@ from typing import Any, Literal
 from lockstep.chat.formats.markers import CALLS, DSML, QWEN_CALL, THINK
 from lockstep.chat.parsers.parser import TOOL_CALL_PARSERS
 from lockstep.chat.parsers.reasoning import REASONING_PARSERS
-from lockstep.errors import SettingsError
+from lockstep.protocol.errors import SettingsError
 
 FormatName = Literal["template", "deepseek-v32", "deepseek-v4"]
 

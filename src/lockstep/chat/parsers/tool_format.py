@@ -8,7 +8,7 @@ from lockstep.chat.formats.conversation import TOOL_NAME
 from lockstep.chat.parsers.lark import Lark
 from lockstep.chat.parsers.reply import Writer
 from lockstep.chat.parsers.scanner import Reading, Scanner
-from lockstep.errors import RequestError
+from lockstep.protocol.errors import RequestError
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ from functools import cache
 
 import triton
 
-from lockstep.errors import EngineError
+from lockstep.protocol.errors import EngineError
 
 _HOPPER_SMS = 132  # An H100's or H200's, for which the tile tables were measured.
 

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lockstep.errors import EngineError
+from lockstep.protocol.errors import EngineError
 
 FOLDER = Path(__file__).parent
 MMA_WIDTHS = (8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 144, 192, 256)

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lockstep.errors import EngineError
 from lockstep.ops.cuda.hopper import compiler
 from lockstep.ops.cuda.hopper.compiler import Variant
 from lockstep.ops.cuda.launch import compilers
+from lockstep.protocol.errors import EngineError
 
 SHARED_BYTES = 227 * 1024  # The most that a block may have. Each resident block costs its SM 1 KB more.
 

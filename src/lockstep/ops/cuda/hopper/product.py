@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from torch import Tensor, float32, int32
 
-from lockstep.errors import EngineError
 from lockstep.ops.cuda import card
 from lockstep.ops.cuda.hopper import driver, layout, schedules, wide
 from lockstep.ops.cuda.hopper.rounding import Operand, operand
 from lockstep.ops.cuda.hopper.schedules import Schedule
 from lockstep.ops.cuda.launch import Workspace, ceil_div, padded
 from lockstep.ops.types import Experts, Matrix
+from lockstep.protocol.errors import EngineError
 
 _TILE_WORDS = 10  # sizeof(Tile) / 4
 _SORT_THREADS = 1024

@@ -1,0 +1,1 @@
+"""The engine's processes: starting them, and the messages between them. Rank 0 schedules for every rank."""

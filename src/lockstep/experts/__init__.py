@@ -1,0 +1,1 @@
+"""Where routed experts lie, on the device or in host memory, and how they move between the two."""

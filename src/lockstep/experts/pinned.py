@@ -1,0 +1,43 @@
+"""Host memory that a GPU can read. PyTorch's own pinned allocator rounds each size up to a power of two."""
+
+import ctypes
+import mmap
+import weakref
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from lockstep.protocol.errors import CapacityError
+
+_PORTABLE_AND_MAPPED = 3
+
+
+def pinned(num_bytes: int, device: torch.device) -> Tensor:
+    """Uint8 [num_bytes], which `device` finds at the same address. Threads that call this work side by side."""
+    try:
+        pages = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise CapacityError(f"the host refused {num_bytes / 1e9:.2f} GB of memory for experts: {error}") from error
+    with suppress(AttributeError, OSError):  # Not Linux, or one without huge pages
+        pages.madvise(mmap.MADV_DONTFORK)  # A fork would copy every pinned page at once.
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    buffer = memoryview(pages)
+    tensor = torch.frombuffer(buffer, dtype=torch.uint8)
+    if device.type == "cuda":
+        ctypes.memset(tensor.data_ptr(), 0, num_bytes)  # The driver would fault the pages in too, but under its lock.
+        with torch.cuda.device(device):
+            status = torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), num_bytes, _PORTABLE_AND_MAPPED)
+        if int(status):
+            raise CapacityError(
+                f"the driver cannot pin {num_bytes / 1e9:.2f} GB more of host memory for experts: "
+                f"{torch.cuda.cudart().cudaGetErrorString(status)}"
+            )
+        weakref.finalize(buffer, _unpin, tensor.data_ptr(), device, pages).atexit = False
+    return tensor
+
+
+def _unpin(address: int, device: torch.device, pages: mmap.mmap) -> None:
+    """Holding `pages` keeps them mapped until the device has let go."""
+    torch.cuda.synchronize(device)
+    torch.cuda.cudart().cudaHostUnregister(address)

@@ -1,0 +1,103 @@
+"""What the front end needs from a checkpoint: everything but the weights."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from lockstep.chat.dialect import ChatSettings, Dialect
+from lockstep.chat.tokenizer import Tokenizer
+from lockstep.frontend.params import SamplingParams
+from lockstep.protocol.errors import CheckpointError, RequestError, SettingsError
+from lockstep.protocol.settings import Settings
+from lockstep.system.hub import find_model, read_json
+
+_SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FrontendSettings(ChatSettings):
+    """The flags that the step loop never sees."""
+
+    sampling_defaults: Literal["model", "openai"] = "model"
+    skip_tokenizer_init: bool = False
+    allow_auto_truncate: bool = False
+    max_queued_requests: int = 8192
+    watchdog_timeout: float = 300.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.sampling_defaults not in ("model", "openai"):
+            raise SettingsError(f"--sampling-defaults must be model or openai, not {self.sampling_defaults!r}")
+        if self.max_queued_requests < 0:
+            raise SettingsError(f"--max-queued-requests must not be negative, not {self.max_queued_requests}")
+        if not self.watchdog_timeout > 0:
+            raise SettingsError(f"--watchdog-timeout must be positive, not {self.watchdog_timeout}")
+
+
+@dataclass(frozen=True)
+class TextModel:
+    """Without a tokenizer only token ids are served, and `tokenizer` and `dialect` refuse the request that asks."""
+
+    eos_ids: tuple[int, ...]
+    chat_sampling: dict[str, Any]  # Values of `SamplingParams` for chat requests that leave them unset.
+    optional_dialect: Dialect | None
+
+    @property
+    def optional_tokenizer(self) -> Tokenizer | None:
+        return self.optional_dialect.tokenizer if self.optional_dialect else None
+
+    @property
+    def dialect(self) -> Dialect:
+        if self.optional_dialect is None:
+            raise RequestError(
+                "this request needs a tokenizer, and none is loaded: send input_ids to /generate, without stop "
+                "strings, grammars or texts in logprobs, or restart with one "
+                "(--tokenizer-path; no --skip-tokenizer-init)"
+            )
+        return self.optional_dialect
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.dialect.tokenizer
+
+
+def load_text_model(settings: Settings, frontend: FrontendSettings) -> TextModel:
+    folder = find_model(settings.model_path, settings.revision, with_weights=False)
+    config = read_json(folder / "config.json") | settings.json_model_override_args
+    generation = read_json(file) if (file := folder / "generation_config.json").exists() else {}
+    tokenizer = None if frontend.skip_tokenizer_init else _load_tokenizer(settings, folder)
+
+    named = (config.get("eos_token_id"), generation.get("eos_token_id"))
+    found = [id for ids in named for id in (ids if isinstance(ids, list) else [ids])]
+    if tokenizer:
+        found.append(tokenizer.token_id(tokenizer.named_tokens.get("eos_token")))
+    eos_ids = [id for id in found if id is not None]
+    if not all(isinstance(id, int) and id >= 0 for id in eos_ids):
+        raise CheckpointError(f"{folder}: eos_token_id must be a token id or a list of them")
+
+    return TextModel(
+        tuple(dict.fromkeys(eos_ids)),
+        _chat_sampling(generation, file) if frontend.sampling_defaults == "model" else {},
+        Dialect(frontend, config, tokenizer) if tokenizer else None,
+    )
+
+
+def _load_tokenizer(settings: Settings, folder: Path) -> Tokenizer | None:
+    if settings.tokenizer_path not in (None, settings.model_path):
+        return Tokenizer(find_model(str(settings.tokenizer_path), with_weights=False))
+    if settings.load_format == "dummy" and not (folder / "tokenizer.json").exists():
+        return None
+    return Tokenizer(folder)
+
+
+def _chat_sampling(generation: dict[str, Any], file: Path) -> dict[str, Any]:
+    given = {key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None}
+    if given.get("top_k") == 0:  # transformers' way of turning it off.
+        del given["top_k"]
+    try:
+        params = msgspec.convert(given, SamplingParams, strict=False)
+    except msgspec.ValidationError as error:
+        raise CheckpointError(f"{file}: {error}; --sampling-defaults openai ignores these values") from error
+    return {key: getattr(params, key) for key in given}

@@ -1,0 +1,188 @@
+"""What goes into the step loop and what comes out. Token ids only: text is the front end's business."""
+
+import math
+from typing import Literal
+
+from msgspec import Struct
+
+from lockstep.protocol.errors import RequestError
+from lockstep.protocol.settings import Settings
+
+MAX_BIASES = 1024  # Entries of `logit_bias` plus, while `min_new_tokens` holds, the stop tokens.
+MAX_TOP_LOGPROBS = 128
+MAX_TOKEN_IDS_LOGPROB = 1024
+
+
+class Grammar(Struct, frozen=True):
+    """Constrains the output. Stop tokens become legal where the grammar may end."""
+
+    source: str  # An llguidance grammar.
+    after_token: int | None = None  # The output is free until it has held this token.
+
+
+class Sampling(Struct, frozen=True, kw_only=True):
+    """How to choose tokens and when to end. Penalties count output tokens only, as SGLang's do."""
+
+    max_new_tokens: int = 128  # 0 is prefill only.
+    min_new_tokens: int = 0
+    temperature: float = 1.0  # 0 is greedy.
+    top_k: int = -1
+    top_p: float = 1.0
+    min_p: float = 0.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    stop_token_ids: tuple[int, ...] = ()  # All of them: the front end adds the end-of-sequence tokens.
+    grammar: Grammar | None = None
+    seed: int | None = None
+    choice: int = 0  # Which of a request's `n` choices this is; it keys the noise together with `seed`.
+
+
+class LogprobQuery(Struct, frozen=True, kw_only=True):
+    """Which logprobs to return. They are the model's own: before temperature, penalties and bias."""
+
+    prompt_start: int | None = None  # Score the prompt tokens after this position; None scores none.
+    num_top: int = 0
+    token_ids: tuple[int, ...] = ()
+
+    @property
+    def is_detailed(self) -> bool:
+        return bool(self.num_top or self.token_ids)
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    id: str
+    input_ids: list[int]
+    sampling: Sampling = Sampling()
+    logprobs: LogprobQuery = LogprobQuery()
+    return_first_draft: bool = False
+    # For checking the promise within one engine. Neither changes the reply.
+    depth: int | None = None  # Verify this many drafts, up to the engine's depth, instead of what it would choose.
+    # At depth 0 the drafter may not even see the output, and would draft badly for a request that reused its pages.
+    chunk_tokens: int | None = None  # Prefill at most this many tokens a step.
+
+
+class Scored(Struct, frozen=True, array_like=True):
+    """A token with its logprob, and the (token, logprob) pairs that the request's query asks for at its position."""
+
+    token: int
+    logprob: float
+    top: tuple[tuple[int, float], ...] = ()
+    asked: tuple[tuple[int, float], ...] = ()
+
+
+class Draft(Struct, frozen=True):
+    ids: list[int]
+    logprobs: list[float]
+    confidences: list[float]
+
+
+class Finish(Struct, frozen=True):
+    reason: Literal["stop", "length", "abort", "error"]
+    message: str = ""
+
+
+class Update(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What one step added to one request. A stop token is part of `output`."""
+
+    id: str
+    output: list[Scored] = []
+    prompt: list[Scored] = []  # The next scored prompt tokens, in order from `prompt_start + 1`.
+    verified: bool = False  # The step was a verify pass, even if the drafter had nothing to propose.
+    num_drafts: int = 0
+    num_accepted: int = 0
+    looked_up: bool = False  # Lookup may have stood in for the drafter, of which the verdict then says nothing.
+    cached_tokens: int = 0  # This and `num_retractions` are totals so far.
+    num_retractions: int = 0
+    first_draft: Draft | None = None
+    finish: Finish | None = None
+
+
+class EngineInfo(Struct, frozen=True, kw_only=True):
+    """Facts that are fixed once the engine has started."""
+
+    settings: Settings  # With every "auto" and computed value filled in.
+    model_type: str
+    architectures: list[str]
+    vocab_size: int
+    max_request_tokens: int  # Prompt plus output: the context length, or the pool if that is smaller.
+    weight_bytes: int  # On the device.
+    cache_bytes: int
+    fingerprint: str  # Names everything that the promise is conditional on.
+
+
+class OffloadStats(Struct, frozen=True, kw_only=True):
+    """The first rank's experts. A *read* is an expert that one pass of its layer needs, for however many rows."""
+
+    num_experts: int
+    num_host_experts: int
+    host_bytes: int
+    num_reads: int  # This and the rest are totals since the start, up to two steps ago.
+    num_host_reads: int
+    host_read_bytes: int
+    num_swaps: int
+
+
+class EngineStats(Struct, frozen=True, kw_only=True):
+    num_running: int
+    num_waiting: int
+    used_tokens: int  # Pool tokens held by running requests.
+    evictable_tokens: int  # Pool tokens held by the prefix cache alone.
+    num_steps: int
+    num_preemptions: int
+    offload: OffloadStats | None = None
+
+
+def check_request(request: Request, info: EngineInfo) -> None:
+    """Raise `RequestError` unless the engine can serve `request`."""
+    sampling, query, num_prompt = request.sampling, request.logprobs, len(request.input_ids)
+    if not num_prompt:
+        raise RequestError("the prompt is empty")
+    _check_sampling(sampling)
+    if num_prompt + sampling.max_new_tokens > info.max_request_tokens:
+        pooled = info.max_request_tokens != info.settings.context_length
+        raise RequestError(
+            f"the prompt's {num_prompt} tokens plus {sampling.max_new_tokens} new tokens exceed "
+            f"{'the cache pool (--max-total-tokens)' if pooled else 'the context length'} "
+            f"of {info.max_request_tokens} tokens"
+        )
+    for name, ids in (
+        ("input_ids", request.input_ids),
+        ("stop_token_ids", sampling.stop_token_ids),
+        ("logit_bias", sampling.logit_bias),
+        ("token_ids_logprob", query.token_ids),
+    ):
+        for token in (min(ids, default=0), max(ids, default=0)):
+            if not 0 <= token < info.vocab_size:
+                raise RequestError(f"{name} holds token {token}, outside the vocabulary of {info.vocab_size}")
+    _within("the number of top logprobs", query.num_top, 0, min(MAX_TOP_LOGPROBS, info.vocab_size))
+    _within("the length of token_ids_logprob", len(query.token_ids), 0, MAX_TOKEN_IDS_LOGPROB)
+    _within("depth", request.depth or 0, 0, info.settings.speculative_num_steps or 0)
+    _within("chunk_tokens", 1 if request.chunk_tokens is None else request.chunk_tokens, 1, math.inf)
+    if query.prompt_start is not None:
+        _within("logprob_start_len", query.prompt_start, 0, num_prompt)
+
+
+def _check_sampling(sampling: Sampling) -> None:
+    _within("max_new_tokens", sampling.max_new_tokens, 0, math.inf)
+    _within("min_new_tokens", sampling.min_new_tokens, 0, sampling.max_new_tokens)
+    _within("temperature", sampling.temperature, 0, 1e6)
+    _within("top_p", sampling.top_p, 0, 1, open_below=True)
+    _within("min_p", sampling.min_p, 0, 1)
+    _within("frequency_penalty", sampling.frequency_penalty, -2, 2)
+    _within("presence_penalty", sampling.presence_penalty, -2, 2)
+    _within("repetition_penalty", sampling.repetition_penalty, 0, 2, open_below=True)
+    if sampling.top_k < 1 and sampling.top_k != -1:
+        raise RequestError(f"top_k must be -1 (off) or at least 1, not {sampling.top_k}")
+    if sampling.seed is not None:
+        _within("the seed", sampling.seed, -(2**63), 2**64 - 1)
+    for bias in sampling.logit_bias.values():
+        _within("a logit_bias value", bias, -1e9, 1e9)
+    banned = sampling.stop_token_ids if sampling.min_new_tokens else ()
+    _within("the number of biased and stop tokens", len({*sampling.logit_bias, *banned}), 0, MAX_BIASES)
+
+
+def _within(name: str, value: float, low: float, high: float, *, open_below: bool = False) -> None:
+    if not low <= value <= high or (open_below and value == low):
+        raise RequestError(f"{name} must be in {'(' if open_below else '['}{low}, {high}], not {value}")

@@ -1,0 +1,142 @@
+"""What the operator asked of the engine. Field names are SGLang's flags in snake case."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args, get_origin, get_type_hints
+
+from lockstep.protocol.errors import SettingsError
+
+MAX_DEPTH = 32
+
+_POSITIVE = (
+    "context_length",
+    "max_total_tokens",
+    "max_running_requests",
+    "chunked_prefill_size",
+    "page_size",
+    "cuda_graph_max_bs",
+    "cpu_threads",
+    "tp_size",
+    "ep_size",
+    "attn_cp_size",
+    "nnodes",
+    "dist_timeout",
+    "speculative_num_steps",
+    "speculative_ngram_min_match",
+    "speculative_ngram_max_match",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """`None` and "auto" are resolved once, at start-up, from the checkpoint and the device."""
+
+    model_path: str
+    tokenizer_path: str | None = None
+    revision: str | None = None
+    load_format: Literal["auto", "safetensors", "dummy"] = "auto"
+    json_model_override_args: dict[str, Any] = field(default_factory=dict)
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    kv_cache_dtype: Literal["auto", "bfloat16", "fp8_e4m3"] = "auto"
+    quantization: Literal["none", "int8", "fp8", "mxfp4"] = "none"
+
+    device: Literal["auto", "cuda", "cpu"] = "auto"
+    kernel_backend: Literal["auto", "reference", "cuda", "cpu"] = "auto"
+    cpu_threads: int | None = None
+    cpu_simd: Literal["auto", "avx512", "avx2", "neon", "portable"] = "auto"
+    disable_cuda_graph: bool = False
+    cuda_graph_max_bs: int | None = None
+    disable_overlap_schedule: bool = False
+
+    tp_size: int = 1
+    ep_size: int = 1
+    attn_cp_size: int = 1
+    cp_strategy: Literal["zigzag", "interleave"] = "zigzag"
+    nnodes: int = 1
+    node_rank: int = 0
+    dist_init_addr: str | None = None
+    dist_backend: Literal["auto", "nccl", "gloo"] = "auto"
+    dist_timeout: int = 1800
+    base_gpu_id: int = 0
+    disable_shared_experts_fusion: bool = False
+    disable_fp8_activations: bool = False
+    fp8_format: Literal["auto", "e4m3fn", "e4m3fnuz"] = "auto"
+
+    context_length: int | None = None
+    max_total_tokens: int | None = None
+    mem_fraction_static: float | None = None
+    cpu_offload_gb: float | None = None  # GiB of each rank's experts. None is as many as do not fit on the GPU.
+    max_running_requests: int | None = None
+    chunked_prefill_size: int | None = None
+    page_size: int | None = None
+    disable_radix_cache: bool = False
+    random_seed: int | None = None
+    skip_self_check: bool = False
+
+    speculative_algorithm: Literal["AUTO", "NONE", "NEXTN", "NGRAM", "DSPARK", "STANDALONE"] = "AUTO"
+    speculative_draft_model_path: str | None = None
+    speculative_num_steps: int | None = None  # Drafts per verify pass, for every algorithm.
+    speculative_adaptive: bool = False  # The depth is chosen for each request and step, up to the above.
+    speculative_ngram_min_match: int = 3
+    speculative_ngram_max_match: int = 12
+
+    def __post_init__(self) -> None:
+        for name, hint in get_type_hints(Settings).items():
+            if get_origin(hint) is Literal and getattr(self, name) not in get_args(hint):
+                raise SettingsError(
+                    f"{flag(name)} must be one of {', '.join(get_args(hint))}, not {getattr(self, name)!r}"
+                )
+        for name in _POSITIVE:
+            value = getattr(self, name)
+            if value is not None and (type(value) is not int or value < 1):
+                raise SettingsError(f"{flag(name)} must be a positive integer, not {value!r}")
+        if self.mem_fraction_static is not None and not 0 < self.mem_fraction_static <= 1:
+            raise SettingsError(f"--mem-fraction-static must be in (0, 1], not {self.mem_fraction_static}")
+        if self.cpu_offload_gb is not None and not 0 <= self.cpu_offload_gb < math.inf:
+            raise SettingsError(f"--cpu-offload-gb must be 0 or more, and finite, not {self.cpu_offload_gb}")
+        if self.dtype == "float32" and self.kv_cache_dtype != "auto":
+            raise SettingsError(f"--dtype float32 rounds no cache: drop --kv-cache-dtype {self.kv_cache_dtype}")
+        self._check_speculation()
+        self._check_ranks()
+
+    @property
+    def ranks_per_node(self) -> int:
+        return self.tp_size // self.nnodes
+
+    @property
+    def first_node(self) -> tuple[str, int]:
+        """Where the ranks meet. One node keeps to loopback, on any free port."""
+        if self.nnodes == 1:
+            return "127.0.0.1", 0
+        host, _, port = (self.dist_init_addr or "").rpartition(":")
+        if not host or not port.isdecimal() or not 0 < int(port) < 65536:
+            raise SettingsError(f"--nnodes {self.nnodes} needs --dist-init-addr HOST:PORT, not {self.dist_init_addr!r}")
+        return host.strip("[]"), int(port)
+
+    def _check_ranks(self) -> None:
+        for name in ("ep_size", "attn_cp_size", "nnodes"):
+            if self.tp_size % getattr(self, name):
+                raise SettingsError(f"{flag(name)} {getattr(self, name)} must divide --tp-size {self.tp_size}")
+        if not 0 <= self.node_rank < self.nnodes:
+            raise SettingsError(f"--node-rank must be from 0 to {self.nnodes - 1}, not {self.node_rank}")
+        if self.base_gpu_id < 0:
+            raise SettingsError(f"--base-gpu-id cannot be {self.base_gpu_id}")
+        assert self.first_node
+
+    def _check_speculation(self) -> None:
+        algorithm, draft_path = self.speculative_algorithm, self.speculative_draft_model_path
+        if algorithm in ("AUTO", "NONE") and draft_path is not None:
+            raise SettingsError("--speculative-draft-model-path needs --speculative-algorithm")
+        if algorithm == "NGRAM" and draft_path is not None:
+            raise SettingsError("--speculative-algorithm NGRAM has no weights: drop --speculative-draft-model-path")
+        if algorithm == "STANDALONE" and draft_path is None:
+            raise SettingsError("--speculative-algorithm STANDALONE needs --speculative-draft-model-path")
+        if (self.speculative_num_steps or 0) > MAX_DEPTH:
+            raise SettingsError(f"--speculative-num-steps is at most {MAX_DEPTH}, not {self.speculative_num_steps}")
+        if self.speculative_ngram_min_match > self.speculative_ngram_max_match:
+            raise SettingsError("--speculative-ngram-min-match is above --speculative-ngram-max-match")
+
+
+def flag(name: str) -> str:
+    """The command-line spelling of a field."""
+    return "--" + name.replace("_", "-")

@@ -1,0 +1,87 @@
+"""The kernels on the weights as they were loaded, against plain PyTorch on the checkpoint's own bytes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lockstep.experts.cells import Expert
+from lockstep.ops.interface import Ops
+from lockstep.ops.reference import ReferenceOps
+from lockstep.ops.types import Experts, Matrix
+from lockstep.protocol.errors import SelfCheckError
+from lockstep.self_check.reference import DecodingLoader, relative_errors
+from lockstep.weights.loader import Loader
+from lockstep.weights.plan import Weight, WeightPlan
+from lockstep.weights.stored import StoredMatrix
+
+_NUM_ROWS = (1, 48)  # Kernels tile a decoding step and a prefill differently.
+_MAX_OUTPUTS = 1024  # Of a matrix's rows, so that a vocabulary is never decoded whole.
+# 16-bit products are within 0.01 of the reference, and a wrong format, scale or layout is off by about 1.
+_TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.1, torch.float16: 0.1}
+
+
+@dataclass(frozen=True)
+class _SamplingLoader(DecodingLoader):
+    """Reads the first rows of a matrix that is `shape` and is loaded as stored, and the first and last expert."""
+
+    shape: tuple[int, int] | None
+
+    def matrix(self, stored: StoredMatrix) -> Matrix:
+        is_cut = (stored.n, stored.k) == self.shape
+        return super().matrix(stored.cut(rows=range(min(stored.n, _MAX_OUTPUTS))) if is_cut else stored)
+
+    def experts(self, read: Callable[[Loader, int], Expert], count: int) -> Experts:
+        return Experts.of(*zip(read(self, 0), read(self, count - 1), strict=True))
+
+
+def check_weights(plan: WeightPlan, ops: Ops, dtype: torch.dtype) -> None:
+    """One of this rank's loaded matrices for each format and shape, and two experts of each kind of layer."""
+    reference = ReferenceOps(ops.device, ops.activation_dtype)
+    kinds: dict[object, Weight[Matrix] | Weight[Experts]] = {}
+    for weight in plan.weights:
+        if isinstance(weight.value, Matrix | Experts):
+            first = _first(weight.value)
+            kinds.setdefault((type(weight.value), first.format, first.n, first.k, first.groups, first.block), weight)
+
+    for weight in kinds.values():
+        loaded, first = weight.value, _first(weight.value)
+        shape = (first.n, first.k) if isinstance(loaded, Matrix) else None
+        decoded = weight.build(_SamplingLoader(plan.checkpoint, reference, dtype, shape))
+        for num_rows in _NUM_ROWS:
+            expected = _apply(reference, decoded, num_rows)
+            got = _apply(ops, loaded, num_rows)[..., : expected.shape[-1]]
+            error = float(relative_errors(got, expected).max())
+            if error > _TOLERANCES[ops.activation_dtype]:
+                name, kernel = weight.sources[0].name, "linear" if shape else "experts"
+                raise SelfCheckError(
+                    f"self-check: the {ops.name} {kernel} kernel on the {first.format} weight {name}"
+                    f"{'' if shape else ' and the experts loaded with it'} "
+                    + (
+                        f"is off by {error:.2g} of the result that the checkpoint's bytes give"
+                        if expected.isfinite().all()
+                        else "cannot be checked, since the checkpoint holds values there that are not finite"
+                    )
+                )
+
+
+def _first(value: Matrix | Experts) -> Matrix:
+    return value if isinstance(value, Matrix) else value.gate_up[0]
+
+
+def _apply(ops: Ops, value: Matrix | Experts, num_rows: int) -> Tensor:
+    """The result on inputs that depend on the shape alone."""
+    first, generator = _first(value), torch.Generator().manual_seed(0)
+    groups = (first.groups,) if first.groups > 1 and not first.gated else ()
+    x = torch.randn((num_rows, *groups, first.k), generator=generator)
+    x = x.to(torch.float8_e4m3fn).to(ops.device, ops.activation_dtype)  # So that rounding them to FP8 changes nothing.
+    if isinstance(value, Matrix):
+        out = x.new_empty((num_rows, *groups, value.n))
+        (ops.gated_linear if value.gated else ops.linear)(x, value, out)
+        return out
+    last = len(value.down) - 1
+    ids = torch.tensor([[last * (row % 2), -1] for row in range(num_rows)], dtype=torch.int32, device=ops.device)
+    out = torch.empty_like(x)
+    ops.experts(x, value, ids, torch.ones(ids.shape, device=ops.device), out)
+    return out

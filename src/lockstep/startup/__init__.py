@@ -1,0 +1,1 @@
+"""From settings to a loaded rank: resolve the flags, plan the memory, load, and take the fingerprint."""

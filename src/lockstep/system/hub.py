@@ -1,0 +1,54 @@
+"""Finding a model's files, in a folder or on the Hugging Face hub."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from lockstep.protocol.errors import CheckpointError
+
+# No Python and no pickles: nothing that a checkpoint ships is ever run.
+_SMALL_FILES = ["*.json", "*.jinja"]
+_WEIGHT_FILES = ["*.safetensors"]
+
+
+def find_model(path: str, revision: str | None = None, *, with_weights: bool) -> Path:
+    """The folder that holds the model `path`, downloaded first if `path` is a hub id."""
+    local = Path(path).expanduser()
+    if local.is_dir():
+        return local
+    if path.lower().endswith(".gguf"):
+        raise CheckpointError(f"{path}: GGUF files are not supported; give a folder of safetensors files")
+    if local.exists():
+        raise CheckpointError(f"{path} is a file; give the folder that holds config.json")
+    if path.startswith(("/", ".", "~")) or path.rstrip("/").count("/") > 1:
+        raise CheckpointError(f"the folder {path} does not exist")
+
+    try:
+        return _download(path.rstrip("/"), revision, _SMALL_FILES + (_WEIGHT_FILES if with_weights else []))
+    except Exception as error:  # The hub client raises from several unrelated hierarchies.
+        cause = " ".join(str(error).split())
+        raise CheckpointError(f"{path} is not a folder, and fetching it from Hugging Face failed: {cause}") from error
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import hf_hub_download, snapshot_download  # Slow to import, and a folder does not need it.
+    from huggingface_hub.errors import EntryNotFoundError
+
+    # The commit is that of the config, as in transformers, since a mirror's metadata may be ahead of its files.
+    with suppress(EntryNotFoundError):  # A tokenizer's repository has none.
+        revision = Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
+    return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in one of a checkpoint's JSON files."""
+    try:
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{path} must hold a JSON object")
+    return value
