@@ -1,13 +1,15 @@
 import dataclasses
 import json
 import logging
+import re
 import shlex
 from pathlib import Path
 
 import pytest
 
-from lockstep.cli import flags, reference, unbuilt
-from lockstep.cli.serve import read_settings
+from lockstep.cli import flags, reference, sglang_flags
+from lockstep.cli.serve import make_parser, read_fields, read_settings
+from lockstep.cli.suggestions import VLLM_ADVICE
 from lockstep.frontend.text import FrontendSettings
 from lockstep.protocol.errors import SettingsError
 from lockstep.protocol.settings import Settings
@@ -147,6 +149,95 @@ def test_refusals_name_their_cause(line, cause):
         read(line)
 
 
+@pytest.mark.parametrize(
+    ("line", "suggestion"),
+    [
+        ("--max-model-len 4096", "use --context-length"),
+        ("--max_model_len=4096", "use --context-length"),
+        ("--gpu-memory-utilization 0.9", "use --mem-fraction-static"),
+        ("--max-num-seqs 8", "use --max-running-requests"),
+        ("--enforce-eager", "use --disable-cuda-graph"),
+        ("--enable-expert-parallel", "use --ep-size"),
+        ("-tp 8", "use --tp-size"),
+        ("""--hf-overrides='{"a": 1}'""", "use --json-model-override-args"),
+        ("--prot 1", "did you mean --port?"),
+        ("--tp_size 2", "did you mean --tp-size?"),
+        ("-port 1", "did you mean --port?"),
+        ("--context-lenght 8", "did you mean --context-length?"),
+        ("--disable-rad", "did you mean --disable-radix-cache?"),
+        ("--atention-backend fa3", "did you mean --attention-backend?"),
+        ("--zzz", "see --help"),
+    ],
+)
+def test_an_unknown_flag_gets_a_suggestion(line, suggestion):
+    with pytest.raises(SettingsError, match=re.escape(suggestion)):
+        read(line)
+
+
+def test_the_advice_for_vllms_flags_names_real_ones():
+    known = make_parser().actions
+    for name, advice in VLLM_ADVICE.items():
+        assert name not in known
+        assert set(re.findall(r"--[a-z-]+", advice)) <= set(known)
+
+
+@pytest.mark.parametrize("line", ["--ssl-keyfile-password hunter2", "--api-kye hunter2", "--api-kye=hunter2"])
+def test_an_error_does_not_repeat_a_secret(line):
+    with pytest.raises(SettingsError) as caught:
+        read(line)
+    assert "hunter2" not in str(caught.value)
+
+
+def test_a_value_may_look_like_a_flag():
+    assert read("--served-model-name '--a=b c'")[2].served_model_name == "--a=b c"
+
+
+def test_every_ignored_flag_is_logged_and_changes_nothing(tmp_path, caplog):
+    words = {"nothing": "", "one value": "1", "a list": "1 2"}
+    values = {"nothing": "true", "one value": "1", "a list": "[1, 2]"}
+    takes = {name: flag.takes for flag in sglang_flags.IGNORED for name in flag.names}
+    file = tmp_path / "lockstep.yaml"
+    file.write_text("".join(f"{name[2:]}: {values[kind]}\n" for name, kind in takes.items()))
+    for line in (" ".join(f"{name} {words[kind]}" for name, kind in takes.items()), f"--config {file}"):
+        assert read(line) == read("")
+        assert caplog.messages[-1].endswith(", ".join(takes))
+
+
+def test_every_refused_flag_is_named_unless_it_has_its_default():
+    parser = make_parser()
+    for flag in sglang_flags.REFUSED:
+        for name in flag.names:
+            with pytest.raises(SettingsError, match=f"^{name}.*{re.escape(flag.topic)} is not supported"):
+                parser.parse([name] if flag.takes == "nothing" else [name, "77"])
+            if flag.default is not None:
+                assert vars(parser.parse([name, flag.default])) == {}
+
+
+def test_sglangs_defaults_ask_for_nothing(tmp_path):
+    assert read("--pp-size 1 --speculative-accept-threshold-acc 1.00 --disaggregation-mode null") == read("")
+    file = tmp_path / "lockstep.yaml"
+    file.write_text(
+        "dp_size: 1\nenable_lora: false\nlora_paths: []\ndownload_dir: null\noffload_group_size: -1\n"
+        "enable_strict_thinking: False\nfastapi_root_path: ''\npp_async_batch_depth: 0\n"
+    )
+    assert read(f"--config {file}") == read("")
+
+
+def test_an_unknown_key_that_asks_for_nothing_is_logged(tmp_path, caplog):
+    file = tmp_path / "lockstep.yaml"
+    file.write_text("enforce-eager: false\nprot: null\n")
+    assert read(f"--config {file}") == read("")
+    assert "--disable-cuda-graph" in caplog.messages[0]
+    assert "--port" in caplog.messages[1]
+
+
+def test_another_command_can_extend_serves_parser():
+    parser = make_parser("lockstep other", "")
+    parser.add_argument("--gpu")
+    fields = read_fields(parser, [V3, "--tp", "2", "--gpu", "h200"], {})
+    assert (fields["model_path"], fields["tp_size"], fields["gpu"]) == (V3, 2, "h200")
+
+
 def test_thinking_defaults_come_from_the_environment_and_then_the_flag():
     def defaults(line, **environment):
         return read(line, **environment)[1].default_chat_template_kwargs
@@ -180,6 +271,13 @@ def test_a_config_file_lies_under_the_command_line(tmp_path):
         ("port: 1\napi-key:", "line 2: api-key has no value"),
         ("api-key: a\napi_key: b", "line 2: api_key is given twice"),
         ("enable-metrics: perhaps", "enable-metrics"),
+        ("port: 1\nmax_model_len: 4096", "line 2: .*use --context-length"),
+        ("hf-overrides: {a: 1, b: 2}", "use --json-model-override-args"),
+        ("tp: [1, 2]", "tp takes one value"),
+        ("api-key: []", "api-key takes one value"),
+        ("enable-lora: true", "LoRA"),
+        ("lora-paths: [a]", "LoRA"),
+        ("kt-num-gpu-experts: 0", "experts on the CPU"),
     ],
 )
 def test_a_bad_config_file(tmp_path, text, cause):
@@ -206,7 +304,8 @@ def test_every_setting_has_a_flag_and_every_flag_reaches_a_setting():
     declared = [flag for group in (flags.ENGINE_FLAGS | flags.SERVER_FLAGS).values() for flag in group]
     fields = {f.name for kind in (Settings, FrontendSettings, ServerSettings) for f in dataclasses.fields(kind)}
     assert {flag.field for flag in declared} == fields | translated
-    assert sorted(set(unbuilt.IGNORED)) == unbuilt.IGNORED
+    spellings = [name for flag in (*declared, *sglang_flags.IGNORED, *sglang_flags.REFUSED) for name in flag.names]
+    assert len(set(spellings)) == len(spellings)
 
 
 def test_the_page_of_flags_is_current():

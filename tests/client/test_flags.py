@@ -3,14 +3,15 @@ import sys
 
 import pytest
 
-from lockstep.cli.remote import ToolParser, add_address_flags, read_address
+from lockstep.cli.command_parser import CommandParser
+from lockstep.cli.remote import add_address_flags, read_address
 from lockstep.protocol.errors import SettingsError
 
 
 def url(line):
-    parser = ToolParser("tool", "")
+    parser = CommandParser("tool", "")
     add_address_flags(parser)
-    return read_address(parser.parse_args(line.split())).url
+    return read_address(parser.parse(line.split())).url
 
 
 @pytest.mark.parametrize(

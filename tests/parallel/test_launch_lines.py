@@ -1,12 +1,22 @@
-"""Launch lines from SGLang's bug reports. Only the program, the paths, `--host`, `--port` and `--device` differ."""
+"""Launch lines from SGLang's bug reports and its cookbook.
 
+Only the program, the paths, `--host`, `--port` and `--device` differ from the published lines.
+"""
+
+import json
+import shlex
 import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
+from lockstep.cli.serve import read_settings
+from lockstep.protocol.errors import SettingsError
 from tests.engine.driving import TOYS, golden
 from tests.engine.test_golden import golden_passes
-from tests.parallel.servers import ask, descendants, listening, logprobs, ranks_of, ready, wait_gone
+from tests.parallel.servers import START_SECONDS, ask, descendants, listening, logprobs, ranks_of, ready, wait_gone
 from tests.server.process import Server
 
 OLD, NEW = ("lockstep.launch_server",), ("lockstep", "serve")
@@ -68,9 +78,14 @@ def test_a_launch_line_starts_its_ranks_and_answers(name):
     program, toy, layout, depth, line = LINES[name]
     words = [word.format(model=TOYS / toy, nextn=TOYS / "deepseek-v3-nextn") for word in line.split()]
     env = dict(word.split("=") for word in words if word[0].isupper() and "=" in word)
+    start_and_ask(program, toy, layout, depth, words[len(env) :], env)
+
+
+def start_and_ask(program, toy, layout, depth, flags, env):
+    """`depth` is the number of NextN drafts that the line asks for, if it does."""
     # The lines compute in bfloat16, where only a clear lead decides a token.
     cases = [case for case in golden(toy) if min(case["margins"]) > 1]
-    with Server(*words[len(env) :], "--device", "cpu", env=env, module=program) as server:
+    with Server(*flags, "--device", "cpu", env=env, module=program) as server:
         processes = descendants(ready(server).process)
         ranks = ranks_of(server.process)
         assert sorted(ranks) == list(range(int(layout[2])))
@@ -91,6 +106,8 @@ def test_a_launch_line_starts_its_ranks_and_answers(name):
             assert 0 < num_passes <= 1.1 * sum(golden_passes(case["drafts"]["nextn"]) for case in cases)
         elif depth == 2:
             assert 0 < num_passes < len(errors) / 2
+        elif "--speculative-algorithm" in flags:
+            assert 0 < num_passes < 0.75 * len(errors)
 
         chat = server.post("/v1/chat/completions", messages=[{"role": "user", "content": "Hi"}], max_tokens=2)
         assert f"-{layout}-" in chat["system_fingerprint"]
@@ -100,3 +117,78 @@ def test_a_launch_line_starts_its_ranks_and_answers(name):
         assert server.process.wait(60) == 0
         wait_gone(processes)
         assert "Traceback" not in server.log
+
+
+COOKBOOK_FILE = Path(__file__).parents[3] / "shared" / "compat" / "launch-lines.jsonl"
+COOKBOOK = [json.loads(row) for row in COOKBOOK_FILE.read_text().splitlines()] if COOKBOOK_FILE.is_file() else []
+needs_cookbook = pytest.mark.skipif(not COOKBOOK, reason="needs the launch lines in ../shared/compat")
+# The first of these flags that a line has decides its refusal.
+REFUSALS = {
+    "--pp-size": "pipeline parallelism",
+    "--disaggregation-mode": "prefill and decode on separate servers",
+    "--attn-dp-size": "data-parallel attention",
+    "--dp": "data parallelism",
+}
+
+
+def cookbook_flags(line):
+    return ["--model-path", str(TOYS / f"deepseek-{line['family']}"), *shlex.split(line["flags"])]
+
+
+def refused_flag(line):
+    return next((name for name in REFUSALS if name in line["flags"].split()), None)
+
+
+def cookbook_settings(line):
+    return read_settings(cookbook_flags(line), {})[0]
+
+
+def layout_of(settings):
+    return f"tp{settings.tp_size}ep{settings.ep_size}cp{settings.attn_cp_size}"
+
+
+def distinct_cookbook_lines():
+    """One line for each model, layout, drafter and cache format. The others differ from these in sizes alone."""
+    distinct = {}
+    for line in COOKBOOK:
+        if line["family"] != "v41" and not refused_flag(line):
+            words = line["flags"].split()
+            deciding = ("--tp", "--ep-size", "--attn-cp-size", "--speculative-algorithm", "--kv-cache-dtype")
+            values = [words[words.index(name) + 1] if name in words else None for name in deciding]
+            distinct.setdefault((line["family"], *values), line)
+    return list(distinct.values())
+
+
+@needs_cookbook
+@pytest.mark.parametrize("line", COOKBOOK, ids=[line["name"] for line in COOKBOOK])
+def test_a_cookbook_line_is_read_or_refused_by_name(line):
+    if name := refused_flag(line):
+        with pytest.raises(SettingsError, match=f"^{name} .*{REFUSALS[name]} is not supported"):
+            cookbook_settings(line)
+        return
+    settings = cookbook_settings(line)
+    words = line["flags"].split()
+    assert settings.tp_size == int(words[words.index("--tp") + 1])
+    assert (settings.speculative_algorithm == "NEXTN") == ("EAGLE" in words)
+    assert (settings.speculative_algorithm == "DSPARK") == ("DSPARK" in words)
+    assert (settings.cp_strategy == "interleave") == ("round-robin-split" in words)
+
+
+@needs_cookbook
+@pytest.mark.slow
+@pytest.mark.parametrize("line", [pytest.param(line, id=line["name"]) for line in distinct_cookbook_lines()])
+def test_a_cookbook_line_starts_its_ranks_and_answers(line):
+    settings = cookbook_settings(line)
+    depth = settings.speculative_num_steps if settings.speculative_algorithm == "NEXTN" else None
+    start_and_ask(NEW, f"deepseek-{line['family']}", layout_of(settings), depth, cookbook_flags(line), {})
+
+
+@needs_cookbook
+@pytest.mark.slow
+def test_a_v41_line_is_refused_for_its_model():
+    line = next(line for line in COOKBOOK if line["name"] == "v41-b200-low-latency")
+    model = COOKBOOK_FILE.parents[1] / "toy-models" / "deepseek-v41"
+    command = [sys.executable, "-m", *NEW, str(model), *shlex.split(line["flags"]), "--device", "cpu", "--port", "0"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=START_SECONDS)
+    assert result.returncode != 0
+    assert "DeepSeek-V4.1" in result.stderr.splitlines()[-1]

@@ -1,62 +1,74 @@
-"""Reading flags from the command line and from a `--config` file."""
+"""Reading the engine's flags from the command line and from a `--config` file."""
 
 import argparse
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
-from lockstep.cli import unbuilt
-from lockstep.cli.config_file import config_arguments
+from lockstep.cli import sglang_flags
+from lockstep.cli.command_parser import CommandParser
+from lockstep.cli.config_file import read_config
 from lockstep.cli.flags import Flag
+from lockstep.cli.suggestions import VLLM_ADVICE
 from lockstep.protocol.errors import SettingsError
 from lockstep.system.logs import LOG_LEVELS, start_logging
+
+_NARGS: dict[str, int | str | None] = {"nothing": 0, "one value": None, "a list": "*"}
 
 logger = logging.getLogger(__name__)
 
 
-class Parser(argparse.ArgumentParser):
-    """Takes the flags in `groups` and SGLang's unbuilt ones. No prefix matches: a new flag never breaks an old line."""
+class Parser(CommandParser):
+    """Takes the flags in `groups`, and ignores or refuses SGLang's others. Flags that are not given are left out."""
 
     def __init__(self, prog: str, usage: str, description: str, groups: Mapping[str, Sequence[Flag]]) -> None:
-        super().__init__(prog, usage, description, allow_abbrev=False, argument_default=argparse.SUPPRESS)
-        self._valued = {name for flags in groups.values() for flag in flags if flag.parse for name in flag.names}
-        self._valued |= {name for name in unbuilt.IGNORED if not unbuilt.is_switch(name)}
-        self._valued |= {name for refused in unbuilt.REFUSED if refused.harmless is not None for name in refused.names}
+        super().__init__(prog, description, usage)
+        self.argument_default = argparse.SUPPRESS
+        self.vllm_advice = VLLM_ADVICE
         for title, flags in groups.items():
-            group = self.add_argument_group(title)
-            for flag in flags:
-                text = flag.help.replace("`", "")
-                if flag.parse is None:
-                    group.add_argument(*flag.names, action="store_true", help=text)
-                else:
-                    group.add_argument(*flag.names, type=flag.parse, metavar="VALUE", help=text)
-        for name in unbuilt.IGNORED:
-            values = 0 if unbuilt.is_switch(name) else "+" if name.startswith("--cuda-graph-bs") else 1
-            self.add_argument(name, action=_Ignore, nargs=values, dest="ignored", help=argparse.SUPPRESS)
-        for refused in unbuilt.REFUSED:
-            values = "*" if refused.harmless is None else 1
-            self.add_argument(*refused.names, action=_Refuse, nargs=values, const=refused, help=argparse.SUPPRESS)
+            self._add_group(title, flags)
+        for ignored in sglang_flags.IGNORED:
+            nargs: Any = _NARGS[ignored.takes]
+            self.add_argument(*ignored.names, action=_Ignore, nargs=nargs, dest="ignored", help=argparse.SUPPRESS)
+        for refused in sglang_flags.REFUSED:
+            # A flag whose value is missing is refused for what it asks, not for the missing value.
+            nargs = "?" if refused.takes == "one value" else _NARGS[refused.takes]
+            self.add_argument(*refused.names, action=_Refuse, nargs=nargs, flag=refused, help=argparse.SUPPRESS)
 
-    def error(self, message: str) -> NoReturn:
-        raise SettingsError(message)
+    def _add_group(self, title: str, flags: Sequence[Flag]) -> None:
+        group = self.add_argument_group(title)
+        for flag in flags:
+            text = flag.help.replace("`", "")
+            if flag.parse is None:
+                group.add_argument(*flag.names, action="store_true", help=text)
+            else:
+                group.add_argument(*flag.names, type=flag.parse, metavar="VALUE", help=text)
 
     def read(self, arguments: Sequence[str], log_level: str = "info") -> dict[str, Any]:
         """The flags that were given, by field name. Also sets up logging, which they govern."""
-        kept = [argument for argument in arguments if argument != "-"]
-        given = vars(self.parse_args(kept))
+        warnings = []
+        if "-" in arguments:
+            warnings.append("skipping a lone '-' among the flags")
+        given = vars(self.parse([argument for argument in arguments if argument != "-"]))
+        ignored = given.pop("ignored", [])
+
         if path := given.pop("config", None):
-            stored = config_arguments(path, self._valued)
+            config = read_config(path, self)
+            warnings += config.warnings
             try:
-                from_file = vars(self.parse_args(stored))
+                from_file = vars(self.parse_args(config.arguments))
             except SettingsError as error:
                 raise SettingsError(f"{path}: {error}") from error
-            given = from_file | given | {"ignored": from_file.get("ignored", []) + given.get("ignored", [])}
-        if (level := given.pop("log_level", log_level)) not in LOG_LEVELS:
+            ignored = from_file.pop("ignored", []) + ignored
+            given = from_file | given
+
+        level = given.pop("log_level", log_level)
+        if level not in LOG_LEVELS:
             self.error(f"--log-level must be one of {', '.join(LOG_LEVELS)}, not {level!r}")
         start_logging(level.upper())
-        if len(kept) < len(arguments):
-            logger.warning("skipping a lone '-' among the flags")
-        if ignored := given.pop("ignored", None):
+        for warning in warnings:
+            logger.warning(warning)
+        if ignored:
             logger.info("ignoring flags that only tune SGLang's internals: %s", ", ".join(dict.fromkeys(ignored)))
         return given
 
@@ -67,8 +79,14 @@ class _Ignore(argparse.Action):
 
 
 class _Refuse(argparse.Action):
+    def __init__(self, flag: sglang_flags.SglangFlag, **options: Any) -> None:
+        super().__init__(**options)
+        self._flag = flag
+
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
-        refused: unbuilt.Refused = self.const
-        if refused.harmless is None or values[0] not in (str(refused.harmless), f"{refused.harmless}.0"):
-            fix = "drop the flag" if refused.harmless is None else f"only {refused.harmless} is accepted"
-            parser.error(f"{' '.join([str(option_string), *values])}: {refused.feature} is not supported; {fix}")
+        flag = self._flag
+        if flag.default is None:  # The value is left out, as it may be a password.
+            parser.error(f"{option_string}: {flag.topic} is not supported; drop the flag")
+        if values is None or not flag.is_default(values):
+            given = option_string if values is None else f"{option_string} {values}"
+            parser.error(f"{given}: {flag.topic} is not supported; only {flag.default or repr('')} is accepted")

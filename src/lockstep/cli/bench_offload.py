@@ -8,12 +8,12 @@ from pathlib import Path
 from lockstep.bench import offload
 from lockstep.bench.launched import Launched, own_server, wait_until_serving
 from lockstep.bench.shapes import SHAPES, write_config
-from lockstep.cli.remote import ToolParser, json_object, number, positive
+from lockstep.cli.command_parser import CommandParser, json_object, number, positive
 from lockstep.client.connection import Address, connect
 
 
 def run(name: str, summary: str, arguments: list[str]) -> int:
-    parser = ToolParser(f"lockstep bench {name}", f"{summary} Other flags go to `lockstep serve`.")
+    parser = CommandParser(f"lockstep bench {name}", f"{summary} Other flags go to `lockstep serve`.")
     add = parser.flag_group("load")
     add("--shape", choices=SHAPES, default="v4-flash", help="With dummy weights. V4's layers all route by token.")
     add("--json-model-override-args", type=json_object, default={}, metavar="JSON", help="Laid over the shape.")

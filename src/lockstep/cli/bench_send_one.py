@@ -4,7 +4,8 @@ import argparse
 import asyncio
 from collections.abc import Iterator
 
-from lockstep.cli.remote import ToolParser, add_address_flags, number, positive, read_address
+from lockstep.cli.command_parser import CommandParser, number, positive
+from lockstep.cli.remote import add_address_flags, read_address
 from lockstep.client.connection import Address, connect
 from lockstep.client.errors import ServerError
 from lockstep.client.generation import CHAT, COMPLETIONS, Generation, generate
@@ -16,7 +17,7 @@ _HEADS = ("Latency (s)", "Tokens", "Acc Length", "Speed (token/s)")
 
 
 def run(name: str, summary: str, arguments: list[str]) -> int:
-    parser = ToolParser(f"lockstep bench {name}", summary)
+    parser = CommandParser(f"lockstep bench {name}", summary)
     add_address_flags(parser)
     add = parser.flag_group("request")
     add("--prompt", help="Default: SGLang's, which asks for a FastAPI server.")
@@ -26,7 +27,7 @@ def run(name: str, summary: str, arguments: list[str]) -> int:
     add("--seed", type=int, help="For sampling.")
     add("--stream", action="store_true", help="Ask for a stream, and also report the time to the first token.")
     add("--batch-size", type=positive, default=1, help="Send so many copies at once, and report the first.")
-    flags = parser.parse_args(arguments)
+    flags = parser.parse(arguments)
     reply = asyncio.run(_send(read_address(flags), flags))
     if not reply.output_tokens:
         raise ServerError("the server's reply has no token count (`usage`), so its speed is unknown")

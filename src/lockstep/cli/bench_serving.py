@@ -13,7 +13,8 @@ from typing import TypeVar
 
 from lockstep.bench import serving, workloads
 from lockstep.bench.serving_report import write_reports
-from lockstep.cli.remote import ToolParser, add_address_flags, number, positive, read_address
+from lockstep.cli.command_parser import CommandParser, number, positive
+from lockstep.cli.remote import add_address_flags, read_address
 from lockstep.client.connection import Address, connect
 from lockstep.client.download import default_cache, fetch
 from lockstep.client.generation import CHAT, COMPLETIONS, GENERATE
@@ -34,7 +35,7 @@ _FLUSH = "/flush_cache?timeout=60"
 
 
 def run(name: str, summary: str, arguments: list[str]) -> int:
-    flags = _parser(name, summary).parse_args(arguments)
+    flags = _parser(name, summary).parse(arguments)
     address, is_random = read_address(flags), (flags.dataset_name or "").startswith("random")
     if flags.dataset_name == "custom" and not flags.dataset_path:
         raise SettingsError("--dataset-name custom needs --dataset-path")
@@ -48,8 +49,8 @@ def run(name: str, summary: str, arguments: list[str]) -> int:
     return asyncio.run(_sweep(address, flags))
 
 
-def _parser(name: str, summary: str) -> ToolParser:
-    parser = ToolParser(f"lockstep bench {name}", summary)
+def _parser(name: str, summary: str) -> CommandParser:
+    parser = CommandParser(f"lockstep bench {name}", summary)
     add_address_flags(parser)
     add = parser.flag_group("load")
     several = "Several values make a sweep."

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable, Iterator, Sequence
 
 from lockstep.bench.versus import Figures, Server, Sizes, compare
-from lockstep.cli.remote import ToolParser, positive
+from lockstep.cli.command_parser import CommandParser, positive
 from lockstep.client.connection import Address
 from lockstep.client.reports import printable
 
@@ -18,7 +18,7 @@ _SERVERS = {
 
 
 def run(name: str, summary: str, arguments: list[str]) -> int:
-    parser = ToolParser(f"lockstep bench {name}", summary)
+    parser = CommandParser(f"lockstep bench {name}", summary)
     add = parser.flag_group("servers")
     for prefix, role in _SERVERS.items():
         add(f"--{prefix}url", required=prefix in ("", "peer-"), metavar="URL", help=role)
@@ -28,7 +28,7 @@ def run(name: str, summary: str, arguments: list[str]) -> int:
     add("--prompt-tokens", type=positive, default=256, help="Of the single request.")
     add("--output-tokens", type=positive, default=32, help="Of the single request.")
     add("--scored-tokens", type=positive, default=512, help="Positions that the KL divergence is averaged over.")
-    flags = parser.parse_args(arguments)
+    flags = parser.parse(arguments)
 
     def server(prefix: str) -> Server | None:
         url, command = (getattr(flags, prefix.replace("-", "_") + part) for part in ("url", "command"))

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.cli import COMMANDS
-from lockstep.cli.remote import ToolParser, add_address_flags, json_object, number, positive, read_address
+from lockstep.cli.command_parser import CommandParser, json_object, number, positive
+from lockstep.cli.remote import add_address_flags, read_address
 from lockstep.client.connection import Address, Served, connect
 from lockstep.client.download import default_cache, fetch
 from lockstep.client.generation import CHAT, COMPLETIONS
@@ -39,7 +40,7 @@ def run(arguments: list[str]) -> int:
     if name == "compare":
         return _compare(arguments[1:])
     task = TASKS[name]
-    flags = _parser(task).parse_args(arguments[1:])
+    flags = _parser(task).parse(arguments[1:])
     address, params = read_address(flags), _params(task, flags)
     source = task.source.mirrored_at(flags.data_url) if flags.data_url else task.source
     selection = Selection(
@@ -55,8 +56,8 @@ def run(arguments: list[str]) -> int:
     return asyncio.run(_evaluate(task, questions, address, params, flags))
 
 
-def _parser(task: Task) -> ToolParser:
-    parser = ToolParser(f"lockstep eval {task.name}", task.summary)
+def _parser(task: Task) -> CommandParser:
+    parser = CommandParser(f"lockstep eval {task.name}", task.summary)
     parser.set_defaults(num_shots=0, subjects=(), nsub=None, chat=task.is_chat)
     parser.set_defaults(max_prompt_tokens=None, max_prompt_chars=None)
     add_address_flags(parser)
@@ -161,7 +162,7 @@ async def _evaluate(
 
 
 def _compare(arguments: list[str]) -> int:
-    parser = ToolParser("lockstep eval compare", _COMPARE)
+    parser = CommandParser("lockstep eval compare", _COMPARE)
     parser.add_argument("a", type=Path, metavar="A", help="The baseline: a run's folder, or its JSON or JSONL file.")
     parser.add_argument("b", type=Path, metavar="B", help="The run to judge.")
     parser.add_argument(
@@ -169,7 +170,7 @@ def _compare(arguments: list[str]) -> int:
         choices=["worse", "different"],
         help="Exit with 1 if B is significantly worse, or if any reply differs. Both need every question in both runs.",
     )
-    flags = parser.parse_args(arguments)
+    flags = parser.parse(arguments)
 
     from lockstep.evals import compare  # It imports NumPy, which a run does not need.
 

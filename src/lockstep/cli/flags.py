@@ -4,13 +4,13 @@ A flag fills the field of the same name in `Settings`, `FrontendSettings` or `Se
 The few that have no field are translated in `resolve` and `speculation`.
 """
 
-import json
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from lockstep.chat.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS
+from lockstep.cli.command_parser import json_object
 
 _UNITS = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30}
 _DTYPES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp8": "fp8_e4m3"}
@@ -33,15 +33,10 @@ class Flag:
 
 def count(text: str) -> int:
     """An integer with an optional unit: `128k` is 128,000 and `128Ki` is 131,072."""
-    if not (match := re.fullmatch(r"(-?\d+)(|[kMG]|[KMG]i)", text)):
+    match = re.fullmatch(r"(-?\d+)(|[kMG]|[KMG]i)", text)
+    if match is None:
         raise ValueError(text)
     return int(match[1]) * _UNITS[match[2]]
-
-
-def json_object(text: str) -> dict[str, Any]:
-    if not isinstance(value := json.loads(text), dict):
-        raise ValueError(text)
-    return value
 
 
 def dtype(text: str) -> str:
@@ -82,18 +77,19 @@ ENGINE_FLAGS = {
     ),
     "Parallelism": (
         Flag("--tp-size --tensor-parallel-size --tp", int, "Ranks in all, over every node."),
-        Flag("--ep-size --expert-parallel-size --ep", int, "Into how many parts the routed experts are dealt whole."),
+        Flag("--ep-size --expert-parallel-size --ep", int, "Groups of ranks that share out the routed experts."),
         Flag("--enable-ep-moe", None, "Without `--ep-size`, sets it to `--tp-size`."),
-        Flag("--attn-cp-size --attention-context-parallel-size", int, "Into how many parts attention's rows are cut."),
-        Flag("--enable-prefill-cp --enable-nsa-prefill-context-parallel", None,
+        Flag("--attn-cp-size --attention-context-parallel-size", int,
+             "Groups of ranks that share out attention's rows."),
+        Flag("--enable-prefill-cp --enable-dsa-prefill-context-parallel --enable-nsa-prefill-context-parallel", None,
              "Without `--attn-cp-size`, sets it to `--tp-size`."),
-        Flag("--cp-strategy --nsa-prefill-cp-mode", cp_strategy,
+        Flag("--cp-strategy --dsa-prefill-cp-mode --nsa-prefill-cp-mode", cp_strategy,
              "`zigzag` (`in-seq-split`) or `interleave` (`round-robin-split`)."),
         Flag("--nnodes", int, "Machines. Each runs the same line, with its own `--node-rank`."),
         Flag("--node-rank", int, "This machine's number. Node 0 serves HTTP."),
-        Flag("--dist-init-addr --nccl-init-addr", str, "Node 0's `HOST:PORT`, where the nodes meet."),
+        Flag("--dist-init-addr --nccl-init-addr --nccl-init", str, "Node 0's `HOST:PORT`, where the nodes meet."),
         Flag("--dist-timeout", int, "Seconds that the ranks wait to meet."),
-        Flag("--dist-backend", str, "`auto`, `nccl`, or `gloo`, with which ranks can share a GPU, without graphs."),
+        Flag("--dist-backend", str, "`auto`, `nccl`, or `gloo`, which lets ranks share a GPU but has no graphs."),
         Flag("--base-gpu-id", int, "The GPU of this machine's first rank."),
         Flag("--disable-shared-experts-fusion", None, "Run shared experts apart from the routed ones."),
         Flag("--disable-fp8-activations", None, "On Hopper, keep the inputs of FP8 weights in 16 bits. Slower."),
@@ -110,7 +106,7 @@ ENGINE_FLAGS = {
         Flag("--page-size", int, "Tokens per cache page."),
         Flag("--disable-radix-cache --disable-radix", None, "Do not reuse prefixes."),
         Flag("--allow-auto-truncate", None, "Cut a prompt, then its reply, to fit the context instead of refusing it."),
-        Flag("--random-seed", int, "Seeds the seeds of requests that bring none."),
+        Flag("--random-seed", int, "Fixes the seeds that are drawn for requests without one."),
         Flag("--watchdog-timeout", float, "Seconds without progress after which requests fail and the server exits."),
     ),
     "Speculation": (

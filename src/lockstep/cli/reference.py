@@ -1,10 +1,9 @@
 """Prints docs/flags.md: `python -m lockstep.cli.reference > docs/flags.md`."""
 
 import dataclasses
-import textwrap
 from collections.abc import Iterable, Iterator
 
-from lockstep.cli import flags, resolve, unbuilt
+from lockstep.cli import flags, resolve, sglang_flags
 from lockstep.cli.config_file import CONFIG_VERSION
 from lockstep.cli.flags import quoted
 from lockstep.frontend.text import FrontendSettings
@@ -18,8 +17,9 @@ _INTRODUCTION = """\
 
 `lockstep serve`, `python -m lockstep.launch_server` and [`lockstep verify`](verifying.md) take every group but
 Generation. `lockstep generate` takes every group but Server. `--x v` and `--x=v` are the same. Token counts may have a
-unit: `128k` is 128,000 and `128Ki` is 131,072. An unknown flag is an error, and only the spellings listed here match.
-Defaults that are left blank or `auto` are computed at start-up; `/server_info` shows the result.
+unit: `128k` is 128,000 and `128Ki` is 131,072. Only the spellings listed here match. An unknown flag is an error,
+with a suggestion for a typo or for vLLM's spelling. Defaults that are left blank or `auto` are computed at start-up,
+and `/server_info` shows the result.
 """
 
 _CONFIG = f"""\
@@ -38,42 +38,66 @@ default-chat-template-kwargs: {{thinking: true}}
 ```
 """
 
+_REFUSED = """\
+These flags of SGLang's ask for something that Lockstep lacks, and so do the options that go with each. The error names
+the flag. A flag that is given SGLang's default value, such as `--pp-size 1`, is accepted.
+"""
+
+_IGNORED = """\
+## Accepted and ignored
+
+Every other flag of SGLang 1.0.1 is accepted, on the command line and in a config file. These flags tune SGLang's own
+kernels, communication, scheduler, drafters and logs, or models that Lockstep does not load. Examples are
+`--attention-backend`, `--moe-a2a-backend`, `--enable-hierarchical-cache` and `--trust-remote-code`. One log line names
+those that were given. [`sglang_flags.py`](../src/lockstep/cli/sglang_flags.py) lists every ignored and refused flag.
+"""
+
 
 def page() -> str:
-    return "\n".join(_lines())
+    return "\n".join(_sections())
 
 
-def _lines() -> Iterator[str]:
-    defaults = {
+def _sections() -> Iterator[str]:
+    yield _INTRODUCTION
+    defaults = _defaults()
+    for title, group in (flags.ENGINE_FLAGS | flags.SERVER_FLAGS | flags.GENERATE_FLAGS).items():
+        rows = []
+        for flag in group:
+            default = defaults.get(flag.field, "") if flag.parse else "off"
+            rows.append((quoted(flag.names), default, flag.help))
+        yield f"## {title}\n"
+        yield _table(("Flag", "Default", "Meaning"), rows)
+    yield _CONFIG
+
+    variables = (
+        (quoted(resolve.THINKING_VARIABLES), "1 turns thinking on for chat requests that do not say."),
+        (quoted(resolve.EFFORT_VARIABLES), "The reasoning effort of chat requests that name none."),
+    )
+    yield "## Environment\n"
+    yield _table(("Variable", "Meaning"), variables)
+    yield "`--default-chat-template-kwargs` overrides both. No other `SGLANG_` variable is read.\n"
+
+    first_flags: dict[str, str] = {}
+    for refused in sglang_flags.REFUSED:
+        first_flags.setdefault(refused.topic, refused.names[0])
+    yield "## Refused\n"
+    yield _REFUSED
+    yield _table(("Flag", "Asks for"), [(f"`{name}`", feature) for feature, name in first_flags.items()])
+    yield _IGNORED
+
+
+def _defaults() -> dict[str, str]:
+    return {
         field.name: f"`{field.default}`"
         for kind in (Settings, FrontendSettings, ServerSettings)
         for field in dataclasses.fields(kind)
         if field.default not in (None, dataclasses.MISSING) and field.default is not False
     }
-    yield _INTRODUCTION
-    for title, group in (flags.ENGINE_FLAGS | flags.SERVER_FLAGS | flags.GENERATE_FLAGS).items():
-        rows = (
-            (quoted(flag.names), defaults.get(flag.field, "") if flag.parse else "off", flag.help) for flag in group
-        )
-        yield from _table(title, ("Flag", "Default", "Meaning"), rows)
-    yield _CONFIG
-    variables = (
-        (quoted(resolve.THINKING_VARIABLES), "1 turns thinking on for chat requests that do not say."),
-        (quoted(resolve.EFFORT_VARIABLES), "The reasoning effort of chat requests that name none."),
-    )
-    yield from _table("Environment", ("Variable", "Meaning"), variables)
-    yield "`--default-chat-template-kwargs` overrides both. No other `SGLANG_` variable is read.\n"
-    refused = ((quoted(r.names), r.feature, "" if r.harmless is None else f"`{r.harmless}`") for r in unbuilt.REFUSED)
-    yield from _table("Refused", ("Flag", "Asks for", "Accepted value"), refused)
-    yield "## Accepted and ignored\n\nThese tune SGLang's internals. One log line names those that were given.\n"
-    yield textwrap.fill(quoted(unbuilt.IGNORED), 120, break_on_hyphens=False) + "\n"
 
 
-def _table(title: str, heads: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> Iterator[str]:
-    yield f"## {title}\n"
-    for row in (heads, ("---",) * len(heads), *rows):
-        yield f"| {' | '.join(row)} |"
-    yield ""
+def _table(heads: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:
+    rule = ("---",) * len(heads)
+    return "".join(f"| {' | '.join(row)} |\n" for row in (heads, rule, *rows))
 
 
 if __name__ == "__main__":

@@ -1,67 +1,16 @@
-"""The flags that the HTTP tools share."""
+"""The flags with which the HTTP tools find a server."""
 
 import argparse
-import json
-import math
 import os
-from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
 from urllib.parse import urlsplit
 
+from lockstep.cli.command_parser import json_object, number
 from lockstep.client.connection import Address
 from lockstep.protocol.errors import SettingsError
 
-N = TypeVar("N", int, float)
-
 _DEFAULT_PORT = 30000
-
-
-class ToolParser(argparse.ArgumentParser):
-    def __init__(self, prog: str, description: str) -> None:
-        super().__init__(prog, description=description, allow_abbrev=False)
-
-    def error(self, message: str) -> NoReturn:
-        raise SettingsError(message)
-
-    def flag_group(self, title: str) -> Callable[..., None]:
-        """An `add_argument` for a new group, which ends each help text with the flag's default."""
-        group = self.add_argument_group(title)
-
-        def add(*names: str, help: str, **options: Any) -> None:
-            shown = " Default: %(default)s." if options.get("default") is not None else ""
-            group.add_argument(*names, help=help + shown, **options)
-
-        return add
-
-
-def number(kind: Callable[[str], N], low: float, high: float = math.inf) -> Callable[[str], N]:
-    """An argparse type for numbers from `low` to `high`."""
-
-    def parse(text: str) -> N:
-        try:
-            if low <= (value := kind(text)) <= high:
-                return value
-        except ValueError:
-            pass
-        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise argparse.ArgumentTypeError(
-            f"must be {'an integer' if kind is int else 'a number'} {bounds}, not {text!r}"
-        )
-
-    return parse
-
-
-positive = number(int, 1)
-
-
-def json_object(text: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(f"not valid JSON: {error}") from error
-    if not isinstance(value, dict):
-        raise argparse.ArgumentTypeError("must be a JSON object")
-    return value
+# Operators pass a tool the address that they told the server to listen on.
+_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "[::1]", "::1": "[::1]"}
 
 
 def add_address_flags(parser: argparse.ArgumentParser) -> None:
@@ -78,27 +27,45 @@ def add_address_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def read_address(flags: argparse.Namespace) -> Address:
-    given = flags.base_url or flags.host
-    host = {"0.0.0.0": "127.0.0.1", "::": "[::1]", "::1": "[::1]"}.get(given, given)  # As servers are told to listen.
+    if flags.base_url:
+        url = server_url(flags.base_url, flags.port)
+    else:
+        url = server_url(flags.host, flags.port, _DEFAULT_PORT)
+    return Address(
+        url=url,
+        api_key=checked_api_key(flags.api_key),
+        model=flags.model,
+        timeout_seconds=flags.timeout,
+        ready_timeout_seconds=flags.ready_timeout,
+    )
+
+
+def server_url(given: str, port: int | None = None, default_port: int | None = None) -> str:
+    """The server's root, from a host or URL as it was typed. `port` is that of `--port`."""
+    text = _LOOPBACK.get(given, given)
+    if "://" not in text:
+        text = f"http://{text}"
     try:
-        url = urlsplit(host if "://" in host else f"http://{host}")
-        port = url.port
+        url = urlsplit(text)
+        own_port = url.port
     except ValueError as error:
         raise SettingsError(f"{given!r} is not a valid address: {error}") from error
     if url.scheme not in ("http", "https") or not url.hostname:
         raise SettingsError(f"{given!r} is not an HTTP address")
     if url.username is not None:  # It would be stored with the results.
         raise SettingsError("the address must not hold a user name or password: give --api-key")
-    if flags.port and port not in (None, flags.port):
-        raise SettingsError(f"--port {flags.port} conflicts with the port in {given}")
-    if flags.api_key and not flags.api_key.isprintable():
-        raise SettingsError("the API key holds a line break or another control character")
-    added = None if port else flags.port or (None if flags.base_url else _DEFAULT_PORT)
+    if port and own_port not in (None, port):
+        raise SettingsError(f"--port {port} conflicts with the port in {given}")
+
+    location = url.netloc
+    port = port or default_port
+    if port and not own_port:
+        location += f":{port}"
     path = url.path.rstrip("/").removesuffix("/v1")
-    return Address(
-        url=f"{url.scheme}://{url.netloc}{f':{added}' if added else ''}{path}",
-        api_key=flags.api_key,
-        model=flags.model,
-        timeout_seconds=flags.timeout,
-        ready_timeout_seconds=flags.ready_timeout,
-    )
+    return f"{url.scheme}://{location}{path}"
+
+
+def checked_api_key(key: str | None) -> str | None:
+    if key and not key.isprintable():
+        raise SettingsError("the API key holds a line break or another control character")
+    return key

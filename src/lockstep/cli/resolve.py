@@ -14,7 +14,8 @@ MAX_PREFILL_TOKENS = 16384
 THINKING_VARIABLES = ("SGLANG_ENABLE_THINKING", "SGLANG_DEFAULT_THINKING")
 EFFORT_VARIABLES = ("SGLANG_REASONING_EFFORT", "SGLANG_DSV4_REASONING_EFFORT")
 
-_BOOLEANS = dict.fromkeys(("1", "true", "yes", "y"), True) | dict.fromkeys(("0", "false", "no", "n"), False)
+_TRUE = ("1", "true", "yes", "y")
+_FALSE = ("0", "false", "no", "n")
 
 logger = logging.getLogger(__name__)
 
@@ -28,9 +29,11 @@ def resolve(given: Mapping[str, Any], environment: Mapping[str, str]) -> dict[st
         fields["chunked_prefill_size"] = fields.pop("max_prefill_tokens", MAX_PREFILL_TOKENS)
     elif fields.pop("max_prefill_tokens", None):
         logger.info("ignoring --max-prefill-tokens: --chunked-prefill-size bounds the prompt tokens of a step")
-    for switch, size in ("enable_ep_moe", "ep_size"), ("enable_prefill_cp", "attn_cp_size"):
-        if fields.pop(switch, False):
-            fields.setdefault(size, fields.get("tp_size", 1))
+    tp_size = fields.get("tp_size", 1)
+    if fields.pop("enable_ep_moe", False):
+        fields.setdefault("ep_size", tp_size)
+    if fields.pop("enable_prefill_cp", False):
+        fields.setdefault("attn_cp_size", tp_size)
     chat_defaults = fields.get("default_chat_template_kwargs", {})
     fields["default_chat_template_kwargs"] = _chat_defaults(environment) | chat_defaults
     return fields
@@ -44,10 +47,15 @@ def build(kind: type[T], fields: Mapping[str, Any]) -> T:
 
 def _chat_defaults(environment: Mapping[str, str]) -> dict[str, Any]:
     defaults: dict[str, Any] = {}
-    if name := next(filter(environment.get, THINKING_VARIABLES), None):
-        if environment[name].lower() not in _BOOLEANS:
+    if name := _first_set(THINKING_VARIABLES, environment):
+        value = environment[name].lower()
+        if value not in _TRUE + _FALSE:
             raise SettingsError(f"{name} must be 1 or 0, not {environment[name]!r}")
-        defaults["thinking"] = _BOOLEANS[environment[name].lower()]
-    if name := next(filter(environment.get, EFFORT_VARIABLES), None):
+        defaults["thinking"] = value in _TRUE
+    if name := _first_set(EFFORT_VARIABLES, environment):
         defaults["reasoning_effort"] = environment[name].lower()
     return defaults
+
+
+def _first_set(variables: tuple[str, ...], environment: Mapping[str, str]) -> str | None:
+    return next((name for name in variables if environment.get(name)), None)

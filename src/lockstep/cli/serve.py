@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def run(arguments: list[str]) -> int:
-    fields = _read_fields(arguments, os.environ)
+    fields = read_fields(make_parser(), arguments, os.environ)
     if build(Settings, fields).node_rank:
         settings, _, server = _build_all(fields)
         run_node(settings, server.drain_timeout)
@@ -34,15 +34,23 @@ def run(arguments: list[str]) -> int:
 def read_settings(
     arguments: list[str], environment: Mapping[str, str]
 ) -> "tuple[Settings, FrontendSettings, ServerSettings]":
-    return _build_all(_read_fields(arguments, environment))
+    return _build_all(read_fields(make_parser(), arguments, environment))
 
 
-def _read_fields(arguments: list[str], environment: Mapping[str, str]) -> dict[str, Any]:
-    parser = Parser("lockstep serve", "%(prog)s [MODEL] [flags]", COMMANDS["serve"], ENGINE_FLAGS | SERVER_FLAGS)
+def make_parser(prog: str = "lockstep serve", description: str = COMMANDS["serve"]) -> Parser:
+    """A command that takes serve's flags adds its own to this parser."""
+    parser = Parser(prog, "%(prog)s [MODEL] [flags]", description, ENGINE_FLAGS | SERVER_FLAGS)
     parser.add_argument("positional_model", nargs="?", metavar="MODEL", help="The same as --model-path.")
+    return parser
+
+
+def read_fields(parser: Parser, arguments: list[str], environment: Mapping[str, str]) -> dict[str, Any]:
+    """The fields of every kind of settings, for `build`, and the values of the flags that were added to `parser`."""
     given = parser.read(arguments)
-    if (model := given.pop("positional_model", None)) and given.setdefault("model_path", model) != model:
-        raise SettingsError(f"unexpected argument {model!r}: --model-path is {given['model_path']!r}")
+    if model := given.pop("positional_model", None):
+        given.setdefault("model_path", model)
+        if given["model_path"] != model:
+            raise SettingsError(f"unexpected argument {model!r}: --model-path is {given['model_path']!r}")
     return resolve(given, environment)
 
 

@@ -39,11 +39,16 @@ logger = logging.getLogger(__name__)
 def translate(given: dict[str, Any]) -> dict[str, Any]:
     """`given`, with its speculation flags replaced by fields of `Settings`."""
     given = dict(given)
-    if (config := given.pop("speculative_config", None)) is not None:
-        if clash := next((name for name in given if name.startswith("speculative_")), None):
-            raise SettingsError(f"give either --speculative-config or {flag(clash)}, not both")
-        return given | _from_vllm(config, given.get("tp_size", 1))
+    vllm_config = given.pop("speculative_config", None)
+    if vllm_config is None:
+        return _from_sglang(given)
+    for name in given:
+        if name.startswith("speculative_"):
+            raise SettingsError(f"give either --speculative-config or {flag(name)}, not both")
+    return given | _from_vllm(vllm_config, given.get("tp_size", 1))
 
+
+def _from_sglang(given: dict[str, Any]) -> dict[str, Any]:
     algorithm = given.get("speculative_algorithm", "AUTO")
     if algorithm in ("EAGLE3", "DFLASH"):
         raise SettingsError(
@@ -54,33 +59,44 @@ def translate(given: dict[str, Any]) -> dict[str, Any]:
         if numbers:
             logger.warning("speculation is off, so these have no effect: %s", ", ".join(map(flag, numbers)))
         return given
+    given["speculative_algorithm"] = "NEXTN" if algorithm == "EAGLE" else algorithm
+    given["speculative_num_steps"] = _depth(algorithm, numbers)
+    topk = numbers.get("speculative_eagle_topk", 1)
+    if topk != 1:
+        logger.warning("--speculative-eagle-topk %d runs as a chain of drafts; the output is the same", topk)
+    return given
+
+
+def _depth(algorithm: str, numbers: dict[str, int]) -> int | None:
+    """The drafts in a verify pass, or None to leave that to the drafter."""
     for name, value in numbers.items():
         if value < 1:
             raise SettingsError(f"{flag(name)} must be a positive integer, not {value}")
-    steps, topk, window, block = map(numbers.get, _NUMBERS)
-    if block is not None and algorithm != "DSPARK":
-        raise SettingsError("--speculative-dspark-block-size needs --speculative-algorithm DSPARK")
-
+    steps = numbers.get("speculative_num_steps")
+    window = numbers.get("speculative_num_draft_tokens")
+    block = numbers.get("speculative_dspark_block_size")
     if algorithm == "DSPARK":
-        steps = _dspark_depth(steps, window, block)
-    elif steps is None and algorithm == "NGRAM":
-        steps = _depth_of(window)
-    elif steps is None and numbers:
+        return _dspark_depth(steps, window, block)
+    if block is not None:
+        raise SettingsError("--speculative-dspark-block-size needs --speculative-algorithm DSPARK")
+    if steps is not None:
+        if window not in (None, steps + 1):
+            message = "%d drafts make a window of %d: ignoring --speculative-num-draft-tokens %d"
+            logger.warning(message, steps, steps + 1, window)
+        return steps
+    if algorithm == "NGRAM":
+        return _depth_of(window)
+    if numbers:
         raise SettingsError(f"{flag(next(iter(numbers)))} needs --speculative-num-steps")
-    elif steps is not None and window not in (None, steps + 1):
-        logger.warning("%d drafts make a window of %d: ignoring %s %d", steps, steps + 1, flag(_NUMBERS[2]), window)
-    if topk not in (None, 1):
-        logger.warning("--speculative-eagle-topk %d runs as a chain of drafts; the output is the same", topk)
-    return given | {
-        "speculative_algorithm": "NEXTN" if algorithm == "EAGLE" else algorithm,
-        "speculative_num_steps": steps,
-    }
+    return None
 
 
 def _depth_of(window: int | None) -> int | None:
-    if window is not None and not 2 <= window <= MAX_DEPTH + 1:
+    if window is None:
+        return None
+    if not 2 <= window <= MAX_DEPTH + 1:
         raise SettingsError(f"--speculative-num-draft-tokens must be from 2 to {MAX_DEPTH + 1}, not {window}")
-    return window and window - 1
+    return window - 1
 
 
 def _dspark_depth(steps: int | None, window: int | None, block: int | None) -> int | None:
@@ -93,7 +109,7 @@ def _dspark_depth(steps: int | None, window: int | None, block: int | None) -> i
     depths = {depth: source for source, depth in asked.items() if depth is not None}
     if len(depths) > 1:
         raise SettingsError(f"{' and '.join(depths.values())} disagree: the window is the block size + 1")
-    if (block or 0) > MAX_DEPTH:
+    if block is not None and block > MAX_DEPTH:
         raise SettingsError(f"--speculative-dspark-block-size is at most {MAX_DEPTH}, not {block}")
     if steps == 1 and not depths:
         logger.info("one DSPARK step is the checkpoint's whole block; --speculative-dspark-block-size sets the depth")
@@ -108,9 +124,11 @@ def _from_vllm(config: dict[str, Any], tp_size: int) -> dict[str, Any]:
     if not isinstance(method, str) or method not in _VLLM_METHODS:
         raise SettingsError(f"--speculative-config: method {method} is not supported; use {', '.join(_VLLM_METHODS)}")
     fields: dict[str, Any] = {"speculative_algorithm": _VLLM_METHODS[method]}
-    if bound := config.get("prompt_lookup_min", config.get("prompt_lookup_max")):
-        config = {"prompt_lookup_min": bound, "prompt_lookup_max": bound} | config  # One bound is both, as in vLLM.
-    # A drafter is always cut like its target, so asking for one rank changes nothing either.
+    bound = config.get("prompt_lookup_min", config.get("prompt_lookup_max"))
+    if bound:  # As in vLLM, a bound that is given alone stands for both.
+        config.setdefault("prompt_lookup_min", bound)
+        config.setdefault("prompt_lookup_max", bound)
+    # A drafter is always sharded like its target, so asking for one rank changes nothing either.
     harmless = _VLLM_HARMLESS | {"draft_tensor_parallel_size": tuple(sorted({1, tp_size}))}
     for key, value in config.items():
         if key in _VLLM_FIELDS:

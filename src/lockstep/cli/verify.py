@@ -8,7 +8,8 @@ from pathlib import Path
 import msgspec
 
 from lockstep.cli import COMMANDS
-from lockstep.cli.remote import ToolParser, number, positive, read_address
+from lockstep.cli.command_parser import CommandParser, number, positive
+from lockstep.cli.remote import checked_api_key, server_url
 from lockstep.cli.serve import read_settings
 from lockstep.client.connection import Address
 from lockstep.client.reports import printable
@@ -22,32 +23,35 @@ _USAGE = "%(prog)s [MODEL] [the flags of `lockstep serve`] [flags]\n       %(pro
 
 
 def run(arguments: list[str]) -> int:
-    is_remote = any(argument.partition("=")[0] in ("--url", "--against", "-h", "--help") for argument in arguments)
+    names = {argument.partition("=")[0] for argument in arguments}
+    is_remote = not names.isdisjoint(("--url", "--against", "-h", "--help"))
     parser = _parser(is_remote=is_remote)
-    result: Report | Comparison
     if is_remote:
-        flags = parser.parse_args(arguments)
-        result = _compare_servers(flags)
-    else:
-        flags, others = parser.parse_known_args(arguments)
-        settings, frontend, server = read_settings(others, os.environ)
-        if settings.node_rank:
-            run_node(settings, server.drain_timeout)
-            return 0
-        prompts = read_prompts(flags.prompts)
-        from lockstep.verify.launch import verify  # Imports torch, which comparing servers has no use for.
+        flags = parser.parse(arguments)
+        return _report(_compare_servers(flags), as_json=flags.json)
 
-        result = verify(settings, frontend, prompts, flags.max_new_tokens)
-    if flags.json:
-        print(printable(msgspec.json.encode({"ok": result.ok, **msgspec.to_builtins(result)}).decode()))
+    flags, serve_arguments = parser.parse_known_args(arguments)
+    settings, frontend, server = read_settings(serve_arguments, os.environ)
+    if settings.node_rank:
+        run_node(settings, server.drain_timeout)
+        return 0
+    prompts = read_prompts(flags.prompts)
+    from lockstep.verify.launch import verify  # Imports torch, which comparing servers has no use for.
+
+    return _report(verify(settings, frontend, prompts, flags.max_new_tokens), as_json=flags.json)
+
+
+def _report(result: Report | Comparison, *, as_json: bool) -> int:
+    if as_json:
+        text = msgspec.json.encode({"ok": result.ok, **msgspec.to_builtins(result)}).decode()
     else:
-        print(printable("\n".join(result.lines())))
+        text = "\n".join(result.lines())
+    print(printable(text))
     return 0 if result.ok else 1
 
 
-def _parser(*, is_remote: bool) -> ToolParser:
-    parser = ToolParser("lockstep verify", COMMANDS["verify"])
-    parser.usage = _USAGE
+def _parser(*, is_remote: bool) -> CommandParser:
+    parser = CommandParser("lockstep verify", COMMANDS["verify"], _USAGE)
     add = parser.flag_group("both forms")
     add("--prompts", type=Path, metavar="FILE", help="JSON Lines or CSV with a `prompt` field, in place of the probes.")
     add("--max-new-tokens", type=positive, default=32, metavar="N", help="For each prompt.")
@@ -70,12 +74,8 @@ def _compare_servers(flags: argparse.Namespace) -> Comparison:
     def address(url: str, api_key: str | None, model: str | None) -> Address:
         if not url:
             raise SettingsError("--url and --against each need an address")
-        key = api_key or os.environ.get("OPENAI_API_KEY")
-        return read_address(
-            argparse.Namespace(
-                base_url=url, port=None, api_key=key, model=model, timeout=flags.timeout, ready_timeout=0
-            )
-        )
+        key = checked_api_key(api_key or os.environ.get("OPENAI_API_KEY"))
+        return Address(url=server_url(url), api_key=key, model=model, timeout_seconds=flags.timeout)
 
     tested = address(flags.url, flags.api_key, flags.model)
     trusted = address(flags.against, flags.against_api_key, flags.against_model)

@@ -81,21 +81,9 @@ class Settings:
     speculative_ngram_max_match: int = 12
 
     def __post_init__(self) -> None:
-        for name, hint in get_type_hints(Settings).items():
-            if get_origin(hint) is Literal and getattr(self, name) not in get_args(hint):
-                raise SettingsError(
-                    f"{flag(name)} must be one of {', '.join(get_args(hint))}, not {getattr(self, name)!r}"
-                )
-        for name in _POSITIVE:
-            value = getattr(self, name)
-            if value is not None and (type(value) is not int or value < 1):
-                raise SettingsError(f"{flag(name)} must be a positive integer, not {value!r}")
-        if self.mem_fraction_static is not None and not 0 < self.mem_fraction_static <= 1:
-            raise SettingsError(f"--mem-fraction-static must be in (0, 1], not {self.mem_fraction_static}")
-        if self.cpu_offload_gb is not None and not 0 <= self.cpu_offload_gb < math.inf:
-            raise SettingsError(f"--cpu-offload-gb must be 0 or more, and finite, not {self.cpu_offload_gb}")
-        if self.dtype == "float32" and self.kv_cache_dtype != "auto":
-            raise SettingsError(f"--dtype float32 rounds no cache: drop --kv-cache-dtype {self.kv_cache_dtype}")
+        self._check_choices()
+        self._check_counts()
+        self._check_memory()
         self._check_speculation()
         self._check_ranks()
 
@@ -105,13 +93,36 @@ class Settings:
 
     @property
     def first_node(self) -> tuple[str, int]:
-        """Where the ranks meet. One node keeps to loopback, on any free port."""
+        """The host and port where the ranks meet. A single node uses any free port on loopback."""
         if self.nnodes == 1:
             return "127.0.0.1", 0
+        return self._split_dist_init_addr()
+
+    def _split_dist_init_addr(self) -> tuple[str, int]:
         host, _, port = (self.dist_init_addr or "").rpartition(":")
         if not host or not port.isdecimal() or not 0 < int(port) < 65536:
             raise SettingsError(f"--nnodes {self.nnodes} needs --dist-init-addr HOST:PORT, not {self.dist_init_addr!r}")
         return host.strip("[]"), int(port)
+
+    def _check_choices(self) -> None:
+        for name, hint in get_type_hints(Settings).items():
+            value = getattr(self, name)
+            if get_origin(hint) is Literal and value not in get_args(hint):
+                raise SettingsError(f"{flag(name)} must be one of {', '.join(get_args(hint))}, not {value!r}")
+
+    def _check_counts(self) -> None:
+        for name in _POSITIVE:
+            value = getattr(self, name)
+            if value is not None and (type(value) is not int or value < 1):
+                raise SettingsError(f"{flag(name)} must be a positive integer, not {value!r}")
+
+    def _check_memory(self) -> None:
+        if self.mem_fraction_static is not None and not 0 < self.mem_fraction_static <= 1:
+            raise SettingsError(f"--mem-fraction-static must be in (0, 1], not {self.mem_fraction_static}")
+        if self.cpu_offload_gb is not None and not 0 <= self.cpu_offload_gb < math.inf:
+            raise SettingsError(f"--cpu-offload-gb must be 0 or more, and finite, not {self.cpu_offload_gb}")
+        if self.dtype == "float32" and self.kv_cache_dtype != "auto":
+            raise SettingsError(f"--dtype float32 rounds no cache: drop --kv-cache-dtype {self.kv_cache_dtype}")
 
     def _check_ranks(self) -> None:
         for name in ("ep_size", "attn_cp_size", "nnodes"):
@@ -121,10 +132,12 @@ class Settings:
             raise SettingsError(f"--node-rank must be from 0 to {self.nnodes - 1}, not {self.node_rank}")
         if self.base_gpu_id < 0:
             raise SettingsError(f"--base-gpu-id cannot be {self.base_gpu_id}")
-        assert self.first_node
+        if self.nnodes > 1:
+            self._split_dist_init_addr()
 
     def _check_speculation(self) -> None:
-        algorithm, draft_path = self.speculative_algorithm, self.speculative_draft_model_path
+        algorithm = self.speculative_algorithm
+        draft_path = self.speculative_draft_model_path
         if algorithm in ("AUTO", "NONE") and draft_path is not None:
             raise SettingsError("--speculative-draft-model-path needs --speculative-algorithm")
         if algorithm == "NGRAM" and draft_path is not None:
