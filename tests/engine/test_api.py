@@ -67,6 +67,7 @@ def test_closing_a_stream_aborts_its_request(engine):
         ("\ud800", GREEDY, "Unicode"),
         (CODE, SamplingParams(max_new_tokens=1.5), "max_new_tokens"),
         (CODE, SamplingParams(temperature=float("nan")), "temperature"),
+        (CODE, SamplingParams(regex="[0-9]{2}", min_new_tokens=9), "min_new_tokens is 9"),
     ],
     ids=lambda _: "",
 )

@@ -7,13 +7,15 @@ import threading
 import pytest
 import torch
 from llguidance import LLMatcher
+from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from lockstep.protocol.errors import RequestError
 from lockstep.protocol.messages import Grammar, LogprobQuery
 from lockstep.sampling.grammar import Constraint
 from tests.engine.driving import TOYS, Reply, golden, request, run, run_alone, start
-from tests.models.test_loading import edited
+from tests.engine.overflow import OVERFLOWING_TOKEN, overflowing_toy
+from tests.parallel.threads import ranks
 
 TOY = "deepseek-v3"
 CODE = golden(TOY)[0]
@@ -79,6 +81,10 @@ def test_top_and_asked_logprobs_agree_with_the_chosen_token(core):
         ({"temperature": float("nan")}, "temperature"),
         ({"top_p": 0.0}, "top_p"),
         ({"top_k": 0}, "top_k"),
+        ({"logit_bias": {5: float("-inf")}}, "logit_bias"),
+        ({"logit_bias": {5: -1e39}}, "logit_bias"),
+        ({"repetition_penalty": 1e-40}, "repetition_penalty"),
+        ({"min_new_tokens": 1, "stop_token_ids": tuple(range(768))}, "whole vocabulary"),
         ({"logit_bias": {800: 1.0}}, "logit_bias holds token 800"),
         ({"logprobs": LogprobQuery(num_top=10**6)}, "top logprobs"),
         ({"logprobs": LogprobQuery(prompt_start=5)}, "logprob_start_len"),
@@ -114,12 +120,13 @@ def test_an_abort_frees_its_pages_and_its_id_can_be_used_again_at_once(core):
 
 
 def test_a_request_that_yields_nan_fails_alone(tmp_path, device):
-    folder = edited(tmp_path, tensors=lambda tensors: tensors["model.embed_tokens.weight"][700].fill_(torch.nan))
-    core = start(folder, device=device, speculative_algorithm="NEXTN")
+    core = start(overflowing_toy(tmp_path), device=device, speculative_algorithm="NEXTN")
     good = request("good", CODE["input_ids"], max_new_tokens=20)
-    bad = request("bad", [*CODE["input_ids"], 700] * 3, temperature=1.0, top_p=0.9, frequency_penalty=1.0)
-    failed, served = run(core, [bad, good])
-    assert (failed.output, failed.finish.reason) == ([], "error")
+    bad = request("bad", [*CODE["input_ids"], OVERFLOWING_TOKEN] * 3, temperature=1.0, top_p=0.9, frequency_penalty=1.0)
+    masked = request("masked", bad.input_ids, grammar=Grammar(LLMatcher.grammar_from_regex("[0-9]+")))
+    failed, failed_masked, served = run(core, [bad, masked, good])
+    assert (failed.output, failed.finish.reason, failed.finish.fault) == ([], "error", "engine")
+    assert failed_masked == failed
     assert [served] == run(core, [good]) == run_alone(core, [good])
 
 
@@ -160,19 +167,105 @@ def test_a_broken_grammar_fails_its_own_request(core):
     broken, free = run(core, [constrained("broken", "start: ("), request("free", STORY, max_new_tokens=5)])
     assert (broken.finish.reason, free.finish.reason) == ("error", "length")
     assert "grammar" in broken.finish.message
+    assert broken.finish.fault == "request"
+
+
+def forced_grammar(tokens, ending=""):
+    """A grammar that spells out exactly these tokens."""
+    return "start: " + " ".join(f"<[{token}]>" for token in tokens) + ending
+
+
+def cornered_requests(temperature):
+    """Requests that are left without a legal token after 1 to 8 tokens, which the drafter is good at guessing."""
+    requests = []
+    for length in range(1, 9):
+        tokens = CODE["output_ids"][:length]
+        for name, source, min_new_tokens in (
+            ("short", forced_grammar(tokens), 20),
+            ("dead end", forced_grammar(tokens, " NOTHING\nNOTHING: /a/ & /b/"), 0),
+        ):
+            sampling = {"stop_token_ids": (EOS,), "min_new_tokens": min_new_tokens, "temperature": temperature}
+            requests.append(request(f"{name} {length}", CODE["input_ids"], grammar=Grammar(source), seed=3, **sampling))
+    return requests
+
+
+def assert_cornered(requests, replies):
+    for asked, reply in zip(requests, replies, strict=True):
+        length = int(asked.id.split()[-1])
+        assert reply.tokens == CODE["output_ids"][:length]
+        assert (reply.finish.reason, reply.finish.fault) == ("error", "request")
+        assert f"after {length} tokens" in reply.finish.message
+        assert ("min_new_tokens is 20" if asked.sampling.min_new_tokens else "no text") in reply.finish.message
+
+
+@pytest.mark.parametrize("temperature", [0.0, 0.5])
+def test_a_row_without_a_legal_token_yields_none_at_any_depth(core, plain, temperature):
+    requests = cornered_requests(temperature)
+    expected = run(plain, requests)
+    assert_cornered(requests, expected)
+    for depth in range(1, 6):
+        replies = run(core, [replace(item, depth=depth) for item in requests])
+        assert replies == expected
+        assert any(sum(reply.accepted) for reply in replies)
+
+
+@pytest.mark.parametrize("settings", [{"tp_size": 2}, {"kernel_backend": "reference"}], ids=["ranks", "reference"])
+def test_a_row_without_a_legal_token_yields_none_in_other_engines(settings):
+    requests = cornered_requests(0.5)[:8]
+    tiny_top_p = request("top_p", CODE["input_ids"], temperature=1.0, top_p=1e-60, max_new_tokens=3)
+    with ranks(TOY, dtype="float32", speculative_algorithm="NEXTN", **settings) as core:
+        assert_cornered(requests, run(core, requests))
+        assert run(core, [tiny_top_p])[0].tokens == CODE["output_ids"][:3]
+
+
+def test_min_new_tokens_keeps_a_grammar_going_where_it_can(core, plain):
+    requests = [
+        constrained("longer", LLMatcher.grammar_from_regex("[0-9]+"), min_new_tokens=7, logit_bias={EOS: 100.0}),
+        constrained("exact", forced_grammar([50, 51, 52]), min_new_tokens=3),
+        constrained("cut", forced_grammar([50, 51, 52], " NOTHING\nNOTHING: /a/ & /b/"), max_new_tokens=3),
+    ]
+    longer, exact, cut = replies = run(core, requests)
+    assert replies == run(plain, requests)
+    assert (len(longer.tokens), longer.finish.reason) == (8, "stop")
+    assert TOKENIZER.decode(longer.tokens).isdecimal()
+    assert (exact.tokens, exact.finish.reason) == ([50, 51, 52, EOS], "stop")
+    assert (cut.tokens, cut.finish.reason) == ([50, 51, 52], "length")
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_the_most_extreme_penalties_and_biases_leave_the_legal_token(core, temperature):
+    extreme = {"repetition_penalty": 1e-20, "frequency_penalty": 2.0, "logit_bias": {50: -1e9, EOS: 1e9}}
+    asked = constrained(0, forced_grammar([50] * 6), min_new_tokens=6, temperature=temperature, **extreme)
+    assert run(core, [asked])[0].tokens == [50] * 6 + [EOS]
+
+
+@pytest.mark.parametrize(
+    "sampling", [{"grammar": Grammar(forced_grammar([50]))}, {"stop_token_ids": (0,), "min_new_tokens": 1}]
+)
+def test_an_illegal_token_is_not_committed_even_if_it_has_the_only_finite_logit(monkeypatch, sampling):
+    core = start(TOY, disable_cuda_graph=True, kernel_backend="reference")
+    sample = core.runner.ops.sample
+
+    def overflow_and_sample(logits, *arguments):
+        logits[:, 1:] = -torch.inf
+        sample(logits, *arguments)
+
+    monkeypatch.setattr(core.runner.ops, "sample", overflow_and_sample)
+    (reply,) = run(core, [request(0, STORY, **sampling)])
+    assert (reply.tokens, reply.finish.reason, reply.finish.fault) == ([], "error", "engine")
 
 
 @pytest.mark.parametrize("stuck_at", [0, 3])
 def test_a_grammar_that_is_stuck_holds_up_its_own_request_only(core, monkeypatch, stuck_at):
     slow = constrained("slow", LLMatcher.grammar_from_regex(r"(Then the [a-z]{3,7}\. ){6}"))
-    (expected,), released, advanced, calls = run(core, [slow]), threading.Event(), Constraint.advanced, []
+    (expected,), released, advanced, calls = run(core, [slow]), threading.Event(), Constraint.advance, []
 
     def stick(self, tokens):
         calls.append(tokens)
         assert len(calls) <= stuck_at or released.wait(60)
         return advanced(self, tokens)
 
-    monkeypatch.setattr(Constraint, "advanced", stick)
+    monkeypatch.setattr(Constraint, "advance", stick)
     replies = {"slow": Reply(), "free": Reply()}
     core.submit(slow)
     core.submit(request("free", STORY, max_new_tokens=100))

@@ -69,3 +69,12 @@ def test_a_bad_sampling_default_fails_at_start_and_not_in_every_chat(tmp_path):
     assert not load_text_model(
         Settings(model_path=str(folder)), FrontendSettings(sampling_defaults="openai")
     ).chat_sampling
+
+
+def test_a_tokenizer_that_is_replaced_during_start_up_is_refused(frontend, tmp_path):
+    folder = shutil.copytree(V3, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    with (folder / "tokenizer.json").open("a") as file:
+        file.write("\n")
+    text = load_text_model(Settings(model_path=str(folder)), FrontendSettings())
+    with pytest.raises(CheckpointError, match=r"tokenizer\.json changed while the engine was starting"):
+        text.check_same_tokenizer(frontend.info.tokenizer_checksum)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from lockstep.chat.stops import Stops
 from lockstep.chat.tokenizer import Tokenizer
 from lockstep.frontend.reply import Job, Reply, Thinking
-from lockstep.protocol.errors import EngineError
+from lockstep.protocol.errors import EngineError, RequestError
 from lockstep.protocol.messages import Finish, Request, Sampling, Scored, Update
 from tests.server.process import V3
 
@@ -86,3 +86,10 @@ def test_the_cores_error_aborts_the_reply():
     reply = new_reply()
     reply.apply(Update(id="0", finish=Finish("error", "overflow")), 0)
     assert (reply.finish_reason, type(reply.error), str(reply.error)) == ("abort", EngineError, "overflow")
+
+
+def test_an_error_keeps_its_kind_on_the_way_from_the_core():
+    for error in (RequestError("a dead end"), EngineError("overflow")):
+        reply = new_reply()
+        reply.apply(Update(id="0", finish=Finish.of(error)), 0)
+        assert (type(reply.error), str(reply.error)) == (type(error), str(error))

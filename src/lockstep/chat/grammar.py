@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import llguidance
@@ -20,8 +19,8 @@ _JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_
 class GrammarCompiler:
     """A grammar can crash the process that compiles it, so this runs inside `grammar_checker`."""
 
-    def __init__(self, tokenizer_file: Path, eos_ids: list[int]) -> None:
-        self._vocabulary = LLTokenizer(str(tokenizer_file), eos_token=eos_ids or None)
+    def __init__(self, tokenizer_json: str, eos_ids: list[int]) -> None:
+        self._vocabulary = LLTokenizer(tokenizer_json, eos_token=eos_ids or None)
 
     def compile(self, kind: str, text: str) -> str:
         """`kind` is the request field that `text` came from; that of `tool_choice` is a grammar already."""

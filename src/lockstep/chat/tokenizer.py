@@ -29,7 +29,8 @@ class Tokenizer:
         if not self.file.is_file():
             raise CheckpointError(f"{folder} has no tokenizer.json; --tokenizer-path can name another folder")
         try:
-            self._whole = tokenizers.Tokenizer.from_file(str(self.file))
+            self.source = self.file.read_bytes()  # Kept for grammars, since the file may be replaced later.
+            self._whole = tokenizers.Tokenizer.from_buffer(self.source)
         except Exception as error:  # The library raises nothing more specific.
             raise CheckpointError(f"cannot load the tokenizer {self.file}: {error}") from error
         self._whole.no_truncation()

@@ -27,40 +27,46 @@ class Core:
         """With several ranks, `leader` holds the others. `join` stands in for them, to run one rank's shard alone."""
         assert leader or join or settings.tp_size == 1
         parts = start(settings, leader.rendezvous if leader else join)
-        self._leader, self._offload = leader, parts.offload
-        self.info, self.runner, self.scheduler = parts.info, parts.runner, parts.scheduler
+        self.info = replace(parts.info, tokenizer_checksum=parts.grammars.tokenizer_checksum)
+        self.runner = parts.runner
+        self.scheduler = parts.scheduler
+        self._leader = leader
+        self._offload = parts.offload
         self._constraints = Constraints(parts.grammars, self.info.vocab_size)
         self._seeds = random.Random(settings.random_seed)
         self._in_flight: Readback | None = None
-        self._last_ended: Fence | None = None  # The end of the step before, unless there was a pause since.
-        self._ended: list[Update] = []
+        self._previous_step_end: Fence | None = None  # None after a pause.
+        self._aborted: list[Update] = []  # To be returned by the next step.
 
     @property
     def busy(self) -> bool:
-        return bool(len(self.scheduler) or self._in_flight or self._ended)
+        return bool(len(self.scheduler) or self._in_flight or self._aborted)
 
     def submit(self, request: Request) -> None:
         check_request(request, self.info)
         if request.id in self.scheduler:
             raise RequestError(f"a request with the id {request.id!r} is already in flight")
         seed = request.sampling.seed
-        self.scheduler.add(request, self._seeds.getrandbits(64) if seed is None else seed)
+        if seed is None:
+            seed = self._seeds.getrandbits(64)
+        self.scheduler.add(request, seed)
         if request.sampling.grammar is not None:
             self._constraints.add(request)
 
     def abort(self, request_id: str) -> None:
         if request_id in self.scheduler:
-            self._ended.append(self._end(request_id, Finish("abort")))
+            self._aborted.append(self._end(request_id, Finish("abort")))
 
     def step(self) -> list[Update]:
         """Launch a step, and return what has come back: that step's results or, with overlap, the previous one's."""
-        updates, self._ended = self._ended, []
-        caps: dict[str, int | None] = {}
+        updates = self._aborted
+        self._aborted = []
+        depth_caps: dict[str, int | None] = {}
         if self._constraints:
-            updates += self._collect()  # A mask depends on every token before it.
-            caps, errors = self._constraints.settle(idle=self._last_ended is None)
-            updates += [self._end(request_id, Finish("error", error)) for request_id, error in errors.items()]
-        plan = self.scheduler.plan(caps)
+            updates += self._collect()  # A mask depends on every token before it, so steps cannot overlap.
+            depth_caps, errors = self._constraints.wait_for_masks(idle=self._previous_step_end is None)
+            updates += [self._end(request_id, Finish.of(error)) for request_id, error in errors.items()]
+        plan = self.scheduler.plan(depth_caps)
         if plan and self._leader:
             self._leader.send(plan)
         with torch.inference_mode():
@@ -70,7 +76,7 @@ class Core:
         if self.info.settings.disable_overlap_schedule:
             updates += self._collect()
         if not plan or not len(self.scheduler):
-            self._last_ended = None
+            self._previous_step_end = None
         return updates
 
     def flush_cache(self) -> bool:
@@ -84,7 +90,8 @@ class Core:
         return replace(stats, offload=self._offload.stats()) if self._offload else stats
 
     def _end(self, request_id: str, finish: Finish) -> Update:
-        self._constraints.follow(update := self.scheduler.end(request_id, finish))
+        update = self.scheduler.end(request_id, finish)
+        self._constraints.follow(update)
         return update
 
     def _masks(self, runs: Sequence[Run], drafts: list[list[int]]) -> Masks:
@@ -94,12 +101,18 @@ class Core:
         return masks
 
     def _collect(self) -> list[Update]:
-        readback, self._in_flight = self._in_flight, None
+        """Wait for the step in flight, if there is one, and commit its tokens."""
+        readback = self._in_flight
         if readback is None:
             return []
-        measurement, outcomes = readback.measurement(self._last_ended), readback.wait()
-        self._last_ended = readback.fence
+        self._in_flight = None
+        measurement = readback.measurement(self._previous_step_end)
+        outcomes = readback.wait()
+        self._previous_step_end = readback.fence
+        if not self._constraints:
+            return self.scheduler.commit(readback.plan, outcomes, measurement)
+        outcomes = self._constraints.keep_legal(readback.plan.runs, outcomes)
         updates = self.scheduler.commit(readback.plan, outcomes, measurement)
-        for update in updates if self._constraints else ():
+        for update in updates:
             self._constraints.follow(update)
         return updates

@@ -136,6 +136,7 @@ class Frontend:
         await self._worker.start(self._given or spawn_worker(), self._asked)
         self.text = await asyncio.to_thread(load_text_model, self._asked, self.settings)  # While the weights load.
         await self._worker.wait_ready()
+        self.text.check_same_tokenizer(self.info.tokenizer_checksum)
         self.prepare = Preparer(self.text, self.info, truncate=self.settings.allow_auto_truncate)
         self._cleanup.callback(self.prepare.close)
 

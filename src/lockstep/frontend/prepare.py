@@ -144,7 +144,7 @@ class Preparer:
     @cached_property
     def _grammars(self) -> GrammarChecker:
         tokenizer = self._text.tokenizer
-        checker = GrammarChecker(tokenizer.file, [id for id in self._text.eos_ids if id < tokenizer.size])
+        checker = GrammarChecker(tokenizer.source, [id for id in self._text.eos_ids if id < tokenizer.size])
         self._cleanup.callback(checker.close)
         return checker
 

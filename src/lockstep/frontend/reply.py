@@ -10,7 +10,7 @@ from typing import Literal
 
 from lockstep.chat.stops import Stops, StopScanner
 from lockstep.chat.tokenizer import Detokenizer, Tokenizer
-from lockstep.protocol.errors import EngineError, LockstepError, RequestError
+from lockstep.protocol.errors import LockstepError
 from lockstep.protocol.messages import Draft, Request, Scored, Update
 
 FinishReason = Literal["stop", "length", "abort"]
@@ -151,8 +151,7 @@ class Reply:
             num_tokens += 1
         if (finish := update.finish) and not self.finish_reason:
             if finish.reason == "error":
-                # A grammar can prove too complex only as it runs; that is the request's fault, not the engine's.
-                self.abort((RequestError if self.job.request.sampling.grammar else EngineError)(finish.message))
+                self.abort(finish.error())
             else:
                 self._finish(finish.reason)
 

@@ -1,5 +1,6 @@
 """What the front end needs from a checkpoint: everything but the weights."""
 
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -61,6 +62,12 @@ class TextModel:
     @property
     def tokenizer(self) -> Tokenizer:
         return self.dialect.tokenizer
+
+    def check_same_tokenizer(self, worker_checksum: int | None) -> None:
+        """The worker reads the file too, for grammars, and may do so minutes later."""
+        tokenizer = self.optional_tokenizer
+        if tokenizer and zlib.crc32(tokenizer.source) != worker_checksum:
+            raise CheckpointError(f"{tokenizer.file} changed while the engine was starting; start it again")
 
 
 def load_text_model(settings: Settings, frontend: FrontendSettings) -> TextModel:

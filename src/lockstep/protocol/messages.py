@@ -1,16 +1,21 @@
 """What goes into the step loop and what comes out. Token ids only: text is the front end's business."""
 
 import math
+from collections.abc import Collection
 from typing import Literal
 
 from msgspec import Struct
 
-from lockstep.protocol.errors import RequestError
+from lockstep.protocol.errors import EngineError, LockstepError, RequestError
 from lockstep.protocol.settings import Settings
 
 MAX_BIASES = 1024  # Entries of `logit_bias` plus, while `min_new_tokens` holds, the stop tokens.
 MAX_TOP_LOGPROBS = 128
 MAX_TOKEN_IDS_LOGPROB = 1024
+
+# Logits are float32. These bounds keep a finite logit finite, so no penalty or bias leaves a row without a token.
+_LARGEST_BIAS = 1e9
+_SMALLEST_REPETITION_PENALTY = 1e-20
 
 
 class Grammar(Struct, frozen=True):
@@ -81,6 +86,14 @@ class Draft(Struct, frozen=True):
 class Finish(Struct, frozen=True):
     reason: Literal["stop", "length", "abort", "error"]
     message: str = ""
+    fault: Literal["engine", "request"] = "engine"  # Whose fault an error is.
+
+    @classmethod
+    def of(cls, error: LockstepError) -> "Finish":
+        return cls("error", str(error), "request" if isinstance(error, RequestError) else "engine")
+
+    def error(self) -> LockstepError:
+        return RequestError(self.message) if self.fault == "request" else EngineError(self.message)
 
 
 class Update(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -110,6 +123,13 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     weight_bytes: int  # On the device.
     cache_bytes: int
     fingerprint: str  # Names everything that the promise is conditional on.
+    tokenizer_checksum: int | None = None  # CRC-32 of the tokenizer.json that grammars use, if there is one.
+
+    def describe_request_limit(self) -> str:
+        """`max_request_tokens` and what sets it, for error messages."""
+        if self.max_request_tokens == self.settings.context_length:
+            return f"the context length of {self.max_request_tokens} tokens"
+        return f"the cache pool (--max-total-tokens) of {self.max_request_tokens} tokens"
 
 
 class OffloadStats(Struct, frozen=True, kw_only=True):
@@ -136,53 +156,62 @@ class EngineStats(Struct, frozen=True, kw_only=True):
 
 def check_request(request: Request, info: EngineInfo) -> None:
     """Raise `RequestError` unless the engine can serve `request`."""
-    sampling, query, num_prompt = request.sampling, request.logprobs, len(request.input_ids)
+    num_prompt = len(request.input_ids)
+    num_new = request.sampling.max_new_tokens
     if not num_prompt:
         raise RequestError("the prompt is empty")
-    _check_sampling(sampling)
-    if num_prompt + sampling.max_new_tokens > info.max_request_tokens:
-        pooled = info.max_request_tokens != info.settings.context_length
+    _check_sampling(request.sampling, info.vocab_size)
+    if num_prompt + num_new > info.max_request_tokens:
         raise RequestError(
-            f"the prompt's {num_prompt} tokens plus {sampling.max_new_tokens} new tokens exceed "
-            f"{'the cache pool (--max-total-tokens)' if pooled else 'the context length'} "
-            f"of {info.max_request_tokens} tokens"
+            f"the prompt's {num_prompt} tokens plus {num_new} new tokens exceed {info.describe_request_limit()}"
         )
-    for name, ids in (
-        ("input_ids", request.input_ids),
-        ("stop_token_ids", sampling.stop_token_ids),
-        ("logit_bias", sampling.logit_bias),
-        ("token_ids_logprob", query.token_ids),
-    ):
-        for token in (min(ids, default=0), max(ids, default=0)):
-            if not 0 <= token < info.vocab_size:
-                raise RequestError(f"{name} holds token {token}, outside the vocabulary of {info.vocab_size}")
-    _within("the number of top logprobs", query.num_top, 0, min(MAX_TOP_LOGPROBS, info.vocab_size))
-    _within("the length of token_ids_logprob", len(query.token_ids), 0, MAX_TOKEN_IDS_LOGPROB)
-    _within("depth", request.depth or 0, 0, info.settings.speculative_num_steps or 0)
-    _within("chunk_tokens", 1 if request.chunk_tokens is None else request.chunk_tokens, 1, math.inf)
-    if query.prompt_start is not None:
-        _within("logprob_start_len", query.prompt_start, 0, num_prompt)
+    check_token_ids("input_ids", request.input_ids, info.vocab_size)
+    _check_logprob_query(request.logprobs, num_prompt, info.vocab_size)
+    if request.depth is not None:
+        _check_range("depth", request.depth, 0, info.settings.speculative_num_steps or 0)
+    if request.chunk_tokens is not None:
+        _check_range("chunk_tokens", request.chunk_tokens, 1, math.inf)
 
 
-def _check_sampling(sampling: Sampling) -> None:
-    _within("max_new_tokens", sampling.max_new_tokens, 0, math.inf)
-    _within("min_new_tokens", sampling.min_new_tokens, 0, sampling.max_new_tokens)
-    _within("temperature", sampling.temperature, 0, 1e6)
-    _within("top_p", sampling.top_p, 0, 1, open_below=True)
-    _within("min_p", sampling.min_p, 0, 1)
-    _within("frequency_penalty", sampling.frequency_penalty, -2, 2)
-    _within("presence_penalty", sampling.presence_penalty, -2, 2)
-    _within("repetition_penalty", sampling.repetition_penalty, 0, 2, open_below=True)
+def check_token_ids(name: str, ids: Collection[int], vocab_size: int) -> None:
+    for token in (min(ids, default=0), max(ids, default=0)):
+        if not 0 <= token < vocab_size:
+            raise RequestError(f"{name} holds token {token}, outside the vocabulary of {vocab_size}")
+
+
+def _check_sampling(sampling: Sampling, vocab_size: int) -> None:
+    _check_range("max_new_tokens", sampling.max_new_tokens, 0, math.inf)
+    _check_range("min_new_tokens", sampling.min_new_tokens, 0, sampling.max_new_tokens)
+    _check_range("temperature", sampling.temperature, 0, 1e6)
+    if not 0 < sampling.top_p <= 1:
+        raise RequestError(f"top_p must be in (0, 1], not {sampling.top_p}")
     if sampling.top_k < 1 and sampling.top_k != -1:
         raise RequestError(f"top_k must be -1 (off) or at least 1, not {sampling.top_k}")
+    _check_range("min_p", sampling.min_p, 0, 1)
+    _check_range("frequency_penalty", sampling.frequency_penalty, -2, 2)
+    _check_range("presence_penalty", sampling.presence_penalty, -2, 2)
+    _check_range("repetition_penalty", sampling.repetition_penalty, _SMALLEST_REPETITION_PENALTY, 2)
     if sampling.seed is not None:
-        _within("the seed", sampling.seed, -(2**63), 2**64 - 1)
+        _check_range("the seed", sampling.seed, -(2**63), 2**64 - 1)
     for bias in sampling.logit_bias.values():
-        _within("a logit_bias value", bias, -1e9, 1e9)
-    banned = sampling.stop_token_ids if sampling.min_new_tokens else ()
-    _within("the number of biased and stop tokens", len({*sampling.logit_bias, *banned}), 0, MAX_BIASES)
+        _check_range("a logit_bias value", bias, -_LARGEST_BIAS, _LARGEST_BIAS)
+
+    check_token_ids("stop_token_ids", sampling.stop_token_ids, vocab_size)
+    check_token_ids("logit_bias", sampling.logit_bias, vocab_size)
+    banned = set(sampling.stop_token_ids) if sampling.min_new_tokens else set()
+    _check_range("the number of biased and stop tokens", len(banned.union(sampling.logit_bias)), 0, MAX_BIASES)
+    if len(banned) == vocab_size:
+        raise RequestError("min_new_tokens cannot be met: stop_token_ids covers the whole vocabulary")
 
 
-def _within(name: str, value: float, low: float, high: float, *, open_below: bool = False) -> None:
-    if not low <= value <= high or (open_below and value == low):
-        raise RequestError(f"{name} must be in {'(' if open_below else '['}{low}, {high}], not {value}")
+def _check_logprob_query(query: LogprobQuery, num_prompt: int, vocab_size: int) -> None:
+    check_token_ids("token_ids_logprob", query.token_ids, vocab_size)
+    _check_range("the number of top logprobs", query.num_top, 0, min(MAX_TOP_LOGPROBS, vocab_size))
+    _check_range("the length of token_ids_logprob", len(query.token_ids), 0, MAX_TOKEN_IDS_LOGPROB)
+    if query.prompt_start is not None:
+        _check_range("logprob_start_len", query.prompt_start, 0, num_prompt)
+
+
+def _check_range(name: str, value: float, low: float, high: float) -> None:
+    if not low <= value <= high:  # NaN fails too.
+        raise RequestError(f"{name} must be in [{low}, {high}], not {value}")

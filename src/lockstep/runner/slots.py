@@ -1,17 +1,21 @@
-"""Filling the slot table."""
+"""Writing admitted requests into the slot table: their tokens and sampling parameters, on the device."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 
 from lockstep.ops.transfer import upload
 from lockstep.ops.types import SlotTable
-from lockstep.protocol.messages import MAX_BIASES
+from lockstep.protocol.messages import MAX_BIASES, Sampling
 from lockstep.protocol.step_plan import Admission
 
-_INTEGERS = "lengths", "prompt_lengths", "top_k", "num_biases"
-_FLOATS = "temperature", "top_p", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty"
-_MIN_TEMPERATURE = 1e-6
+# Fields of `SlotTable` that share one tensor, so that one copy fills them all.
+_INTEGER_FIELDS = ("lengths", "prompt_lengths", "top_k", "num_biases")
+_FLOAT_FIELDS = ("temperature", "top_p", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty")
+
+_MIN_TEMPERATURE = 1e-6  # Anything lower is greedy.
+_MIN_TOP_P = 1e-30  # It admits the best token alone, as any lower value should. Float32 would round some to 0.
 _CHOICE_STRIDE = 0xD1342543DE82EF95  # Odd, and unrelated to the noise's stride between positions.
 
 
@@ -22,47 +26,71 @@ class Slots:
         def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
             return torch.zeros(shape, dtype=dtype, device=device)
 
-        rows, padded = num_slots + 1, num_slots + 4 - num_slots % 4  # Each field starts on 16 bytes.
-        self._integers = zeros(len(_INTEGERS), padded)
-        self._floats = zeros(len(_FLOATS), padded, dtype=torch.float32)
-        self._vocab_size, self._device = vocab_size, device
+        num_rows = num_slots + 1
+        num_padded_rows = math.ceil(num_rows / 4) * 4  # Each field starts on 16 bytes.
+        self._integers = zeros(len(_INTEGER_FIELDS), num_padded_rows)
+        self._floats = zeros(len(_FLOAT_FIELDS), num_padded_rows, dtype=torch.float32)
+        self._vocab_size = vocab_size
+        self._device = device
         self.table = SlotTable(
-            tokens=zeros(rows, max_positions),
-            seeds=zeros(rows, dtype=torch.int64),
-            bias_tokens=zeros(rows, MAX_BIASES),
-            bias_values=zeros(rows, MAX_BIASES, dtype=torch.float32),
-            bias_bans=zeros(rows, MAX_BIASES),
-            **dict(zip(_INTEGERS, self._integers[:, :rows], strict=True)),
-            **dict(zip(_FLOATS, self._floats[:, :rows], strict=True)),
+            tokens=zeros(num_rows, max_positions),
+            seeds=zeros(num_rows, dtype=torch.int64),
+            bias_tokens=zeros(num_rows, MAX_BIASES),
+            bias_values=zeros(num_rows, MAX_BIASES, dtype=torch.float32),
+            bias_bans=zeros(num_rows, MAX_BIASES),
+            **dict(zip(_INTEGER_FIELDS, self._integers[:, :num_rows], strict=True)),
+            **dict(zip(_FLOAT_FIELDS, self._floats[:, :num_rows], strict=True)),
         )
 
     def admit(self, admissions: Sequence[Admission]) -> None:
         if not admissions:
             return
-        table, device, integers, floats, seeds = self.table, self._device, [], [], []
+        device = self._device
+        integers = []
         for admission in admissions:
-            sampling = admission.sampling
-            table.tokens[admission.slot, : len(admission.tokens)] = upload(admission.tokens, torch.int32, device)
-            top_k = self._vocab_size if sampling.top_k < 0 else min(sampling.top_k, self._vocab_size)
-            integers.append((admission.length, admission.prompt_length, top_k, self._set_biases(admission)))
-            temperature = sampling.temperature if sampling.temperature >= _MIN_TEMPERATURE else 0.0
-            floats.append((temperature, *(getattr(sampling, name) for name in _FLOATS[1:])))
-            seeds.append((admission.seed + sampling.choice * _CHOICE_STRIDE + 2**63) % 2**64 - 2**63)
+            self.table.tokens[admission.slot, : len(admission.tokens)] = upload(admission.tokens, torch.int32, device)
+            num_biases = self._write_biases(admission)
+            integers.append((admission.length, admission.prompt_length, self._top_k(admission.sampling), num_biases))
+        floats = [_float_fields(admission.sampling) for admission in admissions]
+        seeds = [_noise_seed(admission) for admission in admissions]
+
         slots = upload([admission.slot for admission in admissions], torch.int64, device)
         self._integers[:, slots] = upload(integers, torch.int32, device).T
         self._floats[:, slots] = upload(floats, torch.float32, device).T
-        table.seeds[slots] = upload(seeds, torch.int64, device)
+        self.table.seeds[slots] = upload(seeds, torch.int64, device)
 
-    def _set_biases(self, admission: Admission) -> int:
+    def _top_k(self, sampling: Sampling) -> int:
+        if sampling.top_k < 0:
+            return self._vocab_size
+        return min(sampling.top_k, self._vocab_size)
+
+    def _write_biases(self, admission: Admission) -> int:
+        """Write the biases, and the bans that hold stop tokens off until `min_new_tokens`. Returns their number."""
         sampling = admission.sampling
-        first_free = admission.prompt_length + sampling.min_new_tokens
-        bans = dict.fromkeys(sampling.stop_token_ids if sampling.min_new_tokens else (), first_free)
-        tokens = list(sampling.logit_bias | bans)
-        if tokens:
-            for field, values in (
-                (self.table.bias_tokens, tokens),
-                (self.table.bias_values, [sampling.logit_bias.get(token, 0.0) for token in tokens]),
-                (self.table.bias_bans, [bans.get(token, 0) for token in tokens]),
-            ):
-                field[admission.slot, : len(tokens)] = upload(values, field.dtype, self._device)
+        banned_until = {}
+        if sampling.min_new_tokens:
+            banned_until = dict.fromkeys(sampling.stop_token_ids, admission.prompt_length + sampling.min_new_tokens)
+        tokens = list(sampling.logit_bias | banned_until)
+        if not tokens:
+            return 0
+        for field, values in (
+            (self.table.bias_tokens, tokens),
+            (self.table.bias_values, [sampling.logit_bias.get(token, 0.0) for token in tokens]),
+            (self.table.bias_bans, [banned_until.get(token, 0) for token in tokens]),
+        ):
+            field[admission.slot, : len(tokens)] = upload(values, field.dtype, self._device)
         return len(tokens)
+
+
+def _float_fields(sampling: Sampling) -> list[float]:
+    values = {name: getattr(sampling, name) for name in _FLOAT_FIELDS}
+    if sampling.temperature < _MIN_TEMPERATURE:
+        values["temperature"] = 0.0
+    values["top_p"] = max(sampling.top_p, _MIN_TOP_P)
+    return list(values.values())
+
+
+def _noise_seed(admission: Admission) -> int:
+    """One seed for each choice of a request, wrapped into int64."""
+    seed = admission.seed + admission.sampling.choice * _CHOICE_STRIDE
+    return (seed + 2**63) % 2**64 - 2**63

@@ -4,7 +4,7 @@ import math
 from collections import deque
 from dataclasses import dataclass, field
 
-from lockstep.protocol.messages import Finish, Request, Update
+from lockstep.protocol.messages import Finish, Request, Scored, Update
 from lockstep.protocol.step_plan import Outcome, Run
 from lockstep.scheduler.cache.ledger import Holding
 
@@ -53,33 +53,33 @@ class Sequence:
         self.num_retractions = 0
         self.owes_draft = request.return_first_draft
         self._stop_tokens = frozenset(request.sampling.stop_token_ids)
-        start = request.logprobs.prompt_start
         # The positions whose logits are still to score the next prompt token.
-        self.unscored = range(0) if start is None else range(start, len(self.tokens) - 1)
+        self.unscored = range(0)
+        if request.logprobs.prompt_start is not None:
+            self.unscored = range(request.logprobs.prompt_start, len(self.tokens) - 1)
 
     def commit(self, run: Run, outcome: Outcome, *, verified: bool, looked_up: bool) -> Update:
         """Take the outcome token by token, so that the sequence ends just where one-token decoding would."""
         assert self.residence is not None
-        finish, num_taken = None, 0
-        for scored in outcome.output:
-            if not math.isfinite(scored.logprob):
-                finish = _NOT_FINITE
-                break
-            self.tokens.append(scored.token)
-            num_taken, self.num_wanted = num_taken + 1, self.num_wanted - 1
-            if scored.token in self._stop_tokens:
-                finish = Finish("stop")
-            if finish or not self.num_wanted:
-                break
+        num_before = len(self.tokens)
+        if outcome.prompt and not all(math.isfinite(scored.logprob) for scored in outcome.prompt):
+            finish: Finish | None = _NOT_FINITE
+        else:
+            finish = self._take_tokens(outcome.output)
+        num_taken = len(self.tokens) - num_before
         if outcome.prompt:
             self.unscored = self.unscored[len(outcome.prompt) :]
-            if not all(math.isfinite(scored.logprob) for scored in outcome.prompt):
-                finish = _NOT_FINITE
+
+        # The last token taken has not been run yet, so it is not in the cache.
         self.residence.length += run.num_known + max(num_taken - 1, 0)
-        if not finish and not self.num_wanted and self.residence.length >= len(self.request.input_ids):
+        has_read_prompt = self.residence.length >= len(self.request.input_ids)
+        if finish is None and self.num_wanted == 0 and has_read_prompt:
             finish = Finish("length")
-        first_draft = outcome.draft if self.owes_draft else None
-        self.owes_draft &= first_draft is None
+
+        first_draft = None
+        if self.owes_draft and outcome.draft is not None:
+            first_draft = outcome.draft
+            self.owes_draft = False
         return Update(
             id=self.request.id,
             output=outcome.output[:num_taken],
@@ -93,3 +93,20 @@ class Sequence:
             first_draft=first_draft,
             finish=finish,
         )
+
+    def _take_tokens(self, output: list[Scored]) -> Finish | None:
+        """Append tokens up to the length limit. Returns the finish if a stop token or a fault comes first."""
+        for scored in output[: self.num_wanted]:
+            is_stop = scored.token in self._stop_tokens
+            # The sampler draws a banned token only if no other token has a finite logit.
+            if not math.isfinite(scored.logprob) or (is_stop and self._bans_stop_tokens()):
+                return _NOT_FINITE
+            self.tokens.append(scored.token)
+            self.num_wanted -= 1
+            if is_stop:
+                return Finish("stop")
+        return None
+
+    def _bans_stop_tokens(self) -> bool:
+        num_output = len(self.tokens) - len(self.request.input_ids)
+        return num_output < self.request.sampling.min_new_tokens

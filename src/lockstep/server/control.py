@@ -21,7 +21,7 @@ MAX_FLUSH_WAIT_SECONDS = 3600
 
 _FLUSH_RETRY_SECONDS = 0.05
 _SECRETS = ("api_key", "admin_api_key")
-_SINGLE_DEVICE = {"tp_size": 1, "ep_size": 1, "dp_size": 1, "pp_size": 1, "nnodes": 1}
+_UNBUILT_PARALLELISM = {"dp_size": 1, "pp_size": 1}  # SGLang's clients read these.
 
 
 class AbortRequest(Body, kw_only=True):
@@ -105,11 +105,11 @@ async def server_info(call: Call) -> dict[str, Any]:
         **acceptance,
     }
     return {
+        **_UNBUILT_PARALLELISM,
         **dataclasses.asdict(settings),
         **dataclasses.asdict(frontend.settings),
         **{key: value for key, value in dataclasses.asdict(call.service.settings).items() if key not in _SECRETS},
         **await model_info(call),
-        **_SINGLE_DEVICE,
         "speculative_algorithm": settings.speculative_algorithm if speculates else None,
         "speculative_eagle_topk": 1 if speculates else None,
         "speculative_num_draft_tokens": (settings.speculative_num_steps or 0) + 1 if speculates else None,

@@ -6,7 +6,6 @@ import hashlib
 import re
 import uuid
 from collections.abc import AsyncIterator
-from functools import cache
 from importlib import resources
 
 from msgspec import Struct
@@ -47,8 +46,7 @@ class LiveEvent(Struct):
 
 async def page(call: Call) -> Response:
     """A page that shows a reply as it is drafted and verified. It holds no data, so it needs no key."""
-    html, policy = _page()
-    return HTMLResponse(html, headers={"Content-Security-Policy": policy, "X-Content-Type-Options": "nosniff"})
+    return HTMLResponse(_HTML, headers={"Content-Security-Policy": _POLICY, "X-Content-Type-Options": "nosniff"})
 
 
 async def stream(call: Call, body: LiveRequest) -> AsyncIterator[LiveEvent]:
@@ -77,13 +75,17 @@ async def _events(batch: Batch, detokenizer: Detokenizer) -> AsyncIterator[LiveE
         yield LiveEvent(steps, reply.finish_reason)
 
 
-@cache
-def _page() -> tuple[str, str]:
-    """The page, and a policy that lets it run its own script and style and reach this server, and nothing else."""
-    html = (resources.files(__package__) / "live.html").read_text(encoding="utf-8")
-    hashes = (
-        f"{tag}-src 'sha256-{base64.b64encode(hashlib.sha256(code.encode()).digest()).decode()}'"
-        for tag, code in re.findall(r"<(script|style)>(.*?)</\1>", html, re.DOTALL)
-    )
-    others = ("connect-src 'self'", "img-src data:", "base-uri 'none'", "form-action 'none'", "frame-ancestors 'none'")
-    return html, "; ".join(("default-src 'none'", *hashes, *others))
+def _content_security_policy(html: str) -> str:
+    """Lets the page run its own script and style and reach this server, and nothing else."""
+    directives = ["default-src 'none'"]
+    for tag, code in re.findall(r"<(script|style)>(.*?)</\1>", html, re.DOTALL):
+        digest = base64.b64encode(hashlib.sha256(code.encode()).digest()).decode()
+        directives.append(f"{tag}-src 'sha256-{digest}'")
+    directives += ["connect-src 'self'", "img-src data:", "base-uri 'none'", "form-action 'none'"]
+    directives.append("frame-ancestors 'none'")
+    return "; ".join(directives)
+
+
+# Read now, so that a server keeps the page of its own version when the package is upgraded under it.
+_HTML = (resources.files(__package__) / "live.html").read_text(encoding="utf-8")
+_POLICY = _content_security_policy(_HTML)
