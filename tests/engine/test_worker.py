@@ -12,7 +12,7 @@ from lockstep.protocol.messages import Request, Sampling
 
 COMMANDS = [
     wire.Submit(Request(id="a", input_ids=[1, 2], sampling=Sampling(logit_bias={3: -1.5}, seed=2**64 - 1))),
-    wire.Ping(),
+    wire.Call(7, wire.Ping()),
     wire.Abort("a"),
 ]
 
@@ -48,10 +48,10 @@ def test_sending_never_waits_for_the_front_end_and_an_idle_worker_catches_up():
         def read_all_then_ping():
             while len(received) < len(reports):
                 received.extend(unpacker.feed(front.recv(1 << 16)))
-            front.sendall(wire.pack(wire.Ping()))
+            front.sendall(wire.pack(wire.Call(7, wire.Ping())))
 
         threading.Thread(target=read_all_then_ping, daemon=True).start()
-        assert link.receive(block=True) == [wire.Ping()]
+        assert link.receive(block=True) == [wire.Call(7, wire.Ping())]
         assert received == reports
         front.close()
         with pytest.raises(ConnectionError):

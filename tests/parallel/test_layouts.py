@@ -140,20 +140,3 @@ def test_collectives_are_recorded_with_the_step(toy, device):
     assert run(core, requests) == run(Core(settings), requests)
     assert core.info.settings.dist_backend == {"cpu": "gloo", "cuda": "nccl"}[device]
     assert all(phase.num_recorded for phase in core.runner.phases)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("toy", "layout"), [("deepseek-v3", {"ep_size": 2}), ("deepseek-v32", {"attn_cp_size": 2})])
-def test_two_ranks_share_a_gpu(toy, layout):
-    cases, settings = golden(toy), {"device": "cuda", "tp_size": 2, "dist_backend": "gloo"} | layout
-    with ranks(toy, speculative_algorithm="NEXTN", **settings) as core:
-        replies = run(core, test_golden.requests_for(cases))
-    with ranks(toy, chunked_prefill_size=37, **settings) as core:
-        assert run(core, test_golden.requests_for(cases)) == replies
-    errors = [
-        abs(a.logprob - b)
-        for r, c in zip(replies, cases, strict=True)
-        for a, b in zip(r.prompt, c["input_logprobs"], strict=True)
-    ]
-    assert sum(errors) / len(errors) < 0.01
-    assert sum(sum(reply.accepted) for reply in replies) > 300

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from unittest import mock
 
 from lockstep.cluster import follower, leader
+from lockstep.cluster.channel import Channel
+from lockstep.cluster.watchdog import StartWatchdog
 from lockstep.engine.core import Core
 from tests.engine.driving import poison, small
 
@@ -12,13 +14,11 @@ from tests.engine.driving import poison, small
 class Rank(threading.Thread):
     """What `Leader` needs of a process."""
 
-    def __init__(self, settings, rank, address):
-        super().__init__(target=lambda: follower.follow(settings, rank, follower.join(settings, rank, address)))
-        self.daemon = True
-        self.start()
+    pid = None
 
-    def poll(self):
-        return None if self.is_alive() else 1
+    def __init__(self, assignment, connection):
+        super().__init__(target=follower.follow, args=(assignment, Channel(connection.dup())), daemon=True)
+        self.start()
 
     def kill(self):
         pass
@@ -30,11 +30,16 @@ class Rank(threading.Thread):
 
 @contextmanager
 def ranks(model, **settings):
-    settings, losses = small(model, cpu_threads=1, **settings), []
-    with mock.patch.object(leader, "spawn", Rank):
-        others = leader.Leader(settings, losses.append) if settings.tp_size > 1 else None
+    settings = small(model, cpu_threads=1, **settings)
+    losses = []
+    others = None
+    if settings.tp_size > 1:
+        with mock.patch.object(leader, "spawn_follower", Rank):
+            others = leader.Leader(settings, losses.append, StartWatchdog(settings, 300))
     try:
         core = Core(settings, others)
+        if others:
+            others.finish_start()
         poison(core)
         yield core
     finally:

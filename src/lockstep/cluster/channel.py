@@ -1,26 +1,40 @@
-"""The connection between rank 0 and another rank. It carries data only, and ends when either is gone."""
+"""The connection between rank 0 and another rank, and the messages that only they exchange."""
 
 import select
 import socket
-from contextlib import suppress
-from typing import Any
+from collections import deque
+from typing import Self
 
-import msgspec
 from msgspec import Struct
 
+from lockstep.protocol import wire
 from lockstep.protocol.step_plan import StepPlan
-from lockstep.protocol.wire import Failed, pack
+from lockstep.system.progress import ProcessSampler
 
-_KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}  # A machine that vanishes sends no goodbye.
+_READ_BYTES = 1 << 16
 
-
-class Hello(Struct, frozen=True, tag=True):
-    rank: int
-    settings: dict[str, Any]
+LOST_RANK_0 = "the connection to rank 0 was lost; see node 0's log"
 
 
 class Welcome(Struct, frozen=True, tag=True):
+    """Node 0 has accepted a rank of another node."""
+
     store_port: int
+
+
+class ProcessState(Struct, frozen=True, tag=True):
+    """A rank as its parent process sees it."""
+
+    has_progressed: bool
+    is_stopped: bool
+
+    @classmethod
+    def of(cls, process: ProcessSampler) -> Self:
+        return cls(process.has_progressed(), process.is_stopped())
+
+
+class Started(Struct, frozen=True, tag=True):
+    """Start-up is over, and with it the heartbeats."""
 
 
 class GrammarMasks(Struct, frozen=True, tag=True):
@@ -30,44 +44,42 @@ class GrammarMasks(Struct, frozen=True, tag=True):
 
 
 class Stop(Struct, frozen=True, tag=True):
-    pass
+    """The server is shutting down in order."""
 
 
-Message = Hello | Welcome | StepPlan | GrammarMasks | Stop | Failed
-
-_decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
+FromLeader = Welcome | Started | StepPlan | GrammarMasks | wire.Call | Stop
+ToLeader = wire.Heartbeat | ProcessState | wire.Reply
+Message = FromLeader | ToLeader | wire.Failed
 
 
 class Channel:
+    """Blocking. Its methods raise `ConnectionError` once the other end has gone."""
+
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for name, value in _KEEPALIVE.items():
-            if hasattr(socket, name):
-                connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+        self._unpacker = wire.Unpacker[Message](Message)
+        self._unread: deque[Message] = deque()
 
     def send(self, message: Message) -> None:
-        self.socket.sendall(pack(message))
+        self.socket.sendall(wire.pack(message))
 
-    def receive(self, max_bytes: int = 1 << 31) -> Message | None:
-        """The next message, or None if the other end has gone or is not a rank."""
-        with suppress(OSError, msgspec.DecodeError):
-            size = int.from_bytes(self._read(4))
-            if size <= max_bytes:
-                return _decoder.decode(self._read(size))
-        return None
+    def receive(self) -> Message:
+        while not self._unread:
+            self._unread.extend(self.receive_available())
+        return self._unread.popleft()
 
-    def hangs_up(self, within_seconds: float | None) -> bool:
+    def receive_available(self) -> list[Message]:
+        """The messages that one read completes, for a caller that has seen the socket become readable."""
+        try:
+            data = self.socket.recv(_READ_BYTES)
+        except OSError as error:  # A machine that vanishes shows as a timeout or as an unreachable host.
+            raise ConnectionResetError(str(error)) from error
+        if not data:
+            raise ConnectionResetError("the other end hung up")
+        return list(self._unpacker.feed(data))
+
+    def hangs_up(self, within_seconds: float) -> bool:
         """Wait for the other end to go, without reading."""
         poller = select.poll()
         poller.register(self.socket, getattr(select, "POLLRDHUP", select.POLLHUP))
-        return bool(poller.poll(None if within_seconds is None else 1000 * within_seconds))
-
-    def _read(self, size: int) -> bytearray:
-        data = bytearray()
-        while len(data) < size:
-            if not (part := self.socket.recv(size - len(data))):
-                raise ConnectionResetError
-            data += part
-        return data
+        return bool(poller.poll(1000 * within_seconds))

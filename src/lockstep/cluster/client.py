@@ -1,15 +1,14 @@
 """The front end's handle on the worker process: start it, talk to it, notice when it dies or hangs."""
 
 import asyncio
+import itertools
 import logging
-import subprocess
 import time
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
-from lockstep.cluster.process import WorkerHandle
-from lockstep.cluster.spawn import describe_exit
+from lockstep.cluster.process import Process, WorkerHandle, describe_exit
+from lockstep.cluster.watchdog import TICK_SECONDS, StartWatchdog
 from lockstep.protocol import wire
 from lockstep.protocol.errors import EngineError, LockstepError, SettingsError
 from lockstep.protocol.messages import EngineInfo, EngineStats, Request, Update
@@ -31,14 +30,16 @@ class WorkerClient:
         on_failure: Callable[[LockstepError], None],
         watchdog_seconds: float,
     ) -> None:
-        self._on_update, self._on_failure = on_update, on_failure
+        self._on_update = on_update
+        self._on_failure = on_failure
         self._watchdog_seconds = watchdog_seconds
         self._ready = asyncio.Event()
         self._ended = asyncio.Event()
         self._error: LockstepError | None = None
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: Process | None = None
         self._tasks: list[asyncio.Task[None]] = []
-        self._answers: deque[asyncio.Future[bool]] = deque()
+        self._call_ids = itertools.count()
+        self._open_calls: dict[int, asyncio.Future[bool]] = {}
         self._num_unfinished = 0
         self._heard_at = time.monotonic()
 
@@ -46,10 +47,14 @@ class WorkerClient:
         """Take the worker over. If it is our child, it goes on to load the model."""
         self._process = worker.process
         reader, self._writer = await asyncio.open_unix_connection(sock=worker.connection, limit=_READ_BYTES)
+        self._start_watchdog = StartWatchdog(settings, self._watchdog_seconds)
         self._tasks = [asyncio.create_task(self._listen(reader)), asyncio.create_task(self._watch())]
+        if not self._process:
+            return
+        self._start_watchdog.watch(0, self._process.pid)
+        log_level = logging.getLogger("lockstep").getEffectiveLevel()
         try:
-            if self._process:
-                self._send(wire.Start(settings, logging.getLogger("lockstep").getEffectiveLevel()))
+            self._send(wire.Start(settings, log_level, self._watchdog_seconds))
         except OverflowError as error:
             raise SettingsError("a setting holds an integer of more than 64 bits") from error
 
@@ -73,17 +78,18 @@ class WorkerClient:
         if not self._error:
             self._send(wire.Abort(id))
 
-    async def ask(self, question: wire.Ping | wire.FlushCache) -> bool:
+    async def ask(self, operation: wire.Operation) -> bool:
+        """Whether the operation succeeded on every rank."""
+        call = wire.Call(next(self._call_ids), operation)
         self._expect_report()
-        self._send(question)
-        answer: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
-        self._answers.append(answer)
-        return await answer
+        self._send(call)
+        self._open_calls[call.id] = asyncio.get_running_loop().create_future()
+        return await self._open_calls[call.id]
 
     @property
     def silent_seconds(self) -> float:
         """For how long the worker has owed a report and sent none."""
-        return time.monotonic() - self._heard_at if self._num_unfinished or self._answers else 0.0
+        return time.monotonic() - self._heard_at if self._owes_report else 0.0
 
     async def close(self) -> None:
         """Fail whatever is still open, and wait until the worker has gone."""
@@ -104,8 +110,12 @@ class WorkerClient:
             raise EngineError(str(self._error))
         self._writer.write(wire.pack(command))
 
+    @property
+    def _owes_report(self) -> bool:
+        return bool(self._num_unfinished or self._open_calls)
+
     def _expect_report(self) -> None:
-        if not self._num_unfinished and not self._answers:
+        if not self._owes_report:
             self._heard_at = time.monotonic()
 
     async def _listen(self, reader: asyncio.StreamReader) -> None:
@@ -115,7 +125,7 @@ class WorkerClient:
                 self._heard_at = time.monotonic()
                 for report in unpacker.feed(data):
                     self._handle(report)
-        except ConnectionError:
+        except (ConnectionResetError, BrokenPipeError):
             pass  # The worker died with commands unread; its exit status says more.
         except Exception as error:
             self._end(EngineError(f"the front end failed: {error!r}"))
@@ -124,38 +134,56 @@ class WorkerClient:
         self._end(EngineError(f"the engine's process {ending}"))
 
     def _handle(self, report: wire.Report) -> None:
-        if isinstance(report, wire.Failed):
-            self._end(report.error())
-        if isinstance(report, wire.Failed) or self._error:
+        if self._error:
             return
-        self.stats = report.stats
         match report:
-            case wire.Ready(info):
+            case wire.Heartbeat():
+                self._start_watchdog.note(0, report)
+            case wire.Ready(info, stats):
                 self.info = info
+                self.stats = stats
                 self._ready.set()
-            case wire.Stepped(updates):
+            case wire.Stepped(updates, stats, seconds):
+                self.stats = stats
                 for update in updates:
-                    self._num_unfinished -= update.finish is not None
-                    self._on_update(update, self._heard_at - report.seconds)
-            case wire.Answer(ok):
-                if not (answer := self._answers.popleft()).cancelled():
-                    answer.set_result(ok)
+                    if update.finish:
+                        self._num_unfinished -= 1
+                    self._on_update(update, self._heard_at - seconds)
+            case wire.Reply(id, ok, stats):
+                self.stats = stats or self.stats
+                caller = self._open_calls.pop(id)
+                if not caller.cancelled():
+                    caller.set_result(ok)
+            case wire.Failed():
+                self._end(report.error())
 
     async def _watch(self) -> None:
-        while (left := self._watchdog_seconds - self.silent_seconds) > 0:
-            await asyncio.sleep(left)
-        self._end(EngineError(f"the engine made no progress for {self._watchdog_seconds:g} s (--watchdog-timeout)"))
+        error = await self._watch_start() or await self._watch_steps()
+        self._end(error)
         if self._process:
             self._process.kill()
+
+    async def _watch_start(self) -> EngineError | None:
+        """The worker watches every rank's start. This notices when the worker itself can no longer do so."""
+        while self._process and not self._ready.is_set():
+            if error := self._start_watchdog.tick():
+                return error
+            await asyncio.sleep(TICK_SECONDS)
+        return None
+
+    async def _watch_steps(self) -> EngineError:
+        while self.silent_seconds < self._watchdog_seconds:
+            await asyncio.sleep(self._watchdog_seconds - self.silent_seconds)
+        return EngineError(f"the engine made no progress for {self._watchdog_seconds:g} s (--watchdog-timeout)")
 
     async def _reap(self) -> int:
         assert self._process
         deadline = time.monotonic() + _EXIT_SECONDS
-        while (status := self._process.poll()) is None:  # Polled: no thread can be started while Python exits.
+        while self._process.poll() is None:  # Polled: no thread can be started while Python exits.
             if time.monotonic() > deadline:
                 self._process.kill()
             await asyncio.sleep(0.01)
-        return status
+        return self._process.returncode
 
     def _end(self, error: LockstepError) -> None:
         if self._error:
@@ -163,8 +191,8 @@ class WorkerClient:
         self._error = error
         self._ready.set()
         self._ended.set()
-        for answer in self._answers:
-            if not answer.cancelled():
-                answer.set_exception(EngineError(str(error)))
-        self._answers.clear()
+        for caller in self._open_calls.values():
+            if not caller.cancelled():
+                caller.set_exception(EngineError(str(error)))
+        self._open_calls.clear()
         self._on_failure(error)

@@ -1,21 +1,47 @@
-"""Starting the worker. This imports little, so that a server can start it before its own slow imports."""
+"""Starting and ending the ranks' processes. This imports little, so that a server can start its worker early."""
 
+import logging
+import os
+import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import TypeAlias
 
+import msgspec
+
+from lockstep.protocol.settings import Settings
 from lockstep.system.processes import child_environment
 
 _SOCKET_BUFFER_BYTES = 1 << 22  # The worker reads once a step, so this bounds how many prompts arrive per step.
+
+Process: TypeAlias = "subprocess.Popen[bytes]"
 
 
 @dataclass(frozen=True)
 class WorkerHandle:
     connection: socket.socket
-    process: "subprocess.Popen[bytes] | None" = None  # A worker that is not our child has its settings already.
+    process: "Process | None" = None  # A worker that is not our child has its settings already.
+
+
+class Assignment(msgspec.Struct, frozen=True, kw_only=True):
+    """What a rank other than 0 needs in order to start."""
+
+    settings: Settings
+    rank: int
+    host: str  # This machine's address, as the other nodes reach it.
+    store_address: tuple[str, int]
+
+
+class FollowerInput(msgspec.Struct, frozen=True):
+    """What such a rank reads from its standard input."""
+
+    assignment: Assignment
+    log_level: int
+    parent_pid: int
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:
@@ -25,18 +51,32 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
     return ends
 
 
+def _spawn(module: str, connection: socket.socket, rank: int) -> Process:
+    """The child inherits `connection`. Its rank is on the command line so that `ps` shows it."""
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", module, str(connection.fileno()), str(rank)],
+        stdin=subprocess.PIPE,
+        stdout=2,  # Standard output is the caller's.
+        pass_fds=[connection.fileno()],
+        env=child_environment(),
+    )
+
+
 def spawn_worker() -> WorkerHandle:
-    """It imports PyTorch, and then waits for its settings."""
+    """Start rank 0. It imports PyTorch, and then waits for its settings."""
     ours, theirs = socket_pair()
     with theirs:
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "lockstep.engine.worker", str(theirs.fileno())],
-            stdin=subprocess.PIPE,
-            stdout=2,  # Standard output is the caller's.
-            pass_fds=[theirs.fileno()],
-            env=child_environment(),
-        )
-    return WorkerHandle(ours, process)
+        return WorkerHandle(ours, _spawn("lockstep.engine.worker", theirs, rank=0))
+
+
+def spawn_follower(assignment: Assignment, connection: socket.socket) -> Process:
+    """Start another rank, with its end of a connection to rank 0."""
+    process = _spawn("lockstep.cluster.follower", connection, assignment.rank)
+    log_level = max(logging.getLogger("lockstep").getEffectiveLevel(), logging.ERROR)  # Rank 0 speaks for all.
+    assert process.stdin
+    with suppress(BrokenPipeError), process.stdin:  # If it has died already, its exit status says more.
+        process.stdin.write(msgspec.msgpack.encode(FollowerInput(assignment, log_level, os.getpid())))
+    return process
 
 
 @contextmanager
@@ -49,3 +89,16 @@ def early_worker() -> Iterator[WorkerHandle]:
             yield worker
         finally:
             worker.process.kill()
+
+
+def end_all(processes: Collection[Process]) -> None:
+    for process in processes:
+        process.kill()
+    for process in processes:
+        process.wait()
+
+
+def describe_exit(status: int) -> str:
+    if status < 0:
+        return f"was killed by signal {-status} ({signal.strsignal(-status)})"
+    return f"exited with {status}"

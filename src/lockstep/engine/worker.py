@@ -1,10 +1,9 @@
-"""The child process that runs the step loop: `python -m lockstep.engine.worker SOCKET_FD`."""
+"""Rank 0, the front end's child, which runs the step loop: `python -m lockstep.engine.worker SOCKET_FD 0`."""
 
 import gc
 import logging
 import os
 import selectors
-import signal
 import socket
 import sys
 import threading
@@ -12,11 +11,12 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
+from lockstep.cluster.watchdog import StartWatchdog
 from lockstep.protocol import wire
 from lockstep.protocol.errors import LockstepError, RequestError
 from lockstep.protocol.messages import Finish, Update
 from lockstep.system.logs import start_logging
-from lockstep.system.processes import frozen_heap
+from lockstep.system.processes import frozen_heap, ignore_stop_signals
 
 if TYPE_CHECKING:
     from lockstep.cluster.leader import Leader
@@ -54,7 +54,10 @@ class Link:
         """Every command that has arrived. Raises `ConnectionError` once the front end has hung up."""
         commands = self._read()
         while block and not commands:
-            self._selector.modify(self._socket, selectors.EVENT_READ | (selectors.EVENT_WRITE if self._unsent else 0))
+            events = selectors.EVENT_READ
+            if self._unsent:
+                events |= selectors.EVENT_WRITE
+            self._selector.modify(self._socket, events)
             self._selector.select()
             self._write()
             commands = self._read()
@@ -72,10 +75,12 @@ class Link:
     def _write(self) -> None:
         with self._sending, suppress(BlockingIOError):
             while self._unsent:
-                del self._unsent[: self._socket.send(self._unsent)]
+                num_sent = self._socket.send(self._unsent)
+                del self._unsent[:num_sent]
 
 
-def obey(command: wire.Command, core: "Core", link: Link) -> None:
+def obey(command: wire.Command, core: "Core", link: Link, leader: "Leader | None" = None) -> None:
+    """Carry out one of the front end's commands, between two steps."""
     match command:
         case wire.Submit(request):
             try:
@@ -84,14 +89,23 @@ def obey(command: wire.Command, core: "Core", link: Link) -> None:
                 link.send(wire.Stepped([Update(id=request.id, finish=Finish("error", str(error)))], core.stats()))
         case wire.Abort(id):
             core.abort(id)
-        case wire.FlushCache():
-            link.send(wire.Answer(core.flush_cache(), core.stats()))
+        case wire.Call(id, operation):
+            ok_elsewhere = leader.call(command) if leader else True
+            ok_here = _perform(operation, core)
+            link.send(wire.Reply(id, ok_here and ok_elsewhere, core.stats()))
+
+
+def _perform(operation: wire.Operation, core: "Core") -> bool:
+    match operation:
         case wire.Ping():
-            link.send(wire.Answer(True, core.stats()))
+            return True
+        case wire.FlushCache():
+            return core.flush_cache()
 
 
 def step(core: "Core", link: Link) -> list[Update]:
-    began_at, updates = time.monotonic(), core.step()
+    began_at = time.monotonic()
+    updates = core.step()
     link.send(wire.Stepped(updates, core.stats(), time.monotonic() - began_at))
     return updates
 
@@ -104,7 +118,7 @@ class Worker:
     def run(self) -> NoReturn:
         threading.Thread(target=self._exit_with_parent, daemon=True).start()
         try:
-            self._serve()
+            self._serve(self._start())
         except Exception as error:
             if self._leader and not isinstance(error, LockstepError):
                 time.sleep(wire.CAUSE_SECONDS)
@@ -114,36 +128,48 @@ class Worker:
                 logger.exception("the engine failed")
             self._fail(error)
 
-    def _serve(self) -> NoReturn:
+    def _start(self) -> "Core":
         gc.disable()  # Collections take a tenth of the time of importing torch, and find almost nothing.
         from lockstep.cluster.leader import Leader
         from lockstep.engine.core import Core  # Imports torch, which must never reach the front end's process.
         from lockstep.self_check.decoding import check_decoding
-        from lockstep.startup.device import check_gpu_count, limit_torch_threads, resolve_device
+        from lockstep.startup.device import prepare_rank_process
 
         gc.freeze()
         gc.enable()
-        link = self._link
-        (start,) = link.receive(block=True)
+        (start,) = self._link.receive(block=True)
         assert isinstance(start, wire.Start)
         start_logging(start.log_level)
-        limit_torch_threads(start.settings)
-        if start.settings.tp_size > 1:
-            check_gpu_count(resolve_device(start.settings))
-            self._leader = Leader(start.settings, self._fail)
-        core = Core(start.settings, self._leader)
-        check_decoding(core)
+        settings = start.settings
+        watchdog = StartWatchdog(settings, start.watchdog_seconds)
+        with watchdog.running(on_hang=self._fail, on_tick=self._reassure_front_end):
+            prepare_rank_process(settings)
+            if settings.tp_size > 1:
+                self._leader = Leader(settings, self._fail, watchdog)
+            core = Core(settings, self._leader)
+            check_decoding(core)
+            if self._leader:
+                self._leader.finish_start()
+        return core
+
+    def _reassure_front_end(self) -> None:
+        """The front end needs to know only that the watchdog here still runs."""
+        self._link.send(wire.Heartbeat(has_progressed=True))
+
+    def _serve(self, core: "Core") -> NoReturn:
+        link = self._link
         with frozen_heap():
             link.send(wire.Ready(core.info, core.stats()))
             while True:
                 for command in link.receive(block=not core.busy):
-                    obey(command, core, link)
+                    obey(command, core, link, self._leader)
                 if core.busy:
                     step(core, link)
 
     def _exit_with_parent(self) -> None:
         """Standard input is a pipe that only the parent holds. This ends a load or a hung step too."""
-        self._exit(in_order=bool(os.read(0, 1)))
+        goodbye = os.read(0, 1)
+        self._exit(in_order=bool(goodbye))
 
     def _exit(self, *, in_order: bool) -> NoReturn:
         """Other nodes end with an error unless this one was shut down in order."""
@@ -158,9 +184,7 @@ class Worker:
 
 
 def main() -> NoReturn:
-    # A terminal or a service manager signals the whole group, and the front end needs the worker in order to drain.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    ignore_stop_signals()
     Worker(Link(socket.socket(fileno=int(sys.argv[1])))).run()
 
 

@@ -1,7 +1,7 @@
 """`torch.distributed`'s NCCL and Gloo back ends as transports, with no process-wide state."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
@@ -11,19 +11,29 @@ from torch._C import _distributed_c10d as dist  # What `torch.distributed` expor
 
 from lockstep.parallel.group import Transport
 from lockstep.system import sockets
+from lockstep.system.progress import CollectiveTally
 
-# Ranks may load for very different times. A hang while serving is the front end's watchdog's to notice.
-_TIMEOUT = timedelta(hours=6)
+# One rank may wait for another through a whole download. Hangs are for Lockstep's watchdogs to notice.
+_TIMEOUT = timedelta(days=14)
+
+_NCCL_DEFAULTS = {
+    "NCCL_GRAPH_REGISTER": "0",  # An all-to-all in a CUDA graph can hang if NCCL registers its buffers.
+    "NCCL_NVLS_ENABLE": "0",  # Sums in the switch are never used, and their buffers take memory.
+    "NCCL_CUMEM_ENABLE": "0",  # As in SGLang, whose launch lines operators have tried on their machines.
+}
 
 
 @dataclass(frozen=True)
 class _Direct:
     backend: Any
+    collectives: CollectiveTally
 
     def all_gather(self, part: Tensor, out: Tensor) -> None:
+        self.collectives.num_entered += 1
         self.backend._allgather_base(_bytes(out), _bytes(part)).wait()
 
     def all_to_all(self, parts: Tensor, out: Tensor) -> None:
+        self.collectives.num_entered += 1
         self.backend.alltoall_base(_bytes(out), _bytes(parts), [], []).wait()
 
 
@@ -34,11 +44,13 @@ class _ThroughHost:
     direct: _Direct
 
     def all_gather(self, part: Tensor, out: Tensor) -> None:
-        self.direct.all_gather(part.cpu(), staged := torch.empty_like(out, device="cpu"))
+        staged = torch.empty_like(out, device="cpu")
+        self.direct.all_gather(part.cpu(), staged)
         out.copy_(staged)
 
     def all_to_all(self, parts: Tensor, out: Tensor) -> None:
-        self.direct.all_to_all(parts.cpu(), staged := torch.empty_like(out, device="cpu"))
+        staged = torch.empty_like(out, device="cpu")
+        self.direct.all_to_all(parts.cpu(), staged)
         out.copy_(staged)
 
 
@@ -53,7 +65,10 @@ def serve_store(host: str) -> tuple[dist.Store, int]:
     """The store through which ranks find one another, and its port. It listens on `host` alone."""
     listener = sockets.listening(host, 0)
     port = listener.getsockname()[1]
-    return dist.TCPStore(host, port, None, True, _TIMEOUT, False, master_listen_fd=listener.detach()), port
+    store = dist.TCPStore(
+        host, port, is_master=True, timeout=_TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    return store, port
 
 
 def join_store(host: str, port: int) -> dist.Store:
@@ -62,25 +77,38 @@ def join_store(host: str, port: int) -> dist.Store:
 
 @dataclass(frozen=True)
 class Connector:
+    """Joins one rank to groups of ranks."""
+
     store: dist.Store
     backend: str
     rank: int
     device: torch.device
-    host: str  # This machine's address, as the first node sees it.
+    host: str  # This machine's address, as the other nodes reach it.
     one_node: bool
+    collectives: CollectiveTally = field(default_factory=CollectiveTally)
 
     def __call__(self, name: str, members: list[int]) -> Transport:
-        place = dist.PrefixStore(name, self.store), members.index(self.rank), len(members)
+        store = dist.PrefixStore(name, self.store)
+        index = members.index(self.rank)
         if self.backend == "nccl":
-            if self.one_node:
-                os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-            nccl = dist.ProcessGroupNCCL.Options()
-            nccl._timeout = _TIMEOUT
-            return _Direct(dist.ProcessGroupNCCL(*place, nccl))
+            return _Direct(self._join_nccl(store, index, len(members)), self.collectives)
+        direct = _Direct(self._join_gloo(store, index, len(members)), self.collectives)
+        return direct if self.device.type == "cpu" else _ThroughHost(direct)
+
+    def _join_nccl(self, store: dist.Store, index: int, size: int) -> Any:
+        for name, value in _NCCL_DEFAULTS.items():
+            os.environ.setdefault(name, value)
+        if self.one_node:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        options = dist.ProcessGroupNCCL.Options()
+        options._timeout = _TIMEOUT
+        return dist.ProcessGroupNCCL(store, index, size, options)
+
+    def _join_gloo(self, store: dist.Store, index: int, size: int) -> Any:
         interfaces = [] if self.one_node else os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")
         devices = [dist.ProcessGroupGloo.create_device(interface=name) for name in interfaces if name]
-        gloo = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-        gloo._devices = devices or [dist.ProcessGroupGloo.create_device(hostname=self.host)]
-        gloo._timeout, gloo._threads = _TIMEOUT, 1
-        direct = _Direct(dist.ProcessGroupGloo(*place, gloo))
-        return direct if self.device.type == "cpu" else _ThroughHost(direct)
+        options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+        options._devices = devices or [dist.ProcessGroupGloo.create_device(hostname=self.host)]
+        options._timeout = _TIMEOUT
+        options._threads = 1
+        return dist.ProcessGroupGloo(store, index, size, options)

@@ -1,4 +1,4 @@
-"""What the front end and the worker say to each other: length-prefixed MessagePack, data only."""
+"""What the engine's processes say to each other: length-prefixed MessagePack, data only."""
 
 from collections.abc import Iterator
 from types import UnionType
@@ -26,6 +26,7 @@ class Start(_Message, frozen=True):
 
     settings: Settings
     log_level: int
+    watchdog_seconds: float
 
 
 class Submit(_Message, frozen=True):
@@ -37,11 +38,38 @@ class Abort(_Message, frozen=True):
 
 
 class Ping(_Message, frozen=True):
-    """Answered by `Answer`, between steps."""
+    """Succeeds on any rank that is not stuck."""
 
 
 class FlushCache(_Message, frozen=True):
-    """Answered by `Answer`, which says whether the cache was flushed."""
+    """Empties the prefix cache. It fails while requests are running."""
+
+
+Operation = Ping | FlushCache
+
+
+class Call(_Message, frozen=True):
+    """Every rank carries out the operation between two steps, and sends a `Reply` with the same id."""
+
+    id: int
+    operation: Operation
+
+
+class Reply(_Message, frozen=True):
+    """Rank 0 answers the front end for all ranks, and adds its statistics."""
+
+    id: int
+    ok: bool
+    stats: EngineStats | None = None
+
+
+class Heartbeat(_Message, frozen=True):
+    """A starting rank's report on itself, once a second."""
+
+    has_progressed: bool  # Since the last heartbeat.
+    location: str = ""  # The function of Lockstep's that it is in.
+    num_collectives: int = 0  # That it has entered so far.
+    is_connecting: bool = False
 
 
 class Ready(_Message, frozen=True):
@@ -57,15 +85,8 @@ class Stepped(_Message, frozen=True):
     seconds: float = 0.0  # How long the step took.
 
 
-class Answer(_Message, frozen=True):
-    """Answers come in the order of their questions."""
-
-    ok: bool
-    stats: EngineStats
-
-
 class Failed(_Message, frozen=True):
-    """The worker's last words."""
+    """The error with which a process ends."""
 
     kind: str
     message: str
@@ -83,10 +104,14 @@ class Failed(_Message, frozen=True):
         return kind(self.message)
 
 
-Command = Start | Submit | Abort | Ping | FlushCache
-Report = Ready | Stepped | Answer | Failed
+Command = Start | Submit | Abort | Call  # From the front end to the worker.
+Report = Heartbeat | Ready | Stepped | Reply | Failed  # And back.
 
-M = TypeVar("M", Command, Report)
+M = TypeVar("M")
+
+
+class FrameError(ConnectionError):
+    """The other end does not speak this protocol."""
 
 
 def pack(message: Struct) -> bytes:
@@ -95,15 +120,28 @@ def pack(message: Struct) -> bytes:
 
 
 class Unpacker(Generic[M]):
-    """Turns a byte stream, cut anywhere, back into messages."""
+    """Turns a byte stream, cut anywhere, back into messages of the given kinds."""
 
-    def __init__(self, kinds: UnionType) -> None:
+    def __init__(self, kinds: UnionType | type[M], max_message_bytes: int = 1 << 32) -> None:
         self._decoder: msgspec.msgpack.Decoder[M] = msgspec.msgpack.Decoder(kinds)
+        self._max_message_bytes = max_message_bytes
         self._buffer = bytearray()
 
     def feed(self, data: bytes) -> Iterator[M]:
         self._buffer += data
-        while len(self._buffer) >= (end := _HEADER_BYTES + int.from_bytes(self._buffer[:_HEADER_BYTES])):
+        while len(self._buffer) >= _HEADER_BYTES:
+            size = int.from_bytes(self._buffer[:_HEADER_BYTES])
+            if size > self._max_message_bytes:
+                raise FrameError(f"a message of {size} bytes is too long")
+            end = _HEADER_BYTES + size
+            if len(self._buffer) < end:
+                return
             payload = self._buffer[_HEADER_BYTES:end]
             del self._buffer[:end]
-            yield self._decoder.decode(payload)
+            yield self._decode(payload)
+
+    def _decode(self, payload: bytearray) -> M:
+        try:
+            return self._decoder.decode(payload)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise FrameError(f"a message is malformed: {error}") from error

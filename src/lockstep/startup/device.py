@@ -1,33 +1,55 @@
 """Choosing the device, its kernels and its transport, and placing a rank on it."""
 
+import math
 from dataclasses import replace
 from importlib.util import find_spec
+from typing import Literal
 
 import torch
 
 from lockstep.protocol.errors import SettingsError
 from lockstep.protocol.settings import Settings
+from lockstep.startup.unusable_gpu import check_architecture, explain_unusable_gpu
 
 
 def resolve_device(settings: Settings) -> Settings:
-    device, backend, transport = settings.device, settings.kernel_backend, settings.dist_backend
-    if device == "auto":
-        device = "cuda" if backend == "cuda" or (backend != "cpu" and torch.cuda.is_available()) else "cpu"
-    if backend == "auto":
-        backend = device
-    if transport == "auto":
-        transport = "nccl" if device == "cuda" else "gloo"
+    device = _choose_device(settings)
+    backend = device if settings.kernel_backend == "auto" else settings.kernel_backend
     if backend not in (device, "reference"):
         raise SettingsError(f"--kernel-backend {backend} does not run on --device {device}")
-    if device == "cuda" and not torch.cuda.is_available():
-        raise SettingsError("--device cuda was asked for, but PyTorch finds no GPU")
+    if device == "cuda":
+        _check_gpu(settings.base_gpu_id)
     if backend == "cuda" and find_spec("triton") is None:
-        raise SettingsError("the GPU kernels need Triton, which is not installed")
+        raise SettingsError("the GPU kernels need Triton, which is not installed: see docs/install.md")
+
+    transport = settings.dist_backend
+    if transport == "auto":
+        transport = "nccl" if device == "cuda" else "gloo"
     if transport == "nccl" and device != "cuda":
         raise SettingsError("--dist-backend nccl needs GPUs")
-    if device == "cuda" and settings.base_gpu_id >= torch.cuda.device_count():
-        raise SettingsError(f"--base-gpu-id {settings.base_gpu_id}: there are {torch.cuda.device_count()} GPUs")
     return replace(settings, device=device, kernel_backend=backend, dist_backend=transport)
+
+
+def _choose_device(settings: Settings) -> Literal["cuda", "cpu"]:
+    if settings.device != "auto":
+        return settings.device
+    if settings.kernel_backend in ("cuda", "cpu"):
+        return settings.kernel_backend
+    if torch.cuda.is_available():
+        return "cuda"
+    if reason := explain_unusable_gpu():
+        raise SettingsError(f"{reason}. To run on the CPU instead, pass --device cpu")
+    return "cpu"
+
+
+def _check_gpu(index: int) -> None:
+    if not torch.cuda.is_available():
+        reason = explain_unusable_gpu() or "PyTorch finds no GPU"
+        raise SettingsError(f"--device cuda was asked for, but {reason}")
+    if index >= torch.cuda.device_count():
+        raise SettingsError(f"--base-gpu-id {index}: there are {torch.cuda.device_count()} GPUs")
+    if torch.version.cuda:
+        check_architecture(torch.cuda.get_device_capability(index), torch.cuda.get_arch_list())
 
 
 def limit_torch_threads(settings: Settings) -> None:
@@ -36,7 +58,10 @@ def limit_torch_threads(settings: Settings) -> None:
         torch.set_num_threads(1)
 
 
-def check_gpu_count(settings: Settings) -> None:
+def prepare_rank_process(settings: Settings) -> None:
+    """What a rank's process does before it meets the others."""
+    settings = resolve_device(settings)
+    limit_torch_threads(settings)
     num_wanted = settings.base_gpu_id + settings.ranks_per_node
     if settings.dist_backend == "nccl" and num_wanted > torch.cuda.device_count():
         raise SettingsError(
@@ -50,5 +75,6 @@ def place_rank(settings: Settings, rank: int) -> tuple[torch.device, int]:
     if settings.device == "cpu":
         return torch.device("cpu"), settings.ranks_per_node
     num_gpus = torch.cuda.device_count() - settings.base_gpu_id
-    index = settings.base_gpu_id + rank % settings.ranks_per_node % num_gpus
-    return torch.device("cuda", index), -(-settings.ranks_per_node // num_gpus)
+    local_rank = rank % settings.ranks_per_node
+    device = torch.device("cuda", settings.base_gpu_id + local_rank % num_gpus)
+    return device, math.ceil(settings.ranks_per_node / num_gpus)

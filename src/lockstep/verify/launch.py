@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from lockstep.cluster.leader import Leader
+from lockstep.cluster.watchdog import StartWatchdog
 from lockstep.engine.core import Core
 from lockstep.frontend.text import FrontendSettings, load_text_model
 from lockstep.protocol.errors import LockstepError, SelfCheckError
 from lockstep.protocol.settings import Settings
-from lockstep.startup.device import check_gpu_count, limit_torch_threads, resolve_device
+from lockstep.startup.device import prepare_rank_process
 from lockstep.verify.local import Verifier, probe_requests
 from lockstep.verify.report import Report
 
@@ -23,12 +24,16 @@ def verify(settings: Settings, frontend: FrontendSettings, prompts: Sequence[str
     def spell(token: int) -> str:
         return f"{token} {text.tokenizer.token_text(token)!r}" if text.optional_tokenizer else str(token)
 
-    limit_torch_threads(settings)
-    if settings.tp_size > 1:
-        check_gpu_count(resolve_device(settings))
-    leader = Leader(settings, _give_up) if settings.tp_size > 1 else None
+    watchdog = StartWatchdog(settings, frontend.watchdog_timeout)
+    leader = None
     try:
-        core = Core(settings, leader)
+        with watchdog.running(on_hang=_give_up, on_tick=lambda: None):
+            prepare_rank_process(settings)
+            if settings.tp_size > 1:
+                leader = Leader(settings, _give_up, watchdog)
+            core = Core(settings, leader)
+            if leader:
+                leader.finish_start()
         return Verifier(core, probe_requests(prompts, text, core.info, max_new_tokens), spell).report()
     except SelfCheckError as error:
         return Report(self_check_error=str(error))
