@@ -10,13 +10,13 @@ import msgspec
 import pytest
 import torch
 
-from lockstep.bench.peers import ours
-from lockstep.bench.peers.checks import check
-from lockstep.bench.peers.contest import Running
-from lockstep.bench.peers.problems import Gemm, Mla, Moe
-from lockstep.bench.peers.results import Outcome, Result, table
-from lockstep.bench.peers.roster import CONTESTS, OURS
-from lockstep.cli import main
+from benchmarks.kernel_contest import ours
+from benchmarks.kernel_contest.checks import check
+from benchmarks.kernel_contest.command import run
+from benchmarks.kernel_contest.contest import ContestRun
+from benchmarks.kernel_contest.problems import Gemm, Mla, Moe
+from benchmarks.kernel_contest.results import Outcome, Result, table
+from benchmarks.kernel_contest.roster import CONTESTS, OURS
 
 MOE = Moe(format="mxfp4", hidden=256, inner=128, num_chosen=2, limit=0.2, num_experts=4, sizes=(1, 9), device="cpu")
 GEMM = Gemm(fp8=False, shapes=((256, 192),), sizes=(1, 40), device="cpu")
@@ -109,7 +109,7 @@ def test_entrants_that_die_or_dawdle_are_reported_and_the_rest_are_timed(tmp_pat
     monkeypatch.setattr(sys, "executable", str(python))
     monkeypatch.syspath_prepend(tmp_path)
     with ExitStack() as stack:
-        contest = Running(stack, "bf16-gemm")
+        contest = ContestRun(stack, "bf16-gemm")
         contest.wait_prepared(time.monotonic() + 3)
         outcome = contest.time(ceilings.Ceilings(1e12, 1e14, 2e14), 2, 0)
     assert [(r.entrant, r.us, r.floor_us) for r in outcome.results] == [(OURS, pytest.approx(4), pytest.approx(2))]
@@ -120,7 +120,7 @@ def test_entrants_that_die_or_dawdle_are_reported_and_the_rest_are_timed(tmp_pat
 @pytest.mark.gpu
 def test_the_command_checks_and_times_every_case(tmp_path):
     path = tmp_path / "results.json"
-    assert main(["bench", "kernels", "--only", "bf16-gemm", "--passes", "1", "--rest", "0", "--json", str(path)]) == 0
+    assert run(["--only", "bf16-gemm", "--passes", "1", "--rest", "0", "--json", str(path)]) == 0
     (contest,) = json.loads(path.read_text())["contests"]
     for entrant in (OURS, "cuBLAS"):
         assert [r["num_rows"] for r in contest["results"] if r["entrant"] == entrant] == [1, 4, 32, 4096] * 2

@@ -38,7 +38,7 @@ def test_the_statistics_of_known_arrivals():
         output_tokens=6, prompt_tokens=10, verify_passes=2, seconds=2, arrivals=[(1, 1), (1.4, 4), (2, 1)]
     )
     single = Generation(output_tokens=1, prompt_tokens=30, seconds=3, arrivals=[(3, 1)])
-    answered = [(workloads.Item("", 6, "code"), drafted), (workloads.Item("", 1, "prose"), single)]
+    answered = [(workloads.BenchRequest("", 6, "code"), drafted), (workloads.BenchRequest("", 1, "prose"), single)]
     point = serving.summarise(serving.Load(None, 2), 4.0, answered, Counter(["lost"]))
     assert (point.request_throughput, point.input_throughput, point.output_throughput) == (0.5, 10, 1.75)
     assert (point.concurrency, point.user_speed, point.errors) == (1.25, 5, {"lost": 1})
@@ -82,7 +82,7 @@ def test_accept_length_by_category(server, tmp_path):
 def test_sharegpt_rows(tmp_path):
     turns = [[], ["alone"], ["long " * 30, "reply"], ["hello", "r" * 40, "more"]]
     (path := tmp_path / "a.json").write_text(json.dumps([{"conversations": [{"value": v} for v in t]} for t in turns]))
-    assert workloads.file_items(path, None, 100) == [workloads.Item("hello", 10)]
+    assert workloads.file_items(path, None, 100) == [workloads.BenchRequest("hello", 10)]
 
 
 def test_exactly_the_concurrency_is_in_flight(mock):

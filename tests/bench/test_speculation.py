@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from lockstep.bench.speculation import Cell, Trial, judge, speed_up, staggered
+from lockstep.bench.speculation import Scenario, Trial, judge, speed_up, staggered
 from lockstep.cli import main
 from lockstep.protocol.messages import Sampling
 from tests.engine.driving import TOYS
@@ -20,7 +20,7 @@ def test_speed_ups_are_paired_by_round():
 def test_a_target_is_missed_when_the_whole_interval_is_below_it():
     def cell(category, fixed, automatic):
         trials = Trial(0, [6.0] * 3), Trial(1, [9.0] * 3), Trial(3, fixed), Trial(None, automatic)
-        return Cell(category, 1, trials)
+        return Scenario(category, 1, trials)
 
     cells = cell("edit", [4.5] * 3, [4.5] * 3), cell("prose", [8.0] * 3, [6.0, 6.3, 6.6])
     assert [(str(verdict)[:10].strip(), verdict.target, verdict.what) for verdict in judge(cells)] == [

@@ -4,7 +4,7 @@ import json
 
 from safetensors import safe_open
 
-from lockstep.bench.steps import Direct, Load, count_decoding, count_prefill
+from lockstep.bench.steps import DirectDriver, Load, count_decoding, count_prefill
 from lockstep.bench.trace import Profile, Span
 from lockstep.cli import main
 from tests.engine.driving import TOYS, start
@@ -13,7 +13,7 @@ from tests.engine.driving import TOYS, start
 def test_a_verify_step_has_its_rows_and_touches_more_experts():
     settings = {"speculative_algorithm": "NGRAM", "speculative_num_steps": 3, "speculative_ngram_min_match": 1}
     core, loads = start("deepseek-v3", **settings), [Load(1, 64, 8, depth) for depth in (0, 3)]
-    assert [Direct(core).time(load).rows for load in loads] == [1, 4]
+    assert [DirectDriver(core).time(load).rows for load in loads] == [1, 4]
     plain, verifying = (count_decoding(core, load) for load in loads)
     assert plain.experts_per_layer == 5  # Four routed, and the shared one.
     assert 5 < verifying.experts_per_layer <= 17

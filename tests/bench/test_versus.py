@@ -1,4 +1,4 @@
-"""`lockstep bench versus`, with toy servers on both sides."""
+"""`python -m benchmarks.versus`, with toy servers on both sides."""
 
 import math
 import re
@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from lockstep.bench.divergence import divergence
-from lockstep.cli import bench
+from benchmarks.versus.command import run
+from benchmarks.versus.divergence import divergence
 from lockstep.client.errors import ServerError
 from lockstep.protocol.errors import SettingsError
 from tests.client.mock import Mock
@@ -37,7 +37,7 @@ def test_every_row_of_the_table(capsys):
     with Server(V3, *SMALL, "--speculative-algorithm", "NGRAM") as exact:
         flags = ["--url", f"http://127.0.0.1:{port}", "--command", shlex.join(serve)]
         flags += [part for role in ("peer", "float32", "verify") for part in (f"--{role}-url", exact.ready().url)]
-        assert bench.run(["versus", *flags, "--rounds", "1", "--prompt-tokens", "40", "--scored-tokens", "32"]) == 0
+        assert run([*flags, "--rounds", "1", "--prompt-tokens", "40", "--scored-tokens", "32"]) == 0
     rows = {label: cells for label, *cells in (re.split(" {2,}", line) for line in capsys.readouterr().out.split("\n"))}
     assert [len(rows[f"{label}, tokens/s"]) for label in ("Decode", "Prefill of 40", "8 at once")] == [3, 3, 3]
     assert float(rows["Memory reads, GB/s"][0].split()[0]) > 0
@@ -55,8 +55,8 @@ def test_a_server_that_cannot_start_is_reported():
     url = f"http://127.0.0.1:{free_port()}"
     command = shlex.join([sys.executable, "-c", "raise SystemExit('no such model')"])
     with pytest.raises(ServerError, match="ended with status 1: no such model"):
-        bench.run(["versus", "--url", url, "--command", command, "--peer-url", url])
+        run(["--url", url, "--command", command, "--peer-url", url])
     with Mock() as other, pytest.raises(ServerError, match="answers already"):
-        bench.run(["versus", "--url", other.url, "--command", command, "--peer-url", other.url])
+        run(["--url", other.url, "--command", command, "--peer-url", other.url])
     with pytest.raises(SettingsError, match="--float32-url must be given"):
-        bench.run(["versus", "--url", url, "--peer-url", url, "--float32-command", command])
+        run(["--url", url, "--peer-url", url, "--float32-command", command])

@@ -40,6 +40,13 @@ def test_the_same_rows(name, text, encoding, newline):
     assert read(name, text.replace("\n", newline).encode(encoding)) == ROWS
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+def test_wide_encodings_with_and_without_a_mark(encoding, mark):
+    assert read("a.csv", (mark + CSV).encode(encoding)) == ROWS
+    assert read("a.jsonl", (mark + JSONL).encode(encoding)) == ROWS
+
+
 def test_a_header_may_be_optional():
     assert read("a.csv", BODY.format(";"), header_is_optional=True) == ROWS
     assert read("a.csv", CSV, header_is_optional=True) == ROWS
@@ -59,7 +66,7 @@ def test_a_header_may_be_optional():
         ("a.json", '[\n"text"]', "line 2: a row must be a JSON object"),
         ("a.json", json.dumps(ROWS)[:-1], "never closed"),
         ("a.csv", "question,answer\n\nré,1".encode("cp1252"), "line 3: byte 0xe9 is not valid UTF-8"),
-        ("a.csv", CSV.encode("utf-16-le"), "save the file as UTF-8"),
+        ("a.csv", CSV.encode("utf-16")[:-1], "save the file as UTF-8"),
         ("a.csv", "question,reply\nq,1", "line 1: the header has no column 'answer'"),
         ("a.csv", CSV + "1,000 + 1,1001", "line 5: the row has 3 cells, not 2"),
         ("a.csv", CSV + '"open,1\nq,2', "line 5: a quotation mark is unmatched"),

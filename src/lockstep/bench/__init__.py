@@ -1,1 +1,1 @@
-"""Benchmarks: load on any server over HTTP, and the engine against a floor or a peer measured in the same run."""
+"""Benchmarks: load on any server over HTTP, and the engine against a floor that is measured in the same run."""

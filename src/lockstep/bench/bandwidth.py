@@ -12,7 +12,8 @@ class ReadProbe:
     """A matrix-vector product in BLAS, whose threads each read several rows at once. A plain sum is a fifth slower."""
 
     def __init__(self) -> None:
-        self._matrix, self._vector = np.ones(_SHAPE, np.float32), np.ones(_SHAPE[1], np.float32)
+        self._matrix = np.ones(_SHAPE, np.float32)
+        self._vector = np.ones(_SHAPE[1], np.float32)
 
     def bytes_per_second(self) -> float:
         began = time.perf_counter()

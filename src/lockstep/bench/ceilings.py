@@ -35,7 +35,8 @@ class Burst:
     """Calls recorded back to back in one CUDA graph."""
 
     def __init__(self, calls: Sequence[Callable[[], object]]) -> None:
-        self._calls, self._graph = calls, torch.cuda.CUDAGraph()  # The calls own what the graph points to.
+        self._calls = calls  # The calls own what the graph points to.
+        self._graph = torch.cuda.CUDAGraph()
         stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
@@ -81,7 +82,8 @@ def read_bandwidth() -> float:
 
 def bus_bandwidths(host: torch.Tensor) -> dict[str, float]:
     """Bytes per second from a pinned uint8 buffer, by each of the two ways in which a GPU can take them."""
-    values, part = host.view(torch.int32), torch.empty_like(host[: len(host) // 4], device="cuda")
+    values = host.view(torch.int32)
+    part = torch.empty_like(host[: len(host) // 4], device="cuda")
     sums = torch.empty(len(values) // 4096, dtype=torch.int32, device="cuda")
     return {
         "copy": part.nbytes / _fastest([partial(part.copy_, host[: len(part)], non_blocking=True)]),

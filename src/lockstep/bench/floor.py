@@ -37,8 +37,11 @@ class Tally:
 
     def __init__(self, ops: Ops) -> None:
         self._ops = ops
-        self.num_bytes = self.num_experts = self.num_expert_layers = 0
-        self.weight_flops = self.attention_flops = 0
+        self.num_bytes = 0
+        self.num_experts = 0
+        self.num_expert_layers = 0
+        self.weight_flops = 0
+        self.attention_flops = 0
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._ops, name)

@@ -1,10 +1,9 @@
-"""Time the GPU ops at published dimensions: `python -m lockstep.bench.kernels [--rows 1 4] [pattern]`.
+"""Each GPU op with random operands at published dimensions.
 
-A CUDA graph repeats each op on different weights, experts or pages, so that L2 does not help.
+A workload has several sets of weights, experts or pages, so that L2 does not help a graph that repeats it.
 """
 
-import argparse
-import re
+import math
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
@@ -14,7 +13,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lockstep.ops import load_ops
 from lockstep.ops.interface import Ops
 from lockstep.ops.types import (
     Experts,
@@ -30,13 +28,13 @@ from lockstep.ops.types import (
     Window,
 )
 
-_NUM_CALLS = 16
+NUM_CALLS = 16
 _PAGE_ENTRIES = 16
-_RUN_ROWS = 512  # From here on the rows are one prefill chunk; below, each decodes a sequence of its own.
+PREFILL_ROWS = 512  # From here on the rows are one prefill chunk; below, each decodes a sequence of its own.
 
 
 class Workload(NamedTuple):
-    call: Callable[[int], None]  # Runs the op on the i-th of `_NUM_CALLS` sets of inputs.
+    call: Callable[[int], None]  # Runs the op on the i-th of `NUM_CALLS` sets of inputs.
     num_bytes: float = 0  # Of weights or cache, read by one call.
     flops: float = 0
 
@@ -58,7 +56,8 @@ class Inputs:
         return torch.full(shape, value, dtype=dtype, device=self.ops.device)
 
     def matrices(self, count: int, format: Format, n: int, k: int, groups: int = 1) -> list[Matrix]:
-        height, matrix = groups * n, partial(Matrix, format=format, n=n, k=k, groups=groups, gated=groups == 2)
+        height = groups * n
+        matrix = partial(Matrix, format=format, n=n, k=k, groups=groups, gated=groups == 2)
         if format == "dense":
             first = matrix(data=self.floats(height, k, std=k**-0.5))
         elif format == "fp8":
@@ -79,15 +78,17 @@ class Inputs:
 
     def rows(self, context_tokens: int) -> Rows:
         index = torch.arange(self.num_rows, dtype=torch.int32, device=self.ops.device)
-        if self.num_rows < _RUN_ROWS:
+        if self.num_rows < PREFILL_ROWS:
             return Rows(index, index * 0 + context_tokens - 1, index, index * 0)
         return Rows(index * 0, index + max(context_tokens - self.num_rows, 0), index, index)
 
     def cache(self, context_tokens: int, width: int, stride: int = 1, coded: int = 0, f32: bool = False) -> Paged:
-        num_slots = self.num_rows if self.num_rows < _RUN_ROWS else 1
-        num_tokens = (
-            context_tokens if self.num_rows < _RUN_ROWS else -(-self.num_rows // context_tokens) * context_tokens
-        )
+        if self.num_rows < PREFILL_ROWS:
+            num_slots = self.num_rows
+            num_tokens = context_tokens
+        else:
+            num_slots = 1
+            num_tokens = math.ceil(self.num_rows / context_tokens) * context_tokens
         num_pages = num_slots * num_tokens // stride // _PAGE_ENTRIES
         num_cells = num_pages * _PAGE_ENTRIES
         return Paged(
@@ -107,8 +108,9 @@ class Inputs:
 
 
 def _linear(inputs: Inputs, format: Format, k: int, n: int, groups: int = 1, gated: bool = False) -> Workload:
-    weights = inputs.matrices(_NUM_CALLS, format, n, k, 2 if gated else groups)
-    x, out = (inputs.per_row(groups, width).squeeze(1) for width in (k, n))
+    weights = inputs.matrices(NUM_CALLS, format, n, k, 2 if gated else groups)
+    x = inputs.per_row(groups, k).squeeze(1)
+    out = inputs.per_row(groups, n).squeeze(1)
     op: Callable[..., None] = inputs.ops.gated_linear if gated else inputs.ops.linear
     return Workload(lambda i: op(x, weights[i], out), weights[0].nbytes, 2 * len(x) * weights[0].groups * n * k)
 
@@ -117,9 +119,11 @@ def _experts(inputs: Inputs, format: Format, hidden: int, inner: int, count: int
     experts = Experts.of(
         inputs.matrices(count, format, inner, hidden, 2), inputs.matrices(count, format, hidden, inner)
     )
-    draws = torch.rand(_NUM_CALLS, inputs.num_rows, count).topk(chosen).indices
+    draws = torch.rand(NUM_CALLS, inputs.num_rows, count).topk(chosen).indices
     ids = [draw.to(inputs.ops.device, torch.int32) for draw in draws]
-    x, out, weights = inputs.per_row(hidden), inputs.per_row(hidden), inputs.per_row(chosen, dtype=torch.float32)
+    x = inputs.per_row(hidden)
+    out = inputs.per_row(hidden)
+    weights = inputs.per_row(chosen, dtype=torch.float32)
     num_touched = statistics.mean(len(draw.unique()) for draw in draws)
     return Workload(
         lambda i: inputs.ops.experts(x, experts, ids[i], weights, out),
@@ -131,12 +135,14 @@ def _experts(inputs: Inputs, format: Format, hidden: int, inner: int, count: int
 def _pairs(inputs: Inputs, context_tokens: int) -> float:
     """The number of (row, visible position) pairs."""
     last = max(context_tokens, inputs.num_rows)
-    return inputs.num_rows * (last if inputs.num_rows < _RUN_ROWS else last - inputs.num_rows / 2)
+    return inputs.num_rows * (last if inputs.num_rows < PREFILL_ROWS else last - inputs.num_rows / 2)
 
 
 def _latent(inputs: Inputs, heads: int, context_tokens: int, coded: int = 0) -> Workload:
-    caches, rows = [inputs.cache(context_tokens, 576, coded=coded) for _ in range(4)], inputs.rows(context_tokens)
-    q, out = inputs.per_row(heads, 576), inputs.per_row(heads, 512)
+    caches = [inputs.cache(context_tokens, 576, coded=coded) for _ in range(4)]
+    rows = inputs.rows(context_tokens)
+    q = inputs.per_row(heads, 576)
+    out = inputs.per_row(heads, 512)
     return Workload(
         lambda i: inputs.ops.latent_attention(q, caches[i % 4], rows, 0.04, out),
         caches[0].data.nbytes + len(caches[0].data) * coded,
@@ -145,8 +151,10 @@ def _latent(inputs: Inputs, heads: int, context_tokens: int, coded: int = 0) -> 
 
 
 def _grouped(inputs: Inputs, heads: int, kv_heads: int, context_tokens: int) -> Workload:
-    caches, rows = [inputs.cache(context_tokens, kv_heads * 128) for _ in range(4)], inputs.rows(context_tokens)
-    q, out = inputs.per_row(heads, 128), inputs.per_row(heads, 128)
+    caches = [inputs.cache(context_tokens, kv_heads * 128) for _ in range(4)]
+    rows = inputs.rows(context_tokens)
+    q = inputs.per_row(heads, 128)
+    out = inputs.per_row(heads, 128)
     return Workload(
         lambda i: inputs.ops.attention(q, caches[i % 4], caches[(i + 2) % 4], rows, 0.09, out),
         2 * caches[0].data.nbytes,
@@ -156,8 +164,11 @@ def _grouped(inputs: Inputs, heads: int, kv_heads: int, context_tokens: int) -> 
 
 def _sparse(inputs: Inputs, coded: int) -> Workload:
     window = Window(inputs.cache(8192, 512, coded=coded), 128)
-    cache, rows = inputs.cache(8192, 512, 4, coded), inputs.rows(8192)
-    q, out, sinks = inputs.per_row(64, 512), inputs.per_row(64, 512), inputs.floats(64, dtype=torch.float32)
+    cache = inputs.cache(8192, 512, 4, coded)
+    rows = inputs.rows(8192)
+    q = inputs.per_row(64, 512)
+    out = inputs.per_row(64, 512)
+    sinks = inputs.floats(64, dtype=torch.float32)
     selected = torch.arange(512, dtype=torch.int32, device=inputs.ops.device).repeat(len(q), 1)
     return Workload(
         lambda i: inputs.ops.sparse_attention(q, rows, 0.04, out, window, cache, selected, sinks),
@@ -166,46 +177,67 @@ def _sparse(inputs: Inputs, coded: int) -> Workload:
 
 
 def _select(inputs: Inputs, context_tokens: int) -> Workload:
-    keys, rows = inputs.cache(context_tokens, 128, 4), inputs.rows(context_tokens)
-    q, weights, out = inputs.per_row(64, 128), inputs.per_row(64, dtype=torch.float32), inputs.full(0, len(rows), 512)
+    keys = inputs.cache(context_tokens, 128, 4)
+    rows = inputs.rows(context_tokens)
+    q = inputs.per_row(64, 128)
+    weights = inputs.per_row(64, dtype=torch.float32)
+    out = inputs.full(0, len(rows), 512)
     flops = 2 * _pairs(inputs, context_tokens) / 4 * 64 * 128
     return Workload(lambda i: inputs.ops.select(q, weights, keys, rows, out), keys.data.nbytes, flops)
 
 
 def _compress(inputs: Inputs) -> Workload:
-    raw, cache, rows = inputs.cache(256, 2048, f32=True), inputs.cache(256, 512, 4, 448), inputs.rows(256)
-    ape, norm, rope = inputs.floats(4, 1024, dtype=torch.float32), inputs.norm(512), inputs.rope(448)
+    raw = inputs.cache(256, 2048, f32=True)
+    cache = inputs.cache(256, 512, 4, 448)
+    rows = inputs.rows(256)
+    ape = inputs.floats(4, 1024, dtype=torch.float32)
+    norm = inputs.norm(512)
+    rope = inputs.rope(448)
     return Workload(lambda i: inputs.ops.compress(raw, ape, norm, rope, cache, rows))
 
 
 def _hyper(inputs: Inputs) -> Workload:
-    fn, base, scale = (inputs.floats(*shape, dtype=torch.float32, std=0.01) for shape in ((24, 16384), (24,), (3,)))
+    fn = inputs.floats(24, 16384, dtype=torch.float32, std=0.01)
+    base = inputs.floats(24, dtype=torch.float32, std=0.01)
+    scale = inputs.floats(3, dtype=torch.float32, std=0.01)
     weights = HyperWeights(fn=fn, base=base, scale=scale, norm_eps=1e-6, eps=1e-6, iterations=20)
-    streams, mix = (inputs.per_row(*shape, dtype=torch.float32) for shape in ((4, 4096), (20,)))
-    update, out, norm = inputs.per_row(4096), inputs.per_row(4096), inputs.norm(4096)
+    streams = inputs.per_row(4, 4096, dtype=torch.float32)
+    mix = inputs.per_row(20, dtype=torch.float32)
+    update = inputs.per_row(4096)
+    out = inputs.per_row(4096)
+    norm = inputs.norm(4096)
     return Workload(lambda i: inputs.ops.hyper_step(streams, update, weights, norm, out, mix))
 
 
 def _rms_norm(inputs: Inputs, width: int) -> Workload:
-    x, add, out = inputs.per_row(width, dtype=torch.float32), inputs.per_row(width), inputs.per_row(width)
+    x = inputs.per_row(width, dtype=torch.float32)
+    add = inputs.per_row(width)
+    out = inputs.per_row(width)
     norm = inputs.norm(width)
     return Workload(lambda i: inputs.ops.rms_norm(x, norm, out, add))
 
 
 def _rotate(inputs: Inputs) -> Workload:
-    q, rope, rows = inputs.per_row(16, 64), inputs.rope(0), inputs.rows(256)
+    q = inputs.per_row(16, 64)
+    rope = inputs.rope(0)
+    rows = inputs.rows(256)
     return Workload(lambda i: inputs.ops.rotate(q, rope, rows, q))
 
 
 def _store(inputs: Inputs) -> Workload:
-    x, cache, rows = inputs.per_row(1, 576), inputs.cache(256, 576), inputs.rows(256)
-    norm, rope = inputs.norm(512), inputs.rope(512)
+    x = inputs.per_row(1, 576)
+    cache = inputs.cache(256, 576)
+    rows = inputs.rows(256)
+    norm = inputs.norm(512)
+    rope = inputs.rope(512)
     return Workload(lambda i: inputs.ops.store(x, cache, rows, norm, rope))
 
 
 def _route(inputs: Inputs, count: int, chosen: int, routing: Routing) -> Workload:
-    logits, weights = (inputs.per_row(width, dtype=torch.float32) for width in (count, chosen))
-    ids, rows = inputs.full(0, len(logits), chosen), inputs.rows(256)
+    logits = inputs.per_row(count, dtype=torch.float32)
+    weights = inputs.per_row(chosen, dtype=torch.float32)
+    ids = inputs.full(0, len(logits), chosen)
+    rows = inputs.rows(256)
     return Workload(lambda i: inputs.ops.route(logits, routing, rows, ids, weights))
 
 
@@ -223,19 +255,24 @@ def _slot_table(inputs: Inputs, **values: float) -> SlotTable:
 
 
 def _sample(inputs: Inputs, **values: float) -> Workload:
-    logits, table = inputs.per_row(129280, dtype=torch.float32) * 3, _slot_table(inputs, **values)
-    rows, out = inputs.rows(256), inputs.full(0, len(logits))
+    logits = inputs.per_row(129280, dtype=torch.float32) * 3
+    table = _slot_table(inputs, **values)
+    rows = inputs.rows(256)
+    out = inputs.full(0, len(logits))
     return Workload(lambda i: inputs.ops.sample(logits, table, rows, out))
 
 
 def _score(inputs: Inputs) -> Workload:
-    logits, tokens = inputs.per_row(129280, dtype=torch.float32), inputs.full(0, inputs.num_rows)
-    logprobs, normalizers = inputs.per_row(dtype=torch.float32), inputs.per_row(dtype=torch.float32)
+    logits = inputs.per_row(129280, dtype=torch.float32)
+    tokens = inputs.full(0, inputs.num_rows)
+    logprobs = inputs.per_row(dtype=torch.float32)
+    normalizers = inputs.per_row(dtype=torch.float32)
     return Workload(lambda i: inputs.ops.score(logits, tokens, logprobs, normalizers))
 
 
 def _match_ngram(inputs: Inputs) -> Workload:
-    table, (slots, ends, sizes) = _slot_table(inputs), (inputs.full(0, inputs.num_rows) for _ in range(3))
+    table = _slot_table(inputs)
+    slots, ends, sizes = (inputs.full(0, inputs.num_rows) for _ in range(3))
     return Workload(lambda i: inputs.ops.match_ngram(table, slots, 8, ends, sizes))
 
 
@@ -291,39 +328,3 @@ WORKLOADS: dict[str, Callable[[Inputs], Workload]] = {
     "tokens/score": _score,
     "tokens/ngram": _match_ngram,
 }
-
-
-def microseconds(ops: Ops, workload: Workload, num_calls: int = _NUM_CALLS) -> float:
-    """The time of one call, in the median of five replays."""
-
-    def work() -> None:
-        for i in range(num_calls):
-            workload.call(i)
-
-    workload.call(0)
-    replay = ops.record(work)
-    events = [torch.Event(ops.device, enable_timing=True) for _ in range(6)]
-    for event in events:
-        replay()
-        event.record()
-    events[-1].synchronize()
-    return statistics.median(map(torch.Event.elapsed_time, events, events[1:])) * 1e3 / num_calls
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("pattern", nargs="?", default="", help="a regular expression for the names to run")
-    parser.add_argument("--rows", type=int, nargs="+", default=[1, 4, 32, 4096])
-    args = parser.parse_args()
-    ops = load_ops("cuda", torch.device("cuda"), torch.bfloat16)
-    print(f"{ops.hardware}\n{'':24}{'rows':>6}{'us':>10}{'TB/s':>7}{'TFLOP/s':>9}")
-    for name in filter(re.compile(args.pattern).search, WORKLOADS):
-        for num_rows in args.rows:
-            workload = WORKLOADS[name](Inputs(ops, num_rows))
-            time = microseconds(ops, workload, _NUM_CALLS if num_rows < _RUN_ROWS else 2)
-            rates = f"{workload.num_bytes / time / 1e6:7.2f}{workload.flops / time / 1e6:9.0f}"
-            print(f"{name:24}{num_rows:6}{time:10.1f}{rates}", flush=True)
-
-
-if __name__ == "__main__":
-    main()

@@ -20,7 +20,7 @@ from lockstep.protocol.messages import MAX_BIASES, OffloadStats
 
 _PROBE_BYTES = 1 << 30
 _TEMPERATURE = 1000.0  # So high that the model's logits have no say in what is drawn.
-_LAG_STEPS = 2  # Of the server's counts.
+_LAG_STEPS = 2  # The server's counts are this many steps behind.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,36 +59,43 @@ async def bus_bandwidths(server: Connection) -> dict[str, float]:
         return {"CPU": floor.read_bandwidth(torch.device("cpu"))}
     from lockstep.bench import ceilings  # Needs Triton.
 
-    with torch.cuda.device(device := torch.device("cuda", info.base_gpu_id)):
+    device = torch.device("cuda", info.base_gpu_id)
+    with torch.cuda.device(device):
         return ceilings.bus_bandwidths(pinned(_PROBE_BYTES, device))
 
 
 async def read_stats(server: Connection) -> OffloadStats:
-    if not (stats := (await server.fetch("/get_server_info", _Info)).internal_states[0].offload):
+    info = await server.fetch("/get_server_info", _Info)
+    stats = info.internal_states[0].offload
+    if not stats:
         raise ServerError("every expert is on the device: give a larger model, or --cpu-offload-gb")
     return stats
 
 
 async def measure(server: Connection, sizes: Sizes) -> AsyncIterator[Round]:
-    """Where experts go by token, drawing tokens evenly routes uniformly, and drawing by Zipf's law skews routing."""
-    rng, vocabulary = random.Random(0), range(sizes.vocab_size)
+    """The token chooses the experts, so evenly drawn tokens route uniformly and tokens drawn by Zipf's law do not."""
+    rng = random.Random(0)
+    vocabulary = range(sizes.vocab_size)
 
     async def ask(prompt_tokens: int, output_tokens: int, **params: Any) -> None:
         params |= {"max_tokens": output_tokens, "temperature": _TEMPERATURE, "seed": rng.getrandbits(32)}
         await generate(server, GENERATE, rng.choices(vocabulary, k=prompt_tokens), params | {"ignore_eos": True})
 
     async def timed(name: str, requests: Sequence[tuple[int, int]], **params: Any) -> Round:
-        before, began = await read_stats(server), time.perf_counter()
+        before = await read_stats(server)
+        began = time.perf_counter()
         await asyncio.gather(*(ask(*request, **params) for request in requests))
         seconds = time.perf_counter() - began
         await ask(1, _LAG_STEPS, **params)  # Brings the counts up to date. It is in them, and so in their time.
-        counted_seconds, after = time.perf_counter() - began, await read_stats(server)
+        counted_seconds = time.perf_counter() - began
+        after = await read_stats(server)
+        num_tokens = sum(max(prompt_tokens, output_tokens) for prompt_tokens, output_tokens in requests)
         return Round(
-            name,
-            sum(map(max, requests)) / seconds,
-            (after.num_host_reads - before.num_host_reads) / (after.num_reads - before.num_reads),
-            (after.host_read_bytes - before.host_read_bytes) / counted_seconds,
-            after.num_swaps - before.num_swaps,
+            name=name,
+            tokens_per_second=num_tokens / seconds,
+            host_share=(after.num_host_reads - before.num_host_reads) / (after.num_reads - before.num_reads),
+            host_bytes_per_second=(after.host_read_bytes - before.host_read_bytes) / counted_seconds,
+            num_swaps=after.num_swaps - before.num_swaps,
         )
 
     await ask(1, 4 * _LAG_STEPS)

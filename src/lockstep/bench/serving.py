@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from lockstep.bench.workloads import Item
+from lockstep.bench.workloads import BenchRequest
 from lockstep.client.connection import Connection
 from lockstep.client.errors import ServerError
 from lockstep.client.generation import Generation, Route, accept_length, generate
@@ -32,12 +32,16 @@ class Load:
     max_concurrency: int | None
 
     def __str__(self) -> str:
-        rate = [f"{self.request_rate:g} req/s"] if self.request_rate else []
-        return ", ".join(rate + [f"{self.max_concurrency} at once"] * bool(self.max_concurrency)) or "all at once"
+        parts = []
+        if self.request_rate:
+            parts.append(f"{self.request_rate:g} req/s")
+        if self.max_concurrency:
+            parts.append(f"{self.max_concurrency} at once")
+        return ", ".join(parts) or "all at once"
 
 
 @dataclass(frozen=True)
-class Spread:
+class LatencyStats:
     mean: float
     median: float
     p90: float
@@ -47,7 +51,7 @@ class Spread:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Point:
+class LoadResult:
     """One load's result. Failed requests count in `errors` alone."""
 
     load: Load
@@ -63,7 +67,7 @@ class Point:
     user_speed: float | None  # Tokens per second after the first, for the median request.
     accept_length: float | None
     accept_length_by_category: dict[str, float]
-    milliseconds: dict[str, Spread]  # By the keys of `_TITLES`; one that no request gave a value for is absent.
+    milliseconds: dict[str, LatencyStats]  # By the keys of `_TITLES`; one that no request gave a value for is absent.
 
 
 @dataclass(frozen=True)
@@ -72,7 +76,7 @@ class Sender:
     route: Route
     params: dict[str, Any]
 
-    async def __call__(self, item: Item) -> Generation:
+    async def __call__(self, item: BenchRequest) -> Generation:
         params = {"max_tokens": item.max_tokens, **self.params}
         reply = await generate(self.connection, self.route, item.prompt, params, stream=True)
         if not reply.output_tokens:
@@ -87,14 +91,14 @@ def arrival_times(rng: random.Random, count: int, rate: float | None) -> Iterato
         now += rng.expovariate(rate) if rate else 0
 
 
-async def measure(send: Sender, items: Sequence[Item], load: Load, rng: random.Random) -> Point:
+async def measure(send: Sender, items: Sequence[BenchRequest], load: Load, rng: random.Random) -> LoadResult:
     """Nothing is retried: a second attempt would hide an overload. A request's clock starts when it is sent."""
-    seats = asyncio.Semaphore(load.max_concurrency or len(items))
-    replies: list[tuple[Item, Generation]] = []
+    limit = asyncio.Semaphore(load.max_concurrency or len(items))
+    replies: list[tuple[BenchRequest, Generation]] = []
     errors: Counter[str] = Counter()
 
-    async def request(item: Item) -> None:
-        async with seats:
+    async def request(item: BenchRequest) -> None:
+        async with limit:
             try:
                 replies.append((item, await send(item)))
             except ServerError as error:
@@ -111,22 +115,14 @@ async def measure(send: Sender, items: Sequence[Item], load: Load, rng: random.R
     return summarise(load, duration, replies, errors)
 
 
-def summarise(load: Load, duration: float, answered: Sequence[tuple[Item, Generation]], errors: Counter[str]) -> Point:
+def summarise(
+    load: Load, duration: float, answered: Sequence[tuple[BenchRequest, Generation]], errors: Counter[str]
+) -> LoadResult:
     replies = [reply for _, reply in answered]
-    timed = [reply for reply in replies if reply.arrivals]
-    seconds = {
-        "e2e_latency": [reply.seconds for reply in replies],
-        "ttft": [reply.arrivals[0][0] for reply in timed],
-        "tpot": [(r.seconds - r.arrivals[0][0]) / (r.output_tokens - 1) for r in timed if r.output_tokens > 1],
-        # A verify pass brings several tokens in one event. They share its gap, as in SGLang.
-        "itl": [(now - then) / n for r in timed for (then, _), (now, n) in pairwise(r.arrivals) for _ in range(n)],
-    }
-    by_category = {
-        category: accept_length((r.output_tokens, r.verify_passes) for item, r in answered if item.category == category)
-        for category in sorted({item.category for item, _ in answered if item.category})
-    }
-    input_tokens, output_tokens = sum(r.prompt_tokens for r in replies), sum(r.output_tokens for r in replies)
-    return Point(
+    seconds = _latencies(replies)
+    input_tokens = sum(reply.prompt_tokens for reply in replies)
+    output_tokens = sum(reply.output_tokens for reply in replies)
+    return LoadResult(
         load=load,
         duration=duration,
         completed=len(replies),
@@ -138,13 +134,42 @@ def summarise(load: Load, duration: float, answered: Sequence[tuple[Item, Genera
         output_throughput=output_tokens / duration,
         concurrency=sum(seconds["e2e_latency"]) / duration,
         user_speed=1 / statistics.median(seconds["tpot"]) if seconds["tpot"] else None,
-        accept_length=accept_length((reply.output_tokens, reply.verify_passes) for reply in replies),
-        accept_length_by_category={category: length for category, length in by_category.items() if length},
-        milliseconds={name: _spread([1e3 * s for s in values]) for name, values in seconds.items() if values},
+        accept_length=_accept_length(replies),
+        accept_length_by_category=_accept_length_by_category(answered),
+        milliseconds={name: _in_milliseconds(values) for name, values in seconds.items() if values},
     )
 
 
-def lines(point: Point, backend: str) -> Iterator[str]:
+def _latencies(replies: Sequence[Generation]) -> dict[str, list[float]]:
+    """In seconds, by the keys of `_TITLES`."""
+    seconds: dict[str, list[float]] = {name: [] for name in _TITLES}
+    for reply in replies:
+        seconds["e2e_latency"].append(reply.seconds)
+        if not reply.arrivals:
+            continue
+        seconds["ttft"].append(reply.first_token_seconds)
+        if reply.output_tokens > 1:
+            seconds["tpot"].append((reply.seconds - reply.first_token_seconds) / (reply.output_tokens - 1))
+        for (then, _), (now, num_tokens) in pairwise(reply.arrivals):
+            # A verify pass brings several tokens in one event. They share its gap, as in SGLang.
+            seconds["itl"] += [(now - then) / num_tokens] * num_tokens
+    return seconds
+
+
+def _accept_length(replies: Sequence[Generation]) -> float | None:
+    return accept_length((reply.output_tokens, reply.verify_passes) for reply in replies)
+
+
+def _accept_length_by_category(answered: Sequence[tuple[BenchRequest, Generation]]) -> dict[str, float]:
+    lengths = {}
+    for category in sorted({item.category for item, _ in answered if item.category}):
+        length = _accept_length([reply for item, reply in answered if item.category == category])
+        if length:
+            lengths[category] = length
+    return lengths
+
+
+def lines(point: LoadResult, backend: str) -> Iterator[str]:
     """In SGLang's layout and with its labels."""
 
     def row(label: str, value: object) -> str:
@@ -170,25 +195,35 @@ def lines(point: Point, backend: str) -> Iterator[str]:
         **{f"  {category}": length for category, length in point.accept_length_by_category.items()},
     }
     yield from (row(label, value) for label, value in rows.items() if value is not None)
-    for name, spread in point.milliseconds.items():
+    for name, stats in point.milliseconds.items():
         title, label = _TITLES[name]
         yield title.center(_WIDTH, "-")
-        yield from (row(f"{statistic.title()} {label} (ms)", value) for statistic, value in vars(spread).items())
+        yield from (row(f"{statistic.title()} {label} (ms)", value) for statistic, value in vars(stats).items())
     yield "=" * _WIDTH
 
 
-def table(points: Sequence[Point]) -> list[list[str]]:
+def table(points: Sequence[LoadResult]) -> list[list[str]]:
     """A sweep, with a row of headings."""
-
-    def cells(point: Point) -> Iterator[float | None]:
-        yield from (point.output_throughput, point.user_speed, point.accept_length)
-        for spread in map(point.milliseconds.get, ("ttft", "itl")):
-            yield from (spread.median, spread.p99) if spread else (None, None)
-
     heads = ["Load", "Output tok/s", "Per user tok/s", "Accept length", "TTFT p50 ms", "p99", "ITL p50 ms", "p99"]
-    return [heads, *([str(p.load), *("-" if x is None else f"{x:.2f}" for x in cells(p))] for p in points)]
+    rows = [heads]
+    for point in points:
+        figures = [point.output_throughput, point.user_speed, point.accept_length]
+        for name in ("ttft", "itl"):
+            stats = point.milliseconds.get(name)
+            figures += [stats.median, stats.p99] if stats else [None, None]
+        cells = ["-" if figure is None else f"{figure:.2f}" for figure in figures]
+        rows.append([str(point.load), *cells])
+    return rows
 
 
-def _spread(values: Sequence[float]) -> Spread:
-    cuts = statistics.quantiles(values, n=100, method="inclusive") if len(values) > 1 else list(values) * 99
-    return Spread(statistics.fmean(values), cuts[49], cuts[89], cuts[94], cuts[98], max(values))
+def _in_milliseconds(seconds: Sequence[float]) -> LatencyStats:
+    values = [1e3 * value for value in seconds]
+    percentiles = statistics.quantiles(values, n=100, method="inclusive") if len(values) > 1 else values * 99
+    return LatencyStats(
+        mean=statistics.fmean(values),
+        median=percentiles[49],
+        p90=percentiles[89],
+        p95=percentiles[94],
+        p99=percentiles[98],
+        max=max(values),
+    )

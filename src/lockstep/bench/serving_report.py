@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.bench import serving
-from lockstep.client.connection import Served
+from lockstep.client.connection import ServedModel
 from lockstep.client.reports import write_html, write_json
 
-FORMAT, VERSION = "lockstep-bench-serving", 1
+FORMAT = "lockstep-bench-serving"
+VERSION = 1
 
 
 def write_reports(
-    path: Path, served: Served, settings: dict[str, Any], points: Sequence[serving.Point], backend: str
+    path: Path, served: ServedModel, settings: dict[str, Any], points: Sequence[serving.LoadResult], backend: str
 ) -> None:
     """`path` is the JSON file. The page goes beside it."""
     write_json(path, {"format": FORMAT, "version": VERSION, "served": served, "settings": settings, "points": points})

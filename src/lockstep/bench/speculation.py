@@ -38,7 +38,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Cell:
+class Scenario:
     category: str
     concurrency: int
     trials: Sequence[Trial]  # Plain decoding, the fixed depths, and the automatic choice.
@@ -57,33 +57,43 @@ class Verdict:
 
     def __str__(self) -> str:
         mean, low, high = self.ratio
-        word = "met" if low >= self.target else "MISSED" if high < self.target else "not missed"
+        if low >= self.target:
+            word = "met"
+        elif high < self.target:
+            word = "MISSED"
+        else:
+            word = "not missed"
         return f"{word:<10} {self.target:4.2f}x {mean:6.2f}x ({low:4.2f} to {high:4.2f})  {self.what}"
 
 
 def speed_up(trial: Trial, baseline: Trial) -> tuple[float, float, float]:
     """The geometric mean of the rounds' paired ratios, and its 95% interval."""
     logs = [math.log(theirs / ours) for ours, theirs in zip(trial.seconds, baseline.seconds, strict=True)]
-    error = _T_975[min(len(logs) - 2, len(_T_975) - 1)] * statistics.stdev(logs) / math.sqrt(len(logs))
+    degrees_of_freedom = min(len(logs) - 1, len(_T_975))
+    error = _T_975[degrees_of_freedom - 1] * statistics.stdev(logs) / math.sqrt(len(logs))
     mean = statistics.fmean(logs)
     return math.exp(mean), math.exp(mean - error), math.exp(mean + error)
 
 
-def judge(cells: Sequence[Cell]) -> Iterator[Verdict]:
+def judge(scenarios: Sequence[Scenario]) -> Iterator[Verdict]:
     def against_best(where: object, target: float, trials: Sequence[Trial]) -> Verdict:
         best = min(trials[:-1], key=lambda trial: statistics.geometric_mean(trial.seconds))
         return Verdict(f"the best fixed depth ({best.depth}): {where}", target, speed_up(trials[-1], best))
 
-    for cell in cells:
-        target = 1.5 if (cell.category, cell.concurrency) == (EDIT, 1) else 0.97
-        yield Verdict(f"plain decoding: {cell}", target, speed_up(cell.trials[-1], cell.trials[0]))
-    for cell in cells:
-        yield against_best(cell, 0.95, cell.trials)
-    mix = [  # Every cell weighs the same.
-        Trial(alike[0].depth, list(map(statistics.geometric_mean, zip(*(each.seconds for each in alike), strict=True))))
-        for alike in zip(*(cell.trials for cell in cells), strict=True)
-    ]
-    yield against_best("the whole mix", 1.0, mix)
+    for scenario in scenarios:
+        is_single_edit = scenario.category == EDIT and scenario.concurrency == 1
+        target = 1.5 if is_single_edit else 0.97
+        yield Verdict(f"plain decoding: {scenario}", target, speed_up(scenario.trials[-1], scenario.trials[0]))
+    for scenario in scenarios:
+        yield against_best(scenario, 0.95, scenario.trials)
+    trials_by_depth = zip(*(scenario.trials for scenario in scenarios), strict=True)
+    yield against_best("the whole mix", 1.0, [_mean_trial(trials) for trials in trials_by_depth])
+
+
+def _mean_trial(trials: Sequence[Trial]) -> Trial:
+    """One depth over several scenarios, which all weigh the same."""
+    rounds = zip(*(trial.seconds for trial in trials), strict=True)
+    return Trial(trials[0].depth, [statistics.geometric_mean(seconds) for seconds in rounds])
 
 
 def compare_depths(
@@ -106,16 +116,23 @@ def compare_depths(
     while not warm_up.seconds or time.perf_counter() < warm_at:
         expected = _serve(core, prompts, sampling, concurrency, warm_up)
     for number in range(rounds):
-        for trial in trials[:: -1 if number % 2 else 1]:
-            if _serve(plain if plain and trial.depth == 0 else core, prompts, sampling, concurrency, trial) != expected:
+        for trial in reversed(trials) if number % 2 else trials:
+            engine = plain if plain and trial.depth == 0 else core
+            if _serve(engine, prompts, sampling, concurrency, trial) != expected:
                 raise EngineError(f"the output at depth {trial.depth} differs from the others'")
     return trials
 
 
 def staggered(sampling: Sampling, index: int, concurrency: int) -> int:
-    """A reply's length in a batch, from half of the most. Were all alike, plain decoding alone would end them at once,
-    and so prefill their successors in a step that is not timed."""
-    return sampling.max_new_tokens - int(sampling.max_new_tokens / 2 * (index * _GOLDEN % 1) * (concurrency > 1))
+    """The length of a batch's reply, from half of `max_new_tokens` to all of it.
+
+    Replies of one length would end together under plain decoding alone. Their successors would then be prefilled in a
+    step that is not timed, which would favour it.
+    """
+    if concurrency == 1:
+        return sampling.max_new_tokens
+    fraction = index * _GOLDEN % 1
+    return sampling.max_new_tokens - int(sampling.max_new_tokens / 2 * fraction)
 
 
 def _serve(
@@ -123,26 +140,31 @@ def _serve(
 ) -> list[list[int]]:
     """Only steps at the full load count. As the last requests end it falls, and all that matters is the slowest."""
     outputs: list[list[int]] = [[] for _ in prompts]
-    num_sent = num_open = num_tokens = 0
+    num_sent = 0
+    num_open = 0
+    num_tokens = 0
     seconds = 0.0
     while num_sent < len(prompts) or core.busy:
         while num_sent < len(prompts) and num_open < concurrency:
             seeded = replace(sampling, seed=num_sent, max_new_tokens=staggered(sampling, num_sent, concurrency))
             core.submit(Request(id=str(num_sent), input_ids=prompts[num_sent], sampling=seeded, depth=trial.depth))
-            num_sent, num_open = num_sent + 1, num_open + 1
+            num_sent += 1
+            num_open += 1
         began = time.perf_counter()
         updates = checked_step(core)
         ended = time.perf_counter()
         # Each first token is the prefill's.
         decoded = [update for update in updates if outputs[int(update.id)] and num_open == concurrency]
-        seconds += (ended - began) * bool(decoded)
+        if decoded:
+            seconds += ended - began
         for update in decoded:
             trial.accepted.append(update.num_accepted)
             trial.num_drafts += update.num_drafts
             num_tokens += len(update.output)
         for update in updates:
             outputs[int(update.id)] += [scored.token for scored in update.output]
-            num_open -= update.finish is not None
+            if update.finish is not None:
+                num_open -= 1
     if not num_tokens:
         raise SettingsError(f"the replies are too short for {concurrency} of them to be decoded at once")
     trial.seconds.append(seconds / num_tokens)

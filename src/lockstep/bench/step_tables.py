@@ -8,43 +8,31 @@ from functools import partial
 import torch
 
 from lockstep.bench import floor, steps, trace
-from lockstep.bench.peer import TransformersPeer
-from lockstep.bench.served import Served
+from lockstep.bench.http_driver import HttpDriver
 from lockstep.bench.shard import Echo
-from lockstep.bench.steps import Direct, Load
+from lockstep.bench.steps import DirectDriver, Load
 from lockstep.engine.core import Core
 
 _NUM_PROFILED_STEPS = 16
 
 
-def decoding(
-    core: Core,
-    driver: Direct | Served,
-    loads: Sequence[Load],
-    num_rounds: int,
-    echo: Echo,
-    rival: TransformersPeer | None,
-) -> None:
+def decoding(core: Core, driver: DirectDriver | HttpDriver, loads: Sequence[Load], num_rounds: int, echo: Echo) -> None:
     device = core.runner.ops.device
-    bandwidth, late = floor.read_bandwidth(device), []
+    bandwidth = floor.read_bandwidth(device)
     print(f"{core.info.fingerprint}, reading {bandwidth / 1e9:.1f} GB/s")
-    print("batch  rows  step ms  weights GB  experts  floor ms  of floor" + ("  peer ms  speed-up" if rival else ""))
+    print("batch  rows  step ms  weights GB  experts  floor ms  of floor")
+    late = []
     for load in loads:
-        prompts = [request.input_ids for request in load.requests(core)]
-        ours, theirs = [], []
         with trace.late_work(core.runner) as seen:
-            for _ in range(num_rounds):
-                ours.append(driver.time(load))
-                theirs += [rival.time_decoding(prompts, load.num_steps)] if rival else []
+            timings = [driver.time(load) for _ in range(num_rounds)]
         late += seen
-        seconds, step = statistics.median(timed.seconds for timed in ours), steps.count_decoding(core, load, echo)
-        least = step.weight_bytes / bandwidth
+        seconds = statistics.median(timing.seconds for timing in timings)
+        step = steps.count_decoding(core, load, echo)
+        floor_seconds = step.weight_bytes / bandwidth
         line = (
-            f"{load.batch_size:5} {ours[0].rows:5.1f} {seconds * 1e3:8.3f} {step.weight_bytes / 1e9:11.3f} "
-            f"{step.experts_per_layer:8.1f} {least * 1e3:9.3f} {least / seconds:9.1%}"
+            f"{load.batch_size:5} {timings[0].rows:5.1f} {seconds * 1e3:8.3f} {step.weight_bytes / 1e9:11.3f} "
+            f"{step.experts_per_layer:8.1f} {floor_seconds * 1e3:9.3f} {floor_seconds / seconds:9.1%}"
         )
-        if theirs:
-            line += f" {statistics.median(theirs) * 1e3:8.2f} {statistics.median(theirs) / seconds:8.2f}x"
         if step.num_messages:
             line += f"  one rank, without its {step.num_messages:.0f} messages of {step.message_bytes / 1e6:.2f} MB"
         print(line, flush=True)
@@ -53,16 +41,19 @@ def decoding(
 
 
 def prefill(core: Core, sizes: Sequence[int], num_rounds: int) -> None:
-    title, header = core.info.fingerprint, " tokens  seconds  tokens/s  weight TFLOP  attention TFLOP"
+    title = core.info.fingerprint
+    header = " tokens  seconds  tokens/s  weight TFLOP  attention TFLOP"
     if core.runner.ops.device.type == "cuda":
         from lockstep.bench.ceilings import matmul_rate  # Needs Triton.
 
         rate = matmul_rate(torch.bfloat16)
-        title, header = f"{title}, multiplying at {rate / 1e12:.0f} TFLOP/s", f"{header}  of that rate  scratch GB"
+        title += f", multiplying at {rate / 1e12:.0f} TFLOP/s"
+        header += "  of that rate  scratch GB"
     print(title, header, sep="\n")
     for num_tokens in sizes:
         tally = steps.count_prefill(core, num_tokens)
-        seconds, scratch = sorted(steps.time_prefill(core, num_tokens) for _ in range(num_rounds))[num_rounds // 2]
+        rounds = sorted(steps.time_prefill(core, num_tokens) for _ in range(num_rounds))
+        seconds, scratch = rounds[num_rounds // 2]
         line = (
             f"{num_tokens:7} {seconds:8.3f} {num_tokens / seconds:9.0f} {tally.weight_flops / 1e12:13.3f} "
             f"{tally.attention_flops / 1e12:16.3f}"
@@ -72,7 +63,9 @@ def prefill(core: Core, sizes: Sequence[int], num_rounds: int) -> None:
         print(line, flush=True)
 
 
-def profiles(core: Core, driver: Direct | Served, loads: Sequence[Load], prefill_sizes: Sequence[int]) -> None:
+def profiles(
+    core: Core, driver: DirectDriver | HttpDriver, loads: Sequence[Load], prefill_sizes: Sequence[int]
+) -> None:
     """After all timing: the profiler slows launches for the rest of the process's life."""
     for load in loads:
         with driver.decoding(replace(load, num_steps=_NUM_PROFILED_STEPS)) as step:

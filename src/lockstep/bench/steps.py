@@ -36,7 +36,8 @@ class Load:
     depth: int | None = None  # Drafts to verify in each step. None leaves that to the engine.
 
     def requests(self, core: Core) -> list[Request]:
-        settings, requests = core.info.settings, []
+        settings = core.info.settings
+        requests = []
         num_chunks = self.batch_size * self.prompt_tokens // (settings.chunked_prefill_size or 1)
         num_steps = max(self.num_steps, _NUM_COUNTED_STEPS) + num_chunks + 2 * NUM_SETTLING_STEPS
         for index in range(self.batch_size):
@@ -54,13 +55,13 @@ class Load:
 
 
 @dataclass(frozen=True)
-class Timed:
+class StepTiming:
     seconds: float  # Of a step.
     rows: float  # Per sequence and step.
 
 
 @dataclass(frozen=True)
-class Counted:
+class StepCounts:
     """Per step."""
 
     weight_bytes: float
@@ -79,7 +80,7 @@ def random_prompt(core: Core, num_tokens: int, seed: int) -> list[int]:
     return random.Random(seed).choices(range(core.info.vocab_size), k=num_tokens)
 
 
-class Direct:
+class DirectDriver:
     """Drives the engine from this process."""
 
     def __init__(self, core: Core) -> None:
@@ -88,7 +89,8 @@ class Direct:
     @contextmanager
     def decoding(self, load: Load) -> Iterator[Step]:
         """The steps of a batch whose prompts are all done."""
-        core, requests = self._core, load.requests(self._core)
+        core = self._core
+        requests = load.requests(self._core)
         core.flush_cache()
         for request in requests:
             core.submit(request)
@@ -96,7 +98,7 @@ class Direct:
         def step() -> Sequence[Update]:
             updates = checked_step(core)
             if any(update.finish or update.num_retractions for update in updates):
-                raise too_many(load)
+                raise batch_too_large(load)
             return updates
 
         while len(step()) < load.batch_size:
@@ -107,29 +109,32 @@ class Direct:
         while core.busy:
             core.step()
 
-    def time(self, load: Load) -> Timed:
+    def time(self, load: Load) -> StepTiming:
         """The median step."""
         with self.decoding(load) as step:
-            times, num_drafts = [time.perf_counter()], 0
+            times = [time.perf_counter()]
+            num_drafts = 0
             for _ in range(load.num_steps):
                 num_drafts += sum(update.num_drafts for update in step())
                 times.append(time.perf_counter())
         seconds = statistics.median(end - begin for begin, end in pairwise(times))
-        return Timed(seconds, 1 + num_drafts / (load.batch_size * load.num_steps))
+        return StepTiming(seconds, 1 + num_drafts / (load.batch_size * load.num_steps))
 
 
-def too_many(load: Load) -> EngineError:
+def batch_too_large(load: Load) -> EngineError:
     return EngineError(f"{load.batch_size} requests do not fit at once: see --max-running-requests and the pool")
 
 
-def count_decoding(core: Core, load: Load, echo: Echo | None = None) -> Counted:
+def count_decoding(core: Core, load: Load, echo: Echo | None = None) -> StepCounts:
     """Runs the load's first steps op by op."""
-    tally, echo = Tally(core.runner.ops), echo or Echo()
-    with Direct(core).decoding(load) as step, core.runner.through(cast(Ops, tally)):
-        echo.num_messages = echo.num_bytes = 0
+    tally = Tally(core.runner.ops)
+    echo = echo or Echo()
+    with DirectDriver(core).decoding(load) as step, core.runner.through(cast(Ops, tally)):
+        echo.num_messages = 0
+        echo.num_bytes = 0
         for _ in range(_NUM_COUNTED_STEPS):
             step()
-        return Counted(
+        return StepCounts(
             weight_bytes=tally.num_bytes / _NUM_COUNTED_STEPS,
             experts_per_layer=tally.num_experts / max(tally.num_expert_layers, 1),
             num_messages=echo.num_messages / _NUM_COUNTED_STEPS,
@@ -148,8 +153,11 @@ def time_prefill(core: Core, prompt_tokens: int) -> tuple[float, int | None]:
     core.submit(request)
     while core.busy:
         checked_step(core)
-    held = core.info.weight_bytes + core.info.cache_bytes
-    return time.perf_counter() - began, torch.cuda.max_memory_allocated() - held if on_gpu else None
+    seconds = time.perf_counter() - began
+    if not on_gpu:
+        return seconds, None
+    held_bytes = core.info.weight_bytes + core.info.cache_bytes
+    return seconds, torch.cuda.max_memory_allocated() - held_bytes
 
 
 def count_prefill(core: Core, prompt_tokens: int) -> Tally:

@@ -30,13 +30,15 @@ class Profile:
     num_steps: int
     microseconds: dict[str, float]
     calls: Counter[str]
-    idle_share: float  # Of the time in which nothing runs. The first quarter is left out: the host starts level.
+    idle_share: float  # Of the time, without its first quarter, in which the host is not yet ahead of the GPU.
 
     @classmethod
     def of(cls, spans: Iterable[Span], num_steps: int) -> "Profile":
         ordered = sorted(spans)
-        now, last = ordered[0].start, max(span.end for span in ordered)
-        settled, idle = now + (last - now) / 4, 0.0
+        now = ordered[0].start
+        last = max(span.end for span in ordered)
+        settled = now + (last - now) / 4
+        idle = 0.0
         microseconds = dict.fromkeys((span.name for span in ordered), 0.0)
         for start, end, name in ordered:
             idle += max(start - max(now, settled), 0)
@@ -50,11 +52,13 @@ class Profile:
             return f"{calls / steps:7.1f}{time / calls:10.1f}{time / steps:11.1f}{time / total:7.1%}  {name}"
 
         total = sum(self.microseconds.values())
-        names = sorted(self.microseconds, key=self.microseconds.__getitem__, reverse=True)
+        names = sorted(self.microseconds, key=lambda name: self.microseconds[name], reverse=True)
         yield "  calls   us each  us in all  share  kernel, grid and shared memory"
         yield from (row(self.calls[name], self.microseconds[name], name) for name in names[:_NUM_SHOWN])
-        if rest := names[_NUM_SHOWN:]:
-            yield row(sum(map(self.calls.__getitem__, rest)), sum(map(self.microseconds.__getitem__, rest)), "others")
+        rest = names[_NUM_SHOWN:]
+        if rest:
+            num_calls = sum(self.calls[name] for name in rest)
+            yield row(num_calls, sum(self.microseconds[name] for name in rest), "others")
         yield row(self.calls.total(), total, f"all; the GPU is idle for {self.idle_share:.1%} of the time")
 
 
@@ -102,4 +106,5 @@ def late_work(runner: Runner) -> Iterator[list[str]]:
             counts["a CUDA C++ kernel"] = driver.num_loaded
         before = {name: count() for name, count in counts.items()}
         yield late
-    late += [name for name, count in counts.items() for _ in range(count() - before[name])]
+    for name, count in counts.items():
+        late += [name] * (count() - before[name])

@@ -27,7 +27,7 @@ _WORDS = (
 
 
 @dataclass(frozen=True)
-class Item:
+class BenchRequest:
     prompt: str | list[int]
     max_tokens: int
     category: str | None = None
@@ -35,7 +35,7 @@ class Item:
 
 def random_items(
     rng: random.Random, count: int, input_tokens: int, output_tokens: int, range_ratio: float, vocab_size: int | None
-) -> list[Item]:
+) -> list[BenchRequest]:
     """Each length is uniform from `range_ratio` of the given one to all of it. Without `vocab_size`, words."""
 
     def length(longest: int) -> int:
@@ -46,36 +46,42 @@ def random_items(
             return " ".join(rng.choices(_WORDS.split(), k=num_tokens))
         return rng.choices(range(_FIRST_ID, vocab_size), k=num_tokens)
 
-    return [Item(prompt(length(input_tokens)), length(output_tokens)) for _ in range(count)]
+    return [BenchRequest(prompt(length(input_tokens)), length(output_tokens)) for _ in range(count)]
 
 
-def file_items(path: Path, output_tokens: int | None, context_tokens: int | None) -> list[Item]:
+def file_items(path: Path, output_tokens: int | None, context_tokens: int | None) -> list[BenchRequest]:
     """Rows with a `prompt` and perhaps a `category`, or ShareGPT's `conversations`."""
     columns = {"prompt": ("question", "conversations", "conversation")}
     records = read_records(path, columns, {"category": ()})
-    if not (items := [item for record in records for item in _read(record, output_tokens, context_tokens)]):
+    items = [item for record in records for item in _read(record, output_tokens, context_tokens)]
+    if not items:
         raise DataError(f"{path} has no conversation with two turns that fits the model's context")
     return items
 
 
-def draw(rng: random.Random, items: list[Item], count: int) -> list[Item]:
+def draw(rng: random.Random, items: list[BenchRequest], count: int) -> list[BenchRequest]:
     """`count` items in random order, none twice until all have been used."""
     return list(islice(cycle(rng.sample(items, len(items))), count))
 
 
-def _read(record: Record, output_tokens: int | None, context_tokens: int | None) -> Iterator[Item]:
-    if not isinstance(turns := record.fields["prompt"], list):
+def _read(record: Record, output_tokens: int | None, context_tokens: int | None) -> Iterator[BenchRequest]:
+    turns = record.fields["prompt"]
+    if not isinstance(turns, list):
         category = record.text("category").strip() if record.fields.get("category") else None
-        yield Item(record.text("prompt"), output_tokens or DEFAULT_OUTPUT_TOKENS, category)
+        yield BenchRequest(record.text("prompt"), output_tokens or DEFAULT_OUTPUT_TOKENS, category)
         return
     if not all(isinstance(turn, dict) for turn in turns):
         record.refuse("each turn of a conversation must be an object with a 'value'")
-    texts = [
-        Record(record.where, {"value": t.get("value", t.get("content"))}).text("value", may_be_empty=True)
-        for t in turns[:2]
-    ]
-    if len(texts) == 2 and all(text.strip() for text in texts):
-        max_tokens = output_tokens or max(len(texts[1]) // _CHARS_PER_TOKEN, 2)
-        # No token is shorter than a byte, so with no tokenizer this is the length that is sure to fit.
-        if context_tokens is None or len(texts[0].encode()) + max_tokens < context_tokens:
-            yield Item(texts[0], max_tokens)
+    texts = [_text_of(turn, record.where) for turn in turns[:2]]
+    if len(texts) < 2 or not all(text.strip() for text in texts):
+        return
+    prompt, recorded_reply = texts
+    max_tokens = output_tokens or max(len(recorded_reply) // _CHARS_PER_TOKEN, 2)
+    # No token is shorter than a byte, so with no tokenizer this is the length that is sure to fit.
+    if context_tokens is None or len(prompt.encode()) + max_tokens < context_tokens:
+        yield BenchRequest(prompt, max_tokens)
+
+
+def _text_of(turn: dict[str, object], where: str) -> str:
+    value = turn.get("value", turn.get("content"))
+    return Record(where, {"value": value}).text("value", may_be_empty=True)

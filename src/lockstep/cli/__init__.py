@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 
 import lockstep
@@ -14,12 +14,11 @@ COMMANDS = {
     "generate": "Complete one prompt without a server.",
     "verify": "Check that speculation, batching and caching change no reply; or compare two servers.",
     "eval": "Score a server on GSM8K, MMLU, GPQA, LongBench v2 or AIME, or compare two runs.",
-    "bench": "Measure a server's speed, or the engine's against a floor or a peer.",
+    "bench": "Measure a server's speed, or the engine's against the hardware's floor.",
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 2 for a bad flag, 1 for any other failure."""
     arguments = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(prog="lockstep", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"lockstep {lockstep.__version__}")
@@ -27,11 +26,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)
     command = parser.parse_args(arguments[:1]).command
+
+    def import_and_run(rest: list[str]) -> int:
+        status: int = import_module(f"lockstep.cli.{command}").run(rest)
+        return status
+
+    return run_command(f"lockstep {command}", import_and_run, arguments[1:])
+
+
+def run_command(prog: str, run: Callable[[list[str]], int], arguments: list[str]) -> int:
+    """Prints an error as one line. Returns the exit status: 2 for a bad flag, 1 for any other failure."""
     try:
-        status: int = import_module(f"lockstep.cli.{command}").run(arguments[1:])
+        return run(arguments)
     except LockstepError as error:
-        print(f"lockstep {command}: error: {error}", file=sys.stderr)
+        print(f"{prog}: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, SettingsError) else 1
     except KeyboardInterrupt:
         return 130
-    return status

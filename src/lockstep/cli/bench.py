@@ -9,10 +9,8 @@ from lockstep.cli import COMMANDS
 _BENCHMARKS = {
     "send-one": ("bench_send_one", "Send a server one prompt, and report its speed and accept length."),
     "serving": ("bench_serving", "Load a server at a request rate or a concurrency, or sweep either."),
-    "versus": ("bench_versus", "Compare a server with llama.cpp's in alternating rounds: speed, memory and error."),
     "offload": ("bench_offload", "Serve with experts in host memory, against the floor that the bus sets."),
     "speculation": ("bench_speculation", "Compare fixed depths and the automatic one, by kind of content."),
-    "kernels": ("bench_kernels", "Check and time the GPU kernels beside other engines', against the card's floor."),
     "decode": (
         "bench_engine",
         "Time decoding steps, or with a drafter verify steps, against the floor that memory bandwidth sets.",

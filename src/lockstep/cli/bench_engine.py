@@ -9,9 +9,9 @@ from typing import Any
 
 import msgspec
 
+from lockstep.bench.pause import PAUSE_HELP, pause
 from lockstep.bench.shapes import SHAPES, write_config
 from lockstep.cli.arguments import Parser
-from lockstep.cli.bench_kernels import PAUSE_HELP, pause
 from lockstep.cli.flags import ENGINE_FLAGS, count
 from lockstep.cli.resolve import build, resolve
 from lockstep.protocol.errors import SettingsError
@@ -23,7 +23,7 @@ def run(name: str, summary: str, arguments: list[str]) -> int:
     usage = "%(prog)s (--model-path MODEL | --shape NAME) [flags]"
     parser = Parser(f"lockstep bench {name}", usage, summary, ENGINE_FLAGS)
     parser.add_argument("--shape", choices=SHAPES, help="A published model's dimensions, with dummy weights.")
-    parser.add_argument("--rounds", type=_size, default=3, help="The median round is reported. Default: 3.")
+    parser.add_argument("--rounds", type=positive_count, default=3, help="The median round is reported. Default: 3.")
     parser.add_argument("--profile", action="store_true", default=False, help="List a GPU's kernels and its idle time.")
     parser.add_argument("--pause", action="store_true", default=False, help=PAUSE_HELP)
     with tempfile.TemporaryDirectory() as folder:
@@ -31,17 +31,19 @@ def run(name: str, summary: str, arguments: list[str]) -> int:
     return 0
 
 
-def _size(text: str) -> int:
+def positive_count(text: str) -> int:
     if count(text) < 1:
         raise ValueError(text)
     return count(text)
 
 
-def _batch(text: str) -> tuple[int, int | None]:
+def size_and_depth(text: str) -> tuple[int, int | None]:
     size, colon, depth = text.partition(":")
-    if colon and not depth.isdecimal():
+    if not colon:
+        return positive_count(size), None
+    if not depth.isdecimal():
         raise ValueError(text)
-    return _size(size), int(depth) if colon else None
+    return positive_count(size), int(depth)
 
 
 def _read(parser: Parser, arguments: list[str], folder: Path) -> tuple[dict[str, Any], Settings]:
@@ -63,30 +65,30 @@ def _read(parser: Parser, arguments: list[str], folder: Path) -> tuple[dict[str,
 
 def _decode(parser: Parser, arguments: list[str], folder: Path) -> None:
     batches = "Each SIZE, or SIZE:DEPTH to fix the number of drafts in a step. Default: 1."
-    parser.add_argument("--batch-sizes", type=_batch, nargs="+", default=[(1, None)], help=batches)
-    parser.add_argument("--prompt-tokens", type=_size, default=256, help="Default: 256.")
-    parser.add_argument("--steps", type=_size, default=64, help="Timed steps in a round. Default: 64.")
+    parser.add_argument("--batch-sizes", type=size_and_depth, nargs="+", default=[(1, None)], help=batches)
+    parser.add_argument("--prompt-tokens", type=positive_count, default=256, help="Default: 256.")
+    parser.add_argument("--steps", type=positive_count, default=64, help="Timed steps in a round. Default: 64.")
     parser.add_argument("--http", action="store_true", default=False, help="Time streaming clients of the server.")
-    parser.add_argument("--against", choices=["transformers"], default=None, help="A peer, timed in alternate rounds.")
-    parser.add_argument("--prefill-tokens", type=_size, nargs="+", default=[], help="Then `bench prefill` these sizes.")
+    parser.add_argument(
+        "--prefill-tokens", type=positive_count, nargs="+", default=[], help="Then `bench prefill` these sizes."
+    )
     fields, settings = _read(parser, arguments, folder)
 
-    from lockstep.bench import peer, step_tables, steps
-    from lockstep.bench.served import Served
+    from lockstep.bench import step_tables, steps
+    from lockstep.bench.http_driver import HttpDriver
 
     core, echo = steps.start(settings)
     deepest = core.info.settings.speculative_num_steps or 0
     if any((depth or 0) > deepest for _, depth in fields["batch_sizes"]):
         raise SettingsError(f"--batch-sizes: the depth goes up to {deepest}; see --speculative-num-steps")
-    rival = peer.TransformersPeer(core.info.settings) if fields["against"] else None
     loads = [steps.Load(size, fields["prompt_tokens"], fields["steps"], depth) for size, depth in fields["batch_sizes"]]
     with ExitStack() as stack:
         front_end = ["-m", "lockstep.cli.bench_front_end", msgspec.json.encode(settings).decode()]
-        driver = Served(stack, core, front_end) if fields["http"] else steps.Direct(core)
+        driver = HttpDriver(stack, core, front_end) if fields["http"] else steps.DirectDriver(core)
         stack.enter_context(frozen_heap())  # As in a server.
         if fields["pause"]:
             pause()
-        step_tables.decoding(core, driver, loads, fields["rounds"], echo, rival)
+        step_tables.decoding(core, driver, loads, fields["rounds"], echo)
         if fields["prefill_tokens"]:
             step_tables.prefill(core, fields["prefill_tokens"], fields["rounds"])
         if fields["profile"]:
@@ -94,7 +96,7 @@ def _decode(parser: Parser, arguments: list[str], folder: Path) -> None:
 
 
 def _prefill(parser: Parser, arguments: list[str], folder: Path) -> None:
-    parser.add_argument("--prompt-tokens", type=_size, nargs="+", default=[2048], help="Default: 2048.")
+    parser.add_argument("--prompt-tokens", type=positive_count, nargs="+", default=[2048], help="Default: 2048.")
     fields, settings = _read(parser, arguments, folder)
 
     from lockstep.bench import step_tables, steps
@@ -104,7 +106,7 @@ def _prefill(parser: Parser, arguments: list[str], folder: Path) -> None:
         pause()
     step_tables.prefill(core, fields["prompt_tokens"], fields["rounds"])
     if fields["profile"]:
-        step_tables.profiles(core, steps.Direct(core), [], fields["prompt_tokens"])
+        step_tables.profiles(core, steps.DirectDriver(core), [], fields["prompt_tokens"])
 
 
 _BENCHMARKS: dict[str, Callable[[Parser, list[str], Path], None]] = {"decode": _decode, "prefill": _prefill}

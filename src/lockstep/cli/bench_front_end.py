@@ -14,7 +14,8 @@ from lockstep.server.service import ServerSettings, Service
 
 
 def main(encoded_settings: str) -> None:
-    settings, server_settings = msgspec.json.decode(encoded_settings, type=Settings), ServerSettings(port=0)
+    settings = msgspec.json.decode(encoded_settings, type=Settings)
+    server_settings = ServerSettings(port=0)
     frontend = Frontend(settings, FrontendSettings(), WorkerHandle(socket.socket(fileno=0)))
     with listen(server_settings) as listener:
         print(f"http://{server_settings.host}:{listener.getsockname()[1]}", flush=True)

@@ -6,7 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from lockstep.bench.launched import Launched, own_server, wait_until_serving
+from lockstep.bench.server_process import ServerProcess, own_server, wait_until_serving
 from lockstep.bench.shapes import SHAPES, write_config
 from lockstep.client.connection import Address, connect
 from lockstep.client.generation import GENERATE, generate
@@ -19,7 +19,8 @@ def run(name: str, summary: str, arguments: list[str]) -> int:
     parser.add_argument("--api-key", help=argparse.SUPPRESS)
     given, flags = parser.parse_known_args(arguments)
     with tempfile.TemporaryDirectory() as folder:
-        flags += ["--api-key", given.api_key] if given.api_key else []
+        if given.api_key:
+            flags += ["--api-key", given.api_key]
         if given.shape:
             flags += ["--model-path", str(write_config(given.shape, Path(folder))), "--load-format", "dummy"]
         with own_server(flags) as (server, url):
@@ -28,7 +29,7 @@ def run(name: str, summary: str, arguments: list[str]) -> int:
     return 0
 
 
-async def _first_token(server: Launched, address: Address) -> float:
+async def _first_token(server: ServerProcess, address: Address) -> float:
     await wait_until_serving(server, address)
     async with connect(address, num_retries=0) as connection:
         await generate(connection, GENERATE, list(range(16)), {"max_tokens": 1})

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from lockstep.bench import offload
-from lockstep.bench.launched import Launched, own_server, wait_until_serving
+from lockstep.bench.server_process import ServerProcess, own_server, wait_until_serving
 from lockstep.bench.shapes import SHAPES, write_config
 from lockstep.cli.command_parser import CommandParser, json_object, number, positive
 from lockstep.client.connection import Address, connect
@@ -40,11 +40,13 @@ def run(name: str, summary: str, arguments: list[str]) -> int:
     return 0
 
 
-async def _report(process: Launched, address: Address, sizes: offload.Sizes) -> None:
+async def _report(process: ServerProcess, address: Address, sizes: offload.Sizes) -> None:
     await wait_until_serving(process, address)
     async with connect(address) as server:
-        stats, ways = await offload.read_stats(server), await offload.bus_bandwidths(server)
-        bandwidth, rates = max(ways.values()), ", ".join(f"{rate / 1e9:.1f} by {way}" for way, rate in ways.items())
+        stats = await offload.read_stats(server)
+        ways = await offload.bus_bandwidths(server)
+        bandwidth = max(ways.values())
+        rates = ", ".join(f"{rate / 1e9:.1f} by {way}" for way, rate in ways.items())
         print(
             f"{server.served.fingerprint}\n{stats.num_host_experts} of {stats.num_experts} experts on the host "
             f"({stats.host_bytes / 1e9:.1f} GB); GB/s from there: {rates}\n"

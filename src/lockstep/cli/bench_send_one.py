@@ -37,22 +37,26 @@ def run(name: str, summary: str, arguments: list[str]) -> int:
     speed = reply.output_tokens / reply.seconds
     print("\n".join(_box((f"{reply.seconds:.3f}", str(reply.output_tokens), f"{length:.3f}", f"{speed:.2f}"))))
     if reply.arrivals:
-        print(f"Time to first token: {reply.arrivals[0][0]:.3f} s")
+        print(f"Time to first token: {reply.first_token_seconds:.3f} s")
     return 0
 
 
 async def _send(address: Address, flags: argparse.Namespace) -> Generation:
     params = {"max_tokens": flags.max_new_tokens, "temperature": flags.temperature}
-    params |= {} if flags.seed is None else {"seed": flags.seed}
+    if flags.seed is not None:
+        params["seed"] = flags.seed
     prompt = flags.prompt
     if prompt is None and flags.chat:
         prompt = _REQUEST
     elif prompt is None:
-        prompt, params["stop"] = f"Human: {_REQUEST}\n\nAssistant:", _STOPS
-    route, params = CHAT if flags.chat else COMPLETIONS, params | flags.extra_request_body
+        prompt = f"Human: {_REQUEST}\n\nAssistant:"
+        params["stop"] = _STOPS
+    params |= flags.extra_request_body
+    route = CHAT if flags.chat else COMPLETIONS
     async with connect(address) as connection:
         copies = (generate(connection, route, prompt, params, stream=flags.stream) for _ in range(flags.batch_size))
-        return (await asyncio.gather(*copies))[0]
+        replies = await asyncio.gather(*copies)
+    return replies[0]
 
 
 def _box(values: tuple[str, ...]) -> Iterator[str]:

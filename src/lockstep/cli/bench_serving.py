@@ -8,8 +8,10 @@ import sys
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime
+from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from lockstep.bench import serving, workloads
 from lockstep.bench.serving_report import write_reports
@@ -17,11 +19,12 @@ from lockstep.cli.command_parser import CommandParser, number, positive
 from lockstep.cli.remote import add_address_flags, read_address
 from lockstep.client.connection import Address, connect
 from lockstep.client.download import default_cache, fetch
-from lockstep.client.generation import CHAT, COMPLETIONS, GENERATE
+from lockstep.client.generation import CHAT, COMPLETIONS, GENERATE, Route
 from lockstep.client.reports import printable
 from lockstep.protocol.errors import SettingsError
 
 T = TypeVar("T")
+_Draw = Callable[[random.Random, int], list[workloads.BenchRequest]]
 
 _BACKENDS = {
     **dict.fromkeys(("openai", "sglang-oai", "vllm"), COMPLETIONS),
@@ -29,14 +32,15 @@ _BACKENDS = {
     "sglang": GENERATE,
 }
 _NUM_PROMPTS = 1000
-_PROMPTS_PER_SEAT = 8
+_PROMPTS_PER_CLIENT = 8
 _WARM_UP_TOKENS = 32
 _FLUSH = "/flush_cache?timeout=60"
 
 
 def run(name: str, summary: str, arguments: list[str]) -> int:
     flags = _parser(name, summary).parse(arguments)
-    address, is_random = read_address(flags), (flags.dataset_name or "").startswith("random")
+    address = read_address(flags)
+    is_random = (flags.dataset_name or "").startswith("random")
     if flags.dataset_name == "custom" and not flags.dataset_path:
         raise SettingsError("--dataset-name custom needs --dataset-path")
     if flags.output_file and flags.output_file.suffix == ".html":
@@ -54,9 +58,14 @@ def _parser(name: str, summary: str) -> CommandParser:
     add_address_flags(parser)
     add = parser.flag_group("load")
     several = "Several values make a sweep."
-    add("--request-rate", type=_list(number(float, 1e-6)), nargs="+", help=f"Per second. Default: inf. {several}")
-    add("--max-concurrency", type=_list(positive), nargs="+", help=f"Requests in flight. {several}")
-    count = f"{_NUM_PROMPTS}, or {_PROMPTS_PER_SEAT} x --max-concurrency"
+    add(
+        "--request-rate",
+        type=_comma_separated(number(float, 1e-6)),
+        nargs="+",
+        help=f"Per second. Default: inf. {several}",
+    )
+    add("--max-concurrency", type=_comma_separated(positive), nargs="+", help=f"Requests in flight. {several}")
+    count = f"{_NUM_PROMPTS}, or {_PROMPTS_PER_CLIENT} x --max-concurrency"
     add("--num-prompts", type=positive, help=f"Requests at each load. Default: {count}.")
     add("--warmup-requests", type=number(int, 0), default=1, help="Sent first, and not measured.")
     add("--flush-cache", action="store_true", help="Empty the server's prefix cache before each load.")
@@ -81,56 +90,82 @@ def _parser(name: str, summary: str) -> CommandParser:
     return parser
 
 
-def _list(parse: Callable[[str], T]) -> Callable[[str], list[T]]:
+def _comma_separated(parse: Callable[[str], T]) -> Callable[[str], list[T]]:
     return lambda text: [parse(part) for part in text.split(",")]
 
 
 def _loads(flags: argparse.Namespace) -> list[serving.Load]:
-    rates = [rate if math.isfinite(rate) else None for part in flags.request_rate or [[math.inf]] for rate in part]
-    limits = [limit for part in flags.max_concurrency or [[None]] for limit in part]
+    rates: list[float | None] = [None]
+    if flags.request_rate:
+        rates = [rate if math.isfinite(rate) else None for rate in chain.from_iterable(flags.request_rate)]
+    limits: list[int | None] = [None]
+    if flags.max_concurrency:
+        limits = list(chain.from_iterable(flags.max_concurrency))
     return [serving.Load(rate, limit) for rate in rates for limit in limits]
 
 
+def _num_prompts(flags: argparse.Namespace, load: serving.Load) -> int:
+    if flags.num_prompts:
+        return int(flags.num_prompts)
+    return _PROMPTS_PER_CLIENT * load.max_concurrency if load.max_concurrency else _NUM_PROMPTS
+
+
+def _workload(flags: argparse.Namespace, route: Route, context_tokens: int | None) -> tuple[_Draw, dict[str, Any]]:
+    """How to draw requests, and the settings that describe them in the report."""
+    if flags.dataset_path:
+        stored = workloads.file_items(flags.dataset_path, flags.output_len, context_tokens)
+
+        def draw_stored(rng: random.Random, count: int) -> list[workloads.BenchRequest]:
+            return workloads.draw(rng, stored, count)
+
+        return draw_stored, {"dataset": str(flags.dataset_path), "output_len": flags.output_len}
+
+    draw_random = partial(
+        workloads.random_items,
+        input_tokens=flags.random_input_len,
+        output_tokens=flags.random_output_len,
+        range_ratio=flags.random_range_ratio,
+        vocab_size=None if route == CHAT else flags.random_vocab_size,
+    )
+    return draw_random, {name: value for name, value in vars(flags).items() if name.startswith("random_")}
+
+
 async def _sweep(address: Address, flags: argparse.Namespace) -> int:
-    route, loads = _BACKENDS[flags.backend], _loads(flags)
-    params = {"temperature": flags.temperature} | ({} if flags.disable_ignore_eos else {"ignore_eos": True})
+    route = _BACKENDS[flags.backend]
+    params = {"temperature": flags.temperature}
+    if not flags.disable_ignore_eos:
+        params["ignore_eos"] = True
     path = flags.output_file or Path(f"bench-results/serving-{datetime.now():%Y%m%d-%H%M%S}.json")
     async with connect(address) as connection:
         send = serving.Sender(connection, route, params | flags.extra_request_body)
-        if flags.dataset_path:
-            stored = workloads.file_items(flags.dataset_path, flags.output_len, connection.served.max_tokens)
-            workload = {"dataset": str(flags.dataset_path), "output_len": flags.output_len}
-        else:
-            workload = {name: value for name, value in vars(flags).items() if name.startswith("random_")}
+        draw, workload = _workload(flags, route, connection.served.max_tokens)
         settings = {"url": address.url + route, **workload, "seed": flags.seed, **send.params}
 
-        def draw(rng: random.Random, count: int) -> list[workloads.Item]:
-            if flags.dataset_path:
-                return workloads.draw(rng, stored, count)
-            lengths = (flags.random_input_len, flags.random_output_len, flags.random_range_ratio)
-            return workloads.random_items(rng, count, *lengths, None if route == CHAT else flags.random_vocab_size)
-
-        # Now, so that a path that cannot be written is found before the run and not after it.
-        points: list[serving.Point] = []
+        # Written now, so that a path that cannot be written is found before the run and not after it.
+        points: list[serving.LoadResult] = []
         write_reports(path, connection.served, settings, points, flags.backend)
         for item in draw(random.Random(f"{flags.seed} warm-up"), flags.warmup_requests):
             await send(replace(item, max_tokens=min(item.max_tokens, _WARM_UP_TOKENS)))
-        for load in loads:
+        for load in _loads(flags):
             if flags.flush_cache:
                 await connection.command(_FLUSH)
             # Other prompts for each load, or the prefix cache would answer all but the first.
             rng = random.Random(f"{flags.seed} {load}")
-            count = flags.num_prompts or _PROMPTS_PER_SEAT * (load.max_concurrency or 0) or _NUM_PROMPTS
-            points.append(await serving.measure(send, draw(rng, count), load, rng))
-            print(printable("\n".join(serving.lines(points[-1], flags.backend))), flush=True)
+            point = await serving.measure(send, draw(rng, _num_prompts(flags, load)), load, rng)
+            points.append(point)
+            print(printable("\n".join(serving.lines(point, flags.backend))), flush=True)
             write_reports(path, connection.served, settings, points, flags.backend)
+    return _conclude(points, path)
+
+
+def _conclude(points: list[serving.LoadResult], path: Path) -> int:
     if len(points) > 1:
         _print_table(serving.table(points))
     print(f"Results: {path}\nPlot: {path.with_suffix('.html')}", flush=True)
     for point in points:
         for cause, count in list(point.errors.items())[:3]:
             print(f"FAILED ({point.load}): {count} x {cause}", file=sys.stderr)
-    return int(any(point.errors for point in points))
+    return 1 if any(point.errors for point in points) else 0
 
 
 def _print_table(rows: list[list[str]]) -> None:

@@ -9,12 +9,12 @@ from typing import Any
 from lockstep.cli import COMMANDS
 from lockstep.cli.command_parser import CommandParser, json_object, number, positive
 from lockstep.cli.remote import add_address_flags, read_address
-from lockstep.client.connection import Address, Served, connect
+from lockstep.client.connection import Address, ServedModel, connect
 from lockstep.client.download import default_cache, fetch
 from lockstep.client.generation import CHAT, COMPLETIONS
 from lockstep.client.reports import printable
 from lockstep.evals import TASKS, summary
-from lockstep.evals.fitting import prompt_room
+from lockstep.evals.fitting import max_prompt_tokens_of
 from lockstep.evals.journal import DEFAULT_ROOT, choose_folder, open_journal
 from lockstep.evals.results import REPORT, RESULTS, Setup, read_run
 from lockstep.evals.runner import ask_all, digest
@@ -41,7 +41,8 @@ def run(arguments: list[str]) -> int:
         return _compare(arguments[1:])
     task = TASKS[name]
     flags = _parser(task).parse(arguments[1:])
-    address, params = read_address(flags), _params(task, flags)
+    address = read_address(flags)
+    params = _params(task, flags)
     source = task.source.mirrored_at(flags.data_url) if flags.data_url else task.source
     selection = Selection(
         num_questions=flags.num_questions,
@@ -50,9 +51,8 @@ def run(arguments: list[str]) -> int:
         subjects=flags.subjects,
         num_subjects=flags.nsub,
     )
-    questions = task.load(
-        flags.data_path.expanduser() if flags.data_path else fetch(source, flags.cache_dir), selection
-    )
+    path = flags.data_path.expanduser() if flags.data_path else fetch(source, flags.cache_dir)
+    questions = task.load(path, selection)
     return asyncio.run(_evaluate(task, questions, address, params, flags))
 
 
@@ -78,7 +78,8 @@ def _parser(task: Task) -> CommandParser:
         add("--max-prompt-tokens", type=positive, help="Longer prompts lose their middle. Default: what fits.")
         add("--max-prompt-chars", type=positive, help="The same in characters, for a server without /tokenize.")
 
-    add, defaults = parser.flag_group("requests"), task.params
+    add = parser.flag_group("requests")
+    defaults = task.params
     add("--parallel", "--num-threads", type=positive, default=task.parallel, help="Requests in flight.")
     add("--retries", type=number(int, 0), default=3, help="Further attempts after a failure that may pass.")
     add("--max-tokens", "--max-new-tokens", type=positive, default=defaults.get("max_tokens"), help="Per reply.")
@@ -103,23 +104,28 @@ def _parser(task: Task) -> CommandParser:
 
 
 def _params(task: Task, flags: argparse.Namespace) -> dict[str, Any]:
-    params = {**task.params, **{name: value for name in _SAMPLING if (value := getattr(flags, name)) is not None}}
+    params = dict(task.params)
+    for name in _SAMPLING:
+        value = getattr(flags, name)
+        if value is not None:
+            params[name] = value
     if flags.thinking_mode or flags.chat_template_kwargs:
         thinking = _THINKING_MODES.get(flags.thinking_mode, params.get("chat_template_kwargs", {}))
         params["chat_template_kwargs"] = thinking | (flags.chat_template_kwargs or {})
     if not flags.chat:
         if params.keys() & {"chat_template_kwargs", "reasoning_effort"}:
             raise SettingsError(f"{task.name} sends raw text, which has no thinking mode or chat template: add --chat")
-        params |= {"stop": list(task.stops)} if task.stops else {}
+        if task.stops:
+            params["stop"] = list(task.stops)
     return {**params, **flags.extra_request_body}
 
 
 def _setup(
-    task: Task, questions: list[Question], served: Served, params: dict[str, Any], flags: argparse.Namespace
+    task: Task, questions: list[Question], served: ServedModel, params: dict[str, Any], flags: argparse.Namespace
 ) -> Setup:
     max_prompt_tokens = flags.max_prompt_tokens
     if task.cuts_long_prompts and not (max_prompt_tokens or flags.max_prompt_chars):
-        max_prompt_tokens = prompt_room(served, flags.max_tokens)
+        max_prompt_tokens = max_prompt_tokens_of(served, flags.max_tokens)
     return Setup(
         task=task.name,
         served=served,
@@ -177,8 +183,10 @@ def _compare(arguments: list[str]) -> int:
     comparison = compare.compare(read_run(flags.a), read_run(flags.b))
     for line in compare.lines(comparison):
         print(printable(line))
-    failed = {
-        "worse": comparison.is_significant and comparison.gain < 0,
-        "different": not all(pair.is_identical for pair in comparison.pairs),
-    }
-    return int(bool(flags.fail_if and (failed[flags.fail_if] or comparison.num_unpaired)))
+    if flags.fail_if is None:
+        return 0
+    if flags.fail_if == "worse":
+        has_failed = comparison.is_significant and comparison.gain < 0
+    else:
+        has_failed = not all(pair.is_identical for pair in comparison.pairs)
+    return 1 if has_failed or comparison.num_unpaired else 0

@@ -26,7 +26,8 @@ def run(arguments: list[str]) -> int:
     prompts = [fields[name] for name in ("prompt", "positional_prompt") if name in fields]
     if len(prompts) > 1 or (not prompts and sys.stdin.isatty()):
         raise SettingsError("give one prompt: as an argument, with --prompt, or on standard input")
-    asyncio.run(_generate(frontend, prompts[0] if prompts else sys.stdin.read(), fields))
+    prompt = prompts[0] if prompts else sys.stdin.read()
+    asyncio.run(_generate(frontend, prompt, fields))
     return 0
 
 

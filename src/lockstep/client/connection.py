@@ -33,7 +33,7 @@ class Address:
     keep_alive: bool = True
 
 
-class Served(msgspec.Struct, frozen=True, kw_only=True):
+class ServedModel(msgspec.Struct, frozen=True, kw_only=True):
     """What a server says of itself. Only Lockstep and SGLang say more than the model's name and length."""
 
     model: str
@@ -64,10 +64,11 @@ class _ServerInfo(msgspec.Struct):
 
 
 class Connection:
-    served: Served
+    served: ServedModel
 
     def __init__(self, address: Address, session: aiohttp.ClientSession) -> None:
-        self.address, self._session = address, session
+        self.address = address
+        self._session = session
 
     async def fetch(self, path: str, kind: type[T], body: object = None) -> T:
         """GET, or with a body POST."""
@@ -84,13 +85,15 @@ class Connection:
             async for data in response.content.iter_any():
                 *lines, pending = (pending + data).split(b"\n")
                 for line in lines:
-                    if line.startswith(b"data:") and (event := line[5:].strip()) != b"[DONE]":
+                    event = line.removeprefix(b"data:").strip()
+                    if line.startswith(b"data:") and event != b"[DONE]":
                         yield _decode(path, event, kind)
 
     @asynccontextmanager
     async def _response(self, path: str, body: object) -> AsyncIterator[aiohttp.ClientResponse]:
         url = self.address.url + path
-        method, data = ("GET", None) if body is None else ("POST", aiohttp.BytesPayload(msgspec.json.encode(body)))
+        method = "GET" if body is None else "POST"
+        data = None if body is None else aiohttp.BytesPayload(msgspec.json.encode(body))
         try:
             async with self._session.request(method, url, data=data) as response:
                 if response.status >= 300:
@@ -107,14 +110,15 @@ class Connection:
 @asynccontextmanager
 async def connect(address: Address, num_retries: int = 1) -> AsyncIterator[Connection]:
     sockets.allow_many()
-    key = {"Authorization": f"Bearer {address.api_key}"} if address.api_key else {}
-    async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS)
-        if address.keep_alive
-        else aiohttp.TCPConnector(limit=0, force_close=True),
-        timeout=aiohttp.ClientTimeout(total=address.timeout_seconds, sock_connect=60),
-        headers={"Content-Type": "application/json", **key},
-    ) as session:
+    headers = {"Content-Type": "application/json"}
+    if address.api_key:
+        headers["Authorization"] = f"Bearer {address.api_key}"
+    if address.keep_alive:
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS)
+    else:
+        connector = aiohttp.TCPConnector(limit=0, force_close=True)
+    timeout = aiohttp.ClientTimeout(total=address.timeout_seconds, sock_connect=60)
+    async with aiohttp.ClientSession(connector=connector, timeout=timeout, headers=headers) as session:
         connection = Connection(address, session)
         connection.served = await _describe_when_ready(connection, num_retries)
         yield connection
@@ -133,7 +137,7 @@ async def with_retries(attempt: Callable[[], Awaitable[T]], num_retries: int) ->
     return await attempt()
 
 
-async def _describe_when_ready(connection: Connection, num_retries: int) -> Served:
+async def _describe_when_ready(connection: Connection, num_retries: int) -> ServedModel:
     deadline = time.monotonic() + connection.address.ready_timeout_seconds
     while True:
         try:
@@ -143,7 +147,7 @@ async def _describe_when_ready(connection: Connection, num_retries: int) -> Serv
                 raise
 
 
-async def _describe(connection: Connection) -> Served:
+async def _describe(connection: Connection) -> ServedModel:
     wanted = connection.address.model
     try:
         models = (await connection.fetch("/v1/models", _Models)).data
@@ -154,9 +158,9 @@ async def _describe(connection: Connection) -> Served:
     if not models:
         if not wanted:
             raise ServerError(f"{connection.address.url}/v1/models lists no model: check the URL, or give --model", 404)
-        return Served(model=wanted)
+        return ServedModel(model=wanted)
     listed = next((model for model in models if model.id == wanted), models[0])
-    served = Served(model=wanted or listed.id, owner=listed.owned_by, max_tokens=listed.max_model_len)
+    served = ServedModel(model=wanted or listed.id, owner=listed.owned_by, max_tokens=listed.max_model_len)
     if not served.speaks_sglang:
         return served
     try:
@@ -165,7 +169,9 @@ async def _describe(connection: Connection) -> Served:
         if error.is_transient:
             raise
         return served  # A gateway may pass `/v1` alone.
-    speculation = info.speculative_algorithm and f"{info.speculative_algorithm}, depth {info.speculative_num_steps}"
+    speculation = None
+    if info.speculative_algorithm:
+        speculation = f"{info.speculative_algorithm}, depth {info.speculative_num_steps}"
     return msgspec.structs.replace(served, fingerprint=info.system_fingerprint, speculation=speculation)
 
 
@@ -191,4 +197,5 @@ def _message(data: bytes) -> str:
     for key in ("error", "message", "detail"):
         if isinstance(value, dict) and value.get(key):
             value = value[key]
-    return " ".join("".join(c if c.isprintable() else " " for c in str(value)[:_SHOWN_CHARS]).split())
+    shown = "".join(char if char.isprintable() else " " for char in str(value)[:_SHOWN_CHARS])
+    return " ".join(shown.split())

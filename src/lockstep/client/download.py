@@ -57,7 +57,8 @@ def _download(source: Source, file: IO[bytes]) -> None:
     with urllib.request.urlopen(request, timeout=_SILENCE_SECONDS) as response:
         if response.headers.get_content_type() == "text/html":
             raise ValueError("the reply is a web page, perhaps a proxy's or a login form")
-        size, digest = int(response.headers.get("Content-Length", 0)), hashlib.sha256()
+        size = int(response.headers.get("Content-Length", 0))
+        digest = hashlib.sha256()
         with tqdm(desc=source.file, total=size or None, unit="B", unit_scale=True, disable=None) as bar:
             while block := response.read(1 << 20):
                 file.write(block)

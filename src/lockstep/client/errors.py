@@ -12,7 +12,8 @@ class ServerError(LockstepError):
 
     def __init__(self, message: str, status: int | None = None, retry_after_seconds: float = 0) -> None:
         super().__init__(message)
-        self.status, self.retry_after_seconds = status, retry_after_seconds
+        self.status = status
+        self.retry_after_seconds = retry_after_seconds
 
     @property
     def is_transient(self) -> bool:

@@ -30,27 +30,42 @@ class Generation:
     # For each event of a stream that brought output: seconds since the request was sent, and its number of tokens.
     arrivals: list[tuple[float, int]] = field(default_factory=list)
 
+    @property
+    def first_token_seconds(self) -> float:
+        """Of a stream that brought output."""
+        seconds, _ = self.arrivals[0]
+        return seconds
+
 
 def accept_length(replies: Iterable[tuple[int, int]]) -> float | None:
     """Tokens per verify pass, from (output tokens, verify passes). A reply's first token is the prefill's."""
-    verified = [(num_tokens - 1, num_passes) for num_tokens, num_passes in replies if num_passes]
-    return sum(tokens for tokens, _ in verified) / sum(passes for _, passes in verified) if verified else None
+    verified_tokens = 0
+    verify_passes = 0
+    for num_tokens, num_passes in replies:
+        if num_passes:
+            verified_tokens += num_tokens - 1
+            verify_passes += num_passes
+    return verified_tokens / verify_passes if verify_passes else None
 
 
 async def generate(
     connection: Connection, route: Route, prompt: str | list[int], params: dict[str, Any], *, stream: bool = False
 ) -> Generation:
     """One attempt. `params` have OpenAI's names. A reply that is cut off or aborted is an error."""
-    body, reply, began = _body(connection, route, prompt, params, stream), Generation(), time.perf_counter()
+    body = _body(connection, route, prompt, params, stream)
+    reply = Generation()
+    began = time.perf_counter()
     kind: type[_OpenAIEvent | _SGLangEvent] = _SGLangEvent if route == GENERATE else _OpenAIEvent
     if stream:
         num_seen = 0
         async for event in connection.events(route, kind, body):
             has_text = event.add_to(reply)
-            # A server that does not count as it goes is taken to send one token in each event with text.
-            is_closing = isinstance(event, _OpenAIEvent) and not event.choices
-            num_tokens = reply.output_tokens - num_seen if reply.output_tokens else int(has_text)
-            if num_tokens > 0 and not is_closing:
+            if isinstance(event, _OpenAIEvent) and not event.choices:  # It only closes the stream with its usage.
+                continue
+            num_tokens = reply.output_tokens - num_seen
+            if has_text and not reply.output_tokens:  # The server does not count as it goes.
+                num_tokens = 1
+            if num_tokens > 0:
                 reply.arrivals.append((time.perf_counter() - began, num_tokens))
                 num_seen += num_tokens
     else:
@@ -78,13 +93,18 @@ def _body(
         }
     served = connection.served
     body: dict[str, Any] = {"model": served.model}
-    body |= {"messages": [{"role": "user", "content": prompt}]} if route == CHAT else {"prompt": prompt}
+    if route == CHAT:
+        body["messages"] = [{"role": "user", "content": prompt}]
+    else:
+        body["prompt"] = prompt
     # Strict servers refuse keys that OpenAI does not define.
     if served.speaks_sglang:
         body["return_spec_tokens_details"] = True
     if stream:
-        counting = {"continuous_usage_stats": True} if served.speaks_sglang or served.owner == "vllm" else {}
-        body |= {"stream": True, "stream_options": {"include_usage": True, **counting}}
+        body["stream"] = True
+        body["stream_options"] = {"include_usage": True}
+        if served.speaks_sglang or served.owner == "vllm":
+            body["stream_options"]["continuous_usage_stats"] = True
     return body | params
 
 
@@ -122,12 +142,14 @@ class _OpenAIEvent(Struct):
         if self.sglext and self.sglext.spec_tokens_details:
             reply.verify_passes = self.sglext.spec_tokens_details.spec_verify_ct
         if self.usage:
-            reply.prompt_tokens, reply.output_tokens = self.usage.prompt_tokens, self.usage.completion_tokens
+            reply.prompt_tokens = self.usage.prompt_tokens
+            reply.output_tokens = self.usage.completion_tokens
         if not self.choices:
             return False
         choice = self.choices[0]
         message = choice.message or choice.delta or _Message(choice.text)
-        text, reasoning = message.content or "", message.reasoning_content or message.reasoning or ""
+        text = message.content or ""
+        reasoning = message.reasoning_content or message.reasoning or ""
         reply.text += text
         reply.reasoning += reasoning
         reply.finish_reason = choice.finish_reason or reply.finish_reason
@@ -139,8 +161,11 @@ class _SGLangEvent(Struct):
     meta_info: _Counts
 
     def add_to(self, reply: Generation) -> bool:
-        meta, before = self.meta_info, reply.text
-        reply.text, reply.verify_passes = self.text, meta.spec_verify_ct
-        reply.prompt_tokens, reply.output_tokens = meta.prompt_tokens, meta.completion_tokens
+        meta = self.meta_info
+        before = reply.text
+        reply.text = self.text
+        reply.verify_passes = meta.spec_verify_ct
+        reply.prompt_tokens = meta.prompt_tokens
+        reply.output_tokens = meta.completion_tokens
         reply.finish_reason = meta.finish_reason.get("type") if meta.finish_reason else None
         return reply.text != before

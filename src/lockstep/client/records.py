@@ -1,12 +1,12 @@
 """Rows of JSON Lines, JSON arrays and CSV, however people and spreadsheets have saved them."""
 
-import codecs
 import csv
 import io
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path, PurePath
 from typing import Any, NoReturn
 
@@ -14,12 +14,13 @@ from lockstep.client.errors import DataError
 
 # A column's name, and the other names that it goes by.
 Columns = Mapping[str, Sequence[str]]
+# A row's first line, and its values under the names that the file gives them.
+_Row = tuple[int, list[tuple[str, Any]]]
 
-_MARKS = ((codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
 _BINARY = {b"PAR1": "Parquet", b"PK\x03\x04": "zip or Excel", b"\x1f\x8b": "gzip"}
 _SEPARATORS = ",;\t|"
 _MAX_TITLE_ROWS = 10
-_BETWEEN_OBJECTS = re.compile(r"[\s,\[\]\ufeff\x1a]*")
+_ROW_START = re.compile(r"[^\s,\[\]\ufeff\x1a]")  # Joined files have byte-order marks and Ctrl-Z between rows.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -34,7 +35,8 @@ class Record:
             self.refuse(f"{name!r} is missing")
         if isinstance(value, bool) or not isinstance(value, str | int | float):
             self.refuse(f"{name!r} must be text, not {json.dumps(value)[:40]}")
-        if not (text := str(value)).strip() and not may_be_empty:
+        text = str(value)
+        if not text.strip() and not may_be_empty:
             self.refuse(f"{name!r} is empty")
         if _SURROGATE.search(text):
             self.refuse(f"{name!r} is not valid Unicode")
@@ -43,10 +45,10 @@ class Record:
     def choice(self, name: str, options: Sequence[str]) -> str:
         """The option that the field holds, in any letter case."""
         value = self.text(name).strip()
-        found = [option for option in options if option.casefold() == value.casefold()]
-        if not found:
+        by_folded_case = {option.casefold(): option for option in options}
+        if value.casefold() not in by_folded_case:
             self.refuse(f"{name!r} must be one of {', '.join(options)}, not {value[:40]!r}")
-        return found[0]
+        return by_folded_case[value.casefold()]
 
     def refuse(self, cause: str) -> NoReturn:
         raise DataError(f"{self.where}: {cause}")
@@ -68,49 +70,60 @@ def parse_records(
 ) -> list[Record]:
     """At least one row. A CSV file with no header must have just `columns`, in their order."""
     text = _decode(name, data)
-    names = {_key(alias): own for own, others in {**columns, **(optional or {})}.items() for alias in (own, *others)}
-    suffix = PurePath(name).suffix.lower()
-    if suffix in (".json", ".jsonl", ".ndjson") or (suffix not in (".csv", ".tsv") and re.match(r"\s*[\[{]", text)):
+    column_of = {}  # By `_key` of every name that a column goes by.
+    for column, aliases in {**columns, **(optional or {})}.items():
+        for alias in (column, *aliases):
+            column_of[_key(alias)] = column
+    if _is_json(name, text):
         rows = _json_rows(name, text)
     else:
-        rows = _table_rows(name, text, list(columns), names, header_is_optional)
-    records = []
-    for line, pairs in rows:
-        fields: dict[str, Any] = {}
-        record = Record(f"{name}, line {line}", fields)
-        for key, value in pairs:
-            if own := names.get(_key(key)):
-                if own in fields and fields[own] != value:
-                    record.refuse(f"{own!r} is given twice, with different values")
-                fields[own] = value
-        if missing := [own for own in columns if own not in fields]:
-            record.refuse(
-                f"{missing[0]!r} is missing; the row has {', '.join(repr(key) for key, _ in pairs) or 'nothing'}"
-            )
-        records.append(record)
+        rows = _table_rows(name, text, list(columns), column_of, header_is_optional)
+    records = [_record(f"{name}, line {line}", pairs, columns, column_of) for line, pairs in rows]
     if not records:
         raise DataError(f"{name} has no rows")
     return records
+
+
+def _record(where: str, pairs: list[tuple[str, Any]], required: Columns, column_of: Mapping[str, str]) -> Record:
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        column = column_of.get(_key(key))
+        if column is None:
+            continue
+        if column in fields and fields[column] != value:
+            raise DataError(f"{where}: {column!r} is given twice, with different values")
+        fields[column] = value
+    for column in required:
+        if column not in fields:
+            present = ", ".join(repr(key) for key, _ in pairs) or "nothing"
+            raise DataError(f"{where}: {column!r} is missing; the row has {present}")
+    return Record(where, fields)
 
 
 def _key(name: str) -> str:
     return re.sub(r"[\s_-]", "", name).casefold()
 
 
+def _is_json(name: str, text: str) -> bool:
+    suffix = PurePath(name).suffix.lower()
+    if suffix in (".json", ".jsonl", ".ndjson"):
+        return True
+    if suffix in (".csv", ".tsv"):
+        return False
+    return re.match(r"\s*[\[{]", text) is not None
+
+
 def _decode(name: str, data: bytes) -> str:
     for magic, kind in _BINARY.items():
         if data.startswith(magic):
             raise DataError(f"{name} is a {kind} file; give its rows as JSON Lines or CSV")
-    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), "utf-8-sig")
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         cause = f"byte 0x{error.object[error.start]:02x} is not valid {error.encoding.upper()}"
         raise DataError(f"{name}, line {line}: {cause}; save the file as UTF-8") from error
-    if "\0" in text[:4]:
-        raise DataError(f"{name}, line 1: it has NUL bytes, as UTF-16 has; save the file as UTF-8")
-    return re.sub(r"\r+\n|\r", "\n", text) if "\r" in text else text
+    return re.sub(r"\r+\n|\r", "\n", text)
 
 
 class _Object(dict[str, Any]):
@@ -121,10 +134,15 @@ class _Object(dict[str, Any]):
         self.pairs = pairs
 
 
-def _json_rows(name: str, text: str) -> Iterator[tuple[int, list[tuple[str, Any]]]]:
-    decoder, line, counted, end = json.JSONDecoder(object_pairs_hook=_Object), 1, 0, 0
-    while (gap := _BETWEEN_OBJECTS.match(text, end)) and (begin := gap.end()) < len(text):
-        line, counted = line + text.count("\n", counted, begin), begin
+def _json_rows(name: str, text: str) -> Iterator[_Row]:
+    """Reads objects one after another, so JSON Lines and an array are the same, and each row has its line."""
+    decoder = json.JSONDecoder(object_pairs_hook=_Object)
+    line = 1
+    begin = 0
+    end = 0
+    while next_row := _ROW_START.search(text, end):
+        line += text.count("\n", begin, next_row.start())
+        begin = next_row.start()
         try:
             value, end = decoder.raw_decode(text, begin)
         except json.JSONDecodeError as error:
@@ -140,38 +158,51 @@ def _json_rows(name: str, text: str) -> Iterator[tuple[int, list[tuple[str, Any]
 
 
 def _table_rows(
-    name: str, text: str, columns: list[str], names: Mapping[str, str], header_is_optional: bool
-) -> Iterator[tuple[int, list[tuple[str, Any]]]]:
-    def is_header(cells: list[str]) -> bool:
-        return {names.get(_key(cell)) for cell in cells} >= set(columns)
+    name: str, text: str, columns: list[str], column_of: Mapping[str, str], header_is_optional: bool
+) -> Iterator[_Row]:
+    def missing_columns(cells: list[str]) -> list[str]:
+        named = {column_of.get(_key(cell)) for cell in cells}
+        return [column for column in columns if column not in named]
 
-    def fit(separator: str) -> tuple[bool, int, int]:
-        head = [cells for _, cells in _split(name, text[: 1 << 16], separator, strict=False)][:_MAX_TITLE_ROWS]
-        return any(map(is_header, head)), sum(len(cells) == len(columns) for cells in head), sum(map(len, head))
+    def suitability(separator: str) -> tuple[bool, int, int]:
+        first_rows = [cells for _, cells in _split(name, text[: 1 << 16], separator, strict=False)][:_MAX_TITLE_ROWS]
+        has_header = any(not missing_columns(cells) for cells in first_rows)
+        num_full_rows = sum(len(cells) == len(columns) for cells in first_rows)
+        num_cells = sum(len(cells) for cells in first_rows)
+        return has_header, num_full_rows, num_cells
 
-    rows = list(_split(name, text, max(_SEPARATORS, key=fit), strict=True))
-    at = next((at for at, (_, cells) in enumerate(rows[:_MAX_TITLE_ROWS]) if is_header(cells)), None)
-    if at is None and rows and not header_is_optional:
-        missing = [own for own in columns if own not in {names.get(_key(cell)) for cell in rows[0][1]}]
-        raise DataError(f"{name}, line {rows[0][0]}: the header has no column {', '.join(map(repr, missing))}")
-    header, rows = (columns, rows) if at is None else (rows[at][1], rows[at + 1 :])
+    rows = list(_split(name, text, max(_SEPARATORS, key=suitability), strict=True))
+    headers = [index for index, (_, cells) in enumerate(rows[:_MAX_TITLE_ROWS]) if not missing_columns(cells)]
+    if headers:
+        _, header = rows[headers[0]]
+        rows = rows[headers[0] + 1 :]
+    elif header_is_optional or not rows:
+        header = columns
+    else:
+        line, cells = rows[0]
+        missing = ", ".join(map(repr, missing_columns(cells)))
+        raise DataError(f"{name}, line {line}: the header has no column {missing}")
+
     for line, cells in rows:
-        if len(cells) > len(header) or (at is None and len(cells) < len(header)):
-            hint = "; quote text that holds the separator" if len(cells) > len(header) else ""
+        is_too_long = len(cells) > len(header)
+        is_too_short = len(cells) < len(header) and not headers  # Under a header, the last cells may be empty.
+        if is_too_long or is_too_short:
+            hint = "; quote text that holds the separator" if is_too_long else ""
             wanted = f"{len(header)} ({', '.join(header)[:80]})"
             raise DataError(f"{name}, line {line}: the row has {len(cells)} cells, not {wanted}{hint}")
         if cells != header:  # Files that were joined repeat it.
-            yield line, list(zip(header, cells + [""] * len(header), strict=False))
+            yield line, list(zip_longest(header, cells, fillvalue=""))
 
 
 def _split(name: str, text: str, separator: str, *, strict: bool) -> Iterator[tuple[int, list[str]]]:
     """Each row that is not blank, with its first line and without empty cells at its end."""
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    # Spaces are text, as in the published files, unless one follows every separator that no quotation mark follows.
+    # A space after a separator is text, as in the published files. It is padding only if every separator has one.
     unquoted = re.sub('"[^"]*"', " ", text)
     is_spaced = separator != "\t" and not re.search(rf"{re.escape(separator)}\S", unquoted)
     lines = io.StringIO(text.rstrip("\x1a"))
-    reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=is_spaced, strict=strict), 1
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=is_spaced, strict=strict)
+    line = 1
     try:
         for cells in reader:
             while cells and not cells[-1].strip():

@@ -21,9 +21,12 @@ def load(path: Path, selection: Selection) -> list[Question]:
     records = read_records(data_file(path, ("test", "aime25")), columns, {"id": ()})
     questions: dict[str, Question] = {}
     for index, record in enumerate(records[: selection.num_questions]):
-        if (id := record.text("id").strip() if "id" in record.fields else str(index)) in questions:
+        id = record.text("id").strip() if "id" in record.fields else str(index)
+        if id in questions:
             record.refuse(f"an earlier row also has the id {id!r}")
-        if not (expected := _INTEGER.fullmatch(given := record.text("expected_answer"))):
+        given = record.text("expected_answer")
+        expected = _INTEGER.fullmatch(given)
+        if not expected:
             record.refuse(f"'expected_answer' must be an integer, not {given[:40]!r}")
         text = record.text("problem")
         questions[id] = Question(id=id, prompt=f"{_INSTRUCTION}\n\n{text}", text=text, expected=str(int(expected[1])))
@@ -49,7 +52,8 @@ def grade(reply: str, expected: str, sglang_scoring: bool) -> Grade:
 
 
 def scores(run: Run) -> dict[str, Score]:
-    k, samples = run.setup.num_repeats, by_question(run.scored).values()
+    k = run.setup.num_repeats
+    samples = by_question(run.scored).values()
     return {
         f"pass@1[avg-of-{k}]": accuracy(run.scored),
         f"majority@{k}": mean([_majority(outcomes) for outcomes in samples]),
@@ -73,14 +77,23 @@ def _majority(outcomes: Sequence[Outcome]) -> float:
 def _last_boxed(text: str) -> str | None:
     """The content of the last box that is closed and not empty."""
     for box in reversed(list(re.finditer(r"\\(?:boxed|fbox)\s*\{", text))):
-        rest, depth = text[box.end() : box.end() + _MAX_BOXED_CHARS], 1
-        for brace in re.finditer(r"\\.|[{}]", rest):
-            depth += {"{": 1, "}": -1}.get(brace[0], 0)
-            if not depth:
-                if content := rest[: brace.start()].strip():
-                    return content
-                break
+        content = _until_closing_brace(text[box.end() : box.end() + _MAX_BOXED_CHARS]).strip()
+        if content:
+            return content
     return None
+
+
+def _until_closing_brace(text: str) -> str:
+    """`text` follows an opening brace. The result is empty if that is never closed."""
+    depth = 1
+    for match in re.finditer(r"\\.|[{}]", text):  # An escaped brace is matched so as to be skipped.
+        if match[0] == "{":
+            depth += 1
+        elif match[0] == "}":
+            depth -= 1
+        if depth == 0:
+            return text[: match.start()]
+    return ""
 
 
 TASK = Task(

@@ -30,8 +30,7 @@ class Pair:
 
     @property
     def is_identical(self) -> bool:
-        a, b = ({o.repeat: (o.reasoning, o.reply) for o in outcomes} for outcomes in (self.a, self.b))
-        return a == b
+        return _replies(self.a) == _replies(self.b)
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,8 @@ class Comparison:
 def compare(a: Run, b: Run) -> Comparison:
     if a.setup.task != b.setup.task:
         raise DataError(f"A is a run of {a.setup.task} and B of {b.setup.task}")
-    in_a, in_b = by_question(a.scored), by_question(b.scored)
+    in_a = by_question(a.scored)
+    in_b = by_question(b.scored)
     # By length first, so that numbered questions come in their order.
     pairs = [Pair(in_a[id], in_b[id]) for id in sorted(in_a.keys() & in_b.keys(), key=lambda id: (len(id), id))]
     if not pairs:
@@ -76,18 +76,18 @@ def sign_flip_p_value(gains: Sequence[int]) -> float:
     With one sample per question this is McNemar's exact test.
     """
     chances = np.ones(1)  # Of each sum of the sizes that fall positive.
-    for size in filter(None, map(abs, gains)):
+    for size in [abs(gain) for gain in gains if gain]:
         chances = (np.pad(chances, (0, size)) + np.pad(chances, (size, 0))) / 2
     totals = 2 * np.arange(len(chances)) - (len(chances) - 1)
     return min(float(chances[np.abs(totals) >= abs(sum(gains))].sum()), 1.0)
 
 
 def lines(comparison: Comparison) -> Iterator[str]:
-    a, b, pairs = comparison.a, comparison.b, comparison.pairs
-    for name, run, outcomes in (("A", a, [o for p in pairs for o in p.a]), ("B", b, [o for p in pairs for o in p.b])):
-        score, served = accuracy(outcomes), run.setup.served
-        server = f"{served.model} ({served.speculation})" if served.speculation else served.model
-        yield f"{name}: accuracy {score.value:.3f} (95% CI {score.low:.3f} to {score.high:.3f}), {server}"
+    a = comparison.a
+    b = comparison.b
+    pairs = comparison.pairs
+    yield _headline("A", a, [outcome for pair in pairs for outcome in pair.a])
+    yield _headline("B", b, [outcome for pair in pairs for outcome in pair.b])
     for name in _CONDITIONS:
         if getattr(a.setup, name) != getattr(b.setup, name):
             yield f"Note: {name} is {getattr(a.setup, name)} in A and {getattr(b.setup, name)} in B"
@@ -106,6 +106,17 @@ def lines(comparison: Comparison) -> Iterator[str]:
     error = stdev(pair.gain for pair in pairs) / math.sqrt(len(pairs)) if len(pairs) > 1 else math.inf
     verdict = f"{'significant' if comparison.is_significant else 'not significant'} at {SIGNIFICANCE}"
     yield f"B - A: {comparison.gain:+.3f} +/- {Z_95 * error:.3f}, p = {comparison.p_value:.3g}: {verdict}"
+
+
+def _headline(name: str, run: Run, outcomes: Sequence[Outcome]) -> str:
+    score = accuracy(outcomes)
+    served = run.setup.served
+    server = f"{served.model} ({served.speculation})" if served.speculation else served.model
+    return f"{name}: accuracy {score.value:.3f} (95% CI {score.low:.3f} to {score.high:.3f}), {server}"
+
+
+def _replies(outcomes: Sequence[Outcome]) -> dict[int, tuple[str, str]]:
+    return {outcome.repeat: (outcome.reasoning, outcome.reply) for outcome in outcomes}
 
 
 def _answers(outcomes: Sequence[Outcome]) -> str:

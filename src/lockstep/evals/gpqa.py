@@ -37,17 +37,20 @@ def load(path: Path, selection: Selection) -> list[Question]:
     questions = []
     for index, record in rows:
         order = rng.sample(range(4), 4)
-        options = "\n".join(f"{x}) {record.text(_OPTIONS[at])}" for x, at in zip(LETTERS, order, strict=True))
-        text, expected = f"{record.text('Question')}\n\n{options}", LETTERS[order.index(0)]
+        options = "\n".join(f"{letter}) {record.text(_OPTIONS[at])}" for letter, at in zip(LETTERS, order, strict=True))
+        text = f"{record.text('Question')}\n\n{options}"
+        expected = LETTERS[order.index(0)]
         questions.append(Question(id=str(index), prompt=f"{_INSTRUCTION}\n\n{text}", text=text, expected=expected))
     return questions
 
 
 def grade(reply: str, expected: str, sglang_scoring: bool) -> Grade:
     if sglang_scoring:
-        answer = next(iter(_SGLANG_ANSWER.findall(reply)), None)
+        letters = _SGLANG_ANSWER.findall(reply)
+        answer = letters[0] if letters else None
     else:
-        answer = next((letter.upper() for letter in reversed(_ANSWER.findall(without_reasoning(reply)))), None)
+        letters = _ANSWER.findall(without_reasoning(reply))
+        answer = letters[-1].upper() if letters else None
     return Grade(answer, answer == expected)
 
 

@@ -50,7 +50,9 @@ def grade(reply: str, expected: str, sglang_scoring: bool) -> Grade:
 def _expected(record: Record, sglang_scoring: bool) -> str:
     solution = record.text("answer")
     final = solution.rpartition("####")[2].strip()
-    if not (match := _NUMBER.fullmatch(final.lstrip("$").rstrip("."))) or (value := _value(match)) is None:
+    match = _NUMBER.fullmatch(final.lstrip("$").rstrip("."))
+    value = _value(match) if match else None
+    if value is None:
         record.refuse(f"'answer' must be a number or end in '#### <number>', not {final[-40:]!r}")
     return (_last_digits(solution) or value) if sglang_scoring else value
 
@@ -69,14 +71,19 @@ def _final_number(reply: str) -> str | None:
 def _value(match: re.Match[str]) -> str | None:
     if len(match[0]) > _MAX_DIGITS:  # A model that is stuck in a loop.
         return None
-    value = Fraction(match["size"].replace(",", "")) / int(match["divisor"] or 1) * (-1 if match["minus"] else 1)
+    value = Fraction(match["size"].replace(",", "")) / int(match["divisor"] or 1)
+    if match["minus"]:
+        value = -value
     return str(value if value.denominator == 1 else float(value))
 
 
 def _last_digits(reply: str) -> str | None:
     runs = re.findall(r"[0-9]+", reply.replace(",", ""))
-    # SGLang reads the digits as a Python literal, which may not begin with a zero.
-    return None if not runs or re.match(r"0+[1-9]", runs[-1]) else runs[-1].lstrip("0") or "0"
+    if not runs:
+        return None
+    if re.match(r"0+[1-9]", runs[-1]):  # SGLang reads the digits as a Python literal, which may not begin with a zero.
+        return None
+    return str(runs[-1].lstrip("0") or "0")
 
 
 TASK = Task(

@@ -18,7 +18,8 @@ DEFAULT_ROOT = Path("eval-results")
 
 class Journal:
     def __init__(self, file: IO[bytes], earlier: Run) -> None:
-        self._file, self.earlier = file, earlier
+        self._file = file
+        self.earlier = earlier
 
     def append(self, entry: Run | Outcome) -> None:
         try:
@@ -30,12 +31,20 @@ class Journal:
 
 def choose_folder(setup: Setup, *, restart: bool) -> Path:
     """The newest folder with this setup if its run was left unfinished, or else a new one."""
+    unfinished = None if restart else _unfinished_folder(setup)
+    return unfinished or _new_folder(setup)
+
+
+def _unfinished_folder(setup: Setup) -> Path | None:
     for path in sorted(DEFAULT_ROOT.glob(f"{setup.task}-*/{JOURNAL}"), reverse=True):
         with suppress(DataError), _locked(path):  # One that is damaged or in use is no candidate.
-            if (run := read_run(path)).setup == setup:
-                if run.num_missing and not restart:
-                    return path.parent
-                break
+            run = read_run(path)
+            if run.setup == setup:
+                return path.parent if run.num_missing else None
+    return None
+
+
+def _new_folder(setup: Setup) -> Path:
     stem = f"{setup.task}-{datetime.now():%Y%m%d-%H%M%S}"
     for number in count():
         folder = DEFAULT_ROOT / (f"{stem}_{number}" if number else stem)
@@ -66,7 +75,7 @@ def open_journal(folder: Path, setup: Setup, url: str, *, restart: bool) -> Iter
             yield Journal(file, earlier)
             return
         if stored:
-            next(old for n in count(1) if not (old := folder / f"answers.{n}.jsonl").exists()).write_bytes(stored)
+            _unused_backup(folder).write_bytes(stored)
         for name in (RESULTS, REPORT):
             (folder / name).unlink(missing_ok=True)
         file.truncate(0)
@@ -74,6 +83,11 @@ def open_journal(folder: Path, setup: Setup, url: str, *, restart: bool) -> Iter
         journal = Journal(file, Run(format=FORMAT, version=VERSION, started=started, url=url, setup=setup))
         journal.append(journal.earlier)
         yield journal
+
+
+def _unused_backup(folder: Path) -> Path:
+    paths = (folder / f"answers.{number}.jsonl" for number in count(1))
+    return next(path for path in paths if not path.exists())
 
 
 @contextmanager
@@ -93,7 +107,8 @@ def _locked(path: Path) -> Iterator[IO[bytes]]:
 
 def _differences(before: dict[str, object], now: dict[str, object]) -> Iterator[str]:
     for name in before | now:
-        old, new = before.get(name), now.get(name)
+        old = before.get(name)
+        new = now.get(name)
         if isinstance(old, dict) and isinstance(new, dict):
             yield from _differences(old, new)
         elif old != new:

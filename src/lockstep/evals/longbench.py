@@ -20,7 +20,8 @@ Please read the following text and answer the question below.
 What is the correct answer to this question: {text}
 
 Format your response as follows: "The correct answer is (insert answer here)"."""
-_DIFFICULTIES, _LENGTHS = ("easy", "hard"), ("short", "medium", "long")
+_DIFFICULTIES = ("easy", "hard")
+_LENGTHS = ("short", "medium", "long")
 _COLUMNS = ("difficulty", "length", "question", *(f"choice_{x}" for x in LETTERS), "answer", "context")
 _PUBLISHED_ANSWERS = (r"The correct answer is \(([A-D])\)", r"The correct answer is ([A-D])")
 _ANSWERS = (r"[Tt]he correct answer is:?\s*\(([A-D])\)", r"[Tt]he correct answer is:?\s*([A-D])\b")
@@ -30,7 +31,8 @@ def load(path: Path, selection: Selection) -> list[Question]:
     records = read_records(data_file(path, ("data",)), dict.fromkeys(_COLUMNS, ()), {"_id": ()})
     questions: dict[str, Question] = {}
     for index, record in enumerate(records[: selection.num_questions]):
-        if (id := record.text("_id").strip() if "_id" in record.fields else str(index)) in questions:
+        id = record.text("_id").strip() if "_id" in record.fields else str(index)
+        if id in questions:
             record.refuse(f"an earlier row also has the _id {id!r}")
         options = "".join(f"\n({x}) {record.text(f'choice_{x}').strip()}" for x in LETTERS)
         text = f"{record.text('question').strip()}\nChoices:{options}"
@@ -47,18 +49,20 @@ def load(path: Path, selection: Selection) -> list[Question]:
 def grade(reply: str, expected: str, sglang_scoring: bool) -> Grade:
     if sglang_scoring and not reply:
         return Grade(None, None)
-    text = (reply if sglang_scoring else without_reasoning(reply)).replace("*", "")
-    matches = (re.search(pattern, text) for pattern in (_PUBLISHED_ANSWERS if sglang_scoring else _ANSWERS))
-    answer = next((match[1] for match in matches if match), None)
-    return Grade(answer, answer == expected)
+    text = reply if sglang_scoring else without_reasoning(reply)
+    patterns = _PUBLISHED_ANSWERS if sglang_scoring else _ANSWERS
+    for pattern in patterns:
+        if match := re.search(pattern, text.replace("*", "")):
+            return Grade(match[1], match[1] == expected)
+    return Grade(None, False)
 
 
 def lines(run: Run) -> Iterator[str]:
-    scores, columns = by_group(run.scored) | {"overall": accuracy(run.scored)}, ("overall", *_DIFFICULTIES, *_LENGTHS)
+    scores = by_group(run.scored) | {"overall": accuracy(run.scored)}
+    columns = ("overall", *_DIFFICULTIES, *_LENGTHS)
     yield "\t".join(["Model", *map(str.title, columns)])
-    yield "\t".join(
-        [run.setup.served.model, *(f"{100 * scores[c].value:.1f}" if c in scores else "-" for c in columns)]
-    )
+    cells = [f"{100 * scores[column].value:.1f}" if column in scores else "-" for column in columns]
+    yield "\t".join([run.setup.served.model, *cells])
 
 
 TASK = Task(

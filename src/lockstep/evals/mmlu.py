@@ -32,15 +32,15 @@ def load(path: Path, selection: Selection) -> list[Question]:
     for subject in sorted(set(selection.subjects) or subjects)[: selection.num_subjects]:
         opening = _opening(path, files, subject, selection.num_shots)
         for index, record in enumerate(_records(files, subject, "test")):
-            text, expected = _text(record), record.choice("answer", LETTERS)
+            text = _text(record)
+            expected = record.choice("answer", LETTERS)
             prompt = f"{opening}{text}\nAnswer:"
             questions.append(
                 Question(id=f"{subject}/{index}", prompt=prompt, text=text, expected=expected, groups=[subject])
             )
     # A sample from all subjects, kept in order so that questions with the same shots are asked together.
-    kept = random.Random(0).sample(
-        range(len(questions)), min(selection.num_questions or len(questions), len(questions))
-    )
+    num_kept = min(selection.num_questions or len(questions), len(questions))
+    kept = random.Random(0).sample(range(len(questions)), num_kept)
     return [questions[index] for index in sorted(kept)]
 
 
@@ -82,18 +82,26 @@ def _find_files(path: Path) -> _Files:
     if path.is_dir():
         found = [(str(file), read_bytes(file)) for file in sorted(path.rglob("*")) if _FILE_NAME.fullmatch(file.name)]
     elif path.suffix.lower() in (".csv", ".tsv"):
-        subject = re.sub("_test$", "", path.stem.lower())
-        nearby = [*path.parent.glob("*"), *(path.resolve().parent.parent / "dev").glob("*")]
-        shots = [file for file in nearby if file.stem.lower() == f"{subject}_dev"][:1]
-        splits = zip(("test", "dev"), (path, *shots), strict=False)
-        return {(subject, split): (str(file), read_bytes(file)) for split, file in splits}
+        return _one_subject(path)
     else:
         found = list(_archived(path))
     files: _Files = {}
     for name, data in found:
         subject, _, split = PurePath(name).stem.lower().rpartition("_")
-        if (other := files.setdefault((subject, split), (name, data))[0]) != name:
+        other, _ = files.setdefault((subject, split), (name, data))
+        if other != name:
             raise DataError(f"both {other} and {name} hold the {split} rows of {subject}; remove one")
+    return files
+
+
+def _one_subject(test_file: Path) -> _Files:
+    subject = test_file.stem.lower().removesuffix("_test")
+    files = {(subject, "test"): (str(test_file), read_bytes(test_file))}
+    dev_folder = test_file.resolve().parent.parent / "dev"
+    for file in (*test_file.parent.glob("*"), *dev_folder.glob("*")):
+        if file.stem.lower() == f"{subject}_dev":
+            files[subject, "dev"] = (str(file), read_bytes(file))
+            break
     return files
 
 

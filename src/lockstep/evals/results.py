@@ -2,26 +2,27 @@
 
 import json
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
 
-from lockstep.client.connection import Served
+from lockstep.client.connection import ServedModel
 from lockstep.client.errors import DataError
 from lockstep.client.records import read_bytes
 
-T = TypeVar("T")
-
-FORMAT, VERSION = "lockstep-eval", 1
-JOURNAL, RESULTS, REPORT = "answers.jsonl", "results.json", "report.html"
+FORMAT = "lockstep-eval"
+VERSION = 1
+JOURNAL = "answers.jsonl"
+RESULTS = "results.json"
+REPORT = "report.html"
 
 
 class Setup(Struct, frozen=True, kw_only=True):
     """All that must be equal for one run to continue another."""
 
     task: str
-    served: Served
+    served: ServedModel
     route: str
     params: dict[str, Any]
     seed: int | None
@@ -58,7 +59,9 @@ class Outcome(Struct, frozen=True, kw_only=True):
     def verdict(self) -> Literal["error", "left out", "correct", "invalid", "wrong"]:
         if self.correct is None:
             return "error" if self.error else "left out"
-        return "correct" if self.correct else "invalid" if self.answer is None else "wrong"
+        if self.correct:
+            return "correct"
+        return "invalid" if self.answer is None else "wrong"
 
 
 class Run(Struct, frozen=True, kw_only=True):
@@ -79,7 +82,8 @@ class Run(Struct, frozen=True, kw_only=True):
     @property
     def num_missing(self) -> int:
         """Requests that failed or were never sent."""
-        return self.setup.num_questions * self.setup.num_repeats - sum(not o.error for o in self.outcomes)
+        num_answered = sum(not outcome.error for outcome in self.outcomes)
+        return self.setup.num_questions * self.setup.num_repeats - num_answered
 
     @property
     def seconds(self) -> float:
@@ -90,14 +94,16 @@ def read_run(path: Path) -> Run:
     """From either file of a run, or from its folder."""
     if path.is_dir():
         path /= JOURNAL if (path / JOURNAL).exists() else RESULTS
-    data = read_bytes(path).removeprefix(b"\xef\xbb\xbf")
+    data = read_bytes(path)
     if path.suffix != ".jsonl":
         return _decode_run(str(path), data)
-    # What follows the last newline is a line that was still being written.
-    head, *lines = data.split(b"\n")[:-1] or [b""]
-    run = _decode_run(f"{path}, line 1", head)
-    outcomes = (_decode(f"{path}, line {n}", line, Outcome) for n, line in enumerate(lines, 2) if line.strip())
-    latest = {(outcome.id, outcome.repeat): outcome for outcome in outcomes}  # A reply replaces an earlier error.
+    lines = data.split(b"\n")[:-1]  # What follows the last newline is a line that was still being written.
+    run = _decode_run(f"{path}, line 1", lines[0] if lines else b"")
+    latest = {}  # A reply replaces an earlier error.
+    for number, line in enumerate(lines[1:], start=2):
+        if line.strip():
+            outcome = _decode_outcome(f"{path}, line {number}", line)
+            latest[outcome.id, outcome.repeat] = outcome
     return msgspec.structs.replace(run, outcomes=list(latest.values()))
 
 
@@ -112,11 +118,14 @@ def _decode_run(where: str, data: bytes) -> Run:
         raise DataError(
             f"{where} has format version {fields.get('version')}, and this release reads {VERSION}: upgrade"
         )
-    return _decode(where, data, Run)
-
-
-def _decode(where: str, data: bytes, kind: type[T]) -> T:
     try:
-        return msgspec.json.decode(data, type=kind)
+        return msgspec.convert(fields, Run)
+    except msgspec.ValidationError as error:
+        raise DataError(f"{where} is damaged: {error}") from error
+
+
+def _decode_outcome(where: str, data: bytes) -> Outcome:
+    try:
+        return msgspec.json.decode(data, type=Outcome)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise DataError(f"{where} is damaged: {error}") from error

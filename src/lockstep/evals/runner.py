@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import time
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from typing import cast
@@ -33,32 +34,34 @@ async def ask_all(
     connection: Connection, task: Task, questions: Sequence[Question], journal: Journal, parallel: int, num_retries: int
 ) -> Run:
     """Ask whatever the journal lacks. The outcomes come back in the order of the questions."""
-    earlier, setup = journal.earlier, journal.earlier.setup
+    earlier = journal.earlier
+    setup = journal.earlier.setup
     outcomes = {(outcome.id, outcome.repeat): outcome for outcome in earlier.outcomes if not outcome.error}
     samples = [(question, repeat) for question in questions for repeat in range(setup.num_repeats)]
     waiting = iter([(question, repeat) for question, repeat in samples if (question.id, repeat) not in outcomes])
-    began, num_in_a_row = time.perf_counter() - earlier.seconds, 0
-    verdicts = [outcome.correct for outcome in outcomes.values()]
-    num_correct, num_wrong, num_errors = verdicts.count(True), verdicts.count(False), 0
+    began = time.perf_counter() - earlier.seconds
+    verdicts = Counter(outcome.verdict for outcome in outcomes.values())
+    num_failures_in_a_row = 0
 
     async def work() -> None:
-        nonlocal num_in_a_row, num_correct, num_wrong, num_errors
+        nonlocal num_failures_in_a_row
         for question, repeat in waiting:
             try:
                 outcome = await with_retries(partial(_ask, connection, task, setup, question, repeat), num_retries)
-                num_in_a_row = 0
+                num_failures_in_a_row = 0
             except ServerError as error:
                 outcome = msgspec.structs.replace(_unanswered(question, repeat), error=str(error))
-                num_errors += 1
-                num_in_a_row += error.is_transient
+                if error.is_transient:
+                    num_failures_in_a_row += 1
             outcome = msgspec.structs.replace(outcome, elapsed_seconds=time.perf_counter() - began)
             journal.append(outcome)
             outcomes[question.id, repeat] = outcome
-            num_correct += outcome.correct is True
-            num_wrong += outcome.correct is False
-            bar.set_postfix(correct=num_correct, wrong=num_wrong, errors=num_errors, refresh=False)
+
+            verdicts[outcome.verdict] += 1
+            num_wrong = verdicts["wrong"] + verdicts["invalid"]
+            bar.set_postfix(correct=verdicts["correct"], wrong=num_wrong, errors=verdicts["error"], refresh=False)
             bar.update()
-            if num_in_a_row >= parallel + _FAILURES_IN_A_ROW:
+            if num_failures_in_a_row >= parallel + _FAILURES_IN_A_ROW:
                 return
 
     with progress(task.name, len(samples), len(outcomes)) as bar:
@@ -68,7 +71,8 @@ async def ask_all(
                     workers.create_task(work())
         except* LockstepError as errors:
             raise errors.exceptions[0] from None
-    ordered = [outcomes[key] for question, repeat in samples if (key := (question.id, repeat)) in outcomes]
+    keys = [(question.id, repeat) for question, repeat in samples]
+    ordered = [outcomes[key] for key in keys if key in outcomes]
     return msgspec.structs.replace(earlier, outcomes=ordered)
 
 

@@ -25,13 +25,16 @@ def mean(values: Sequence[float], num_samples: int | None = None) -> Score:
     Repeats of a question are not independent. They count as the number of independent samples that would give the
     variance seen between questions: no fewer than the questions, and no more than `num_samples`.
     """
-    p, n = fmean(values), float(len(values))
+    p = fmean(values)
+    n = float(len(values))
     if num_samples and 0 < p < 1:
         variance = pvariance(values)
         n = min(n * p * (1 - p) / variance, num_samples) if variance else num_samples
     centre = p + Z_95**2 / (2 * n)
     reach = Z_95 * math.sqrt(p * (1 - p) / n + Z_95**2 / (4 * n * n))
-    low, high = ((centre + side * reach) / (1 + Z_95**2 / n) for side in (-1, 1))
+    divisor = 1 + Z_95**2 / n
+    low = (centre - reach) / divisor
+    high = (centre + reach) / divisor
     return Score(p, max(low, 0.0), min(high, 1.0), len(values))
 
 

@@ -31,7 +31,8 @@ class Summary:
 
 
 def summarise(task: Task, run: Run) -> Summary:
-    scored, output_tokens = run.scored, sum(outcome.output_tokens for outcome in run.outcomes)
+    scored = run.scored
+    output_tokens = sum(outcome.output_tokens for outcome in run.outcomes)
     return Summary(
         accuracy=accuracy(scored) if scored else None,
         invalid=invalid_share(scored) if scored else None,
@@ -63,7 +64,7 @@ def lines(task: Task, run: Run, summary: Summary) -> Iterator[str]:
         "Empty replies, not scored": sum(outcome.verdict == "left out" for outcome in run.outcomes),
         "Prompts cut to fit": sum(outcome.cut_chars > 0 for outcome in run.outcomes),
         "Replies cut at the token limit": sum(
-            o.finish_reason == "length" and o.output_tokens > 1 for o in run.outcomes
+            outcome.finish_reason == "length" and outcome.output_tokens > 1 for outcome in run.outcomes
         ),
     }
     total = run.setup.num_questions * run.setup.num_repeats

@@ -66,7 +66,11 @@ def data_file(path: Path, preferred: Iterable[str]) -> Path:
     if not path.is_dir():
         return path
     files = sorted(file for file in path.rglob("[!.]*") if file.suffix.lower() in _DATA_SUFFIXES and file.is_file())
-    named = next(filter(None, ([file for file in files if file.stem.lower() == stem] for stem in preferred)), files)
+    named = files
+    for stem in preferred:
+        if matching := [file for file in files if file.stem.lower() == stem]:
+            named = matching
+            break
     found = [file for file in named if file.parent == path] or named
     if len(found) != 1:
         held = ", ".join(str(file.relative_to(path)) for file in found[:5]) or "no JSON or CSV file"
@@ -75,6 +79,6 @@ def data_file(path: Path, preferred: Iterable[str]) -> Path:
 
 
 def without_reasoning(reply: str) -> str:
-    """What follows the reasoning, from a server that does not part the two."""
+    """What follows the reasoning, from a server that does not separate the two."""
     answer = reply.rpartition("</think>")[2]
     return "" if answer.lstrip().startswith("<think>") else answer

@@ -15,8 +15,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lockstep.bench.peers import shims
-from lockstep.bench.peers.problems import BF16, BLOCK, Bind, Call, Moe
+from benchmarks.kernel_contest import shims
+from benchmarks.kernel_contest.problems import BF16, BLOCK, Bind, Call, Moe
 
 
 def _module(**tensors: Tensor) -> Any:
@@ -26,9 +26,13 @@ def _module(**tensors: Tensor) -> Any:
     return module
 
 
-def _whole(layer: Callable[..., Tensor], *settings: Any) -> Bind:
+def _timed_whole(layer: Callable[..., Tensor], *settings: Any) -> Bind:
     """Nothing is prepared outside the timed call."""
-    return partial(partial, layer, *settings)
+
+    def bind(*inputs: Tensor) -> Call:
+        return partial(layer, *settings, *inputs)
+
+    return bind
 
 
 def marlin(problem: Moe) -> dict[str, Bind]:
@@ -49,7 +53,7 @@ def marlin(problem: Moe) -> dict[str, Bind]:
     matrices = held.w13_weight, held.w2_weight, held.w13_weight_scale, held.w2_weight_scale
     # The locks are reused, which favours Marlin: SGLang zeroes new ones for each call.
     fused = partial(fused_marlin_moe, workspace=held.workspace, num_bits=4, clamp_limit=problem.limit)
-    return {"": _whole(lambda x, ids, weights: fused(x, *matrices, weights, weights, ids))}
+    return {"": _timed_whole(lambda x, ids, weights: fused(x, *matrices, weights, weights, ids))}
 
 
 def humming(problem: Moe) -> dict[str, Bind]:
@@ -77,19 +81,21 @@ def humming(problem: Moe) -> dict[str, Bind]:
         sort = cache(lambda height: moe_align_block_size(ids, height, problem.num_experts, ignore_invalid_expert=True))
 
         def product(name: str, inputs: Tensor, n: int, top_k: int) -> Tensor:
-            (height, configs), out = tile(name, num_pairs, invariant), x.new_empty(num_pairs, n)
+            height, configs = tile(name, num_pairs, invariant)
+            out = x.new_empty(num_pairs, n)
             order = dict(zip(("sorted_ids", "expert_ids", "num_tokens_padded"), sort(height), strict=True))
             HummingMethod.forward_layer(held, inputs, out, valid_shape_m=num_pairs, top_k=top_k, **configs, **order)
             return out
 
-        gate_up, gated = product("w13", x, 2 * problem.inner, problem.num_chosen), x.new_empty(num_pairs, problem.inner)
+        gate_up = product("w13", x, 2 * problem.inner, problem.num_chosen)
+        gated = x.new_empty(num_pairs, problem.inner)
         if problem.limit:
             silu_and_mul_with_activation_rounding(gate_up, gated, clamp_limit=problem.limit)
         else:
             silu_and_mul(gate_up, gated)
         return moe_fused_mul_sum(product("w2", gated, problem.hidden, 1).view(*ids.shape, -1), weights, topk_ids=ids)
 
-    return {"": _whole(layer, False), "invariant mode": _whole(layer, True)}
+    return {"": _timed_whole(layer, False), "invariant mode": _timed_whole(layer, True)}
 
 
 def _humming_weights(problem: Moe) -> Any:
@@ -97,13 +103,16 @@ def _humming_weights(problem: Moe) -> Any:
     from humming.ops import get_stream_k_locks_numel
     from humming.schema import BaseWeightSchema
 
-    held, parts = _module(anchor=torch.zeros(1, device="cuda")), problem.stacked()
+    held = _module(anchor=torch.zeros(1, device="cuda"))
+    parts = problem.stacked()
     held.locks = torch.zeros(get_stream_k_locks_numel(0), dtype=torch.int32, device="cuda")
     config: dict[str, Any] = {"quant_method": problem.format}
     rounding: dict[str, Any] = {}
-    scale_name, count = "weight_scale", problem.num_experts
+    scale_name = "weight_scale"
+    count = problem.num_experts
     if problem.format == "fp8":
-        config["weight_block_size"], scale_name = [BLOCK, BLOCK], "weight_scale_inv"
+        config["weight_block_size"] = [BLOCK, BLOCK]
+        scale_name = "weight_scale_inv"
         rounding = {"a_dtype": "float8e4m3", "input_quant_mode": "dynamic_group"}
         rounding |= {"input_scale_group_size": BLOCK, "input_scale_dtype": "float32"}
     for name, heights, k in (("w13", [problem.inner] * 2, problem.hidden), ("w2", [problem.hidden], problem.inner)):
@@ -137,7 +146,8 @@ def triton_kernels(problem: Moe) -> dict[str, Bind]:
 
     def swizzled(stack: Tensor, form: Any, dtype: Any = None) -> Any:
         """A few experts at a time: all at once takes tens of gigabytes."""
-        whole, (kind, options) = wrap_torch_tensor(stack.mT, dtype=dtype), form
+        whole = wrap_torch_tensor(stack.mT, dtype=dtype)
+        kind, options = form
         parts = [kind(some.shape, **options).swizzle_data(some) for some in stack.mT.split(4)]
         data = torch.cat([part.mT for part in parts]).mT if parts[0].stride(-2) == 1 else torch.cat(parts)
         return Swizzled(Storage(data, kind(stack.mT.shape, **options)), dtype=whole.dtype, shape=whole.shape)
@@ -147,10 +157,10 @@ def triton_kernels(problem: Moe) -> dict[str, Bind]:
     scales = layout.make_default_matmul_mxfp4_w_scale_layout(mx_axis=1, num_warps=8)
     parts = problem.stacked()
     parts[:2] = [torch.stack(part.chunk(2, 1), 2).flatten(1, 2) for part in parts[:2]]  # Gate and up rows alternate.
-    (gate_up, first), (down, second) = (
-        (swizzled(parts.pop(0), codes, FP4), PrecisionConfig(weight_scale=swizzled(parts.pop(0), scales)))
-        for _ in range(2)
-    )
+    gate_up = swizzled(parts.pop(0), codes, FP4)
+    first = PrecisionConfig(weight_scale=swizzled(parts.pop(0), scales))
+    down = swizzled(parts.pop(0), codes, FP4)
+    second = PrecisionConfig(weight_scale=swizzled(parts.pop(0), scales))
     swiglu = FusedActivation(FnSpecs("clamped_swiglu", _clamped_swiglu, ("limit",)), (problem.limit,), 2)
 
     def bind(x: Tensor, ids: Tensor, weights: Tensor) -> Call:
@@ -170,7 +180,8 @@ def sglang_triton(problem: Moe) -> dict[str, Bind]:
     from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe, fused_moe_triton_config
 
     gate_up, gate_up_scales, down, down_scales = problem.stacked()
-    folder, card = tempfile.TemporaryDirectory(), torch.cuda.get_device_name().replace(" ", "_")
+    folder = tempfile.TemporaryDirectory()
+    card = torch.cuda.get_device_name().replace(" ", "_")
     for name in ("default", "h200"):
         tables = Path(folder.name, name, "configs", f"triton_{triton.__version__.replace('.', '_')}")
         tables.mkdir(parents=True)
@@ -185,7 +196,7 @@ def sglang_triton(problem: Moe) -> dict[str, Bind]:
         return fused_moe.fused_experts_impl(x, gate_up, down, weights, ids, filter_expert=False, **fp8)
 
     return {
-        "default tiles": _whole(layer, "default", False),
-        "H200 tiles": _whole(layer, "h200", False),
-        "deterministic": _whole(layer, "default", True),
+        "default tiles": _timed_whole(layer, "default", False),
+        "H200 tiles": _timed_whole(layer, "h200", False),
+        "deterministic": _timed_whole(layer, "default", True),
     }

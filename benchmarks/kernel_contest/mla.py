@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-from lockstep.bench.peers import shims
-from lockstep.bench.peers.problems import BF16, Bind, Call, Mla
+from benchmarks.kernel_contest import shims
+from benchmarks.kernel_contest.problems import BF16, Bind, Call, Mla
 
 
 def _extents(q: Tensor, length: int) -> tuple[Tensor, Tensor]:
@@ -17,8 +17,8 @@ def _extents(q: Tensor, length: int) -> tuple[Tensor, Tensor]:
 
 
 def flashmla(problem: Mla) -> dict[str, Bind]:
-    shims.bare("vllm")
-    shims.bare("vllm.third_party.flashmla")
+    shims.register_package("vllm")
+    shims.register_package("vllm.third_party.flashmla")
     from vllm.third_party.flashmla.flash_mla_interface import flash_mla_with_kvcache, get_mla_metadata
 
     def bind(q: Tensor, cache: Tensor, table: Tensor, length: int) -> Call:
@@ -31,10 +31,12 @@ def flashmla(problem: Mla) -> dict[str, Bind]:
 def flashinfer(problem: Mla) -> dict[str, Bind]:
     from flashinfer.mla import BatchMLAPagedAttentionWrapper
 
-    scratch, latent = torch.empty(128 << 20, dtype=torch.uint8, device="cuda"), problem.latent
+    scratch = torch.empty(128 << 20, dtype=torch.uint8, device="cuda")
+    latent = problem.latent
 
     def bind(q: Tensor, cache: Tensor, table: Tensor, length: int) -> Call:
-        wrapper, (steps, lengths) = BatchMLAPagedAttentionWrapper(scratch, backend="fa3"), _extents(q, length)
+        wrapper = BatchMLAPagedAttentionWrapper(scratch, backend="fa3")
+        steps, lengths = _extents(q, length)
         wrapper.plan(
             qo_indptr=steps * q.shape[1],
             kv_indptr=steps * table.shape[1],
@@ -49,7 +51,8 @@ def flashinfer(problem: Mla) -> dict[str, Bind]:
             q_data_type=BF16,
             kv_data_type=BF16,
         )
-        (q_nope, q_pe), (ckv, kpe) = q.flatten(0, 1).split(latent, -1), cache.split(latent, -1)
+        q_nope, q_pe = q.flatten(0, 1).split(latent, -1)
+        ckv, kpe = cache.split(latent, -1)
         return partial(wrapper.run, q_nope=q_nope, q_pe=q_pe, ckv_cache=ckv, kpe_cache=kpe)
 
     return {"fa3": bind}
@@ -57,14 +60,17 @@ def flashinfer(problem: Mla) -> dict[str, Bind]:
 
 def flash_attention(problem: Mla) -> dict[str, Bind]:
     """With vLLM's number of splits under graphs, and with the single one of its invariant mode."""
-    shims.bare("vllm")
-    shims.bare("vllm.vllm_flash_attn")
-    shims.bare("vllm.platforms", current_platform=SimpleNamespace(is_cuda=lambda: True))
+    shims.register_package("vllm")
+    shims.register_package("vllm.vllm_flash_attn")
+    shims.register_package("vllm.platforms", current_platform=SimpleNamespace(is_cuda=lambda: True))
     from vllm.vllm_flash_attn.flash_attn_interface import flash_attn_varlen_func, get_scheduler_metadata
 
     def bind(num_splits: int, q: Tensor, cache: Tensor, table: Tensor, length: int) -> Call:
-        (batch, size, heads, _), (steps, lengths), longest = q.shape, _extents(q, length), problem.context_tokens
-        (q_v, q), (v, k) = q.flatten(0, 1).split(problem.latent, -1), cache.unsqueeze(2).split(problem.latent, -1)
+        batch, size, heads, _ = q.shape
+        steps, lengths = _extents(q, length)
+        longest = problem.context_tokens
+        q_v, q = q.flatten(0, 1).split(problem.latent, -1)
+        v, k = cache.unsqueeze(2).split(problem.latent, -1)
         common = {"cu_seqlens_q": steps * size, "causal": True, "num_splits": num_splits}
         sizes = batch, size, longest, heads, 1, q.shape[-1], lengths
         plan = get_scheduler_metadata(*sizes, headdim_v=problem.latent, page_size=problem.page_tokens, **common)

@@ -1,4 +1,4 @@
-"""One entrant's process: `python -m lockstep.bench.peers.entrant CONTEST NAME`.
+"""One entrant's process: `python -m benchmarks.kernel_contest.entrant CONTEST NAME`.
 
 It prints its checked results on one line. Then for each line "INDEX REST" that it reads, it times that result's graph.
 """
@@ -12,10 +12,10 @@ from importlib import import_module
 import msgspec
 import torch
 
+from benchmarks.kernel_contest import ours, problems
+from benchmarks.kernel_contest.checks import check
+from benchmarks.kernel_contest.roster import CONTESTS, OURS
 from lockstep.bench.ceilings import Burst
-from lockstep.bench.peers import ours, problems
-from lockstep.bench.peers.checks import check
-from lockstep.bench.peers.roster import CONTESTS, OURS
 
 
 def _run(calls: list[problems.Call]) -> None:
@@ -28,9 +28,10 @@ def main(contest_name: str, name: str) -> None:
     os.dup2(2, 1)  # Peers and their compilers print.
     faulthandler.register(signal.SIGTERM, chain=True)  # Shows what it was doing, if it is stopped.
     contest = CONTESTS[contest_name]
-    module, function = next(entrant for entrant in contest.entrants if entrant.name == name).entry.split(".")
+    entrant = next(entrant for entrant in contest.entrants if entrant.name == name)
+    module, function = entrant.entry.split(".")
     problem = getattr(problems, contest.problem)(**contest.arguments)
-    modes = getattr(import_module(f"lockstep.bench.peers.{module}"), function)(problem)
+    modes = getattr(import_module(f"benchmarks.kernel_contest.{module}"), function)(problem)
     torch.cuda.empty_cache()
     entries = [(mode, bind, case) for case in problem.cases() for mode, bind in modes.items()]
     if name == OURS:

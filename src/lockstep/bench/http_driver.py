@@ -12,8 +12,8 @@ from contextlib import ExitStack, contextmanager
 
 import msgspec
 
-from lockstep.bench.steps import NUM_SETTLING_STEPS, Load, Step, Timed, too_many
-from lockstep.bench.streams import Order
+from lockstep.bench.http_clients import ClientJob
+from lockstep.bench.steps import NUM_SETTLING_STEPS, Load, Step, StepTiming, batch_too_large
 from lockstep.cluster.process import socket_pair
 from lockstep.engine.core import Core
 from lockstep.engine.worker import Link, obey, step
@@ -26,8 +26,8 @@ _IDLE_SECONDS = 0.002
 _SPARE_TOKENS = 2048  # The engine runs on while a client that has fallen behind catches up.
 
 
-class Served:
-    """Offers what `Direct` does."""
+class HttpDriver:
+    """Offers what `DirectDriver` does."""
 
     def __init__(self, stack: ExitStack, core: Core, front_end: Sequence[str]) -> None:
         """`front_end` is Python's arguments for a server that takes its worker's socket as standard input.
@@ -43,19 +43,22 @@ class Served:
             return process
 
         ours, theirs = socket_pair()
-        self._core, self._link = core, Link(stack.enter_context(ours))
-        self._client = spawn(["-m", "lockstep.bench.streams"], subprocess.PIPE, subprocess.PIPE)
+        self._core = core
+        self._link = Link(stack.enter_context(ours))
+        self._client = spawn(["-m", "lockstep.bench.http_clients"], subprocess.PIPE, subprocess.PIPE)
         with theirs:
             server = spawn(front_end, theirs.fileno(), subprocess.PIPE)
         assert server.stdout
-        if not (url := server.stdout.readline().decode().strip()):
+        self._url = server.stdout.readline().decode().strip()
+        if not self._url:
             raise EngineError("the HTTP front end did not start")
-        self._url = url
         self._link.send(wire.Ready(core.info, core.stats()))
 
     @contextmanager
     def decoding(self, load: Load) -> Iterator[Step]:
-        core, link, client = self._core, self._link, self._client
+        core = self._core
+        link = self._link
+        client = self._client
         assert client.stdin
         answers = client.stdout
         assert answers
@@ -64,11 +67,11 @@ class Served:
             requests[0].sampling.max_new_tokens + _SPARE_TOKENS, core.info.max_request_tokens - load.prompt_tokens
         )
         core.flush_cache()
-        order = msgspec.json.encode(Order(self._url, requests, max_new_tokens, NUM_SETTLING_STEPS, load.num_steps))
+        job = msgspec.json.encode(ClientJob(self._url, requests, max_new_tokens, NUM_SETTLING_STEPS, load.num_steps))
         with open(client.stdin.fileno(), "wb", closefd=False) as pipe:
-            pipe.write(order + b"\n")
+            pipe.write(job + b"\n")
 
-        def turn() -> Sequence[Update]:
+        def serve_one_step() -> Sequence[Update]:
             for command in link.receive(block=False):
                 if isinstance(command, wire.Submit):  # HTTP has no field for the depth.
                     command = wire.Submit(msgspec.structs.replace(command.request, depth=load.depth))
@@ -79,21 +82,28 @@ class Served:
             return step(core, link)
 
         def has_answered() -> bool:
-            return not core.busy and bool(select.select([answers], [], [], 0)[0])
+            if core.busy:
+                return False
+            readable, _, _ = select.select([answers], [], [], 0)
+            return bool(readable)
 
-        while len(updates := turn()) < load.batch_size:
+        while True:
+            updates = serve_one_step()
+            if len(updates) >= load.batch_size:
+                break
             if has_answered() or any(update.finish or update.num_retractions for update in updates):
-                raise too_many(load)
-        yield turn
+                raise batch_too_large(load)
+        yield serve_one_step
         while not has_answered():
-            if any(update.num_retractions for update in turn()):
-                raise too_many(load)
-        if not (answer := answers.readline()):
+            if any(update.num_retractions for update in serve_one_step()):
+                raise batch_too_large(load)
+        answer = answers.readline()
+        if not answer:
             raise EngineError("the HTTP clients failed")
         self._seconds = float(answer)
 
-    def time(self, load: Load) -> Timed:
+    def time(self, load: Load) -> StepTiming:
         """The mean step, as the clients see it."""
-        with self.decoding(load) as turn:
-            num_drafts = sum(update.num_drafts for _ in range(load.num_steps) for update in turn())
-        return Timed(self._seconds, 1 + num_drafts / (load.batch_size * load.num_steps))
+        with self.decoding(load) as serve_one_step:
+            num_drafts = sum(update.num_drafts for _ in range(load.num_steps) for update in serve_one_step())
+        return StepTiming(self._seconds, 1 + num_drafts / (load.batch_size * load.num_steps))

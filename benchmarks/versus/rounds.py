@@ -1,6 +1,7 @@
 """Two servers of one model, measured in alternating rounds so that a change in the machine's load meets both."""
 
 import asyncio
+import math
 import random
 import statistics
 import time
@@ -11,9 +12,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from lockstep.bench import divergence
+from benchmarks.versus import divergence
 from lockstep.bench.bandwidth import ReadProbe
-from lockstep.bench.launched import Launched
+from lockstep.bench.server_process import ServerProcess
 from lockstep.client.connection import Address, Connection, connect
 from lockstep.client.errors import ServerError
 from lockstep.client.generation import COMPLETIONS, Generation, generate
@@ -31,7 +32,9 @@ _OPENINGS = (
 _POLL_SECONDS = 0.05
 _LAUNCH_SECONDS = 600
 _SETTLE_SECONDS = 0.1  # For the other server's threads to stop spinning.
-_BATCH_SIZE, _BATCH_PROMPT_TOKENS, _BATCH_OUTPUT_TOKENS = 8, 8, 32
+_BATCH_SIZE = 8
+_BATCH_PROMPT_TOKENS = 8
+_BATCH_OUTPUT_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -68,36 +71,49 @@ class _Tokens(Struct):
     tokens: list[int]
 
 
+@dataclass(frozen=True)
+class _OpenServer:
+    connection: Connection
+    process: ServerProcess | None
+    figures: Figures
+
+
 async def compare(
     ours: Server, peer: Server, sizes: Sizes, float32: Server | None = None, speculating: Server | None = None
-) -> list[Figures]:
+) -> tuple[Figures, Figures]:
     async with AsyncExitStack() as stack:
-        opened = [await _open(stack, server) for server in (ours, peer)]
-        servers = [connection for connection, _, _ in opened]
-        results = [
-            Figures(server.served.fingerprint or server.served.owner or server.address.url, launch_seconds=seconds)
-            for server, _, seconds in opened
-        ]
-        verifier = (await _open(stack, speculating))[0] if speculating else None
-        openings = [(await servers[0].fetch("/tokenize", _Tokens, {"prompt": text})).tokens for text in _OPENINGS]
-        words, rng = [token for opening in openings for token in opening], random.Random()
+        our_side = await _open(stack, ours)
+        peer_side = await _open(stack, peer)
+        sides = (our_side, peer_side)
+        verifier = await _open(stack, speculating) if speculating else None
+        openings = [await _tokenize(our_side.connection, text) for text in _OPENINGS]
+        words = [token for opening in openings for token in opening]
+        rng = random.Random()
         probe = ReadProbe() if ours.command else None
         for _ in range(sizes.num_rounds):
             if probe:
-                results[0].bandwidth.append(probe.bytes_per_second())
+                our_side.figures.bandwidth.append(probe.bytes_per_second())
             # Fresh prompts, which no prefix cache holds from an earlier round or run.
             prompt = rng.choices(words, k=sizes.prompt_tokens)
             batch = [rng.choices(words, k=_BATCH_PROMPT_TOKENS) for _ in range(_BATCH_SIZE)]
-            for server, figures in zip(servers, results, strict=True):
-                await _time_round(server, figures, prompt, batch, sizes.output_tokens)
+            for side in sides:
+                await _time_round(side.connection, side.figures, prompt, batch, sizes.output_tokens)
             if verifier:
-                await _time_verifying(servers[0], verifier, results[0], prompt, sizes.output_tokens)
-        for (_, process, _), figures in zip(opened, results, strict=True):
-            figures.peak_bytes = process.peak_bytes() if process else None
+                await _time_verifying(
+                    our_side.connection, verifier.connection, our_side.figures, prompt, sizes.output_tokens
+                )
+        for side in sides:
+            if side.process:
+                side.figures.peak_bytes = side.process.peak_bytes()
         if float32:
-            reference = (await _open(stack, float32))[0]
-            await _score(reference, servers, results, openings, -(-sizes.num_scored_tokens // len(openings)))
-        return results
+            reference = await _open(stack, float32)
+            await _score(reference.connection, sides, openings, math.ceil(sizes.num_scored_tokens / len(openings)))
+        return our_side.figures, peer_side.figures
+
+
+async def _tokenize(server: Connection, text: str) -> list[int]:
+    reply = await server.fetch("/tokenize", _Tokens, {"prompt": text})
+    return reply.tokens
 
 
 async def _answers(address: Address) -> bool:
@@ -108,21 +124,25 @@ async def _answers(address: Address) -> bool:
         return False
 
 
-async def _open(stack: AsyncExitStack, server: Server) -> tuple[Connection, Launched | None, float | None]:
-    """A server that has given its first token, and if it was launched, the seconds that took."""
+async def _open(stack: AsyncExitStack, server: Server) -> _OpenServer:
+    """Starts the server if it has a command, and waits for its first token."""
     if server.command and await _answers(server.address):
         raise ServerError(f"{server.address.url} answers already, so the server that is launched would not be measured")
-    process = stack.enter_context(Launched(server.command)) if server.command else None
+    process = stack.enter_context(ServerProcess(server.command)) if server.command else None
     while True:
         try:
             connection = await stack.enter_async_context(connect(server.address, num_retries=0))
             await generate(connection, COMPLETIONS, _OPENINGS[0], {"max_tokens": 1})
-            return connection, process, time.perf_counter() - process.began if process else None
+            break
         except ServerError as error:
             if not process or not error.is_transient or time.perf_counter() > process.began + _LAUNCH_SECONDS:
                 raise
             process.check()
             await asyncio.sleep(_POLL_SECONDS)
+    figures = Figures(connection.served.fingerprint or connection.served.owner or server.address.url)
+    if process:
+        figures.launch_seconds = time.perf_counter() - process.began
+    return _OpenServer(connection, process, figures)
 
 
 async def _stream(server: Connection, prompt: list[int], num_tokens: int, **params: Any) -> Generation:
@@ -134,7 +154,7 @@ async def _stream(server: Connection, prompt: list[int], num_tokens: int, **para
 
 
 def _decoding_seconds(reply: Generation) -> float:
-    return reply.seconds - reply.arrivals[0][0]
+    return reply.seconds - reply.first_token_seconds
 
 
 async def _time_round(
@@ -142,7 +162,7 @@ async def _time_round(
 ) -> None:
     await asyncio.sleep(_SETTLE_SECONDS)
     reply = await _stream(server, prompt, output_tokens + 1)
-    figures.prefill.append(len(prompt) / reply.arrivals[0][0])
+    figures.prefill.append(len(prompt) / reply.first_token_seconds)
     figures.decode.append(output_tokens / _decoding_seconds(reply))
     began = time.perf_counter()
     await asyncio.gather(*(_stream(server, short, _BATCH_OUTPUT_TOKENS) for short in batch))
@@ -154,7 +174,8 @@ async def _time_verifying(
 ) -> None:
     """Both are steered to repeat one token, so that n-gram lookup has its full draft in every step."""
     await asyncio.sleep(_SETTLE_SECONDS)
-    repeating, bias = prompt[:-16] + prompt[-1:] * 16, {str(prompt[-1]): 100}
+    repeating = prompt[:-16] + prompt[-1:] * 16
+    bias = {str(prompt[-1]): 100}
     single = await _stream(plain, repeating, output_tokens + 1, logit_bias=bias)
     verified = await _stream(verifier, repeating, 2 * output_tokens + 1, logit_bias=bias)
     if not verified.verify_passes:
@@ -166,15 +187,16 @@ async def _time_verifying(
 
 async def _score(
     reference: Connection,
-    servers: Sequence[Connection],
-    results: Sequence[Figures],
+    sides: Sequence[_OpenServer],
     openings: Sequence[list[int]],
     num_tokens: int,
 ) -> None:
     passages = await asyncio.gather(*(divergence.sample(reference, opening, num_tokens) for opening in openings))
-    columns = [await divergence.distributions(server, passages) for server in (reference, *servers)]
-    positions = [tops for tops in zip(*columns, strict=True) if all(tops)]
+    expected = await divergence.distributions(reference, passages)
+    measured = [await divergence.distributions(side.connection, passages) for side in sides]
+    # Both sides are judged on the same positions.
+    positions = [at for at, tops in enumerate(zip(expected, *measured, strict=True)) if all(tops)]
     if not positions:
         raise ServerError("a server gave no logprobs")
-    for index, figures in enumerate(results, 1):
-        figures.divergence = statistics.fmean(divergence.divergence(tops[0], tops[index]) for tops in positions)
+    for side, tops in zip(sides, measured, strict=True):
+        side.figures.divergence = statistics.fmean(divergence.divergence(expected[at], tops[at]) for at in positions)

@@ -3,12 +3,14 @@
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
+BF16 = torch.bfloat16
+FP8 = torch.float8_e4m3fn
 BLOCK = 128  # Of FP8 weights, along both axes.
 _NUM_ALONE = 32
 _ROTATED_BYTES = 400e6  # Of weights in one graph: eight times an H100's L2.
@@ -30,8 +32,14 @@ class Case:
     fp8: bool = False  # Activations may be rounded to FP8, and multiplied at that rate.
 
 
-def _some(num_rows: int) -> list[int]:
+def _sampled_rows(num_rows: int) -> list[int]:
     return torch.linspace(0, num_rows - 1, min(num_rows, _NUM_ALONE)).round().int().tolist()
+
+
+def _num_moe_calls(num_rows: int) -> int:
+    if num_rows <= 8:
+        return 32
+    return 8 if num_rows <= 128 else 2
 
 
 def _fp8_weight(n: int, k: int, device: str) -> tuple[Tensor, Tensor]:
@@ -84,8 +92,11 @@ class Moe:
     def cases(self) -> Iterator[Case]:
         expert_bytes = sum(part.nbytes for part in self.expert(0))
         torch.manual_seed(0)
-        counts = {size: 32 if size <= 8 else 8 if size <= 128 else 2 for size in self.sizes}
-        draws = [self._tokens(max(size for size in counts if counts[size] > i)) for i in range(max(counts.values()))]
+        counts = {size: _num_moe_calls(size) for size in self.sizes}
+        draws = []  # Each call's tokens, of which every size takes the first.
+        for call in range(max(counts.values())):
+            largest = max(size for size, count in counts.items() if count > call)
+            draws.append(self._tokens(largest))
         expected = self._answer(*draws[0])
         for size, count in counts.items():
             inputs = [[part[:size] for part in draw] for draw in draws[:count]]
@@ -94,7 +105,7 @@ class Moe:
                 num_rows=size,
                 inputs=inputs,
                 expected=expected[:size],
-                alone={row: [part[row : row + 1].clone() for part in draws[0]] for row in _some(size)},
+                alone={row: [part[row : row + 1].clone() for part in draws[0]] for row in _sampled_rows(size)},
                 num_bytes=statistics.mean(len(ids.unique()) for _, ids, _ in inputs) * expert_bytes,
                 flops=6 * size * self.num_chosen * self.hidden * self.inner,
                 fp8=self.format == "fp8",
@@ -112,7 +123,8 @@ class Moe:
             parts = self.expert(index)
             gate, up = (x[rows].float() @ _decoded(*parts[:2]).T).chunk(2, 1)
             if self.limit:
-                gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
+                gate = gate.clamp(max=self.limit)
+                up = up.clamp(-self.limit, self.limit)
             out[rows] += weights[rows, columns, None] * (gate * gate.sigmoid() * up @ _decoded(*parts[2:]).T)
         return out
 
@@ -129,7 +141,8 @@ class Gemm:
     def cases(self) -> Iterator[Case]:
         for k, n in self.shapes:
             torch.manual_seed(0)
-            x, num_bytes = torch.randn(max(self.sizes), k, dtype=BF16, device=self.device), n * k * (2 - self.fp8)
+            x = torch.randn(max(self.sizes), k, dtype=BF16, device=self.device)
+            num_bytes = n * k * (1 if self.fp8 else 2)
             weights = [
                 _fp8_weight(n, k, self.device) if self.fp8 else (x.new_empty(n, k).normal_(std=k**-0.5), None)
                 for _ in range(min(32, round(_ROTATED_BYTES / num_bytes)))
@@ -141,7 +154,7 @@ class Gemm:
                     num_rows=size,
                     inputs=[(x[:size], *weight) for weight in (weights if size < 512 else weights[:4])],
                     expected=expected[:size],
-                    alone={row: (x[row : row + 1], *weights[0]) for row in _some(size)},
+                    alone={row: (x[row : row + 1], *weights[0]) for row in _sampled_rows(size)},
                     num_bytes=num_bytes,
                     flops=2 * size * n * k,
                     fp8=self.fp8,
@@ -169,11 +182,12 @@ class Mla:
 
     def cases(self) -> Iterator[Case]:
         torch.manual_seed(0)
-        length, num_tables = self.context_tokens, 4 * max(self.batch_sizes)
+        length = self.context_tokens
+        num_tables = 4 * max(self.batch_sizes)
         num_pages = num_tables * length // self.page_tokens
         cache = torch.randn(num_pages, self.page_tokens, self.width, dtype=BF16, device=self.device)
         tables = torch.randperm(num_pages, dtype=torch.int32, device=self.device).view(num_tables, -1)
-        for heads, batch, size in ((h, b, s) for h in self.heads for b in self.batch_sizes for s in self.sizes):
+        for heads, batch, size in product(self.heads, self.batch_sizes, self.sizes):
             q = torch.randn(batch, size, heads, self.width, dtype=BF16, device=self.device)
             yield Case(
                 shape=f"{heads} heads, batch {batch}",

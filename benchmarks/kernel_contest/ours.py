@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from lockstep.bench.peers.problems import BF16, BLOCK, Bind, Call, Gemm, Mla, Moe
+from benchmarks.kernel_contest.problems import BF16, BLOCK, Bind, Call, Gemm, Mla, Moe
 from lockstep.ops import load_ops
 from lockstep.ops.interface import Ops
 from lockstep.ops.types import Experts, Format, Matrix, Paged, Rows
@@ -35,7 +35,9 @@ def _filling(out: Tensor, op: Callable[[Tensor], None]) -> Call:
 
 
 def moe(problem: Moe) -> dict[str, Bind]:
-    ops, gate_up, down = ops_on(problem.device), [], []
+    ops = ops_on(problem.device)
+    gate_up = []
+    down = []
     for parts in map(problem.expert, range(problem.num_experts)):
         gate_up.append(_matrix(ops, problem.format, problem.hidden, *parts[:2], groups=2))
         down.append(_matrix(ops, problem.format, problem.inner, *parts[2:]))
@@ -67,7 +69,8 @@ def mla(problem: Mla) -> dict[str, Bind]:
     ops = ops_on(problem.device)
 
     def bind(q: Tensor, pages: Tensor, table: Tensor, length: int) -> Call:
-        size, q = q.shape[1], q.flatten(0, 1)
+        size = q.shape[1]
+        q = q.flatten(0, 1)
         index = torch.arange(len(q), dtype=torch.int32, device=q.device)
         rows = Rows(index // size, length - size + index % size, index * 0, index % size)
         paged = Paged(data=pages.flatten(0, 1), table=table, page_entries=problem.page_tokens)

@@ -20,7 +20,7 @@ _POLL_SECONDS = 0.05
 _STOP_SECONDS = 10
 
 
-class Launched:
+class ServerProcess:
     def __init__(self, command: str) -> None:
         self._command = command
 
@@ -43,7 +43,8 @@ class Launched:
         self._log.close()
 
     def check(self) -> None:
-        if (status := self._process.poll()) is not None:
+        status = self._process.poll()
+        if status is not None:
             raise ServerError(f"{self._command!r} ended with status {status}: {self.output()[-500:]}")
 
     def output(self) -> str:
@@ -55,18 +56,19 @@ class Launched:
 
 
 @contextmanager
-def own_server(flags: Sequence[str]) -> Iterator[tuple[Launched, str]]:
+def own_server(flags: Sequence[str]) -> Iterator[tuple[ServerProcess, str]]:
     """`lockstep serve` on a free loopback port, and its URL."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         host, port = probe.getsockname()
     command = [sys.executable, "-m", "lockstep", "serve", *flags, "--host", host, "--port", str(port)]
-    with Launched(shlex.join(command)) as server:
+    with ServerProcess(shlex.join(command)) as server:
         yield server, f"http://{host}:{port}"
 
 
-async def wait_until_serving(server: Launched, address: Address) -> None:
+async def wait_until_serving(server: ServerProcess, address: Address) -> None:
     """Meanwhile its log goes to standard error."""
-    num_shown, is_serving = 0, False
+    num_shown = 0
+    is_serving = False
     while not is_serving:
         try:
             async with connect(address, num_retries=0):
@@ -75,7 +77,8 @@ async def wait_until_serving(server: Launched, address: Address) -> None:
             if not error.is_transient:
                 raise
             await asyncio.sleep(_POLL_SECONDS)
-        print(news := server.output()[num_shown:], end="", file=sys.stderr, flush=True)
+        news = server.output()[num_shown:]
+        print(news, end="", file=sys.stderr, flush=True)
         num_shown += len(news)
         server.check()
 

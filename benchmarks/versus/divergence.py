@@ -47,8 +47,10 @@ class _LlamaReply(Struct):
 def divergence(reference: Top, other: Top) -> float:
     """KL(reference, other) in nats. Tokens that either side does not list count as one, so it is a lower bound."""
     pairs = [(math.exp(reference[token]), math.exp(other[token])) for token in reference.keys() & other.keys()]
-    rest = [max(1 - sum(pair[side] for pair in pairs), _LEAST_MASS) for side in (0, 1)]
-    return sum(p * math.log(p / q) for p, q in [*pairs, (rest[0], rest[1])] if p > 0 and q > 0)
+    reference_rest = max(1 - sum(p for p, _ in pairs), _LEAST_MASS)
+    other_rest = max(1 - sum(q for _, q in pairs), _LEAST_MASS)
+    pairs.append((reference_rest, other_rest))
+    return sum(p * math.log(p / q) for p, q in pairs if p > 0 and q > 0)
 
 
 async def sample(reference: Connection, prompt: list[int], num_tokens: int) -> Passage:

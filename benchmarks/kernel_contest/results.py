@@ -5,7 +5,7 @@ from itertools import groupby
 
 from msgspec import Struct
 
-from lockstep.bench.peers.roster import CONTESTS, OURS
+from benchmarks.kernel_contest.roster import CONTESTS, OURS
 
 
 class Result(Struct, kw_only=True):
@@ -36,7 +36,9 @@ class Outcome(Struct):
 
     @property
     def passed(self) -> bool:
-        return not self.failed and all(r.correct and (r.invariant or r.entrant != OURS) for r in self.results)
+        all_correct = all(result.correct for result in self.results)
+        ours_invariant = all(result.invariant for result in self.results if result.entrant == OURS)
+        return not self.failed and all_correct and ours_invariant
 
 
 def table(outcome: Outcome) -> Iterator[str]:
@@ -44,7 +46,8 @@ def table(outcome: Outcome) -> Iterator[str]:
     yield CONTESTS[outcome.contest].title
     yield f"{'':21}{'rows':>5}  {'':32}{'us':>8}{'floor us':>10}{'of floor':>10}{'ratio':>7}{'error':>9}  invariant"
     for (shape, num_rows), group in groupby(outcome.results, lambda result: result.case):
-        results, label = list(group), f"{shape:21}{num_rows:5}"
+        results = list(group)
+        label = f"{shape:21}{num_rows:5}"
         ours = next((result for result in results if result.entrant == OURS), None)
         for result in results:
             name = ", ".join(filter(None, (result.entrant, result.mode)))

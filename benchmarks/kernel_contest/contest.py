@@ -1,4 +1,4 @@
-"""Running a contest. Each entrant has a process: they compile side by side, then take turns on the card."""
+"""ContestRun a contest. Each entrant has a process: they compile side by side, then take turns on the card."""
 
 import select
 import statistics
@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from lockstep.bench.peers.results import Outcome, Result
-from lockstep.bench.peers.roster import CONTESTS
+from benchmarks.kernel_contest.results import Outcome, Result
+from benchmarks.kernel_contest.roster import CONTESTS
 from lockstep.system.processes import child_environment
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ class _Process:
         self._log = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         self._process = stack.enter_context(
             subprocess.Popen(
-                [sys.executable, "-m", "lockstep.bench.peers.entrant", contest, name],
+                [sys.executable, "-m", "benchmarks.kernel_contest.entrant", contest, name],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
@@ -43,7 +43,8 @@ class _Process:
         assert self._process.stdout
         with suppress(BrokenPipeError):
             self._process.stdin.write(question.encode())
-        if not select.select([self._process.stdout], [], [], max(seconds, 0))[0]:
+        readable, _, _ = select.select([self._process.stdout], [], [], max(seconds, 0))
+        if not readable:
             self._process.terminate()
             self._process.wait()
             ending = "stopped for taking too long"
@@ -55,14 +56,18 @@ class _Process:
         raise ChildProcessError(f"{self._log.read()[-_SHOWN_BYTES:].decode(errors='replace')}({ending})")
 
 
-class Running:
+class ContestRun:
     """A contest whose entrants have been started. They end with `stack`."""
 
     def __init__(self, stack: ExitStack, name: str) -> None:
-        entrants = CONTESTS[name].entrants
-        self._outcome = Outcome(name, absent={each.name: ", ".join(each.lacks()) for each in entrants if each.lacks()})
-        self._processes = {each.name: _Process(stack, name, each.name) for each in entrants if not each.lacks()}
-        self._turns: list[tuple[Result, int]] = []
+        self._outcome = Outcome(name)
+        self._processes: dict[str, _Process] = {}
+        for entrant in CONTESTS[name].entrants:
+            if missing := entrant.lacks():
+                self._outcome.absent[entrant.name] = ", ".join(missing)
+            else:
+                self._processes[entrant.name] = _Process(stack, name, entrant.name)
+        self._turns: list[tuple[Result, int]] = []  # Each result, and its index in its process.
 
     def wait_prepared(self, deadline: float) -> None:
         """`deadline` is on the monotonic clock."""
@@ -72,7 +77,8 @@ class Running:
             except ChildProcessError as error:
                 self._outcome.failed[name] = str(error)
                 continue
-            self._turns += [(msgspec.structs.replace(each, entrant=name), i) for i, each in enumerate(results)]
+            for index, result in enumerate(results):
+                self._turns.append((msgspec.structs.replace(result, entrant=name), index))
         cases = [result.case for result, _ in self._turns]
         self._turns.sort(key=lambda turn: cases.index(turn[0].case))
 

@@ -5,8 +5,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lockstep.bench.peers import shims
-from lockstep.bench.peers.problems import BLOCK, Bind, Call, Gemm
+from benchmarks.kernel_contest import shims
+from benchmarks.kernel_contest.problems import BLOCK, Bind, Call, Gemm
 
 
 def cublas(problem: Gemm) -> dict[str, Bind]:
@@ -18,11 +18,15 @@ def deepgemm_bf16(problem: Gemm) -> dict[str, Bind]:
 
     deep_gemm.use_deterministic_algorithms(True)  # Otherwise it hands BF16 to cuBLAS.
 
-    def product(x: Tensor, weight: Tensor, _: None) -> Tensor:
-        deep_gemm.bf16_gemm_nt(x, weight, out := x.new_empty(len(x), len(weight)))
+    def product(x: Tensor, weight: Tensor) -> Tensor:
+        out = x.new_empty(len(x), len(weight))
+        deep_gemm.bf16_gemm_nt(x, weight, out)
         return out
 
-    return {"": partial(partial, product)}
+    def bind(x: Tensor, weight: Tensor, scales: None) -> Call:
+        return partial(product, x, weight)
+
+    return {"": bind}
 
 
 def deepgemm_fp8(problem: Gemm) -> dict[str, Bind]:
@@ -33,7 +37,8 @@ def deepgemm_fp8(problem: Gemm) -> dict[str, Bind]:
 
     def bind(timed: bool, x: Tensor, weight: Tensor, scales: Tensor) -> Call:
         quantize = partial(sglang_per_token_group_quant_fp8, x, BLOCK, column_major_scales=True, scale_tma_aligned=True)
-        quantized, out = quantize(), x.new_empty(len(x), len(weight))
+        quantized = quantize()
+        out = x.new_empty(len(x), len(weight))
 
         def call() -> Tensor:
             deep_gemm.fp8_gemm_nt(quantize() if timed else quantized, (weight, scales), out)

@@ -1,0 +1,1 @@
+"""Lockstep's GPU kernels beside other engines', on the same problems."""

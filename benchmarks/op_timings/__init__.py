@@ -1,0 +1,1 @@
+"""Each of Lockstep's GPU ops alone, at published dimensions."""

@@ -1,0 +1,1 @@
+"""A Lockstep server beside another engine's, on one machine."""

@@ -1,1 +1,0 @@
-"""`lockstep bench kernels`: Lockstep's GPU kernels beside other engines', on the same problems."""
