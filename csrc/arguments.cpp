@@ -130,16 +130,16 @@ Paged read_paged(Any cache, Index width = kAnySize) {
   if (cache.is_none()) return paged;
   const std::string dtype = text(cache.attr("data").attr("dtype"));
   paged.format = float_format(dtype);
-  paged.data = view<Byte>(cache.attr("data"), "a cache's data", {kAnySize, kAnySize}, dtype);
-  paged.data.strides[0] *= paged.format == Format::f32 ? 4 : 2;
+  auto data = view<Byte>(cache.attr("data"), "a cache's data", {kAnySize, kAnySize, kAnySize}, dtype);
+  for (int axis : {0, 1}) data.strides[axis] *= paged.format == Format::f32 ? 4 : 2;
+  paged.data = {data};
+  const Index pages = paged.num_pages = data.shape[0], entries = paged.page_entries = data.shape[1];
   if (const nb::object codes = cache.attr("codes"); !codes.is_none()) {
-    const Index num_cells = paged.data.size();
-    paged.codes = view<Byte>(codes, "a cache's codes", {num_cells, kAnySize}, "torch.float8_e4m3fn");
-    paged.scales =
-        view<Byte>(cache.attr("scales"), "a cache's scales", {num_cells, ceil_div(paged.codes.width(), kCacheGroup)});
+    paged.codes = {view<Byte>(codes, "a cache's codes", {pages, entries, kAnySize}, "torch.float8_e4m3fn")};
+    const Index num_groups = ceil_div(paged.codes.width(), kCacheGroup);
+    paged.scales = {view<Byte>(cache.attr("scales"), "a cache's scales", {pages, entries, num_groups})};
   }
   paged.table = member<int32_t>(cache, "table", {kAnySize, kAnySize});
-  paged.page_entries = field(cache, "page_entries");
   paged.stride = field(cache, "stride");
   paged.width = paged.codes.width() + paged.data.width();
   require(paged.page_entries > 0 && paged.stride > 0 && paged.width > 0, "a cache's sizes must be positive");
@@ -298,12 +298,14 @@ Op store(Any x, Any cache, Any rows, Any norm, Any rope) {
                read_norm(norm, heads.width()), read_rope(rope, heads.width())};
 }
 
-Op compress(Any raw, Any ape, Any norm, Any rope, Any cache, Any rows) {
+Op compress(Any x, Any raw, Any ape, Any norm, Any rope, Any cache, Any rows) {
   const Paged out = read_paged(cache);
   const auto offsets = view<float>(ape, "ape", {out.stride, kAnySize});
   require(offsets.width() == out.width || offsets.width() == 2 * out.width, "ape must be one or two entries wide");
-  return Compress{read_paged(raw, 2 * offsets.width()), offsets, read_norm(norm, out.width),
-                  read_rope(rope, out.width),           out,     read_rows(rows)};
+  const auto inputs = view<float>(x, "x", {kAnySize, 2 * offsets.width()});
+  return Compress{
+      inputs, read_paged(raw, inputs.width()), offsets, read_norm(norm, out.width), read_rope(rope, out.width),
+      out,    read_rows(rows, inputs.size())};
 }
 
 Op hyper_read(Any streams, Any weights, Any out, Any mix) {

@@ -23,7 +23,7 @@ Op experts(Any x, Any experts, Any ids, Any weights, Any out, Any add, std::opti
 Op rms_norm(Any x, Any norm, Any out, Any add, float scale);
 Op rotate(Any x, Any rope, Any rows, Any out, Any norm);
 Op store(Any x, Any cache, Any rows, Any norm, Any rope);
-Op compress(Any raw, Any ape, Any norm, Any rope, Any cache, Any rows);
+Op compress(Any x, Any raw, Any ape, Any norm, Any rope, Any cache, Any rows);
 Op hyper_read(Any streams, Any weights, Any out, Any mix);
 Op hyper_write(Any streams, Any update, Any mix);
 Op attention(Any q, Any keys, Any values, Any rows, float scale, Any out);

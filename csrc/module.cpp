@@ -122,7 +122,7 @@ NB_MODULE(_native, module) {
       .def("rms_norm", method(read::rms_norm), "x"_a, "norm"_a, "out"_a, optional("add"), "scale"_a = 1.f)
       .def("rotate", method(read::rotate), "x"_a, "rope"_a, "rows"_a, "out"_a, optional("norm"))
       .def("store", method(read::store), "x"_a, "cache"_a, "rows"_a, optional("norm"), optional("rope"))
-      .def("compress", method(read::compress), "raw"_a, "ape"_a, "norm"_a, "rope"_a, "cache"_a, "rows"_a)
+      .def("compress", method(read::compress), "x"_a, "raw"_a, "ape"_a, "norm"_a, "rope"_a, "cache"_a, "rows"_a)
       .def("hyper_read", method(read::hyper_read), "streams"_a, "weights"_a, "out"_a, optional("mix"))
       .def("hyper_write", method(read::hyper_write), "streams"_a, "update"_a, "mix"_a)
       .def("attention", method(read::attention), "q"_a, "keys"_a, "values"_a, "rows"_a, "scale"_a, "out"_a)

@@ -77,6 +77,7 @@ struct Store {
 };
 
 struct Compress {
+  View<float, 2> x;
   Paged raw;
   View<float, 2> ape;
   Norm norm;

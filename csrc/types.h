@@ -92,18 +92,31 @@ struct Runs {
 
 constexpr Index kCacheGroup = 64;  // FP8 channels of a cache entry that share a scale.
 
+// One tensor of a stream. Its cells are numbered page by page, and other streams may lie between its pages.
+struct Cells {
+  View<Byte, 3> bytes;  // [pages, entries, channels], with strides in bytes
+
+  explicit operator bool() const { return bool(bytes); }
+  Index width() const { return bytes.width(); }
+  Byte* at(Index cell) const {
+    if (bytes.strides[0] == bytes.shape[1] * bytes.strides[1]) return bytes.data + cell * bytes.strides[1];
+    return bytes.at(cell / bytes.shape[1], cell % bytes.shape[1]);
+  }
+};
+
 struct Paged {
   Format format = Format::f32;
-  View<Byte, 2> data, codes, scales;
+  Cells data, codes, scales;
   View<int32_t, 2> table;
-  Index page_entries = 1, stride = 1, width = 0;
+  Index num_pages = 0, page_entries = 1, stride = 1, width = 0;
 
   explicit operator bool() const { return width > 0; }
   Index num_visible(Index position) const { return (position + 1) / stride; }
+  Index page(Index slot, Index entry) const {
+    return table.at(checked(slot, table.size(), "slot"))[checked(entry / page_entries, table.width(), "page")];
+  }
   Index cell(Index slot, Index entry) const {
-    const Index page = checked(entry / page_entries, table.width(), "page");
-    const Index first = table.at(checked(slot, table.size(), "slot"))[page] * page_entries;
-    return checked(first + entry % page_entries, data.size(), "cell");
+    return checked(page(slot, entry) * page_entries + entry % page_entries, num_pages * page_entries, "cell");
   }
 };
 

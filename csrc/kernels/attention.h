@@ -153,7 +153,7 @@ void attend_heads(const Attention& op, const Queries* groups, Index num_groups, 
     return Segment{entries, count, groups[from].kv_head * width, num_heads * width};
   };
   heads(key_entries, op.q.width(), 0, num_groups).fetch();
-  if (op.values.data.data != op.keys.data.data) heads(value_entries, op.out.width(), 0, num_groups).fetch();
+  if (op.values.data.bytes.data != op.keys.data.bytes.data) heads(value_entries, op.out.width(), 0, num_groups).fetch();
   for (Index i = 0; i < num_groups; ++i) {
     attend_segment(op, groups[i], first, heads(key_entries, op.q.width(), i, 1),
                    heads(value_entries, op.out.width(), i, 1), out(i));

@@ -66,11 +66,9 @@ def start(model, **settings):
 @torch.inference_mode()
 def poison(core):
     """Fill the caches and the scratch with NaN. The engine must be idle, with nothing cached."""
-    tensors = [
-        part for cache in core.runner.caches.streams.values() for part in (cache.data, cache.codes, cache.scales)
-    ]
+    tensors = [part for cache in core.runner.caches.streams.values() for part in cache.parts]
     for tensor in [*tensors, *core.runner.scratch.buffers.values()]:
-        if tensor is not None and tensor.dtype != torch.int32:
+        if tensor.dtype != torch.int32:
             tensor.view(torch.uint8).fill_(0xFF)
 
 

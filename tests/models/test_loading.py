@@ -11,7 +11,7 @@ from lockstep.ops.reference.matrices import dequantize
 from lockstep.ops.types import Matrix
 from lockstep.protocol.errors import CapacityError, CheckpointError, SettingsError
 from lockstep.protocol.messages import LogprobQuery
-from lockstep.startup import memory
+from lockstep.startup.memory.budget import MemoryBudget
 from tests.engine.driving import TOYS, golden, request, run, start
 
 O_PROJ = "model.layers.1.self_attn.o_proj.weight"
@@ -122,7 +122,8 @@ def test_bad_settings(model, settings, error, message):
 
 
 def test_weights_that_do_not_fit_are_refused_before_loading(monkeypatch):
-    monkeypatch.setattr(memory.Memory, "of", lambda *_: memory.Memory(10**6, 10**9))
+    budget = MemoryBudget(total_bytes=10**9, free_bytes=10**6, host_bytes=0, is_dedicated=False)
+    monkeypatch.setattr(MemoryBudget, "measure", lambda *_: budget)
     with pytest.raises(CapacityError, match="the weights need"):
         start("deepseek-v3")
 
@@ -211,7 +212,9 @@ def test_auto_looks_up_ngrams_where_the_drafter_is_missing_or_too_large(tmp_path
 
     stripped = start(edited(tmp_path, tensors=drop_nextn), speculative_algorithm="AUTO")
     assert stripped.info.settings.speculative_algorithm == "NGRAM"
-    readings = iter([memory.Memory(int(stripped.info.weight_bytes * 1.15), 10**9), memory.Memory(10**9, 10**9)])
-    monkeypatch.setattr(memory.Memory, "of", lambda *_: next(readings))
-    assert start("deepseek-v3", speculative_algorithm="AUTO").info.settings.speculative_algorithm == "NGRAM"
+    budget = MemoryBudget(total_bytes=10**9, free_bytes=10**9, host_bytes=0, is_dedicated=False)
+    monkeypatch.setattr(MemoryBudget, "measure", lambda *_: budget)
+    fraction = (stripped.info.weight_bytes * 1.15 + stripped.info.cache_bytes) / budget.total_bytes
+    tight = start("deepseek-v3", speculative_algorithm="AUTO", mem_fraction_static=fraction)
+    assert tight.info.settings.speculative_algorithm == "NGRAM"
     assert "drafter does not fit in memory" in caplog.text

@@ -12,8 +12,9 @@ from lockstep.ops.types import Experts, Matrix
 from lockstep.parallel.layout import Layout
 from lockstep.protocol.errors import SettingsError
 from lockstep.protocol.messages import LogprobQuery
-from lockstep.startup.placement import Room
-from lockstep.startup.planned import Planned
+from lockstep.startup.declare import declare_models
+from lockstep.startup.load import load_weights
+from lockstep.startup.memory.planner import weights_of
 from lockstep.weights import quantize as stage
 from lockstep.weights.quantize import SCHEMES, quantize
 from tests.engine.driving import request, run, run_alone, small, start
@@ -84,10 +85,10 @@ def test_what_cannot_be_rounded_is_refused_by_name():
 
 @pytest.mark.parametrize(("method", "rest"), [("int8", "int8"), ("fp8", "fp8"), ("mxfp4", "int8")])
 def test_each_matrix_gets_the_format_of_its_role(model, method, rest):
-    planned = Planned.of(small(model, quantization=method), Layout())
+    planned = declare_models(small(model, quantization=method, dtype="float32", kernel_backend="reference"), Layout())
     ops = load_ops("reference", torch.device("cpu"), torch.float32)
-    planned.load_all_but_experts(ops, torch.float32, Room(1 << 30))
-    planned.load_experts(ops, torch.float32, None)
+    other_bytes, experts = weights_of(planned)
+    load_weights(planned, ops, experts.num_on_host)
     formats, num_bytes = {}, 0
     for weight in planned.target.weights:
         value = weight.value
@@ -99,7 +100,7 @@ def test_each_matrix_gets_the_format_of_its_role(model, method, rest):
         role = "dense" if name.endswith(".gate") else "int8" if name in ("lm_head", "model.embed_tokens") else rest
         assert found == {method if ".experts." in name else role}, name
     assert any("shared_experts" in name for name in formats) == (method == "mxfp4")
-    assert planned.weight_bytes(torch.float32) == pytest.approx(num_bytes, rel=0.03)
+    assert other_bytes + experts.expert_bytes == pytest.approx(num_bytes, rel=0.03)
 
 
 @methods

@@ -8,40 +8,42 @@ import pytest
 import torch
 
 from lockstep.experts.pinned import pinned
+from lockstep.experts.placement import ExpertPlacement
 from lockstep.protocol.errors import CapacityError, SettingsError
-from lockstep.startup import memory, placement
-from lockstep.startup.memory import Memory
-from lockstep.startup.placement import Room, Spill
+from lockstep.startup.memory.budget import MemoryBudget
+from lockstep.system.memory import Memory, host_memory
 from tests.engine.driving import golden, request, run, start
 
 GB = 10**9
-V4_FLASH = Spill([256] * 43, [13_369_344] * 43)
+V4_FLASH = ExpertPlacement([256] * 43, [13_369_344] * 43)
 
 
 def test_the_fewest_experts_that_save_enough_go_to_the_host():
-    spill = V4_FLASH.to_save(Room(0, 120 * GB), 80 * GB, 79 * GB)
+    spill = V4_FLASH.saving(80 * GB)
     assert replace(spill, total_on_host=spill.total_on_host - 1).saved_bytes < 80 * GB <= spill.saved_bytes
     assert set(spill.num_on_host) == {144, 145}
     assert sum(spill.num_on_host) == spill.total_on_host
     assert spill.host_bytes - spill.saved_bytes == (145 * 1.25 + 32) * 13_369_344  # Staging and spare cells.
 
 
-def test_a_small_host_takes_what_it_can_if_that_is_enough():
-    assert V4_FLASH.to_save(Room(0, 82 * GB), 80 * GB, 79 * GB).total_on_host == 82 * GB // 13_369_344
-    with pytest.raises(CapacityError, match=r"81\.8\d GB of each rank's experts must stay.* has 81\.00 GB.*cgroup"):
-        V4_FLASH.to_save(Room(0, 81 * GB), 80 * GB, 79 * GB)
+def test_a_small_host_takes_what_it_can_if_that_is_enough(card):
+    assert V4_FLASH.within_host_bytes(82 * GB).total_on_host == 82 * GB // 13_369_344
+    assert V4_FLASH.within_host_bytes(200 * GB).num_on_host == [256] * 43
+    assert V4_FLASH.saving(79 * GB).host_bytes == pytest.approx(81.85 * GB, abs=0.05 * GB)
+    with pytest.raises(CapacityError, match=r"0\.0\d GB of each rank's experts must stay.* has 0\.01 GB.*cgroup"):
+        card(30 * MB, 13 * MB)
 
 
 def test_layers_of_unlike_sizes_give_the_same_share():
-    assert Spill([256, 64, 8], [1 << 20, 1 << 10, 1 << 10], 164).num_on_host == [128, 32, 4]
-    assert Spill([256, 64, 8], [1 << 20, 1 << 10, 1 << 10], 328).num_on_host == [256, 64, 8]
+    assert ExpertPlacement([256, 64, 8], [1 << 20, 1 << 10, 1 << 10], 164).num_on_host == [128, 32, 4]
+    assert ExpertPlacement([256, 64, 8], [1 << 20, 1 << 10, 1 << 10], 328).num_on_host == [256, 64, 8]
 
 
-def test_the_flag_is_met_in_whole_experts():
-    assert V4_FLASH.as_asked(Room(0, 120 * GB, 2**30)).total_on_host == 81
-    assert V4_FLASH.as_asked(Room(0, 200 * GB, 1000 * GB)).num_on_host == [256] * 43
-    with pytest.raises(CapacityError, match=r"--cpu-offload-gb takes 100\.00 GB, but the host has 90\.00 GB"):
-        V4_FLASH.as_asked(Room(0, 90 * GB, 100 * GB))
+def test_the_flag_is_met_in_whole_experts(card):
+    assert V4_FLASH.with_host_bytes(2**30).total_on_host == 81
+    assert V4_FLASH.with_host_bytes(1000 * GB).num_on_host == [256] * 43
+    with pytest.raises(CapacityError, match=r"--cpu-offload-gb takes 0\.03 GB, but the host has 0\.02 GB"):
+        card(GB, 20 * MB, cpu_offload_gb=30 * MB / 2**30)
 
 
 @pytest.fixture
@@ -49,20 +51,10 @@ def card(monkeypatch):
     """Starts the toy V3 on the CPU as if on a GPU of some size. It has 38 MB of experts, and its drafter 13 MB."""
 
     def on(device_bytes, host_bytes=GB, **settings):
-        held = []
-
-        def take(ops, size):
-            held.append(size)
-            return ops.arena.empty(size)
-
-        def measure(device, num_sharers):
-            return Memory(device_bytes - sum(held), device_bytes)
-
-        monkeypatch.setattr("lockstep.ops.cpu.CpuOps.empty", take)
-        monkeypatch.setattr(Memory, "of", measure)
-        monkeypatch.setattr(Memory, "of_host", lambda: Memory(host_bytes, 0))
-        monkeypatch.setattr(memory, "_CPU_SHARE", 1)
-        monkeypatch.setattr(placement, "_AUTOMATIC_BACK_ENDS", ("cpu",))
+        budget = MemoryBudget(
+            total_bytes=device_bytes, free_bytes=device_bytes, host_bytes=host_bytes, is_dedicated=True
+        )
+        monkeypatch.setattr(MemoryBudget, "measure", lambda *_: budget)
         changes = {"moe_intermediate_size": 512, "n_routed_experts": 64}
         small = {"max_total_tokens": 1024, "chunked_prefill_size": 64, "max_running_requests": 2}
         return start("deepseek-v3", load_format="dummy", json_model_override_args=changes, **small | settings)
@@ -148,8 +140,8 @@ def test_a_cgroup_bounds_the_hosts_memory(tmp_path, listing, files):
     for name, text in {"proc/self/cgroup": listing, **{f"sys/fs/cgroup/{k}": v for k, v in files.items()}}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert Memory.of_host(tmp_path) == Memory(8000, 9000)
-    assert Memory.of_host(tmp_path / "none").total_bytes == psutil.virtual_memory().total
+    assert host_memory(tmp_path) == Memory(8000, 9000)
+    assert host_memory(tmp_path / "none").total_bytes == psutil.virtual_memory().total
 
 
 @pytest.mark.gpu

@@ -186,21 +186,25 @@ class Inputs:
         return self.take(pool, torch.where(rows.slots < 0, -1, identities(rows) % len(pool)))
 
     def blank(self, cache: Cache, context_tokens: int, page_entries: int, fill: float = torch.nan) -> Paged:
-        """Storage for two sequences in shuffled pages, among some spare ones."""
-        num_pages = context_tokens // cache.stride // page_entries + 1
-        num_cells = (2 * num_pages + 3) * page_entries
-        table = self.permutation(2 * num_pages + 3)[3:].view(2, -1).repeat(NUM_SLOTS // 2, 1).int()
+        """Storage for two sequences in shuffled pages, among some spare ones.
+
+        Pages of 16 entries are contiguous. Other sizes lie apart, as they do in a model with windows.
+        """
+        num_pages = 2 * (context_tokens // cache.stride // page_entries + 1) + 3
+        table = self.permutation(num_pages)[3:].view(2, -1).repeat(NUM_SLOTS // 2, 1).int()
+        dtype = F32 if cache.dtype == F32 else self.stored(cache.dtype)
+        page_bytes = page_entries * cache.width * 4 // 64 * 64 + 128
+        parts = {"data": (cache.width - cache.fp8_channels, fill, dtype)}
+        if cache.fp8_channels:
+            parts["codes"] = cache.fp8_channels, fill, FP8
+            parts["scales"] = -(-cache.fp8_channels // FP8_CACHE_GROUP), 255, torch.uint8
 
         def filled(width: int, value: float, dtype: torch.dtype) -> Tensor:
-            return torch.full((num_cells, width), value, device=self.device).to(dtype)
+            pitch = page_entries * width if page_entries == 16 else page_bytes // dtype.itemsize
+            pages = torch.full((num_pages, pitch), value, device=self.device).to(dtype)
+            return pages[:, : page_entries * width].view(num_pages, page_entries, width)
 
-        quantised = {}
-        if cache.fp8_channels:
-            quantised["codes"] = filled(cache.fp8_channels, fill, FP8)
-            quantised["scales"] = filled(-(-cache.fp8_channels // FP8_CACHE_GROUP), 255, torch.uint8)
-        dtype = F32 if cache.dtype == F32 else self.stored(cache.dtype)
-        data = filled(cache.width - cache.fp8_channels, fill, dtype)
-        return Paged(data=data, table=table, page_entries=page_entries, stride=cache.stride, **quantised)
+        return Paged(table=table, stride=cache.stride, **{name: filled(*part) for name, part in parts.items()})
 
 
 def identities(rows: Rows) -> Tensor:

@@ -99,14 +99,16 @@ def test_rotate(inputs, case):
 def written(inputs, cache, context_tokens, rows, page_entries, write):
     """The entry that `write(storage)` leaves for each row, or zeros if none is due. No other cell may change."""
     storage = inputs.blank(cache, context_tokens, page_entries, fill=7)  # Not NaN, which is what padding would write
-    parts = [part for part in (storage.data, storage.codes, storage.scales) if part is not None and part.numel()]
+    parts = [part for part in storage.parts if part.numel()]
     before = [part.clone() for part in parts]
     write(storage)
     due = (rows.slots >= 0) & ((rows.positions + 1) % cache.stride == 0)
     slots, entries = rows.slots[due], rows.positions[due] // cache.stride
     cells = storage.table[slots, entries // page_entries] * page_entries + entries % page_entries
     for part, old in zip(parts, before, strict=True):
-        assert set(differing_rows(part, old).nonzero().flatten().tolist()) <= set(cells.tolist())
+        assert set(differing_rows(part.flatten(0, 1), old.flatten(0, 1)).nonzero().flatten().tolist()) <= set(
+            cells.tolist()
+        )
     out = torch.zeros(len(rows), cache.width, device=inputs.device)
     out[due] = paged.read(storage, slots, entries)
     return out
@@ -174,15 +176,36 @@ def test_compress(inputs, case):
     norm, rope = inputs.norm(cache.width), inputs.rope(cache.width - 2 * pairs, pairs)
 
     def run(ops, rows, page_entries):
-        recent = raw.paged(rows, page_entries, starts=rows.positions + 1 - groups * cache.stride)
-        write = partial(ops.compress, recent, ape, norm, rope, rows=rows)
-        return written(inputs, cache, context_tokens, rows, page_entries, write)
+        run_starts = rows.positions - rows.offsets
+        recent = raw.paged(rows, page_entries, starts=rows.positions + 1 - groups * cache.stride, stops=run_starts)
+        x = raw.entries[rows.slots % 2, rows.positions]
+        write = partial(ops.compress, x, recent, ape, norm, rope, rows=rows)
+        entries = written(inputs, cache, context_tokens, rows, page_entries, write)
+        live = rows.slots >= 0
+        assert torch.equal(paged.read(recent, rows.slots[live], rows.positions[live]), x[live])
+        return entries
 
     steps = [
         *standard_steps(inputs, context_tokens),
         [Run(1, cache.stride - 1)],
     ]  # The first group has no previous one.
     check_steps(inputs, run, steps, (16, 1, 48), close_as_stored(inputs, cache))
+
+
+@cases(overlapping=(EVERY, Cache(64, stride=4)), v4=(SMALL, Cache(512, 448, stride=4)))
+def test_compress_keeps_only_the_rows_that_have_a_page(inputs, case):
+    raw = Stream(inputs, Cache(4 * case.width, dtype=F32), 16)
+    ape, norm, rope = inputs.normal(4, 2 * case.width, dtype=F32), inputs.norm(case.width), inputs.rope(0, 8)
+    rows, x = inputs.rows([Run(0, 0, 16)]), raw.entries[0]
+
+    def compress(recent):
+        return written(inputs, case, 16, rows, 4, partial(inputs.ops.compress, x, recent, ape, norm, rope, rows=rows))
+
+    every_row, last_page = (inputs.blank(raw.cache, 16, 4, fill=7) for _ in range(2))
+    last_page.table[0, :3] = -1
+    assert torch.equal(compress(last_page), compress(every_row))
+    assert torch.equal(paged.read(last_page, 0, rows.positions[12:]), x[12:])
+    assert (last_page.data != 7).any(dim=2).sum() == 4
 
 
 def hyper_weights(inputs, hidden, num_outputs, iterations):

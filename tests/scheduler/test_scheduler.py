@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter, deque
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -11,7 +12,8 @@ from lockstep.protocol.errors import SettingsError
 from lockstep.protocol.messages import Finish, LogprobQuery, Request, Sampling, Scored
 from lockstep.protocol.step_plan import Outcome
 from lockstep.protocol.streams import Retention, Stream, group_streams
-from lockstep.scheduler.cache.ledger import Ledger
+from lockstep.scheduler.cache.ledger import NO_PAGE, Ledger
+from lockstep.scheduler.cache.sizes import CacheSizes, request_window_pages, slot_window_pages
 from lockstep.scheduler.scheduler import Limits, Scheduler
 
 STOP = 0
@@ -23,8 +25,8 @@ LAYOUTS = {
         Stream(1, stride=16),
         Stream(1, retention=Retention(11)),
         Stream(1, retention=Retention(11), lookahead=1),
-        Stream(1, retention=Retention(4, 4)),
-        Stream(1, retention=Retention(0, 16)),
+        Stream(1, retention=Retention(4, 4, only_later_steps=True)),
+        Stream(1, retention=Retention(0, 16, only_later_steps=True)),
     ],
 }
 
@@ -38,7 +40,7 @@ def following(tokens):
 class Device:
     def __init__(self, pools, rng):
         self.pools, self.rng = pools, rng
-        self.tables, self.cells, self.tokens, self.lengths = {}, {}, {}, {}
+        self.tables, self.pages, self.tokens, self.lengths = {}, {}, {}, {}
 
     def run(self, plan):
         self.tables |= plan.table_writes
@@ -58,18 +60,28 @@ class Device:
             for stream in pool.streams:
                 for position in range(start, start + run.max_rows):
                     made_from = tokens[: position + 1 + stream.lookahead] if position < length else "a rejected draft"
-                    self.cells[self.cell(index, stream, run.slot, position)] = made_from
-                for position in range(pool.retention.first_needed(start) if pool.retention else 0, length):
-                    assert (
-                        self.cells[self.cell(index, stream, run.slot, position)]
-                        == tokens[: position + 1 + stream.lookahead]
-                    )
+                    self.write(index, stream, run.slot, position, made_from)
+                retention = stream.retention
+                stop = start if retention and retention.only_later_steps else length
+                for position in range(retention.first_needed(start) if retention else 0, stop):
+                    assert self.read(index, stream, run.slot, position) == tokens[: position + 1 + stream.lookahead]
         prompt = [Scored(tokens[start + offset + 1], -1.0) for offset in run.scored]
         return Outcome(output, run.depth, prompt)
 
-    def cell(self, pool, stream, slot, position):
-        page, offset = divmod(position, self.pools[pool].page_tokens)
-        return stream, self.tables[pool, slot, page], offset
+    def write(self, pool, stream, slot, position, value):
+        """A page holds one pool's cells at a time."""
+        index, offset = divmod(position, self.pools[pool].page_tokens)
+        page = self.tables[pool, slot, index]
+        if page == NO_PAGE:
+            assert stream.retention.only_later_steps
+            return
+        if page not in self.pages or self.pages[page][0] != pool:
+            self.pages[page] = pool, {}
+        self.pages[page][1][stream, offset] = value
+
+    def read(self, pool, stream, slot, position):
+        index, offset = divmod(position, self.pools[pool].page_tokens)
+        return self.pages[self.tables[pool, slot, index]][1][stream, offset]
 
 
 def expected_output(request):
@@ -91,11 +103,32 @@ def random_request(name, rng, stems):
     )
 
 
+def pools_of(layout):
+    if layout != "v4":
+        return group_streams(LAYOUTS[layout], 4)
+    tokens, *windows = group_streams(LAYOUTS["v4"], 16)
+    return tokens, *(replace(pool, page_tokens=size) for pool, size in zip(windows, (8, 2, 4), strict=True))
+
+
+def scheduler_of(pools, limits, pool_tokens, num_spare_slots=0):
+    overshoot = limits.overshoot_tokens
+    token_pages = pools[0].pages_for(pool_tokens + overshoot)
+    window_pages = request_window_pages(pools, limits.chunk_tokens, overshoot)
+    sizes = CacheSizes(
+        num_pages=token_pages + window_pages + num_spare_slots * slot_window_pages(pools, overshoot),
+        num_token_pages=token_pages,
+        request_window_pages=window_pages,
+        overshoot_tokens=overshoot,
+    )
+    return Scheduler(Ledger(pools, sizes, share_prefixes=True), limits)
+
+
 def simulate(seed, layout, *, depth, chunk, overlap, pool_tokens):
-    rng, pools = random.Random(seed), group_streams(LAYOUTS[layout], 16 if layout == "v4" else 4)
+    rng, pools = random.Random(seed), pools_of(layout)
     limits = Limits(num_slots=4, chunk_tokens=chunk, depth=depth)
-    num_pages = tuple(pool.pages_for(pool_tokens + limits.overshoot_tokens) for pool in pools)
-    scheduler, device = Scheduler(Ledger(pools, num_pages, share_prefixes=True), limits), Device(pools, rng)
+    # The windows of a second sequence take pages from the tokens, except in the largest cache.
+    scheduler = scheduler_of(pools, limits, pool_tokens, num_spare_slots=4 if pool_tokens == 1000 else 0)
+    device = Device(pools, rng)
     stems = [[rng.randint(1, 2) for _ in range(60)] for _ in range(2)]
     requests = {str(name): random_request(name, rng, stems) for name in range(16)}
     arriving, in_flight, updates = deque(requests.values()), deque(), []
@@ -142,7 +175,7 @@ def test_every_row_reads_its_own_history_and_every_page_returns(seed, layout, de
         )
     assert scheduler.stats().used_tokens == 0
     scheduler.ledger.tree.clear()
-    assert all(pages.num_free == pages.num_pages for pages in scheduler.ledger.pages)
+    assert len(scheduler.ledger.free) == scheduler.ledger.free.num_pages
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -153,8 +186,8 @@ def test_the_simulation_reaches_hits_and_preemptions_with_results_in_flight(layo
 
 
 def test_a_long_prompt_does_not_evict_the_windows_where_a_conversation_ended():
-    pools = group_streams(LAYOUTS["v4"], 16)
-    scheduler = Scheduler(Ledger(pools, (200, 16, 16, 16), share_prefixes=True), Limits(1, 32))
+    pools = pools_of("v4")
+    scheduler = scheduler_of(pools, Limits(1, 32), 1000)
     device = Device(pools, random.Random(0))
 
     def cached_tokens(prompt):
@@ -164,6 +197,40 @@ def test_a_long_prompt_does_not_evict_the_windows_where_a_conversation_ended():
         return updates[0].cached_tokens
 
     assert [cached_tokens(prompt) for prompt in ([1] * 100, [2] * 600, [1] * 120)] == [0, 0, 96]
+
+
+def test_a_chunk_keeps_only_the_inputs_that_a_later_step_reads():
+    pools = pools_of("v4")
+    scheduler = scheduler_of(pools, Limits(1, 200), 1000)
+    scheduler.add(Request(id="a", input_ids=[1] * 70, sampling=Sampling(max_new_tokens=1)), seed=0)
+    writes = scheduler.plan().table_writes
+
+    def kept_positions(pool):
+        size = pools[pool].page_tokens
+        return [position for position in range(70) if writes[pool, 0, position // size] != NO_PAGE]
+
+    assert kept_positions(1) == list(range(70))
+    assert kept_positions(2) == [*range(12, 16), *range(28, 32), *range(44, 48), *range(60, 70)]
+    assert kept_positions(3) == list(range(64, 70))
+
+
+def test_windows_and_tokens_take_their_pages_from_one_budget():
+    pools = pools_of("v4")
+    scheduler, device = scheduler_of(pools, Limits(64, 16), 8000), Device(pools, random.Random(0))
+
+    def most_running(prompts):
+        for index, prompt in enumerate(prompts):
+            scheduler.add(Request(id=str(index), input_ids=prompt, sampling=Sampling(max_new_tokens=70)), seed=0)
+        most = 0
+        while plan := scheduler.plan():
+            most = max(most, len(plan.runs))
+            scheduler.commit(plan, device.run(plan))
+        assert not len(scheduler)
+        return most
+
+    assert most_running([[index] * 3 for index in range(64)]) > 30
+    device.run_one = lambda run: Outcome([Scored(1, -1.0)] * run.samples)  # Checking every row would be slow.
+    assert most_running([[2] * 7900]) == 1
 
 
 def test_a_page_must_hold_whole_entries():

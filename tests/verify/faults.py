@@ -11,19 +11,19 @@ from lockstep.ops.cpu import CpuOps
 from lockstep.ops.types import Matrix
 from lockstep.parallel.context import Split
 from lockstep.runner.runner import Runner
-from lockstep.startup.planned import Planned
+from lockstep.startup import start
 from lockstep.weights import loader
 from tests.engine.driving import TOYS
 
 
 def after_loading(monkeypatch, damage):
-    load = Planned.load_experts
+    load = start.load_weights
 
-    def load_and_damage(planned, *arguments):
-        load(planned, *arguments)
-        damage(planned)
+    def load_and_damage(models, *arguments):
+        load(models, *arguments)
+        damage(models)
 
-    monkeypatch.setattr(Planned, "load_experts", load_and_damage)
+    monkeypatch.setattr(start, "load_weights", load_and_damage)
 
 
 def loaded(plan, name):

@@ -23,6 +23,7 @@ class HousedExperts(Experts):
 
     host: Tensor
     device: Tensor
+    index: int = 0  # Among the layers of experts that an `Offload` serves.
 
     @property
     def resident(self) -> bool:

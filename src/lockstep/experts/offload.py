@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
@@ -29,14 +28,14 @@ def overhead_bytes(cell_bytes: Sequence[int], num_on_host: Sequence[int]) -> int
 
 
 class Offload:
-    """Passes ops on. Around `experts` it counts those that are read, and for many rows it stages the host's."""
+    """An `ExpertStore` that counts which experts are read. For many rows it first copies the host's to the device."""
 
     def __init__(
         self, ops: Ops, target: Sequence[HousedExperts], draft: Sequence[HousedExperts], ep_size: int = 1
     ) -> None:
         """`target` is in the order in which its layers run, which every pass of it must do to the end."""
         self._ops, self._layers, self._ep_size = ops, [*target, *draft], ep_size
-        self._indices = {id(layer): index for index, layer in enumerate(self._layers)}
+        assert [layer.index for layer in self._layers] == list(range(len(self._layers)))
         self._staging = Staging(ops, target, draft)
         self._swapper = Swapper(ops.device, self._layers)
         self._usage = Usage([len(layer.down) for layer in self._layers])
@@ -46,22 +45,29 @@ class Offload:
         self._cell_bytes = np.array([layer.device.shape[1] for layer in self._layers])
         self._num_reads = self._num_host_reads = self._host_read_bytes = 0
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._ops, name)
-
-    def experts(self, x: Tensor, experts: Experts, ids: Tensor, *args: Any, **kwargs: Any) -> None:
-        index = self._indices[id(experts)]
-        layer, reads = self._layers[index], self._reads[index]
+    def compute(
+        self,
+        ops: Ops,
+        x: Tensor,
+        experts: Experts,
+        ids: Tensor,
+        weights: Tensor,
+        out: Tensor,
+        add: Tensor | None,
+        limit: float | None,
+    ) -> None:
+        assert isinstance(experts, HousedExperts)
+        reads = self._reads[experts.index]
 
         def count() -> None:
             chosen = ids.long()
             reads[chosen] += 1  # Rows that share an expert write the same value, so it counts once.
 
-        is_crowded = ids.numel() >= _STAGED_ROWS_PER_EXPERT * len(layer.down) * self._ep_size
-        with self._staging.fetched(layer, wanted=is_crowded) as found:
+        is_crowded = ids.numel() >= _STAGED_ROWS_PER_EXPERT * len(experts.down) * self._ep_size
+        with self._staging.fetched(experts, wanted=is_crowded) as found:
             # These ordinary kernels also come between the staged table's writer and a kernel that reads it early.
-            self._ops.glue(count)
-            self._ops.experts(x, found, ids, *args, **kwargs)
+            ops.glue(count)
+            ops.experts(x, found, ids, weights, out, add, limit)
 
     def between_steps(self) -> None:
         """Take in the counts of the step before last, which has ended, ask for the last one's, and move experts."""

@@ -32,11 +32,11 @@ class Staging:
         self._ops, self._copier = ops, Copier(ops.device)
         self._buffer = ops.empty(staging_bytes(max(layer.host.nbytes for layer in (*target, *draft))))
         self._starts = {
-            id(layer): index % 2 * (len(self._buffer) - layer.host.nbytes)
+            layer.index: index % 2 * (len(self._buffer) - layer.host.nbytes)
             for index, layer in enumerate((*target, *draft))
         }
-        self._staged = {id(layer): replace(layer, addresses=layer.addresses.clone()) for layer in (*target, *draft)}
-        self._successors = {id(layer): successor for layer, successor in pairwise(target)}
+        self._staged = {layer.index: replace(layer, addresses=layer.addresses.clone()) for layer in (*target, *draft)}
+        self._successors = {layer.index: successor for layer, successor in pairwise(target)}
         self._ahead: HousedExperts | None = None
         self.skips_copies = False  # Except in a recording, which will be replayed on real rows.
 
@@ -46,10 +46,10 @@ class Staging:
         if not wanted or not len(layer.host):
             yield layer
             return
-        span, successor = self._span(layer), self._successors.get(id(layer))
+        span, successor = self._span(layer), self._successors.get(layer.index)
         if self._ahead is not layer:
             self._fetch(layer, span)
-        self._ahead, staged = successor, self._staged[id(layer)]
+        self._ahead, staged = successor, self._staged[layer.index]
 
         def redirect() -> None:
             self._copier.join()
@@ -67,14 +67,14 @@ class Staging:
             self._fetch(successor, range(max(ahead.start, span.start), min(ahead.stop, span.stop)))
 
     def _span(self, layer: HousedExperts) -> range:
-        return range(self._starts[id(layer)], self._starts[id(layer)] + layer.host.nbytes)
+        return range(self._starts[layer.index], self._starts[layer.index] + layer.host.nbytes)
 
     def _fetch(self, layer: HousedExperts, part: range) -> None:
         """Fill `part` of the buffer, which lies within the layer's span."""
         if not part:
             return
         target = self._buffer[part.start : part.stop]
-        source = layer.host.view(-1)[part.start - self._starts[id(layer)] :][: len(part)]
+        source = layer.host.view(-1)[part.start - self._starts[layer.index] :][: len(part)]
 
         def copy() -> None:
             if not self.skips_copies or self._copier.is_recording:

@@ -74,13 +74,9 @@ class GroupedLinear:
         reshape: Callable[[Matrix], Matrix] = lambda m: m,
     ) -> None:
         self._weight = plan.matrix(plan.stored(name, groups * n, k), groups=len(groups), reshape=reshape)
-        self._name = _buffer_name(plan, name)
 
-    def __call__(self, step: Step, x: Tensor, out: Tensor | None = None) -> Tensor:
-        weight = self._weight.value
-        if out is None:
-            out = step.buffer(self._name, weight.groups, weight.n)
-        step.ops.linear(x, weight, out)
+    def __call__(self, step: Step, x: Tensor, out: Tensor) -> Tensor:
+        step.ops.linear(x, self._weight.value, out)
         return out
 
 

@@ -52,7 +52,7 @@ class Moe:
             partial(self._shared.partial, step, x) if self._shared else None,
         )
         if choice:
-            step.ops.experts(x, self._experts.value, *choice, out, shared, self._limit)
+            step.experts.compute(step.ops, x, self._experts.value, *choice, out, shared, self._limit)
         elif shared is not None:
             out = shared
         return step.layout.world.sum(step.ops, out, counts=self._width.counts or shared is not None)

@@ -77,15 +77,14 @@ class Rotary:
     """One set of frequencies, applied at different channels by the layers that share it."""
 
     def __init__(self, plan: WeightPlan, frequencies: Tensor, *, interleaved: bool, magnitude: float = 1.0) -> None:
-        self._both_ways = plan.declare(
-            (), lambda loader: [f.to(loader.ops.device) for f in (frequencies, -frequencies)]
-        )
+        self._forward = plan.declare((), lambda loader: frequencies.to(loader.ops.device))
+        self._backward = plan.declare((), lambda loader: -frequencies.to(loader.ops.device))
         self._interleaved, self._magnitude = interleaved, magnitude
         self.width = 2 * len(frequencies)
 
     def at(self, start: int, *, back: bool = False, interleaved: bool | None = None) -> Rope:
         return Rope(
-            frequencies=self._both_ways.value[back],
+            frequencies=self._backward.value if back else self._forward.value,
             start=start,
             interleaved=self._interleaved if interleaved is None else interleaved,
             magnitude=self._magnitude,

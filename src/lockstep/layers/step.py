@@ -1,7 +1,7 @@
 """What a layer is run on: some rows, the caches that they read and write, and buffers for results."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lockstep.experts.store import DeviceExperts, ExpertStore
 from lockstep.ops.interface import A, B, Ops
 from lockstep.ops.types import Paged, Rows
 from lockstep.parallel.context import MIN_ROWS_PER_RANK, Split, rows_per_rank
@@ -50,6 +51,7 @@ class Step:
     caches: Mapping[Stream, Paged]
     scratch: Scratch
     layout: Layout
+    experts: ExpertStore = field(default_factory=DeviceExperts)
 
     def buffer(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """[rows, *shape], by default in the activations' dtype."""

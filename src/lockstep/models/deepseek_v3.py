@@ -126,6 +126,7 @@ class Attention:
         self._indexer = Indexer(plan / "indexer", config, rotary) if config.indexed else None
         self._latent = plan.stream(Stream(rank + rope, fp8_channels=rank))
         self._rotary, self._heads, self._rank, self._nope = rotary, heads, rank, nope
+        self._value_width = value
         self._scale = (nope + rope) ** -0.5 * config.scaling.gain(config.scaling.mscale_all_dim or 0) ** 2
 
     def remember(self, step: Step, x: Tensor, kv: Tensor | None = None) -> None:
@@ -146,7 +147,8 @@ class Attention:
             ops.sparse_attention(absorbed, rows, self._scale, out, cache=cache, selected=self._indexer(own, own_x, cq))
         else:
             ops.latent_attention(absorbed, cache, rows, self._scale, out)
-        return step.join_queries(own, self._o_proj(own, self._w_v(own, out).flatten(1)), counts=self._heads.counts)
+        values = self._w_v(own, out, own.buffer("attention.values", len(self._heads), self._value_width))
+        return step.join_queries(own, self._o_proj(own, values.flatten(1)), counts=self._heads.counts)
 
     def _queries(self, step: Step, q: Tensor) -> tuple[Tensor, Tensor]:
         """In the cache's terms, and their normalised low-rank form."""

@@ -12,7 +12,8 @@ from lockstep.layers.moe import Moe
 from lockstep.layers.rope import RopeScaling, Rotary
 from lockstep.layers.step import Array, Step
 from lockstep.models.base import ignore_layers
-from lockstep.models.deepseek_v4_attention import Attention, V4Config
+from lockstep.models.deepseek_v4_attention import Attention
+from lockstep.models.deepseek_v4_config import V4Config
 from lockstep.ops.types import Format, HyperWeights, Routing
 from lockstep.protocol.errors import CheckpointError
 from lockstep.weights.loader import Loader

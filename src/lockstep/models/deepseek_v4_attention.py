@@ -1,7 +1,6 @@
 """DeepSeek-V4's attention: a window of recent entries, plus entries that each pool 4 or 128 positions."""
 
 from functools import partial
-from typing import Literal
 
 import torch
 from torch import Tensor
@@ -9,7 +8,7 @@ from torch import Tensor
 from lockstep.layers.basic import GroupedLinear, Linear, RmsNorm
 from lockstep.layers.rope import Rotary
 from lockstep.layers.step import Step
-from lockstep.models.config import Count, ModelConfig, Size, require
+from lockstep.models.deepseek_v4_config import V4Config
 from lockstep.ops.types import Norm, Paged, Window
 from lockstep.protocol.streams import Retention, Stream
 from lockstep.weights.plan import WeightPlan
@@ -17,52 +16,11 @@ from lockstep.weights.plan import WeightPlan
 _INDEXED_RATIO = 4  # Its groups overlap, and an indexer chooses among its entries.
 
 
-class V4Config(ModelConfig, frozen=True, kw_only=True):
-    head_dim: Size
-    qk_rope_head_dim: Size
-    q_lora_rank: Size
-    o_groups: Size
-    o_lora_rank: Size
-    sliding_window: Size
-    compress_ratios: list[Literal[0, 4, 128]]
-    compress_rope_theta: float
-    index_n_heads: Size
-    index_head_dim: Size
-    index_topk: Size
-
-    hc_mult: Literal[4] = 4
-    hc_eps: float = 1e-6
-    hc_sinkhorn_iters: Size = 20
-
-    moe_intermediate_size: Size
-    n_routed_experts: Size
-    n_shared_experts: Literal[1] = 1
-    num_experts_per_tok: Size
-    num_hash_layers: Count
-    scoring_func: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "sqrtsoftplus"
-    norm_topk_prob: bool = True
-    routed_scaling_factor: float
-    swiglu_limit: float | None = None
-    expert_dtype: Literal["fp4", "fp8"] | None = "fp4"
-
-    num_nextn_predict_layers: Count = 0
-    dspark_block_size: Count | None = None
-    dspark_noise_token_id: Count = 0
-    dspark_target_layer_ids: tuple[int, ...] = ()
-    dspark_markov_rank: Size = 256
-    n_mtp_layers: Size | None = None
-
-    def __post_init__(self) -> None:
-        require(len(self.compress_ratios) >= self.num_hidden_layers, "compress_ratios is shorter than the model")
-        require(self.num_attention_heads % self.o_groups == 0, "o_groups must divide num_attention_heads")
-        require(self.num_experts_per_tok <= self.n_routed_experts, "num_experts_per_tok exceeds n_routed_experts")
-
-
 class Compressor:
     """Pools each group of `ratio` positions into one entry.
 
-    Its raw inputs are a short stream of their own, so a rejected draft leaves nothing to undo: the entry that pooled it
-    is invisible, and is written again when the group really ends.
+    The raw inputs that a later step will pool are a short stream of their own. So a rejected draft leaves nothing to
+    undo: the entry that pooled it is invisible, and is written again when the group really ends.
     """
 
     def __init__(
@@ -73,15 +31,15 @@ class Compressor:
         self._project = Linear(plan, config.hidden_size, {"wkv": raw, "wgate": raw}, published="dense", float32=True)
         self._ape = plan.floats(plan.source("ape", (ratio, raw), torch.float32))
         self._norm = RmsNorm(plan, "norm", width, config.rms_norm_eps)
-        self._raw = plan.stream(Stream(2 * raw, retention=Retention(ratio if overlap else 0, ratio), float32=True))
+        open_groups = Retention(ratio if overlap else 0, ratio, only_later_steps=True)
+        self._raw = plan.stream(Stream(2 * raw, retention=open_groups, float32=True))
         self._entries = plan.stream(Stream(width, stride=ratio, fp8_channels=fp8_channels))
         self._rotary = rotary
 
     def __call__(self, step: Step, x: Tensor) -> Paged:
         raw, entries = step.caches[self._raw], step.caches[self._entries]
         rope = self._rotary.at(self._entries.width - self._rotary.width)
-        step.ops.store(self._project(step, x)[:, None], raw, step.rows)
-        step.ops.compress(raw, self._ape.value, self._norm.value, rope, entries, step.rows)
+        step.ops.compress(self._project(step, x), raw, self._ape.value, self._norm.value, rope, entries, step.rows)
         return entries
 
 
@@ -144,7 +102,9 @@ class Attention:
         window = Window(step.caches[self._recent], config.sliding_window, self._block)
         ops.sparse_attention(q, rows, width**-0.5, out, window, cache, selected, self._sinks.value)
         ops.rotate(turned := out[:, :, self._nope :], self._rotary.at(0, back=True), rows, turned)
-        out = self._wo_b(own, self._wo_a(own, out.view(len(rows), len(self._groups), -1)).flatten(1))
+        reduced = own.buffer("attention.reduced", len(self._groups), config.o_lora_rank)
+        self._wo_a(own, out.view(len(rows), len(self._groups), -1), reduced)
+        out = self._wo_b(own, reduced.flatten(1))
         return step.join_queries(own, out, counts=self._groups.counts)
 
     def _queries(self, step: Step, x: Tensor) -> tuple[Step, Tensor, Tensor | None]:

@@ -11,7 +11,7 @@ Rules for every op and every tuned back end:
 - NaN in one row stays in that row, and never yields an index out of range.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar
 
 import torch
@@ -57,6 +57,9 @@ class Ops(Protocol):
 
     def empty(self, num_bytes: int) -> Tensor:
         """Aligned uint8 memory of the kind that weights are best kept in."""
+
+    def reserve_workspaces(self, lane_bytes: Sequence[int]) -> None:
+        """Allocate the memory in which ops keep their partial results, as `WorkspaceBounds` has sized it."""
 
     # Recording
 
@@ -178,13 +181,16 @@ class Ops(Protocol):
         Scratch memory is bounded whatever the number of rows.
         """
 
-    def compress(self, raw: Paged, ape: Tensor, norm: Norm, rope: Rope, cache: Paged, rows: Rows) -> None:
+    def compress(self, x: Tensor, raw: Paged, ape: Tensor, norm: Norm, rope: Rope, cache: Paged, rows: Rows) -> None:
         """For each row that ends a group of r = `cache.stride` positions, write that group's entry to `cache`.
 
-        `raw` is a float32 stride-1 stream of [u | z], and `ape` float32 [r, channels of z]. The entry is the sum of u
-        under a per-channel softmax of z + ape[position % r], normalised, then rotated to the group's first position.
-        If u is twice as wide as an entry, groups overlap: the pool is the first halves of the previous group, if there
-        is one, and the second halves of this one.
+        Float32 `x` holds each row's [u | z]. Positions before a row's run are read from `raw`, a float32 stride-1
+        stream. A row is written to `raw` for later steps, unless its entry of `raw.table` is negative.
+
+        `ape` is float32 [r, channels of z]. The entry is the sum of u under a per-channel softmax of
+        z + ape[position % r], normalised, then rotated to the group's first position. If u is twice as wide as an
+        entry, groups overlap: the pool is the first halves of the previous group, if there is one, and the second
+        halves of this one.
         """
 
     # Tokens. `logits` are float32 [rows, vocabulary], and are left unchanged.

@@ -116,27 +116,47 @@ class Runs:
 
 @dataclass(frozen=True, kw_only=True)
 class Paged:
-    """A stream's storage. Entry i of a slot covers positions [i * stride, (i + 1) * stride) and lives in cell
+    """A stream's storage. Entry i of a slot covers positions [i * stride, (i + 1) * stride) and lives in the cell
 
-        table[slot, i // page_entries] * page_entries + i % page_entries
+        [table[slot, i // page_entries], i % page_entries]
 
-    Position t sees the entries below (t + 1) // stride. Cells that a row cannot see may hold NaN, and the table
-    entries that lead to them may be stale.
+    Position t sees the entries below (t + 1) // stride. Cells that a row cannot see may hold anything, NaN included,
+    and the table entries that lead to them may be stale.
+
+    Each page is contiguous. Either the tensors are contiguous too, or other streams lie between one page and the next.
+    The pages of all tensors that an op is given are then the same number of bytes apart.
 
     With `codes`, an entry's leading channels are FP8 and `data` holds only the rest. Each group of 64 of them (the last
     may be short) has the scale 2^ceil(log2(max(amax, 1e-4) / 448)), taken from the float32 values.
     """
 
-    data: Tensor  # [cells, channels] bfloat16, float16 or float32
+    data: Tensor  # [pages, page_entries, channels] bfloat16, float16 or float32
     table: Tensor  # int32 [slots, pages]
-    page_entries: int
     stride: int = 1
-    codes: Tensor | None = None  # float8_e4m3fn [cells, leading channels]
-    scales: Tensor | None = None  # uint8 [cells, groups], b standing for 2^(b - 127)
+    codes: Tensor | None = None  # float8_e4m3fn [pages, page_entries, leading channels]
+    scales: Tensor | None = None  # uint8 [pages, page_entries, groups], b standing for 2^(b - 127)
+
+    @property
+    def page_entries(self) -> int:
+        return self.data.shape[1]
+
+    @property
+    def num_coded(self) -> int:
+        """How many leading channels are FP8."""
+        return 0 if self.codes is None else self.codes.shape[2]
 
     @property
     def width(self) -> int:
-        return self.data.shape[1] + (0 if self.codes is None else self.codes.shape[1])
+        return self.num_coded + self.data.shape[2]
+
+    @property
+    def capacity(self) -> int:
+        """The most entries that a slot can have."""
+        return self.table.shape[1] * self.page_entries
+
+    @property
+    def parts(self) -> list[Tensor]:
+        return [part for part in (self.data, self.codes, self.scales) if part is not None]
 
 
 @dataclass(frozen=True)

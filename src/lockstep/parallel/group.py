@@ -5,6 +5,7 @@ in rank order.
 """
 
 import math
+from collections.abc import Mapping
 from functools import partial
 from typing import Protocol
 
@@ -15,6 +16,7 @@ from lockstep.ops.interface import Ops
 from lockstep.parallel.share import Share
 
 _ONE_SHOT_BYTES = 1 << 18  # Up to here latency outweighs traffic, so every rank fetches every part.
+_SLICE_UNIT = 16  # Values, so that every slice is aligned.
 
 
 class Transport(Protocol):
@@ -33,6 +35,7 @@ class Group:
     def __init__(self, rank: int = 0, size: int = 1, transport: Transport | None = None) -> None:
         self.rank, self.size, self._transport = rank, size, transport
         self._buffers: dict[tuple[str, str], list[Tensor]] = {}  # Outgrown ones stay, since recordings point into them.
+        self._most_needed: dict[str, dict[str, int]] = {}  # Bytes, by kind of device and by role.
 
     @property
     def is_alone(self) -> bool:
@@ -55,15 +58,21 @@ class Group:
         flat = x.view(-1)
         if not counts:
             ops.glue(partial(_clear, x))
-        if x.nbytes <= _ONE_SHOT_BYTES or len(flat) % (16 * self.size):
-            ops.add_up(self.gather(ops, flat), flat)
-            return x
-        parts = self._take("gathered", x.dtype, x.device, self.size, len(flat) // self.size)
-        total = self.outgoing(x.dtype, x.device, parts.shape[1])
-        ops.glue(partial(self._transport.all_to_all, flat.view_as(parts), parts))
-        ops.add_up(parts, total)
-        ops.glue(partial(self._transport.all_gather, total, flat.view_as(parts)))
+        num_sliced = 0 if x.nbytes <= _ONE_SHOT_BYTES else len(flat) - len(flat) % (_SLICE_UNIT * self.size)
+        if num_sliced:
+            self._sum_by_slices(ops, self._transport, flat[:num_sliced])
+        if num_sliced < len(flat):
+            rest = flat[num_sliced:]
+            ops.add_up(self.gather(ops, rest), rest)
         return x
+
+    def _sum_by_slices(self, ops: Ops, transport: Transport, flat: Tensor) -> None:
+        """Each rank adds one slice of all parts, and the slices are gathered."""
+        parts = self._take("gathered", flat.dtype, flat.device, self.size, len(flat) // self.size)
+        total = self.outgoing(flat.dtype, flat.device, parts.shape[1])
+        ops.glue(partial(transport.all_to_all, flat.view_as(parts), parts))
+        ops.add_up(parts, total)
+        ops.glue(partial(transport.all_gather, total, flat.view_as(parts)))
 
     def poll(self, device: torch.device, value: int) -> list[int]:
         """Every rank's `value`, at once and outside any step. It waits for them all."""
@@ -77,8 +86,24 @@ class Group:
         """A buffer in which to build a part for `gather`."""
         return self._take("outgoing", dtype, device, *shape)
 
+    def pop_buffer_sizes(self, device: torch.device) -> dict[str, int]:
+        """The most bytes that collectives on `device` have needed of each buffer since the last call."""
+        sizes = self._most_needed.pop(device.type, {})
+        for role in sizes:
+            del self._buffers[role, device.type]
+        if "gathered" in sizes:  # A smaller message may be gathered whole.
+            sizes["gathered"] = max(sizes["gathered"], self.size * _ONE_SHOT_BYTES)
+        return sizes
+
+    def reserve_buffers(self, device: torch.device, sizes: Mapping[str, int]) -> None:
+        for role, num_bytes in sizes.items():
+            self._take(role, torch.uint8, device, num_bytes)
+
     def _take(self, role: str, dtype: torch.dtype, device: torch.device, *shape: int) -> Tensor:
-        num_bytes, buffers = math.prod(shape) * dtype.itemsize, self._buffers.setdefault((role, device.type), [])
+        num_bytes = math.prod(shape) * dtype.itemsize
+        most_needed = self._most_needed.setdefault(device.type, {})
+        most_needed[role] = max(most_needed.get(role, 0), num_bytes)
+        buffers = self._buffers.setdefault((role, device.type), [])
         if not buffers or len(buffers[-1]) < num_bytes:
             size = max(num_bytes, 2 * len(buffers[-1]) if buffers else 0)
             buffers.append(torch.empty(size, dtype=torch.uint8, device=device))

@@ -46,6 +46,11 @@ class Layout:
         )
 
     @property
+    def groups(self) -> list[Group]:
+        """Each once: a group of all ranks is `world` itself."""
+        return list(dict.fromkeys((self.world, self.heads, self.context)))
+
+    @property
     def ep_rank(self) -> int:
         return self.world.rank // (self.world.size // self.ep_size)
 

@@ -5,12 +5,11 @@ A stream is written by position and never updated in place, so rolling back is l
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lockstep.protocol.errors import SettingsError
 
 DEFAULT_PAGE_TOKENS = 16
-_WINDOW_PAGE_TOKENS = 8  # Windows are short and their entries wide, so their pages are small.
 
 
 @dataclass(frozen=True)
@@ -19,6 +18,7 @@ class Retention:
 
     back: int
     align: int = 1
+    only_later_steps: bool = False  # A step's rows get one another's values without the cache.
 
     def first_needed(self, length: int) -> int:
         """The first position that any row from `length` on reads."""
@@ -37,7 +37,7 @@ class Stream:
 
 @dataclass(frozen=True)
 class Pool:
-    """The streams of one retention. They share page numbers and a page table."""
+    """Streams that are kept equally long. They share their pages and a page table."""
 
     streams: tuple[Stream, ...]
     retention: Retention | None
@@ -52,16 +52,21 @@ class Pool:
 
 
 def group_streams(streams: Iterable[Stream], page_tokens: int | None) -> tuple[Pool, ...]:
-    """One pool per retention. The first keeps everything, and its page is the prefix cache's unit."""
+    """The first pool keeps everything, and its page is the prefix cache's unit. The others keep windows.
+
+    Windows that differ only in how far back they are read share a pool, which keeps the longest.
+    """
     groups: dict[Retention | None, list[Stream]] = {None: []}
     for stream in streams:
-        groups.setdefault(stream.retention, []).append(stream)
+        kind = replace(stream.retention, back=0) if stream.retention else None
+        groups.setdefault(kind, []).append(stream)
     unit = math.lcm(*(stream.stride for stream in groups[None]))
     page_tokens = page_tokens or math.lcm(unit, DEFAULT_PAGE_TOKENS)
     if page_tokens % unit:
         raise SettingsError(f"--page-size must be a multiple of {unit} for this model, not {page_tokens}")
-    window_page_tokens = math.gcd(page_tokens, _WINDOW_PAGE_TOKENS)
-    return tuple(
-        Pool(tuple(members), retention, window_page_tokens if retention else page_tokens)
-        for retention, members in groups.items()
-    )
+    return tuple(Pool(tuple(members), _longest_retention(members), page_tokens) for members in groups.values())
+
+
+def _longest_retention(streams: Iterable[Stream]) -> Retention | None:
+    retentions = [stream.retention for stream in streams if stream.retention]
+    return max(retentions, key=lambda retention: retention.back, default=None)

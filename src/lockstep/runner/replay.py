@@ -37,6 +37,13 @@ class Phase:
     def num_recorded(self) -> int:
         return len(self._recordings)
 
+    @property
+    def num_recordings_when_warm(self) -> int:
+        return len(self._buckets)
+
+    def run_at_capacity(self) -> None:
+        self._work(self._capacity)
+
     def __call__(self, size: int) -> None:
         if size > self._max_recorded or not self.replaying:
             return self._work(size)

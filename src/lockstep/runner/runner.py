@@ -8,9 +8,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from lockstep.experts.store import DeviceExperts, ExpertStore
 from lockstep.layers.step import Scratch, Step
 from lockstep.models.base import Model
-from lockstep.ops.interface import Ops, Work
+from lockstep.ops.interface import Ops
 from lockstep.ops.transfer import Fence, download, upload
 from lockstep.ops.types import Rows
 from lockstep.parallel.layout import Layout
@@ -27,7 +28,7 @@ from lockstep.sampling.grammar import Masks, open_masks
 from lockstep.sampling.logprobs import describe
 from lockstep.speculation.drafters.base import Drafter, Drafts, Observation, Stage
 
-_DESCRIBED_ROWS = 64  # At a time: ranking takes several 64-bit copies of each row's logits.
+DESCRIBED_ROWS = 64  # At a time: ranking takes several 64-bit copies of each row's logits.
 
 # From the runs and each one's drafts, a mask for every pick. Only a masked run's drafts are real tokens.
 MaskSource = Callable[[Sequence[Run], list[list[int]]], Masks]
@@ -45,11 +46,13 @@ class Runner:
         caches: Caches,
         draft_streams: Sequence[Stream],
         shape: Shape,
-        between_steps: Work = lambda: None,
+        experts: ExpertStore | None = None,
     ) -> None:
         config, device, depth = model.config, ops.device, drafter.depth if drafter else 0
         self.ops, self._model, self._drafter, self._shape = ops, model, drafter, shape
-        self.caches, self._layout, self._between_steps = caches, layout, between_steps
+        self.caches = caches
+        self._layout = layout
+        self._experts = experts or DeviceExperts()
         self._draft_caches = {stream: caches.streams[stream] for stream in draft_streams}
         self.scratch = Scratch(shape.max_rows, device)
         self._slots = Slots(shape.num_slots, shape.max_positions, config.vocab_size, device)
@@ -75,6 +78,19 @@ class Runner:
         lookup = drafter.lookup if drafter else None
         self._look_up = [phase(partial(self._run_stage, lookup), shape.num_slots)] if lookup else []
 
+    @property
+    def buffer_bytes(self) -> int:
+        """Of all that the steps so far have written their results to."""
+        buffers = [*self.scratch.buffers.values(), self._hidden, self._logits, self._drafts.carried]
+        return sum(buffer.nbytes for buffer in buffers)
+
+    def run_largest_steps(self) -> Iterator[Phase]:
+        """Run each phase once at its capacity, unrecorded, and yield it. After that no step needs a new buffer."""
+        self._project(self._hidden[: self._shape.scored_rows])
+        for phase in self.phases:
+            phase.run_at_capacity()
+            yield phase
+
     def warm_up(self) -> None:
         """Compile every kernel and record every graph, so that neither happens while serving."""
         masks = torch.from_numpy(open_masks(1, self._logits.shape[1])).to(self.ops.device)
@@ -89,14 +105,14 @@ class Runner:
         with self.through(self.ops):
             self.ops.compile(run_every_size)
         run_every_size()
-        for size in buckets(min(self._shape.logit_rows, self._shape.max_rows)):
+        for size in buckets(self._shape.scored_rows):
             self._score_rows(self.batch.runs.row_starts[:1].repeat(size), LogprobQuery(num_top=1, token_ids=(0,)))
         Fence(self.ops.device).wait()
 
     def launch(self, plan: StepPlan, masks_for: MaskSource) -> Readback:
         runs, batch, extras = plan.runs, self.batch, Extras()
         num_recorded = self._num_recorded()
-        self._between_steps()
+        self._experts.between_steps()
         self._slots.admit(plan.admissions)
         self.caches.write_tables(plan.table_writes)
         batch.load(runs)
@@ -139,7 +155,8 @@ class Runner:
         return sum(phase.num_recorded for phase in self.phases)
 
     def _step(self, rows: Rows, *, drafting: bool = False) -> Step:
-        return Step(self.ops, rows, self._draft_caches if drafting else self.caches.streams, self.scratch, self._layout)
+        caches = self._draft_caches if drafting else self.caches.streams
+        return Step(self.ops, rows, caches, self.scratch, self._layout, self._experts)
 
     def _run_stage(self, stage: Stage, num_slots: int) -> None:
         stage(self._step(self.batch.cursors.head(num_slots), drafting=True), self._drafts)
@@ -210,7 +227,7 @@ class Runner:
         extras.drafts.update(zip(indices, zip(*map(download, parts), strict=True), strict=True))
 
     def _score_prompts(self, runs: Sequence[Run], extras: Extras) -> None:
-        stride = min(len(self._logits), self._shape.max_rows)
+        stride = self._shape.scored_rows
         for index, run in enumerate(runs):
             for start in range(run.scored.start, run.scored.stop, stride):
                 offsets = torch.arange(start, min(start + stride, run.scored.stop), device=self.ops.device)
@@ -221,11 +238,16 @@ class Runner:
         """Score the token that follows each of the rows `where`."""
         rows, size = self.batch.rows, len(where)
         tokens = self._table.tokens[rows.slots[where], rows.positions[where] + 1]
-        logits = self._model.logits(self._step(rows.head(size)), self._hidden[where], self._logits[:size])
+        logits = self._project(self._hidden[where])
         logprobs = torch.empty(size, device=logits.device)
         self.ops.score(logits, tokens, logprobs, self._normalizers[:size])
         details = self._describe(torch.arange(size, device=logits.device), query) if query.is_detailed else None
         return download(tokens), download(logprobs), details
+
+    def _project(self, hidden: Tensor) -> Tensor:
+        """The logits of some of the step's final states."""
+        num_rows = len(hidden)
+        return self._model.logits(self._step(self.batch.rows.head(num_rows)), hidden, self._logits[:num_rows])
 
     def _describe_picks(self, runs: Sequence[Run], extras: Extras) -> None:
         alike: dict[LogprobQuery, list[int]] = defaultdict(list)
@@ -243,7 +265,7 @@ class Runner:
         asked = upload(query.token_ids, torch.int64, self.ops.device)
         parts = [
             describe(self._logits[some], self._normalizers[some], query.num_top, asked)
-            for some in where.split(_DESCRIBED_ROWS)
+            for some in where.split(DESCRIBED_ROWS)
         ]
         tokens, logprobs = (download(torch.cat(column)) for column in zip(*parts, strict=True))
         return tokens, logprobs

@@ -25,3 +25,8 @@ class Shape:
     @property
     def logit_rows(self) -> int:
         return max(self.max_picks + self.num_slots, _MIN_LOGIT_ROWS)
+
+    @property
+    def scored_rows(self) -> int:
+        """The most rows of a prompt that are scored at a time."""
+        return min(self.logit_rows, self.max_rows)

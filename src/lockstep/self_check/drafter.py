@@ -15,12 +15,13 @@ from lockstep.layers.step import Scratch, Step
 from lockstep.models import plan_model
 from lockstep.models.base import Model
 from lockstep.ops.interface import Ops
+from lockstep.ops.observed import ObservedOps
 from lockstep.ops.types import HyperWeights, Matrix, Norm, Routing, Rows
 from lockstep.protocol.errors import SelfCheckError
 from lockstep.protocol.messages import LogprobQuery, Sampling
 from lockstep.protocol.step_plan import Admission, Run, StepPlan
-from lockstep.protocol.streams import Stream, group_streams
-from lockstep.runner.caches import CacheFormat, Caches
+from lockstep.protocol.streams import Stream
+from lockstep.runner.caches import CacheFormat, CacheLayout, Caches
 from lockstep.runner.runner import Runner
 from lockstep.runner.shape import Shape
 from lockstep.runner.slots import Slots
@@ -47,7 +48,7 @@ _REQUANTIZED = _Tolerance(0.3, len(_LENGTHS) - 1)  # Shards that are quantised a
 
 
 class _Watched:
-    """Ops that keep every norm's result and all logits that are drawn from, and that always draw the same tokens.
+    """Its `ops` keep every norm's result and all logits that are drawn from, and always draw the same tokens.
 
     Where their own differ as little as rounding does, they go on with the `routers` and `norms` of another run:
     rounding often tips a choice among hundreds of experts, and attention amplifies FP8's, which would move the logits
@@ -67,15 +68,23 @@ class _Watched:
         self.routers: list[Tensor] = []
         self.norms: list[tuple[Norm, Tensor]] = []
         self.logits: list[Tensor] = []
+        self.ops = ObservedOps(ops, self._observe)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._ops, name)
+    def _observe(self, name: str, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        watchers: dict[str, Callable[..., None]] = {
+            "rms_norm": self._rms_norm,
+            "hyper_step": self._hyper_step,
+            "route": self._route,
+            "sample": self._sample,
+        }
+        watcher: Callable[..., Any] = watchers.get(name, op)
+        return watcher(*args, **kwargs)
 
-    def rms_norm(self, x: Tensor, norm: Norm, out: Tensor, add: Tensor | None = None, scale: float = 1.0) -> None:
+    def _rms_norm(self, x: Tensor, norm: Norm, out: Tensor, add: Tensor | None = None, scale: float = 1.0) -> None:
         self._ops.rms_norm(x, norm, out, add, scale)
         self._note(norm, out)
 
-    def hyper_step(
+    def _hyper_step(
         self, streams: Tensor, update: Tensor | None, weights: HyperWeights, norm: Norm, out: Tensor, mix: Tensor
     ) -> None:
         self._ops.hyper_step(streams, update, weights, norm, out, mix)
@@ -86,13 +95,13 @@ class _Watched:
         if (other := next(self._norms, None)) is not None and other.shape == out.shape:
             out.copy_(_rounded_like(other, out))
 
-    def route(self, logits: Tensor, routing: Routing, rows: Rows, ids: Tensor, weights: Tensor) -> None:
+    def _route(self, logits: Tensor, routing: Routing, rows: Rows, ids: Tensor, weights: Tensor) -> None:
         self.routers.append(logits.clone())
         if (other := next(self._routers, None)) is not None:
             logits = _rounded_like(other, logits)
         self._ops.route(logits, routing, rows, ids, weights)
 
-    def sample(self, logits: Tensor, table: object, rows: Rows, out: Tensor, masks: object = None) -> None:
+    def _sample(self, logits: Tensor, table: object, rows: Rows, out: Tensor, masks: object = None) -> None:
         out.fill_(_drawn(self._num_drawn + len(self.logits), self._num_tokens))
         self.logits.append(logits[:, : self._num_tokens].clone())
 
@@ -165,7 +174,7 @@ class DrafterCheck:
         ops, model = _Watched(self._ops, self._num_tokens), _Tapped(self._model, self._ops)
         caches = self._caches(self._target.streams + self._draft.streams)
         layout, streams = self._target.layout, self._draft.streams
-        runner = Runner(cast(Ops, ops), layout, cast(Model, model), self._drafter, caches, streams, self._shape)
+        runner = Runner(ops.ops, layout, cast(Model, model), self._drafter, caches, streams, self._shape)
         prefill = [Run("", slot, LogprobQuery(), size) for slot, size in enumerate(_LENGTHS)]
         decode = [Run("", slot, LogprobQuery(), 1, self._depth) for slot in range(len(_LENGTHS))]
         runner.launch(StepPlan(prefill, self._admissions()), _no_masks)
@@ -206,7 +215,7 @@ class DrafterCheck:
 
         cells = [(slot, at, token, at) for slot, prompt in enumerate(self._prompts) for at, token in enumerate(prompt)]
         rows = Rows(*integers(*zip(*cells, strict=True)))
-        step = Step(cast(Ops, watched), rows, self._caches(draft.streams).streams, scratch, draft.layout)
+        step = Step(watched.ops, rows, self._caches(draft.streams).streams, scratch, draft.layout)
         drafter.observe(step, drafts, Observation(hidden, *integers(every, [end - 1 for end in accumulate(_LENGTHS)])))
         step = replace(step, rows=Rows(*integers(every, _LENGTHS, [first] * len(every), [0] * len(every))))
         for stage in drafter.stages():
@@ -231,13 +240,16 @@ class DrafterCheck:
 
     def _caches(self, streams: Sequence[Stream]) -> Caches:
         """Each slot has its own pages from the start."""
-        pools, num_slots, size = group_streams(streams, None), self._shape.num_slots, self._shape.max_positions
-        counts = [pool.pages_for(size) for pool in pools]
-        num_pages = tuple(num_slots * count for count in counts)
-        caches = Caches(pools, num_pages, self._cache_format, num_slots, size, self._ops.device)
-        caches.write_tables(
-            {(pool, *divmod(page, count)): page for pool, count in enumerate(counts) for page in range(num_pages[pool])}
-        )
+        layout = CacheLayout.of(streams, self._cache_format)
+        num_slots = self._shape.num_slots
+        entries = [
+            (index, slot, page)
+            for index, pool in enumerate(layout.pools)
+            for slot in range(num_slots)
+            for page in range(pool.pages_for(self._shape.max_positions))
+        ]
+        caches = Caches(layout, len(entries), num_slots, self._shape.max_positions, self._ops.device)
+        caches.write_tables({entry: page for page, entry in enumerate(entries)})
         return caches
 
 

@@ -1,8 +1,7 @@
 """Reading planned tensors onto the device, through the stages that end in the form that the kernels declare."""
 
-import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -24,6 +23,7 @@ class Loader:
     ops: Ops
     dtype: torch.dtype
     host_cells: Tensor | None = field(default=None, kw_only=True)  # For the first experts of the layer being loaded.
+    expert_layer: int = field(default=0, kw_only=True)  # That layer's number.
 
     def read(self, source: Source, *index: int | slice) -> Tensor:
         return self.checkpoint.read(source, self.ops.device, index)
@@ -35,8 +35,7 @@ class Loader:
         data = self.read(stored.weight, *stack, slice(top, top + n), slice(left // per_byte, (left + k) // per_byte))
         if stored.scales is None:
             return Matrix(format="dense", n=n, k=k, data=data if self.dtype == torch.float32 else data.to(self.dtype))
-        # A cut inside a block refines the grid: each smaller block takes the scale of the one that it lies in.
-        block = math.gcd(stored.block[0], top), math.gcd(stored.block[1], left)
+        block = stored.cut_block  # Each smaller block takes the scale of the one that it lies in.
         scales = self.read(stored.scales)
         if stored.format == "mxfp4":
             data, scales = data.view(torch.uint8), scales.view(torch.uint8)
@@ -67,4 +66,5 @@ class Loader:
 
     def experts(self, read: Callable[["Loader", int], Expert], count: int) -> Experts:
         """A layer's experts, each packed by `read`."""
-        return house((read(self, index) for index in range(count)), count, self.ops, self.host_cells)
+        housed = house((read(self, index) for index in range(count)), count, self.ops, self.host_cells)
+        return replace(housed, index=self.expert_layer)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lockstep.experts.cells import Expert
+from lockstep.ops.footprint import matrix_bytes
 from lockstep.ops.types import Experts, Format, Matrix
 from lockstep.parallel.layout import Layout
 from lockstep.parallel.share import Share
@@ -41,13 +42,17 @@ _MXFP4_RMS = 2.93  # Of uniformly random codes.
 
 @dataclass(eq=False)
 class Weight(Generic[T]):
-    """A parameter: the tensors that it is made from, and how. `value` is set by loading."""
+    """A parameter: the tensors that it is made from, and how.
+
+    `value` is None until it is loaded. The memory plan runs the layers before then, on ops that compute nothing, so a
+    layer hands a value to an op without looking inside it.
+    """
 
     sources: list[Source]
     build: Callable[[Loader], T]
 
     def __post_init__(self) -> None:
-        self.value: T
+        self.value = cast(T, None)
 
 
 @dataclass(frozen=True)
@@ -56,7 +61,7 @@ class ExpertLayer:
 
     weight: Weight[Experts]
     count: int
-    parts: Sequence[StoredMatrix]
+    first: Sequence[StoredMatrix]  # The first expert's gate, up and down projection. All have these shapes.
     read: Callable[[Loader, int], Expert]
 
     def load(self, loader: Loader) -> None:
@@ -88,7 +93,8 @@ class WeightPlan:
         self.expert_layers: list[ExpertLayer] = []
         self.streams: list[Stream] = []
         self.scale_style: tuple[str, torch.dtype] = "weight_scale_inv", torch.float32
-        self._matrices: dict[StoredMatrix, Format] = {}  # The parts that this rank loads, and what it rounds them to.
+        self._matrices: dict[StoredMatrix, Format] = {}  # This rank's, experts aside, and what it rounds them to.
+        self._num_floats: list[int] = []  # In each of the small float32 tensors.
         self._ignored: list[Callable[[str], bool]] = []
         self._block = _fp8_block(checkpoint.config.get("quantization_config"))
         self.quantization = quantization if self._block is None else "none"
@@ -108,15 +114,20 @@ class WeightPlan:
     def sources(self) -> list[Source]:
         return list({source.name: source for weight in self.weights for source in weight.sources}.values())
 
-    def loaded_bytes(self, dtype: torch.dtype, *, experts_only: bool = False) -> int:
-        """About what this rank's matrices take once loaded. The other weights are small."""
-        matrices = [part for layer in self.expert_layers for part in layer.parts] if experts_only else self._matrices
-        return sum(
-            int(matrix.n * matrix.k * SCHEMES[target].bits / 8)
-            if (target := self._matrices[matrix]) != "dense" == matrix.format
-            else matrix.loaded_bytes(dtype.itemsize)
-            for matrix in matrices
-        )
+    def bytes_without_experts(self, backend: str, dtype: torch.dtype) -> int:
+        """What this rank's weights take once loaded for the back end `backend`, the routed experts aside."""
+        matrices = (self._packed_bytes(part, target, backend, dtype) for part, target in self._matrices.items())
+        return sum(matrices) + sum(4 * count for count in self._num_floats)
+
+    def bytes_per_expert(self, layer: ExpertLayer, backend: str, dtype: torch.dtype) -> int:
+        return sum(self._packed_bytes(part, self.rounds_to("expert"), backend, dtype) for part in layer.first)
+
+    @staticmethod
+    def _packed_bytes(part: StoredMatrix, target: Format, backend: str, dtype: torch.dtype) -> int:
+        itemsize = min(part.weight.dtype.itemsize, dtype.itemsize)
+        if part.format == "dense" and target != "dense":
+            return matrix_bytes(backend, target, part.n, part.k, (1, SCHEMES[target].block), itemsize)
+        return matrix_bytes(backend, part.format, part.n, part.k, part.cut_block, itemsize)
 
     def rounds_to(self, role: Role) -> Format:
         """The format that a dense matrix is loaded in."""
@@ -158,6 +169,7 @@ class WeightPlan:
     def floats(self, source: Source, share: Share | None = None) -> Weight[Tensor]:
         """A small tensor, or a share of its first axis, in float32."""
         part = share.slice if share else slice(None)
+        self._num_floats.append(math.prod(source.shape))
         return self.declare([source], lambda loader: loader.read(source, part).to(torch.float32, copy=True))
 
     def stored(self, name: str, n: int | Share, k: int | Share, published: Format = "fp8") -> StoredMatrix:
@@ -208,7 +220,6 @@ class WeightPlan:
         """Experts of one shape, from each one's gate, up and down projection."""
         parts = [part for mlp in mlps for part in mlp]
         name, target = parts[0].weight.name, self.rounds_to("expert")
-        self._matrices.update(dict.fromkeys(parts, target))
 
         def read(loader: Loader, index: int) -> Expert:
             def packed(matrix: Matrix) -> Matrix:
@@ -218,7 +229,7 @@ class WeightPlan:
             return packed(as_gated(stack([gate, up], 2))), packed(down)
 
         weight = self.declare(_of_one_format(parts), lambda loader: loader.experts(read, len(mlps)))
-        self.expert_layers.append(ExpertLayer(weight, len(mlps), parts, read))
+        self.expert_layers.append(ExpertLayer(weight, len(mlps), mlps[0], read))
         return weight
 
     def leave_to_other_ranks(self, matrices: Iterable[StoredMatrix]) -> None:
@@ -253,8 +264,6 @@ class WeightPlan:
             weight.value = weight.build(loader)
             if index % _TRIM_WEIGHTS == 0:
                 _trim_heap()
-        for weight in experts:
-            weight.value = cast(Experts, None)  # A dry run hands it to ops that do nothing.
 
     def _stored_dtype(self, name: str, published: torch.dtype) -> torch.dtype:
         header = (self.checkpoint.headers or {}).get(name)

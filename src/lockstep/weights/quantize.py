@@ -41,13 +41,12 @@ class Scheme:
     round: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # May overwrite the blocks.
     block: int
     unit: int  # The kernels need the number of inputs to be a multiple of this.
-    bits: float  # For each weight, with its share of the scales.
 
 
 SCHEMES: dict[Format, Scheme] = {
-    "int8": Scheme(_int8, block=32, unit=4, bits=8.5),
-    "fp8": Scheme(_fp8, block=128, unit=1, bits=8.25),
-    "mxfp4": Scheme(_mxfp4, block=32, unit=32, bits=4.25),
+    "int8": Scheme(_int8, block=32, unit=4),
+    "fp8": Scheme(_fp8, block=128, unit=1),
+    "mxfp4": Scheme(_mxfp4, block=32, unit=32),
 }
 
 

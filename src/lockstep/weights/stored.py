@@ -1,5 +1,6 @@
 """A matrix as a checkpoint holds it, and the part of it that a rank takes."""
 
+import math
 from dataclasses import dataclass, replace
 
 from lockstep.ops.types import Format
@@ -28,9 +29,7 @@ class StoredMatrix:
         origin = self.origin[0] + rows.start, self.origin[1] + columns.start
         return replace(self, n=len(rows), k=len(columns), origin=origin)
 
-    def loaded_bytes(self, dense_itemsize: int) -> int:
-        """About what it takes in memory, where dense values are at most `dense_itemsize` wide."""
-        size = self.n * self.k
-        if self.format == "dense":
-            return size * min(self.weight.dtype.itemsize, dense_itemsize)
-        return size // 2 + size // 32 if self.format == "mxfp4" else size + 4 * size // (self.block[0] * self.block[1])
+    @property
+    def cut_block(self) -> tuple[int, int]:
+        """The grid of this part's scales. A cut inside a block refines the checkpoint's grid."""
+        return math.gcd(self.block[0], self.origin[0]), math.gcd(self.block[1], self.origin[1])

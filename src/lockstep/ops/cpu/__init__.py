@@ -1,5 +1,6 @@
 """The native CPU back end. The ops themselves are inherited from the extension that is built from csrc/."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -94,6 +95,9 @@ class CpuOps(_native.Backend):
                 step()
 
         return replay
+
+    def reserve_workspaces(self, lane_bytes: Sequence[int]) -> None:
+        """Each op finds its own."""
 
     def compile(self, work: Work) -> None:
         """Nothing is compiled at run time."""

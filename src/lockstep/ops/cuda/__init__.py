@@ -5,7 +5,7 @@ On the CPU the same kernels run in Triton's interpreter, for tests.
 
 import gc
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -108,11 +108,17 @@ class CudaOps:
     def empty(self, num_bytes: int) -> Tensor:
         return torch.empty(num_bytes, dtype=torch.uint8, device=self.device)
 
+    def reserve_workspaces(self, lane_bytes: Sequence[int]) -> None:
+        for depth, num_bytes in enumerate(lane_bytes):
+            self._lanes.at(depth).workspace.reserve(num_bytes)
+
     def record(self, work: Work) -> Work:
         if INTERPRETED:
             return work
         graph, pool = torch.cuda.CUDAGraph(), None if self._latest_graph is None else self._latest_graph.pool()
-        # `torch.cuda.graph` would also synchronise and empty the allocator's cache, for each of hundreds of graphs.
+        # On ROCm, a collective that is still pending makes its watchdog query an event, which breaks the capture.
+        torch.cuda.synchronize(self.device)
+        # `torch.cuda.graph` would also empty the allocator's cache, for each of hundreds of graphs.
         with torch.cuda.stream(self._capture_stream), _no_collection():
             graph.capture_begin(pool, capture_error_mode="thread_local")
             try:

@@ -18,15 +18,15 @@ from torch import Tensor
 
 from lockstep.ops.cuda import card
 from lockstep.ops.cuda.launch import Workspace, ceil_div, launch, padded
-from lockstep.ops.cuda.paged import Cache, capacity, find_cells, read
+from lockstep.ops.cuda.paged import Cache, find_cells, read
 from lockstep.ops.cuda.primitives import await_inputs, dot
 from lockstep.ops.types import Paged, Rows, Window
+from lockstep.ops.workspace import SPREAD_BYTES
 
 _LOG2E = tl.constexpr(math.log2(math.e))
 _EMPTY = tl.constexpr(-1e30)  # The maximum of no logits. Being finite, it needs no special case.
 _TIERS = tl.constexpr(7)
 _SPREAD_ROWS = tl.constexpr(128)
-_SPREAD_BYTES = 2**30
 
 
 class _Tile(NamedTuple):
@@ -355,9 +355,9 @@ def attend(
         key_cache, value_cache, selected, tl.constexpr(num_selected), window_cache, *map(tl.constexpr, extent)
     )
 
-    num_segments = _most_segments(0 if keys is None else num_selected or capacity(keys)) + (window is not None)
+    num_segments = _most_segments(0 if keys is None else num_selected or keys.capacity) + (window is not None)
     cells = num_rows, num_heads, num_segments
-    spread = padded(num_rows) <= min(_SPREAD_ROWS.value, _SPREAD_BYTES // (num_heads * num_segments * body * 4))
+    spread = padded(num_rows) <= min(_SPREAD_ROWS.value, SPREAD_BYTES // (num_heads * num_segments * body * 4))
     tile = _tile(q.dtype, body, group, num_rows, spread)
     # Rows can share a tile only if they list the same entries.
     heads = min(padded(group), tile.lanes) if window is None and selected is None else tile.lanes

@@ -8,11 +8,10 @@ from torch import Tensor
 from lockstep.ops.cuda import card
 from lockstep.ops.cuda.hopper import driver
 from lockstep.ops.cuda.launch import Workspace, ceil_div, launch, padded
-from lockstep.ops.cuda.paged import Cache, capacity, find_cells, read
+from lockstep.ops.cuda.paged import Cache, find_cells, read
 from lockstep.ops.cuda.primitives import LOWEST, await_inputs, dot, ordered
 from lockstep.ops.types import Paged, Rows
-
-_SCORE_BYTES = 2**29  # Rows are taken in batches whose scores fit in this.
+from lockstep.ops.workspace import SCORE_BYTES
 
 
 @triton.jit
@@ -98,10 +97,10 @@ def _keep(
 
 def select(workspace: Workspace, q: Tensor, weights: Tensor, keys: Paged, rows: Rows, out: Tensor) -> None:
     (num_rows, num_heads, width), count = q.shape, out.shape[1]
-    if capacity(keys) >= 2**21:
-        raise ValueError(f"the indexer ranks fewer than {2**21} entries, but a slot can hold {capacity(keys)}")
-    stride = ceil_div(capacity(keys), 16) * 16
-    batch = min(num_rows, _SCORE_BYTES // (4 * stride))
+    if keys.capacity >= 2**21:
+        raise ValueError(f"the indexer ranks fewer than {2**21} entries, but a slot can hold {keys.capacity}")
+    stride = ceil_div(keys.capacity, 16) * 16
+    batch = min(num_rows, SCORE_BYTES // (4 * stride))
     (scores,) = workspace.take((torch.int32, (batch, stride)))
     gpu = card.current()
     entries, stages = (128, 3) if gpu.is_hopper and q.dtype != torch.float32 else (32, 1)

@@ -29,11 +29,15 @@ class Lanes:
         self.all = [_Lane(device)]
         self.current = self.all[0]
 
+    def at(self, depth: int) -> _Lane:
+        while depth >= len(self.all):
+            self.all.append(_Lane(self._device))
+        return self.all[depth]
+
     def both(self, first: Callable[[], A], second: Callable[[], B]) -> tuple[A, B]:
         self._depth += 1
-        if self._depth == len(self.all):
-            self.all.append(_Lane(self._device))
-        own, side = self.current, self.all[self._depth]
+        own = self.current
+        side = self.at(self._depth)
         # Unrecorded steps are long or rare, and would only pay for the events.
         forks = self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
         try:

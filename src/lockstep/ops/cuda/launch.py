@@ -1,5 +1,6 @@
 """How every kernel is launched, and the scratch memory that kernels share."""
 
+import logging
 import math
 from concurrent.futures import Executor
 from contextvars import ContextVar
@@ -11,6 +12,8 @@ from torch import Tensor
 from lockstep.ops.cuda import card
 
 MAX_SPLIT_TILES = 4096
+
+logger = logging.getLogger(__name__)
 
 compilers: ContextVar[Executor | None] = ContextVar("compilers", default=None)  # While set, launches only compile.
 
@@ -39,28 +42,43 @@ def padded(size: int, least: int = 1) -> int:
 
 
 class Workspace:
-    """One buffer that each op in turn carves up. Ops run in order on one stream, so none outlives the next."""
+    """One buffer that each op in turn carves up. Ops run in order on one stream, so none outlives the next.
+
+    An engine reserves its size at start-up. Ops that are called without a memory plan make it grow.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.buffer = torch.empty(0, dtype=torch.uint8, device=device)
         self.arrivals = torch.zeros(MAX_SPLIT_TILES, dtype=torch.int32, device=device)  # Zero between kernels.
         self._taken_bytes = 0
+        self._is_planned = False
+
+    def reserve(self, num_bytes: int) -> None:
+        self.buffer = self.buffer.new_empty(num_bytes)
+        self._is_planned = True
 
     def take(self, *parts: tuple[torch.dtype, tuple[int, ...]]) -> list[Tensor]:
         """Uninitialised tensors of these dtypes and shapes, valid until the next call."""
         self._taken_bytes = 0
-        self._reserve(sum(_span(*part) for part in parts))
         return [self.take_more(*part) for part in parts]
 
     def take_more(self, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
         """One more, beside those that the op has taken."""
-        start, self._taken_bytes = self._taken_bytes, self._taken_bytes + _span(dtype, shape)
-        self._reserve(self._taken_bytes)
+        start = self._taken_bytes
+        self._taken_bytes += _span(dtype, shape)
+        if self._taken_bytes > len(self.buffer):
+            self._grow()
         return self.buffer[start:][: math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
 
-    def _reserve(self, num_bytes: int) -> None:
-        if num_bytes > len(self.buffer):
-            self.buffer = self.buffer.new_empty(padded(num_bytes) if num_bytes < 2**28 else num_bytes)
+    def _grow(self) -> None:
+        """To a power of two, since every buffer that the op has taken from stays alive until the op ends."""
+        if self._is_planned:
+            logger.warning(
+                "an op needs %d bytes of workspace, more than the %d that were planned",
+                self._taken_bytes,
+                len(self.buffer),
+            )
+        self.buffer = self.buffer.new_empty(padded(self._taken_bytes))
 
 
 def _span(dtype: torch.dtype, shape: tuple[int, ...]) -> int:

@@ -21,9 +21,7 @@ class Cache(NamedTuple):
     scales: Tensor
     table: Tensor
     table_stride: int
-    data_stride: tl.constexpr
-    codes_stride: tl.constexpr
-    scales_stride: tl.constexpr
+    page_bytes: tl.constexpr  # From one page to the next, or 0 if the tensors are contiguous.
     page_entries: tl.constexpr
     stride: tl.constexpr
     coded: tl.constexpr  # How many leading channels are FP8.
@@ -32,21 +30,49 @@ class Cache(NamedTuple):
     @classmethod
     def of(cls, paged: Paged) -> "Cache":
         data, codes, scales = (paged.data if part is None else part for part in (paged.data, paged.codes, paged.scales))
-        strides = data.stride(0), codes.stride(0), scales.stride(0)
-        constants = *strides, paged.page_entries, paged.stride, paged.width - paged.data.shape[1], paged.width
+        constants = page_bytes(paged), paged.page_entries, paged.stride, paged.num_coded, paged.width
         return cls(data, readable(codes), scales, paged.table, paged.table.stride(0), *map(tl.constexpr, constants))
 
 
-def capacity(paged: Paged) -> int:
-    """The most entries that a slot can have."""
-    return paged.table.shape[1] * paged.page_entries
+def page_bytes(*caches: Paged) -> int:
+    """From one page of these streams to the next, or 0 if all their tensors are contiguous."""
+    parts = [part for cache in caches for part in cache.parts if part.numel()]
+    if all(part.is_contiguous() for part in parts):
+        return 0
+    distances = {part.stride(0) * part.element_size() for part in parts}
+    if len(distances) > 1:
+        raise ValueError(f"the pages of one op's streams must be equally far apart, not {sorted(distances)} bytes")
+    return distances.pop()
+
+
+@triton.jit
+def find_pages(cache, slot, entries, mask=None):
+    # Unsigned division by a constant takes fewer instructions.
+    return tl.load(cache.table + slot * cache.table_stride + entries.to(tl.uint32) // cache.page_entries, mask)
 
 
 @triton.jit
 def find_cells(cache, slot, entries, mask=None):
-    entries = entries.to(tl.uint32)  # Unsigned division by a constant takes fewer instructions.
-    pages = tl.load(cache.table + slot * cache.table_stride + entries // cache.page_entries, mask).to(tl.uint32)
-    return (pages * cache.page_entries + entries % cache.page_entries).to(tl.int64)
+    """Cells are numbered page by page."""
+    pages = find_pages(cache, slot, entries, mask).to(tl.uint32)
+    return pages * cache.page_entries + entries.to(tl.uint32) % cache.page_entries
+
+
+@triton.jit
+def locate(cache, part, cells, WIDTH: tl.constexpr):
+    """Where the cells start in `part`, one of the cache's tensors, whose entries have `WIDTH` values."""
+    if cache.page_bytes == 0:
+        starts = part + cells.to(tl.int64) * WIDTH
+    else:
+        PAGE: tl.constexpr = cache.page_bytes // (part.dtype.element_ty.primitive_bitwidth // 8)
+        pages, within = cells // cache.page_entries, cells % cache.page_entries
+        starts = part + (pages.to(tl.int64) * PAGE + within.to(tl.int64) * WIDTH)
+    return starts
+
+
+@triton.jit
+def _locate_scales(cache, cells):
+    return locate(cache, cache.scales, cells, (cache.coded + _GROUP - 1) // _GROUP)
 
 
 @triton.jit
@@ -60,15 +86,16 @@ def read(cache, cells, shift, START: tl.constexpr, STOP: tl.constexpr, BLOCK: tl
     """[cells, BLOCK]: channels shift + START ... shift + STOP - 1, then zeros."""
     channels = START + tl.arange(0, BLOCK)[None, :]
     if cache.coded < STOP:
-        starts = cache.data + shift - cache.coded + cells * cache.data_stride
+        starts = locate(cache, cache.data + shift - cache.coded, cells, cache.width - cache.coded)
         values = _load_channels(starts, channels, cache.coded, STOP, cache.coded <= START and START + BLOCK == STOP)
         values = values.to(DTYPE)
     if cache.coded > START:
         SPAN: tl.constexpr = min(BLOCK, _GROUP, START & -START if START else BLOCK)  # Channels sure to share a scale.
         END: tl.constexpr = min(STOP, cache.coded)
         groups = tl.minimum(START + tl.arange(0, BLOCK // SPAN) * SPAN, END - 1) // _GROUP
-        exponents = tl.load(cache.scales + cells[:, None] * cache.scales_stride + groups[None, :])
-        codes = _load_channels(cache.codes + cells * cache.codes_stride, channels, START, END, START + BLOCK == END)
+        exponents = tl.load(_locate_scales(cache, cells)[:, None] + groups[None, :])
+        code_starts = locate(cache, cache.codes, cells, cache.coded)
+        codes = _load_channels(code_starts, channels, START, END, START + BLOCK == END)
         decoded = (decode(codes) * repeat(power_of_two(exponents), SPAN)).to(DTYPE)
         values = tl.where(channels < END, decoded, values) if cache.coded < STOP else decoded
     return values
@@ -85,7 +112,8 @@ def write(cache, cell, values, channels, mask):
         # 448 is 1.75 * 2^8, and the addend carries into the exponent just when the significand is above 1.75.
         exponents = ((largest.to(tl.int32, bitcast=True) + 0x1FFFFF) >> 23) - 8
         groups = tl.arange(0, BLOCK // SPAN)[None, :]
-        tl.store(cache.scales + cell * cache.scales_stride + groups, exponents, groups * SPAN < cache.coded)
+        tl.store(_locate_scales(cache, cell) + groups, exponents, groups * SPAN < cache.coded)
         codes = encode(values * repeat(power_of_two(254 - exponents), SPAN), cache.codes.dtype.element_ty)
-        tl.store(cache.codes + cell * cache.codes_stride + channels, codes, channels < cache.coded)
-    tl.store(cache.data + cell * cache.data_stride + (channels - cache.coded), values, mask & (channels >= cache.coded))
+        tl.store(locate(cache, cache.codes, cell, cache.coded) + channels, codes, channels < cache.coded)
+    start = locate(cache, cache.data, cell, cache.width - cache.coded)
+    tl.store(start + (channels - cache.coded), values, mask & (channels >= cache.coded))

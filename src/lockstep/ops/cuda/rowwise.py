@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lockstep.ops.cuda.launch import ceil_div, launch, padded
-from lockstep.ops.cuda.paged import Cache, find_cells, write
+from lockstep.ops.cuda.paged import Cache, find_cells, find_pages, locate, write
 from lockstep.ops.cuda.primitives import await_inputs, cos_sin
 from lockstep.ops.types import Norm, Paged, Rope, Rows
 
@@ -166,15 +166,24 @@ def store(x: Tensor, cache: Paged, rows: Rows, norm: Norm | None = None, rope: R
 
 
 @triton.jit
-def _compress(raw, ape, norm, rope, cache, slots, positions, BLOCK: tl.constexpr, STEP: tl.constexpr):
+def _compress(x, x_stride, raw, ape, norm, rope, cache, rows, BLOCK: tl.constexpr, STEP: tl.constexpr):
     """Grid: (rows). A running softmax over the pool, `STEP` positions at a time."""
     gains, frequencies = _gains(norm, BLOCK), _frequencies(rope, BLOCK)
     await_inputs()
     RATIO: tl.constexpr = cache.stride
     HALF: tl.constexpr = raw.width // 2
     POOL: tl.constexpr = RATIO * HALF // cache.width
-    slot, stop = tl.load(slots + tl.program_id(0)), tl.load(positions + tl.program_id(0)) + 1
-    if (slot < 0) | (stop % RATIO != 0):
+    slots, positions, offsets = rows
+    row = tl.program_id(0).to(tl.int64)
+    slot, stop, offset = tl.load(slots + row), tl.load(positions + row) + 1, tl.load(offsets + row)
+    if slot < 0:
+        return
+    own_row = x + row * x_stride
+    if find_pages(raw, slot, stop - 1) >= 0:
+        every = tl.arange(0, 4 * BLOCK)
+        kept = locate(raw, raw.data, find_cells(raw, slot, stop - 1), raw.width)
+        tl.store(kept + every, tl.load(own_row + every, every < raw.width), every < raw.width)
+    if stop % RATIO != 0:
         return
     channels = tl.arange(0, BLOCK)[None, :]
     top = tl.full((1, BLOCK), -1e30, tl.float32)
@@ -184,7 +193,9 @@ def _compress(raw, ape, norm, rope, cache, slots, positions, BLOCK: tl.constexpr
         present = (members < POOL) & (stop - POOL + members >= 0)
         mask = present & (channels < cache.width)
         columns = members // RATIO * cache.width + channels
-        u = raw.data + find_cells(raw, slot, stop - POOL + members, present) * raw.data_stride + columns
+        back = POOL - 1 - members
+        earlier = locate(raw, raw.data, find_cells(raw, slot, stop - 1 - back, present & (back > offset)), raw.width)
+        u = tl.where(back > offset, earlier, own_row - back * x_stride) + columns
         z = tl.load(u + HALF, mask, -float("inf")) + tl.load(ape + members % RATIO * HALF + columns, mask, 0.0)
         new_top = tl.maximum(top, tl.max(z, 0)[None, :])
         shares, decay = tl.exp(z - new_top), tl.exp(top - new_top)
@@ -196,11 +207,11 @@ def _compress(raw, ape, norm, rope, cache, slots, positions, BLOCK: tl.constexpr
     write(cache, find_cells(cache, slot, stop // RATIO - 1, slot >= 0), entry, channels, channels < cache.width)
 
 
-def compress(raw: Paged, ape: Tensor, norm: Norm, rope: Rope, cache: Paged, rows: Rows) -> None:
+def compress(x: Tensor, raw: Paged, ape: Tensor, norm: Norm, rope: Rope, cache: Paged, rows: Rows) -> None:
     launch(
         _compress, (len(rows),),
-        Cache.of(raw), ape, _norm(norm), _rope(rope), Cache.of(cache), rows.slots, rows.positions,
-        BLOCK=padded(cache.width, 32), STEP=8,
+        x, x.stride(0), Cache.of(raw), ape, _norm(norm), _rope(rope), Cache.of(cache),
+        (rows.slots, rows.positions, rows.offsets), BLOCK=padded(cache.width, 32), STEP=8,
     )  # fmt: skip
 
 

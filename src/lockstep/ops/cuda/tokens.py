@@ -15,9 +15,9 @@ from torch import Tensor
 from lockstep.ops.cuda.launch import Workspace, ceil_div, launch, padded
 from lockstep.ops.cuda.primitives import LOWEST, await_inputs, best, log1p, ordered, unordered
 from lockstep.ops.types import Rows, SlotTable
+from lockstep.ops.workspace import SAMPLED_ROWS, SAMPLED_TOKENS
 
-_CHUNK = tl.constexpr(4096)  # Tokens that one program adjusts and draws among.
-_BATCH_ROWS = 512
+_CHUNK = tl.constexpr(SAMPLED_TOKENS)  # Tokens that one program adjusts and draws among.
 
 _Table = NamedTuple("_Table", [(field.name, Tensor) for field in fields(SlotTable)])  # type: ignore[misc]
 
@@ -172,8 +172,8 @@ def sample(
     vocab_size = logits.shape[1]
     num_chunks = ceil_div(vocab_size, _CHUNK.value)
     parameters = _Table(*(getattr(table, field.name) for field in fields(table)))
-    for start in range(0, len(rows), _BATCH_ROWS):
-        batch = slice(start, start + _BATCH_ROWS)
+    for start in range(0, len(rows), SAMPLED_ROWS):
+        batch = slice(start, start + SAMPLED_ROWS)
         slots, positions = rows.slots[batch], rows.positions[batch]
         grid = len(slots), num_chunks
         per_token, pairs = (*grid, _CHUNK.value), (torch.int32, (*grid, 2))

@@ -3,6 +3,8 @@
 Its library reductions choose their order from the shapes, so this back end does not keep the promise.
 """
 
+from collections.abc import Sequence
+
 import torch
 
 from lockstep.ops.interface import Work, in_turn
@@ -28,6 +30,9 @@ class ReferenceOps:
 
     def record(self, work: Work) -> Work:
         return work
+
+    def reserve_workspaces(self, lane_bytes: Sequence[int]) -> None:
+        """Each op finds its own."""
 
     def compile(self, work: Work) -> None:
         """Nothing is compiled at run time."""

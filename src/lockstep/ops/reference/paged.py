@@ -7,8 +7,8 @@ from torch import Tensor
 from lockstep.ops.types import FP8_CACHE_GROUP, Paged
 
 
-def _cells(cache: Paged, slots: Tensor | int, entries: Tensor) -> Tensor:
-    return cache.table[slots, entries // cache.page_entries].long() * cache.page_entries + entries % cache.page_entries
+def _cells(cache: Paged, slots: Tensor | int, entries: Tensor) -> tuple[Tensor, Tensor]:
+    return cache.table[slots, entries // cache.page_entries].long(), entries.long() % cache.page_entries
 
 
 def _spread(exponents: Tensor, width: int) -> Tensor:
@@ -35,7 +35,7 @@ def write(cache: Paged, slots: Tensor | int, entries: Tensor, values: Tensor) ->
     """Write float32 [len(entries), width] values."""
     cells = _cells(cache, slots, entries)
     if cache.codes is not None and cache.scales is not None:
-        width = cache.codes.shape[1]
+        width = cache.num_coded
         leading, values = values[:, :width], values[:, width:]
         exponents = fp8_exponents(leading, FP8_CACHE_GROUP)
         cache.scales[cells] = (exponents + 127).to(torch.uint8)

@@ -50,16 +50,24 @@ def store(x: Tensor, cache: Paged, rows: Rows, norm: Norm | None = None, rope: R
     paged.write(cache, rows.slots[live], rows.positions[live], values[live])
 
 
-def compress(raw: Paged, ape: Tensor, norm: Norm, rope: Rope, cache: Paged, rows: Rows) -> None:
+def compress(x: Tensor, raw: Paged, ape: Tensor, norm: Norm, rope: Rope, cache: Paged, rows: Rows) -> None:
     ratio, width = cache.stride, cache.width
-    for slot, position in zip(rows.slots.tolist(), rows.positions.tolist(), strict=True):
-        if slot < 0 or (position + 1) % ratio:
+    for row, (slot, position) in enumerate(zip(rows.slots.tolist(), rows.positions.tolist(), strict=True)):
+        if slot < 0:
             continue
-        group = torch.arange(position + 1 - ratio, position + 1, device=ape.device)
-        u, z = paged.read(raw, slot, group).chunk(2, dim=1)
+        if raw.table[slot, position // raw.page_entries] >= 0:
+            paged.write(raw, slot, rows.positions[row : row + 1], x[row : row + 1])
+        if (position + 1) % ratio:
+            continue
+        overlaps = ape.shape[1] > width and position >= ratio
+        pool = torch.arange(position + 1 - (2 * ratio if overlaps else ratio), position + 1, device=ape.device)
+        num_own = min(int(rows.offsets[row]) + 1, len(pool))
+        inputs = torch.cat([paged.read(raw, slot, pool[:-num_own]), x[row + 1 - num_own : row + 1]])
+        group = pool[-ratio:]
+        u, z = inputs[-ratio:].chunk(2, dim=1)
         u, z = u[:, -width:], (z + ape)[:, -width:]
-        if ape.shape[1] > width and position >= ratio:
-            earlier_u, earlier_z = paged.read(raw, slot, group - ratio).chunk(2, dim=1)
+        if overlaps:
+            earlier_u, earlier_z = inputs[:ratio].chunk(2, dim=1)
             u, z = torch.cat([earlier_u[:, :width], u]), torch.cat([(earlier_z + ape)[:, :width], z])
         pooled = (z.softmax(dim=0) * u).sum(dim=0)
         paged.write(cache, slot, group[:1] // ratio, _prepared(pooled[None, None], group[:1], norm, rope)[0])

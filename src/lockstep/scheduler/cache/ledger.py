@@ -1,12 +1,17 @@
 """Which pages each sequence holds, in every pool."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lockstep.protocol.streams import Pool
-from lockstep.scheduler.cache.pages import Pages
+from lockstep.scheduler.cache.pages import FreePages, Pages
 from lockstep.scheduler.cache.prefix import Node, PrefixTree
+from lockstep.scheduler.cache.sizes import CacheSizes, saved_window_pages
 
 TableWrites = dict[tuple[int, int, int], int]  # (pool, slot, page index) -> page
+
+NO_PAGE = -1  # In a page table, for positions that are not kept.
+_PASSED_WINDOWS_SHARE = 1 / 8  # Of a full cache, for the windows that let a later prompt branch off anywhere.
 
 
 @dataclass(eq=False)
@@ -17,29 +22,43 @@ class Holding:
     pages: list[list[int]]
     first: list[int]
     path: list[Node]
-    num_reserved: int = 0  # Positions that are known to have pages.
+    num_reserved: int = 0  # Positions that are known to have table entries.
 
 
 class Ledger:
     """A page may be released while a step that uses it is in flight: its next user runs after that step."""
 
-    def __init__(self, pools: tuple[Pool, ...], num_pages: tuple[int, ...], *, share_prefixes: bool) -> None:
+    def __init__(self, pools: tuple[Pool, ...], sizes: CacheSizes, *, share_prefixes: bool) -> None:
         self.pools = pools
-        self.pages = [Pages(count) for count in num_pages]
         self.page_tokens = pools[0].page_tokens
-        lookahead = max((stream.lookahead for pool in pools for stream in pool.streams), default=0)
-        self.tree = PrefixTree(self.pages, self.page_tokens, lookahead)
+        self.free = FreePages(sizes.num_pages)
+        self._token_pages = Pages(self.free, sizes.num_token_pages)
+        self._window_pages = Pages(self.free, sizes.num_pages)
+        self.pages = [self._token_pages]
+        self._sizes = sizes
         self._share_prefixes = share_prefixes
+        self._num_held_window_pages = 0  # By running sequences. A page that two of them share counts twice.
         self._writes: TableWrites = {}
+        self.tree = PrefixTree(
+            self._token_pages,
+            self._window_pages if pools[1:] else None,
+            self.page_tokens,
+            lookahead=max((stream.lookahead for pool in pools for stream in pool.streams), default=0),
+            max_passed=int(sizes.num_pages * _PASSED_WINDOWS_SHARE) // max(saved_window_pages(pools), 1),
+        )
 
     @property
     def num_available(self) -> int:
-        """Pages of the first pool that no sequence holds."""
-        return self.pages[0].num_free + self.tree.num_idle
+        """How many pages a new sequence could have for its tokens, with room left for its windows."""
+        sizes = self._sizes
+        beside_windows = sizes.num_pages - self._num_held_window_pages - sizes.request_window_pages
+        num_held = self._token_pages.num_in_use - self.tree.num_idle
+        return max(min(sizes.num_token_pages, beside_windows) - num_held, 0)
 
     def take_writes(self) -> TableWrites:
         """The page-table entries that have changed since the last call."""
-        writes, self._writes = self._writes, {}
+        writes = self._writes
+        self._writes = {}
         return writes
 
     def open(self, slot: int, path: list[Node]) -> Holding:
@@ -47,25 +66,32 @@ class Ledger:
         self.tree.hold(path)
         length = len(path) * self.page_tokens
         first = [pool.first_page(length) for pool in self.pools]
-        holding = Holding(slot, [[-1] * count for count in first], first, path)
+        holding = Holding(slot, [[NO_PAGE] * count for count in first], first, path)
         if path:
             self.tree.mark(path[-1])
             self._append(holding, 0, [node.page for node in path])
             for index, pages in enumerate(path[-1].windows or (), start=1):
-                self.pages[index].hold(pages)
+                self._window_pages.hold(pages)
+                self._num_held_window_pages += len(pages)
                 self._append(holding, index, pages)
         return holding
 
     def reserve(self, holding: Holding, num_tokens: int) -> bool:
-        """Give every position below `num_tokens` a page, or return False."""
+        """Make ready for a step whose rows lie below `num_tokens`. False if there are too few pages."""
         if num_tokens <= holding.num_reserved:
             return True
-        for index, (pool, pages) in enumerate(zip(self.pools, self.pages, strict=True)):
-            missing = pool.pages_for(num_tokens) - len(holding.pages[index])
-            if missing > 0:
-                if not self.tree.make_room(pages, missing):
-                    return False
-                self._append(holding, index, [pages.allocate() for _ in range(missing)])
+        missing = [
+            range(len(held), pool.pages_for(num_tokens)) for pool, held in zip(self.pools, holding.pages, strict=True)
+        ]
+        kept = [self._kept(pool, indices, num_tokens) for pool, indices in zip(self.pools, missing, strict=True)]
+        num_new = sum(map(len, kept))
+        if not self._make_room(len(kept[0]), num_new):
+            return False
+        self._num_held_window_pages += num_new - len(kept[0])
+        for index, indices in enumerate(missing):
+            if indices:
+                pages = self._window_pages if index else self._token_pages
+                self._append(holding, index, [pages.allocate() if i in kept[index] else NO_PAGE for i in indices])
         holding.num_reserved = min(pool.pages_for(num_tokens) * pool.page_tokens for pool in self.pools)
         return True
 
@@ -74,20 +100,51 @@ class Ledger:
         while self._share_prefixes and len(holding.path) < self.tree.num_complete(tokens, length):
             self._publish(holding, tokens)
         for index in range(1, len(self.pools)):
-            if (first := self.pools[index].first_page(length)) > holding.first[index]:
-                self.pages[index].release(holding.pages[index][holding.first[index] : first])
+            first = self.pools[index].first_page(length)
+            if first > holding.first[index]:
+                self._release_windows(holding.pages[index][holding.first[index] : first])
                 holding.first[index] = first
 
     def mark(self, holding: Holding) -> None:
-        """A later request is likely to share the sequence up to here."""
+        """Note that a later sequence is likely to resume where this one now stands."""
         if holding.path:
             self.tree.mark(holding.path[-1])
 
     def close(self, holding: Holding) -> None:
         self.mark(holding)
         self.tree.release(holding.path)
-        for index, pages in enumerate(self.pages):
-            pages.release(holding.pages[index][holding.first[index] if index else len(holding.path) :])
+        self._token_pages.release(holding.pages[0][len(holding.path) :])
+        for index in range(1, len(self.pools)):
+            self._release_windows(holding.pages[index][holding.first[index] :])
+
+    def _kept(self, pool: Pool, indices: range, num_tokens: int) -> range | set[int]:
+        """Which of these pages of a step that reaches `num_tokens` will ever be read."""
+        if pool.retention is None or not pool.retention.only_later_steps:
+            return indices
+        shortest = num_tokens - self._sizes.overshoot_tokens  # The sequence's length if every draft is rejected.
+        if pool.first_page(shortest) <= indices.start:
+            return indices
+        kept = set(range(pool.first_page(shortest), indices.stop))
+        if self._share_prefixes:  # Another sequence may resume at the end of any page of tokens.
+            start = indices.start * pool.page_tokens
+            for boundary in range(start - start % self.page_tokens, num_tokens + 1, self.page_tokens):
+                kept.update(range(max(pool.first_page(boundary), indices.start), pool.pages_for(boundary)))
+        return kept
+
+    def _make_room(self, num_token_pages: int, num_pages: int) -> bool:
+        """Evict until `num_pages` can be allocated, `num_token_pages` of them for tokens."""
+        while self._token_pages.num_in_use + num_token_pages > self._token_pages.num_pages:
+            if not self.tree.evict_node():
+                return False
+        while len(self.free) < num_pages:
+            if not self.tree.evict():
+                return False
+        return True
+
+    def _release_windows(self, pages: Sequence[int]) -> None:
+        held = [page for page in pages if page != NO_PAGE]
+        self._window_pages.release(held)
+        self._num_held_window_pages -= len(held)
 
     def _publish(self, holding: Holding, tokens: list[int]) -> None:
         index = len(holding.path)
@@ -99,7 +156,8 @@ class Ledger:
         node = self.tree.extend(holding.path, tokens, holding.pages[0][index], windows)
         holding.path.append(node)
         if node.page != holding.pages[0][index]:
-            holding.pages[0][index] = self._writes[0, holding.slot, index] = node.page
+            holding.pages[0][index] = node.page
+            self._writes[0, holding.slot, index] = node.page
 
     def _append(self, holding: Holding, pool: int, pages: list[int]) -> None:
         for page in pages:

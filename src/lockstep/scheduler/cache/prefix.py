@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from itertools import chain
 
 from lockstep.scheduler.cache.pages import Pages
 
@@ -20,18 +21,22 @@ class Node:
 class PrefixTree:
     """Holds one reference to each page in it. A sequence that holds a node's page holds its ancestors' too.
 
-    Windows cost far more than the page whose end they resume, so they are evicted on their own: first those that a
-    sequence merely passed, then those at the places where sequences have ended, branched or resumed.
+    A node's windows cost far more than its page, so they are evicted on their own. Those that a sequence merely passed
+    go first, until only `max_passed` are left. Idle nodes go next, with their windows. Last go the windows at
+    *landmarks*, the places where sequences have ended, branched or resumed.
     """
 
-    def __init__(self, pages: list[Pages], page_tokens: int, lookahead: int) -> None:
-        self._full, *self._windowed = pages
+    def __init__(
+        self, token_pages: Pages, window_pages: Pages | None, page_tokens: int, lookahead: int, max_passed: int
+    ) -> None:
+        self._token_pages = token_pages
+        self._window_pages = window_pages
         self._page_tokens = page_tokens
         self._lookahead = lookahead
+        self._max_passed = max_passed
         self._root = Node(None, (), -1)
-        self._idle: OrderedDict[Node, None] = (
-            OrderedDict()
-        )  # Held by no sequence; oldest first, children before parents.
+        # Held by no sequence. The oldest come first, and children come before their parents.
+        self._idle: OrderedDict[Node, None] = OrderedDict()
         self._passed: OrderedDict[Node, None] = OrderedDict()
         self._landmarks: OrderedDict[Node, None] = OrderedDict()
 
@@ -45,13 +50,15 @@ class PrefixTree:
 
     def match(self, tokens: list[int], limit: int) -> list[Node]:
         """The longest path within `limit` positions from whose end every stream can resume."""
-        path, node = [], self._root
+        path = []
+        node = self._root
         for index in range(self.num_complete(tokens, limit)):
             child = node.children.get(self._key(tokens, index))
             if child is None:
                 break
-            path.append(node := child)
-        while path and self._windowed and path[-1].windows is None:
+            path.append(child)
+            node = child
+        while path and self._window_pages and path[-1].windows is None:
             path.pop()
         return path
 
@@ -61,12 +68,12 @@ class PrefixTree:
     def hold(self, path: list[Node]) -> None:
         for node in path:
             self._idle.pop(node, None)
-            self._full.hold([node.page])
+            self._token_pages.hold([node.page])
 
     def release(self, path: list[Node]) -> None:
         for node in reversed(path):
-            self._full.release([node.page])
-            if self._full.num_holders(node.page) == 1:
+            self._token_pages.release([node.page])
+            if self._token_pages.num_holders(node.page) == 1:
                 self._idle[node] = None
 
     def extend(self, path: list[Node], tokens: list[int], page: int, windows: list[list[int]]) -> Node:
@@ -74,21 +81,21 @@ class PrefixTree:
 
         If another sequence got there first its page is used and `page` is released: both hold the same bits.
         """
-        parent, key = path[-1] if path else self._root, self._key(tokens, len(path))
+        parent = path[-1] if path else self._root
+        key = self._key(tokens, len(path))
         node = parent.children.get(key)
         if node is None:
             node = parent.children[key] = Node(parent, key, page)
-            self._full.hold([page])
+            self._token_pages.hold([page])
             if len(parent.children) > 1:
                 self.mark(parent)
         else:
             self.hold([node])
-            self._full.release([page])
-        if self._windowed and node.windows is None:
+            self._token_pages.release([page])
+        if self._window_pages and node.windows is None:
             node.windows = windows
             self._passed[node] = None
-            for pool, held in zip(self._windowed, windows, strict=True):
-                pool.hold(held)
+            self._window_pages.hold(chain(*windows))
         return node
 
     def mark(self, node: Node) -> None:
@@ -98,17 +105,25 @@ class PrefixTree:
             self._landmarks[node] = None
             self._landmarks.move_to_end(node)
 
-    def make_room(self, pool: Pages, num_pages: int) -> bool:
-        """Evict until `pool` has `num_pages` free, and say whether it has."""
-        while pool.num_free < num_pages:
-            victims = self._idle if pool is self._full else self._passed or self._landmarks
-            if not victims:
-                return False
-            (self._drop if pool is self._full else self._drop_windows)(next(iter(victims)))
+    def evict_node(self) -> bool:
+        """Drop the oldest idle node. False if there is none."""
+        if not self._idle:
+            return False
+        self._drop(next(iter(self._idle)))
         return True
 
+    def evict(self) -> bool:
+        """Drop whatever is worth least, a node or a node's windows. False if nothing is left to drop."""
+        if len(self._passed) <= self._max_passed and self.evict_node():
+            return True
+        if victims := self._passed or self._landmarks:
+            self._drop_windows(next(iter(victims)))
+            return True
+        return False
+
     def clear(self) -> None:
-        self.make_room(self._full, self._full.num_pages)
+        while self.evict_node():
+            pass
 
     def _key(self, tokens: list[int], index: int) -> tuple[int, ...]:
         return tuple(tokens[index * self._page_tokens : (index + 1) * self._page_tokens + self._lookahead])
@@ -116,13 +131,12 @@ class PrefixTree:
     def _drop(self, node: Node) -> None:
         assert node.parent is not None and not node.children
         del self._idle[node], node.parent.children[node.key]
-        self._full.release([node.page])
+        self._token_pages.release([node.page])
         self._drop_windows(node)
 
     def _drop_windows(self, node: Node) -> None:
-        if node.windows is not None:
-            for pool, held in zip(self._windowed, node.windows, strict=True):
-                pool.release(held)
+        if self._window_pages and node.windows is not None:
+            self._window_pages.release(chain(*node.windows))
             node.windows = None
             self._passed.pop(node, None)
             self._landmarks.pop(node, None)

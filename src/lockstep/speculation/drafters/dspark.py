@@ -10,7 +10,7 @@ from lockstep.layers.basic import Embedding, Linear, RmsNorm
 from lockstep.layers.step import Array, Step
 from lockstep.models.base import Model
 from lockstep.models.deepseek_v4 import SCALE_STYLE, Block, DeepseekV4, Readout, run_blocks
-from lockstep.models.deepseek_v4_attention import V4Config
+from lockstep.models.deepseek_v4_config import V4Config
 from lockstep.ops.types import Rows
 from lockstep.protocol.errors import CheckpointError
 from lockstep.speculation.drafters.base import Drafts, Observation, Stage

@@ -24,6 +24,17 @@ struct Source {
   int table_stride;
 };
 
+// Cells are numbered page by page. Where pages lie PAGE_BYTES apart, those of both sources take equally many numbers.
+constexpr u32 MOST_CELLS = PAGE > WINDOW_PAGE ? PAGE : WINDOW_PAGE;
+constexpr int PAGE_CELLS = PAGE_BYTES ? MOST_CELLS : PAGE, WINDOW_PAGE_CELLS = PAGE_BYTES ? MOST_CELLS : WINDOW_PAGE;
+
+// Where a cell starts in one of a source's tensors, whose entries have `width` values.
+template <class T>
+DEVICE const T* locate(const T* part, int cell, int width) {
+  if constexpr (PAGE_BYTES == 0) return part + i64{cell} * width;
+  return part + u64{u32(cell) / MOST_CELLS} * (PAGE_BYTES / sizeof(T)) + u32(cell) % MOST_CELLS * width;
+}
+
 struct Args {
   Source window, keys;
   const u16* q;
@@ -104,14 +115,14 @@ DEVICE void copy_side(const Source& source, u8 (&strips)[9][STRIP_BYTES], int si
   const int first_line = own_first_line(), own = threadIdx.x % 32, stop = side ? STRIPS : 4;
   UNROLL for (int i = 0; i < 2 && 4 * side < CODED_STRIPS; i++) {
     const int cell = __shfl_sync(~0u, own_cell, 8 * i + own / 4);
-    const u8* codes = source.codes + i64{max(cell, 0)} * CODED + own % 4 * 16;
+    const u8* codes = locate(source.codes, max(cell, 0), CODED) + own % 4 * 16;
     UNROLL for (int strip = 4 * side; strip < min(stop, CODED_STRIPS); strip++)
         copy_async<16>(strips[strip] + coded_place(coded_line(first_line, i)), codes + strip * 64, cell >= 0);
   }
   UNROLL for (int i = 0; i < 4 && CODED_STRIPS < stop; i++) {
     const int cell = __shfl_sync(~0u, own_cell, 4 * i + own / 8),
               place = swizzled(first_line + 4 * i + own / 8, own % 8);
-    const u16* data = source.data + i64{max(cell, 0)} * (WIDTH - CODED) + own % 8 * 8 - CODED;
+    const u16* data = locate(source.data, max(cell, 0), WIDTH - CODED) + own % 8 * 8 - CODED;
     if constexpr (MAY_READ_ONCE) {
       copy_async_each(stop - 4 * side, strips[4 * side] + place, STRIP_BYTES, data + 256 * side, 128, cell >= 0, once);
     } else {
@@ -145,7 +156,7 @@ DEVICE void load_block(const Source& source, Shared& shared, int turn, const Job
   u32 bytes[4];
   UNROLL for (int i = 0; i < 4; i++) {
     const int strip = threadIdx.x % 32 / 16 * 4 + i;
-    bytes[i] = cell >= 0 && strip < CODED_STRIPS ? source.scales[i64{cell} * CODED_STRIPS + strip] : 0;
+    bytes[i] = cell >= 0 && strip < CODED_STRIPS ? locate(source.scales, cell, CODED_STRIPS)[strip] : 0;
   }
   UNROLL for (int side = 0; side < 2; side++) {
     shared.summed[stage][side].wait(parity_of(turn) ^ 1);
@@ -210,7 +221,7 @@ DEVICE void feed_tile(const Args& args, Shared& shared, int& turn, Tile tile, in
 
   for (; block < min(to, num_blocks); segment++) {
     for (const int stop = min(block + segment_blocks(segment), num_blocks); block < stop; block++, turn++) {
-      const int cell = page * (in_window(block) ? WINDOW_PAGE : PAGE) + within;
+      const int cell = page * (in_window(block) ? WINDOW_PAGE_CELLS : PAGE_CELLS) + within;
       const int count = count_in(block), visible = count - (tile.height - 1);
       const Job job{tile, segment, min(count, BLOCK), visible, block + 1 == stop, block + 1 == num_blocks};
       find_page(block + 1, entry);

@@ -13,14 +13,14 @@ from torch import Tensor
 from lockstep.ops.cuda import card
 from lockstep.ops.cuda.hopper import driver
 from lockstep.ops.cuda.launch import Workspace, ceil_div, padded
-from lockstep.ops.cuda.paged import capacity
+from lockstep.ops.cuda.paged import page_bytes
 from lockstep.ops.types import FP8_CACHE_GROUP, Paged, Rows, Window
+from lockstep.ops.workspace import SPREAD_BYTES
 
 _BLOCK_ENTRIES = _TILE_LANES = 64
 _THREADS = 512
 _GROWTH = 3  # After this many segments, they get one block longer. This affects the bits.
 _SPREAD_LANES = 8192
-_SPREAD_BYTES = 2**30
 _NARROW_TILES = 16
 
 
@@ -33,7 +33,7 @@ def _schedule(num_heads: int, keys: Paged | None, window: Window | None, selecte
     """The constants of segments.cuh. A window is the first segment, and selected entries count by their place."""
     num_selected = 0 if selected is None else selected.shape[1]
     first_blocks = _first_blocks(num_heads, window, selected)
-    num_segments, left = 0, 0 if keys is None else num_selected or capacity(keys)
+    num_segments, left = 0, 0 if keys is None else num_selected or keys.capacity
     while left > 0:
         left -= (first_blocks + num_segments // _GROWTH) * _BLOCK_ENTRIES
         num_segments += 1
@@ -49,18 +49,13 @@ def _schedule(num_heads: int, keys: Paged | None, window: Window | None, selecte
     }
 
 
-def _coded(cache: Paged) -> int:
-    """How many leading channels are FP8."""
-    return cache.width - cache.data.shape[1]
-
-
 def _caches(keys: Paged | None, window: Window | None) -> list[Paged]:
     return [cache for cache in (keys, None if window is None else window.cache) if cache is not None]
 
 
 def suits(q: Tensor, out: Tensor, keys: Paged | None, window: Window | None) -> bool:
     """This depends on the model and the card alone, so a row always gets the same kernel."""
-    coded = {_coded(cache) for cache in _caches(keys, window)}
+    coded = {cache.num_coded for cache in _caches(keys, window)}
     return (
         card.current().is_hopper
         and {q.dtype, *(cache.data.dtype for cache in _caches(keys, window))} == {torch.bfloat16}
@@ -102,10 +97,11 @@ def attend(
     head_tiles, num_sms = ceil_div(num_heads, tile_heads), card.current().num_sms
     octet_bytes = 2 * (4096 * num_segments + 128 * ceil_div(num_segments, 4))  # Two of segments.cuh's `Partial`.
     # Rows that select are all about as long, so they fill the card evenly as soon as each SM has a tile.
-    spread_lanes = min(_SPREAD_LANES if selected is None else _SPREAD_LANES // 2, 8 * _SPREAD_BYTES // octet_bytes)
+    spread_lanes = min(_SPREAD_LANES if selected is None else _SPREAD_LANES // 2, 8 * SPREAD_BYTES // octet_bytes)
     spread = num_segments > 1 and num_rows <= _THREADS and num_lanes <= spread_lanes
     grid = num_sms // head_tiles * head_tiles if spread else min(num_sms, num_rows * head_tiles)
     num_octets = num_rows * ceil_div(num_heads, 8) if spread else grid * _TILE_LANES // 8
+    caches = _caches(keys, window)
     (partials,) = workspace.take((torch.uint8, (num_octets, octet_bytes)))
     driver.launch(
         "attention", grid, _THREADS, driver.SHARED_BYTES,
@@ -114,8 +110,8 @@ def attend(
             partials, workspace.arrivals, *q.stride()[:2], *out.stride()[:2], num_rows, scale * math.log2(math.e),
         ),
         **schedule, THREADS=_THREADS, SPREAD=spread, TILE_ROWS=tile_rows, TILE_HEADS=tile_heads, WIDTH=width,
-        CODED=_coded(_caches(keys, window)[0]), PAGE=1 if keys is None else keys.page_entries,
-        WINDOW_PAGE=1 if recent is None else recent.page_entries,
+        CODED=caches[0].num_coded, PAGE=1 if keys is None else keys.page_entries,
+        WINDOW_PAGE=1 if recent is None else recent.page_entries, PAGE_BYTES=page_bytes(*caches),
     )  # fmt: skip
     if spread:
         args = partials, rows.slots, rows.positions, sinks, out, *out.stride()[:2]

@@ -1,0 +1,61 @@
+"""How many of each layer's experts stay in host memory."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+
+from lockstep.experts.offload import overhead_bytes
+
+
+@dataclass(frozen=True)
+class ExpertPlacement:
+    """Every layer of experts, the target's and then the drafter's, with the same share of each on the host."""
+
+    num_experts: Sequence[int]
+    cell_bytes: Sequence[int]
+    total_on_host: int = 0
+
+    @property
+    def num_on_host(self) -> list[int]:
+        total = sum(self.num_experts)
+        ends = [end * self.total_on_host // total for end in accumulate(self.num_experts)]
+        return [stop - start for start, stop in pairwise([0, *ends])]
+
+    @property
+    def expert_bytes(self) -> int:
+        return sum(size * count for size, count in zip(self.cell_bytes, self.num_experts, strict=True))
+
+    @property
+    def host_bytes(self) -> int:
+        return sum(size * count for size, count in zip(self.cell_bytes, self.num_on_host, strict=True))
+
+    @property
+    def staging_bytes(self) -> int:
+        """What it takes on the device to fetch and to swap the host's experts."""
+        return overhead_bytes(self.cell_bytes, self.num_on_host) if self.total_on_host else 0
+
+    @property
+    def saved_bytes(self) -> int:
+        """On the device."""
+        return self.host_bytes - self.staging_bytes
+
+    def with_host_bytes(self, num_bytes: int) -> "ExpertPlacement":
+        """The fewest experts on the host that take `num_bytes` there, or else all."""
+        return self._fewest(lambda placement: placement.host_bytes >= num_bytes)
+
+    def within_host_bytes(self, num_bytes: int) -> "ExpertPlacement":
+        """The most experts on the host that fit in `num_bytes`."""
+        too_many = self.with_host_bytes(num_bytes + 1)
+        if too_many.host_bytes <= num_bytes:
+            return too_many
+        return replace(self, total_on_host=too_many.total_on_host - 1)
+
+    def saving(self, num_bytes: int) -> "ExpertPlacement":
+        """The fewest experts on the host that save `num_bytes` on the device, or else all."""
+        return self._fewest(lambda placement: placement.saved_bytes >= num_bytes)
+
+    def _fewest(self, is_enough: Callable[["ExpertPlacement"], bool]) -> "ExpertPlacement":
+        counts = range(sum(self.num_experts))
+        count = bisect_left(counts, True, key=lambda count: is_enough(replace(self, total_on_host=count)))
+        return replace(self, total_on_host=count)

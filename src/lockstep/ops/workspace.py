@@ -1,0 +1,137 @@
+"""The most workspace that each GPU op takes, known without a GPU and without Triton.
+
+A bound holds on every card, for the rows given and for any fewer. A test compares them with what the ops really take.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from lockstep.ops.footprint import round_up
+from lockstep.ops.interface import A, B
+from lockstep.ops.types import Paged, Window
+
+SPREAD_BYTES = 2**30  # Attention spreads a row over the card only if the partial results of all rows fit in this.
+SCORE_BYTES = 2**29  # The indexer takes rows in batches whose scores fit in this.
+SAMPLED_ROWS = 512  # The sampler takes so many rows at a time,
+SAMPLED_TOKENS = 4096  # and one of its programs so many tokens.
+
+_SMALL_PARTS_BYTES = 16 << 20  # Split sums of few rows, tables of tiles, and alignment.
+_SPREAD_ROWS = 128  # The most that the Triton attention kernel spreads.
+_HOPPER_LANES = 132 * 64  # Heads of rows that the Hopper attention kernel keeps partial results for.
+_HOPPER_LANE_BYTES = 1056  # For each segment.
+
+
+class WorkspaceBounds:
+    """An observer that runs no op. `lane_bytes` has an entry for each depth of `Ops.both`, which nests."""
+
+    def __init__(self, expert_width: int) -> None:
+        """`expert_width` is that of the widest routed expert on this rank."""
+        self.lane_bytes = [0]
+        self.num_ops = 0
+        self._expert_width = expert_width
+        self._lane = 0
+        self._depth = 0
+        self._bounds: dict[str, Callable[..., int]] = {
+            "linear": _linear,
+            "gated_linear": _linear,
+            "experts": self._experts,
+            "hyper_read": _hyper,
+            "hyper_step": _hyper,
+            "attention": _grouped_attention,
+            "latent_attention": _latent_attention,
+            "sparse_attention": _sparse_attention,
+            "select": _select,
+            "sample": _sample,
+            "score": _score,
+        }
+
+    def __call__(self, name: str, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if name == "both":
+            return self._both(*args)
+        self.num_ops += 1
+        if name in self._bounds:
+            num_bytes = self._bounds[name](*args, **kwargs) + _SMALL_PARTS_BYTES
+            self.lane_bytes[self._lane] = max(self.lane_bytes[self._lane], num_bytes)
+        return None
+
+    def _both(self, first: Callable[[], A], second: Callable[[], B]) -> tuple[A, B]:
+        self._depth += 1
+        if self._depth == len(self.lane_bytes):
+            self.lane_bytes.append(0)
+        own_lane = self._lane
+        self._lane = self._depth
+        second_result = second()
+        self._lane = own_lane
+        first_result = first()
+        self._depth -= 1
+        return first_result, second_result
+
+    def _experts(self, x: Tensor, experts: object, ids: Tensor, *_: object, **__: object) -> int:
+        """Each pair of a row and an expert has its inner values, their rounding, its result and its place."""
+        inner_bytes = self._expert_width * x.element_size() + _operand_bytes(1, self._expert_width)
+        pair_bytes = inner_bytes + x.shape[1] * x.element_size() + 64
+        return ids.numel() * pair_bytes + _operand_bytes(*x.shape)
+
+
+def _operand_bytes(num_vectors: int, width: int) -> int:
+    """A product's inputs, rounded to FP8 or copied to an aligned place."""
+    return 2 * num_vectors * round_up(width, 128)
+
+
+def _linear(x: Tensor, *_: object, **__: object) -> int:
+    return _operand_bytes(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def _hyper(streams: Tensor, *_: object, **__: object) -> int:
+    """A float32 result, and as many bytes of sums over slices."""
+    return 8 * len(streams) * round_up(streams.shape[2], 32)
+
+
+def _grouped_attention(q: Tensor, keys: Paged, values: Paged, rows: object, scale: float, out: Tensor) -> int:
+    return _triton_attention(out, keys.capacity)
+
+
+def _latent_attention(q: Tensor, cache: Paged, rows: object, scale: float, out: Tensor) -> int:
+    return _sparse_attention(q, rows, scale, out, cache=cache)
+
+
+def _sparse_attention(
+    q: Tensor,
+    rows: object,
+    scale: float,
+    out: Tensor,
+    window: Window | None = None,
+    cache: Paged | None = None,
+    selected: Tensor | None = None,
+    sinks: Tensor | None = None,
+) -> int:
+    num_entries = 0 if cache is None else cache.capacity if selected is None else selected.shape[1]
+    # Every third segment is one block of 64 entries longer, and a window is one segment more.
+    num_segments = math.isqrt(6 * num_entries // 64) + 2
+    on_hopper = _HOPPER_LANES * num_segments * _HOPPER_LANE_BYTES if out.shape[2] == 512 else 0
+    return max(on_hopper, _triton_attention(out, num_entries))
+
+
+def _triton_attention(out: Tensor, num_entries: int) -> int:
+    """Segments double in length each time the index quadruples, up to 8,192 entries."""
+    num_rows, num_heads, width = out.shape
+    num_segments = math.isqrt(num_entries) * 2 // 5 + num_entries // 8192 + 3
+    padded_width = max(1 << (width - 1).bit_length(), 16)
+    values_bytes = min(min(num_rows, _SPREAD_ROWS) * num_heads * num_segments * padded_width * 4, SPREAD_BYTES)
+    return values_bytes + 2 * values_bytes // padded_width
+
+
+def _select(q: Tensor, weights: Tensor, keys: Paged, *_: object) -> int:
+    return min(len(q) * round_up(keys.capacity, 16) * 4, SCORE_BYTES)
+
+
+def _sample(logits: Tensor, *_: object, **__: object) -> int:
+    """Each token has an adjusted logit and a draw."""
+    return min(len(logits), SAMPLED_ROWS) * round_up(logits.shape[1], SAMPLED_TOKENS) * 8
+
+
+def _score(logits: Tensor, *_: object) -> int:
+    return len(logits) * -(-logits.shape[1] // SAMPLED_TOKENS) * 8

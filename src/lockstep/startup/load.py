@@ -1,0 +1,75 @@
+"""Loading the declared weights onto the device, and checking them there."""
+
+import logging
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from lockstep.experts.cells import cell_bytes
+from lockstep.experts.pinned import pinned
+from lockstep.ops.interface import Ops
+from lockstep.runner.caches import CacheFormat
+from lockstep.self_check.drafter import DrafterCheck
+from lockstep.self_check.weights import check_weights
+from lockstep.speculation.drafters import plan_drafter
+from lockstep.startup.declare import Models
+from lockstep.weights.loader import Loader
+from lockstep.weights.plan import ExpertLayer
+
+_NUM_PINNING_THREADS = 4
+_PROGRESS_SECONDS = 10
+
+logger = logging.getLogger(__name__)
+
+
+def load_weights(models: Models, ops: Ops, num_on_host: Sequence[int]) -> None:
+    """`num_on_host` says how many experts of each layer stay in host memory: the target's, then the drafter's."""
+    dtype = getattr(torch, models.settings.dtype)
+    for plan in models.weight_plans:
+        plan.load_all_but_experts(Loader(plan.checkpoint, ops, dtype))
+    layers = [
+        (layer, Loader(plan.checkpoint, ops, dtype)) for plan in models.weight_plans for layer in plan.expert_layers
+    ]
+    _load_experts(layers, num_on_host, ops.device)
+    for plan in models.weight_plans:
+        plan.checkpoint.close()
+
+
+def _load_experts(
+    layers: Sequence[tuple[ExpertLayer, Loader]], num_on_host: Sequence[int], device: torch.device
+) -> None:
+    """Other threads pin the host memory of later layers while the earlier ones load."""
+
+    def pin(count: int, size: int) -> Tensor | None:
+        return pinned(count * size, device).view(count, size) if count else None
+
+    # Only packing an expert tells the exact size of its cell.
+    sizes = [
+        cell_bytes(layer.read(loader, 0)) if count else 0
+        for (layer, loader), count in zip(layers, num_on_host, strict=True)
+    ]
+    reported_at = time.monotonic()
+    with ThreadPoolExecutor(_NUM_PINNING_THREADS) as threads, closing(threads.map(pin, num_on_host, sizes)) as hosts:  # type: ignore[type-var]
+        for index, ((layer, loader), host) in enumerate(zip(layers, hosts, strict=True)):
+            layer.load(replace(loader, host_cells=host, expert_layer=index))
+            if time.monotonic() > reported_at + _PROGRESS_SECONDS:
+                logger.info("loaded %d of %d layers of experts", index + 1, len(layers))
+                reported_at = time.monotonic()
+
+
+def check_loaded(models: Models, ops: Ops, cache_format: CacheFormat) -> None:
+    """Compare what was loaded with the checkpoints. Every rank calls this at once."""
+    began = time.monotonic()
+    for plan in models.weight_plans:
+        check_weights(plan, ops, cache_format.dtype)
+    if models.drafter and models.draft.weights:
+        check = DrafterCheck(models.target, models.model, models.draft, models.drafter, ops, cache_format)
+        check.run(lambda plan, model: plan_drafter(models.settings, plan, model, models.target.checkpoint))
+    for plan in models.weight_plans:
+        plan.checkpoint.close()
+    logger.info("self-check: what was loaded matches the checkpoint (%.1f s)", time.monotonic() - began)

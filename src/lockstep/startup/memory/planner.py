@@ -1,0 +1,211 @@
+"""Choosing a rank's memory plan. It depends on the declared models, the flags and the budget alone."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import torch
+
+from lockstep.experts.placement import ExpertPlacement
+from lockstep.protocol.errors import CapacityError, SettingsError
+from lockstep.runner.caches import CacheFormat, CacheLayout
+from lockstep.startup.declare import Models
+from lockstep.startup.memory.budget import MemoryBudget
+from lockstep.startup.memory.plan import MemoryPlan
+from lockstep.startup.memory.steps import measure_steps
+from lockstep.startup.resolve import resolve_sizes
+from lockstep.system.memory import gigabytes
+
+_LEAST_CACHE_TOKENS = 16 << 10  # Experts go to the host if no such cache fits,
+_OFFLOADING_CACHE_TOKENS = 128 << 10  # and then leave room for one of this size.
+_OFFLOADING_SLOTS = 32  # A batch of this size already reads half of all experts.
+_OFFLOADING_STEP_SHARE = 0.25  # Of the device. Each chunk costs a crossing of the bus, so experts give way to steps.
+_MOST_OFFLOAD_GIB = 2**30  # Any more means all experts too.
+# To save memory, the chunk and the slots are halved down to these sizes, one row after the other.
+_SHRINKING = ((2048, math.inf), (2048, 32), (512, 32), (512, 1))
+_REMEDY = "Raise --mem-fraction-static, or lower --max-total-tokens, --chunked-prefill-size or --max-running-requests"
+
+
+def lay_out_cache(models: Models, least_of_ranks: Callable[[int], int] = int) -> CacheLayout:
+    settings = models.settings
+    cache_format = CacheFormat(getattr(torch, settings.dtype), fp8=settings.kv_cache_dtype == "fp8_e4m3")
+    streams = models.target.streams + models.draft.streams
+    return CacheLayout.of(streams, cache_format, settings.page_size, least_of_ranks)
+
+
+def weights_of(models: Models) -> tuple[int, ExpertPlacement]:
+    """The bytes of all but the routed experts, and those experts, with none on the host."""
+    backend = models.settings.kernel_backend
+    dtype = getattr(torch, models.settings.dtype)
+    layers = [(plan, layer) for plan in models.weight_plans for layer in plan.expert_layers]
+    experts = ExpertPlacement(
+        [layer.count for _, layer in layers], [plan.bytes_per_expert(layer, backend, dtype) for plan, layer in layers]
+    )
+    return sum(plan.bytes_without_experts(backend, dtype) for plan in models.weight_plans), experts
+
+
+def plan_memory(models: Models, cache: CacheLayout, budget: MemoryBudget) -> MemoryPlan:
+    """Raises `CapacityError` if no plan fits."""
+    return _Planner(models, cache, budget).plan()
+
+
+class _Planner:
+    def __init__(self, models: Models, cache: CacheLayout, budget: MemoryBudget) -> None:
+        self._models = models
+        self._settings = models.settings
+        self._cache = cache
+        self._budget = budget
+        self._other_weight_bytes, self._experts = weights_of(models)
+        asked_gib = self._settings.cpu_offload_gb
+        self._asked_host_bytes = None if asked_gib is None else math.ceil(min(asked_gib, _MOST_OFFLOAD_GIB) * 2**30)
+        self._may_offload = budget.is_dedicated and self._settings.kernel_backend != "reference" and asked_gib is None
+
+    def plan(self) -> MemoryPlan:
+        if self._asked_host_bytes:
+            self._check_offload_flag()
+        self._check_weights_fit()
+        asked, _ = resolve_sizes(self._settings, self._models.model.config, self._models.drafter)
+        offloading_slots = self._settings.max_running_requests or min(asked.num_slots, _OFFLOADING_SLOTS)
+        if self._asked_host_bytes:
+            return self._fill_cache(self._fit_steps(self._experts_as_asked(), asked.chunk_tokens, offloading_slots))
+        plan = self._fit_steps(self._experts, asked.chunk_tokens, asked.num_slots)
+        if self._may_offload and self._experts.num_experts and self._with_least_cache(plan).spare_bytes < 0:
+            plan = self._offload(asked.chunk_tokens, offloading_slots)
+        return self._fill_cache(plan)
+
+    # The steps and the cache
+
+    def _candidate(self, experts: ExpertPlacement, chunk_tokens: int, num_slots: int) -> MemoryPlan:
+        """A plan with no cache yet."""
+        settings = replace(self._settings, chunked_prefill_size=chunk_tokens, max_running_requests=num_slots)
+        limits, shape = resolve_sizes(settings, self._models.model.config, self._models.drafter)
+        return MemoryPlan(
+            budget=self._budget,
+            fraction=settings.mem_fraction_static,
+            other_weight_bytes=self._other_weight_bytes,
+            experts=experts,
+            limits=limits,
+            largest_shape=shape,
+            steps=measure_steps(self._models, self._cache, shape),
+            cache=self._cache,
+        )
+
+    def _fit_steps(self, experts: ExpertPlacement, chunk_tokens: int, num_slots: int) -> MemoryPlan:
+        """The largest steps that do not crowd out the cache, or else the smallest. Their size changes no result."""
+        for sizes in _ever_smaller(chunk_tokens, num_slots):
+            plan = self._candidate(experts, *sizes)
+            if self._with_least_cache(plan).spare_bytes >= 0 and not self._crowds_out_cache(plan):
+                break
+        return plan
+
+    def _crowds_out_cache(self, plan: MemoryPlan) -> bool:
+        """Whether the steps take more than the cache does, while the cache could use more."""
+        filled = plan.filled(self._most_tokens(plan))
+        if filled.cache_tokens == self._most_tokens(plan):
+            return False
+        room_bytes = filled.cache_bytes + self._budget.total_bytes - filled.margin_bytes - filled.peak_bytes
+        return plan.steps.total_bytes + filled.table_bytes > room_bytes
+
+    def _most_tokens(self, plan: MemoryPlan) -> int:
+        context_tokens = plan.largest_shape.max_positions - plan.limits.overshoot_tokens
+        return self._settings.max_total_tokens or plan.limits.num_slots * context_tokens
+
+    def _with_cache(self, plan: MemoryPlan, default_tokens: int) -> MemoryPlan:
+        return plan.with_tokens(self._settings.max_total_tokens or min(default_tokens, self._most_tokens(plan)))
+
+    def _with_least_cache(self, plan: MemoryPlan) -> MemoryPlan:
+        return self._with_cache(plan, _LEAST_CACHE_TOKENS)
+
+    def _fill_cache(self, plan: MemoryPlan) -> MemoryPlan:
+        filled = plan.filled(self._most_tokens(plan))
+        asked_tokens = self._settings.max_total_tokens
+        if filled.cache_tokens < (asked_tokens or 1):
+            wanted = f"--max-total-tokens {asked_tokens}" if asked_tokens else "any cache"
+            raise CapacityError(
+                f"too little memory for {wanted}: {gigabytes(max(plan.spare_bytes, 0))} is left after weights and "
+                f"scratch, which holds {filled.cache_tokens} tokens. {_REMEDY}"
+            )
+        return filled
+
+    # Experts on the host
+
+    def _offload(self, chunk_tokens: int, num_slots: int) -> MemoryPlan:
+        """The fewest experts on the host that leave room for a useful cache, or as many as the host holds."""
+        for sizes in _ever_smaller(chunk_tokens, num_slots):
+            plan = self._candidate(self._experts, *sizes)
+            if plan.steps.total_bytes <= self._budget.free_bytes * _OFFLOADING_STEP_SHARE:
+                break
+        most = self._experts.within_host_bytes(self._budget.host_bytes)
+        wanted = self._with_cache(plan, _OFFLOADING_CACHE_TOKENS).with_every_slots_windows()
+        experts = self._experts.saving(-wanted.spare_bytes)
+        plan = replace(plan, experts=min(experts, most, key=lambda placement: placement.total_on_host))
+        if self._with_least_cache(plan).spare_bytes >= 0:
+            return plan
+        plan = self._fit_steps(most, chunk_tokens, num_slots)
+        if self._with_least_cache(plan).spare_bytes >= 0:
+            return plan
+        raise self._explain_failed_offload(-self._with_least_cache(replace(plan, experts=self._experts)).spare_bytes)
+
+    def _explain_failed_offload(self, missing_bytes: int) -> CapacityError:
+        least = self._experts.saving(missing_bytes)
+        if least.saved_bytes < missing_bytes:
+            return CapacityError(
+                f"too little memory for the cache: {gigabytes(missing_bytes - least.saved_bytes)} is missing even "
+                f"with every expert in host memory. {_REMEDY}"
+            )
+        return CapacityError(
+            f"to leave room for a cache, {gigabytes(least.host_bytes)} of each rank's experts must stay in host "
+            f"memory, but {self._describe_host()}"
+        )
+
+    def _experts_as_asked(self) -> ExpertPlacement:
+        experts = self._experts.with_host_bytes(self._asked_host_bytes or 0)
+        if experts.host_bytes > self._budget.host_bytes:
+            raise CapacityError(f"--cpu-offload-gb takes {gigabytes(experts.host_bytes)}, but {self._describe_host()}")
+        return experts
+
+    def _check_offload_flag(self) -> None:
+        if self._settings.kernel_backend == "reference":
+            raise SettingsError("--cpu-offload-gb needs kernels that read host memory: drop --kernel-backend reference")
+        if not self._experts.num_experts:
+            raise SettingsError("--cpu-offload-gb moves routed experts alone, and this model has none")
+
+    def _check_weights_fit(self) -> None:
+        """Refuse weights that do not fit even with as many experts on the host as may be."""
+        expert_bytes = self._experts.expert_bytes
+        weight_bytes = self._other_weight_bytes + expert_bytes
+        allowed_bytes = expert_bytes if self._may_offload else self._asked_host_bytes or 0
+        on_host = min(expert_bytes, allowed_bytes, self._budget.host_bytes)
+        if weight_bytes <= self._budget.free_bytes + on_host:
+            return
+        if self._asked_host_bytes == 0:
+            why = ", and --cpu-offload-gb 0 keeps experts off the host"
+        elif not allowed_bytes:
+            why = ""
+        elif on_host == expert_bytes:
+            why = f", and only the {gigabytes(on_host)} of routed experts can stay in host memory"
+        elif on_host == self._asked_host_bytes:
+            why = f", and --cpu-offload-gb puts only {gigabytes(on_host)} in host memory"
+        else:
+            why = f", and {self._describe_host()}"
+        raise CapacityError(
+            f"the weights need {gigabytes(weight_bytes)} on each rank, but its device has only "
+            f"{gigabytes(self._budget.free_bytes)} of memory free for it{why}"
+        )
+
+    def _describe_host(self) -> str:
+        return (
+            f"the host has {gigabytes(self._budget.host_bytes)} of memory to spare for each rank "
+            "(what is available, within the cgroup's limit, less a reserve)"
+        )
+
+
+def _ever_smaller(chunk_tokens: int, num_slots: int) -> Iterator[tuple[int, int]]:
+    yield chunk_tokens, num_slots
+    for least_chunk_tokens, least_slots in _SHRINKING:
+        while chunk_tokens > least_chunk_tokens:
+            chunk_tokens = max(chunk_tokens // 2, least_chunk_tokens)
+            yield chunk_tokens, num_slots
+        while num_slots > least_slots:
+            num_slots //= 2
+            yield chunk_tokens, num_slots
