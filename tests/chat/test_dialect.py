@@ -56,7 +56,7 @@ def test_an_operators_template(tmp_path):
         dialect(chat_template="chatml")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 @pytest.mark.parametrize(("name", "content"), [("a.jinja", "é\n!\n"), ("A.JSON", '{"chat_template": "é\\n!"}\n')])
 def test_a_template_saved_on_windows(tmp_path, encoding, name, content):
     (tmp_path / name).write_text(content, encoding=encoding, newline="\r\n")

@@ -63,7 +63,12 @@ def test_a_text_that_just_fits_never_exceeds(unit):
 
 def test_a_text_that_is_far_too_long_is_not_read_to_its_end(monkeypatch):
     read, encode = [], module._encode
-    monkeypatch.setattr(module, "_encode", lambda of, texts, add: read.extend(texts) or encode(of, texts, add))
+
+    def record_and_encode(tokenizer, texts, add_special_tokens):
+        read.extend(texts)
+        return encode(tokenizer, texts, add_special_tokens)
+
+    monkeypatch.setattr(module, "_encode", record_and_encode)
     text, limit = "q" * (20 * PIECE_CHARS), 2 * PIECE_CHARS
     assert len(text) < limit * TOY.max_token_chars  # Or the longest token alone would decide.
     assert TOY.exceeds(text, limit)

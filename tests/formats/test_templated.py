@@ -5,10 +5,10 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from lockstep.chat.formats import TOOL_STYLES, TemplateFormat, read_conversation
 from lockstep.chat.formats import markers as m
+from lockstep.chat.formats.escaping import TokenEscaper
 from lockstep.chat.formats.markers import ASSISTANT as A
 from lockstep.chat.formats.markers import BOS, EOS
 from lockstep.chat.formats.markers import USER as U
-from lockstep.chat.formats.shield import Shield
 from lockstep.protocol.errors import RequestError
 from tests.formats.samples import TOYS, assistant, call, result, tool, user
 
@@ -72,8 +72,12 @@ def test_two_messages_cannot_spell_a_token_together():
 
 
 def test_the_longest_token_is_hidden():
-    shield = Shield(["<a>", "<a>>", "<b>"])
-    assert [piece.text for piece in shield.reveal(shield.hide("x<a>>y<a>z")) if not piece.is_markup] == ["<a>>", "<a>"]
+    escaper = TokenEscaper(["<a>", "<a>>", "<b>"])
+    pieces = escaper.unescape(escaper.escape("x<a>>y<a>z"))
+    assert [piece.text for piece in pieces if not piece.is_markup] == [
+        "<a>>",
+        "<a>",
+    ]
 
 
 def test_tools_are_described_after_the_system_text():

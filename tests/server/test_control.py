@@ -11,7 +11,7 @@ DASHBOARD = """
     spec_accept_rate token_usage num_used_tokens max_total_num_tokens prompt_tokens_total generation_tokens_total
     cached_tokens_total num_requests_total num_aborted_requests_total spec_verify_calls_total
 """
-ROUTES = [(m, path) for e in endpoints(with_metrics=True) for path in e.paths.split() for m in e.methods.split()]
+ROUTES = [(m, path) for e in endpoints(with_metrics=True) for path in e.paths for m in e.methods]
 
 
 def scrape(server):

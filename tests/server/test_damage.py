@@ -1,4 +1,4 @@
-"""A server on two ranks whose model overflows on one token, and whose files are replaced while it runs."""
+"""Faults and their statuses, on a server whose model overflows on one token and whose files change as it runs."""
 
 import json
 import re
@@ -89,6 +89,16 @@ def test_an_overflow_is_the_engines_fault(damaged, grammar, stream):
     for path, body in on_each_route({"logit_bias": {OVERFLOWING_TOKEN: 1000}} | grammar):
         status, message = status_and_message(damaged, path, body, stream)
         assert (status, "not finite" in message) == (500, True)
+
+
+def test_a_failing_stream_first_sends_every_token_with_or_without_speculation(server, plain):
+    params = {"temperature": 0, "regex": "```python\\nclass User:", "min_new_tokens": 50}
+    endings = []
+    for each in (server, plain):
+        *_, last, error = each.events("/generate", text=CODE, sampling_params=params)
+        assert (last["text"], last["meta_info"]["finish_reason"]) == ("```python\nclass User:", None)
+        endings.append((last["output_ids"], error))
+    assert endings[0] == endings[1]
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -1,4 +1,4 @@
-"""How one model converses: its prompt format and its reply parsers, tied to its tokenizer."""
+"""One model's chat dialect: its prompt format and its reply parsers, tied to its tokenizer."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -7,11 +7,11 @@ from typing import Any
 
 from lockstep.chat import formats, parsers, template
 from lockstep.chat.formats import ChatFormat, Conversation, Prompt
-from lockstep.chat.formats.shield import token_pattern
+from lockstep.chat.formats.escaping import token_pattern
 from lockstep.chat.tokenizer import Tokenizer
 from lockstep.protocol.errors import RequestError, SettingsError
 
-_SWITCHES = ("thinking", "enable_thinking")
+_THINKING_SWITCHES = ("thinking", "enable_thinking")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,13 +23,14 @@ class ChatSettings:
     reasoning_effort_scale: str = formats.DEFAULT_EFFORT_SCALE
 
     def __post_init__(self) -> None:
+        # This raises for a parser name that is unknown.
         parsers.select({}, None, reasoning_parser=self.reasoning_parser, tool_call_parser=self.tool_call_parser)
         if self.reasoning_effort_scale not in formats.EFFORT_SCALES:
             raise SettingsError(f"--reasoning-effort-scale must be one of {', '.join(formats.EFFORT_SCALES)}")
         defaults = self.default_chat_template_kwargs
         if defaults.get("reasoning_effort") not in (None, *formats.EFFORTS):
             raise SettingsError(f"the default reasoning effort must be one of {', '.join(formats.EFFORTS)}")
-        if any(not isinstance(defaults.get(switch, False), bool) for switch in _SWITCHES):
+        if any(not isinstance(defaults.get(switch, False), bool) for switch in _THINKING_SWITCHES):
             raise SettingsError("--default-chat-template-kwargs: thinking must be true or false")
 
 
@@ -39,34 +40,31 @@ class Dialect:
         self._defaults = settings.default_chat_template_kwargs
         self._added_token = re.compile(f"({token_pattern(tokenizer.added_tokens)})")
 
-        encoders: dict[str | None, ChatFormat] = {
+        built_in_formats: dict[str | None, ChatFormat] = {
             "deepseek-v32": formats.DeepseekV32Format(),
             "deepseek-v4": formats.DeepseekV4Format(settings.reasoning_effort_scale),
         }
         given = settings.chat_template
-        if given in encoders:  # A built-in format brings the parsers of the model that it belongs to.
-            config, source = {"model_type": str(given).replace("-", "_")}, None
+        source = None
+        if given in built_in_formats:  # A built-in format brings the parsers of the model that it belongs to.
+            config = {"model_type": str(given).replace("-", "_")}
         elif given:
             source = template.operator_template(given)
         else:
             source = template.checkpoint_template(tokenizer.file.parent, tokenizer.config)
-        self.selection = selection = parsers.select(
+        self.selection = parsers.select(
             config,
             source,
             reasoning_parser=settings.reasoning_parser,
             tool_call_parser=settings.tool_call_parser,
             template_is_given=bool(given and source),
         )
-        self.reasoning = parsers.REASONING_PARSERS.get(selection.reasoning_parser or "")
-        self.tools = parsers.TOOL_CALL_PARSERS.get(selection.tool_call_parser or "")
-        self._format = encoders.get(given) or encoders.get(selection.chat_format)
+        self.reasoning = parsers.REASONING_PARSERS.get(self.selection.reasoning_parser or "")
+        self.tools = parsers.TOOL_CALL_PARSERS.get(self.selection.tool_call_parser or "")
+        self.marker_ids = self._find_marker_ids()
+        self._format = built_in_formats.get(given) or built_in_formats.get(self.selection.chat_format)
         if source and not self._format:
-            render = template.Template(source, tokenizer.named_tokens).render
-            style = formats.TOOL_STYLES.get(selection.tool_call_parser or "")
-            self._format = formats.TemplateFormat(source, render, tokenizer.added_tokens, style)
-
-        markers = (*(self.reasoning.tokens if self.reasoning else ()), *(self.tools.tokens if self.tools else ()))
-        self.marker_ids = frozenset(id for marker in markers if (id := tokenizer.token_id(marker)) is not None)
+            self._format = self._template_format(source)
 
     @property
     def has_template(self) -> bool:
@@ -81,7 +79,7 @@ class Dialect:
     ) -> Conversation:
         """`read_conversation`, with the server's defaults below whatever the request says."""
         others = dict(self._defaults)
-        thinking = [others.pop(switch) for switch in _SWITCHES if switch in others]
+        thinking = [others.pop(switch) for switch in _THINKING_SWITCHES if switch in others]
         return formats.read_conversation(
             messages,
             tools,
@@ -98,17 +96,39 @@ class Dialect:
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         """Added tokens count only where the format wrote them. Where a client did, they stay text."""
-        texts: list[list[str]] = [[]]
+        texts, tokens = self._split_at_markup_tokens(prompt)
+        if not any(self._added_token.search(text) for text in texts):
+            # Encoding it whole lets the tokenizer apply its own rules around tokens, such as stripping spaces.
+            return self.tokenizer.encode(prompt.text, add_special_tokens=False)
+        ids, *later_ids = self.tokenizer.encode_literal(texts)
+        for token, text_ids in zip(tokens, later_ids, strict=True):
+            ids.append(self.tokenizer.added_tokens[token])
+            ids += text_ids
+        return ids
+
+    def _split_at_markup_tokens(self, prompt: Prompt) -> tuple[list[str], list[str]]:
+        """The texts around the added tokens that the format wrote, and those tokens. There is one text more."""
+        text_parts: list[list[str]] = [[]]
         tokens: list[str] = []
         for piece in prompt.pieces:
-            first, *rest = self._added_token.split(piece.text) if piece.is_markup else [piece.text]
-            texts[-1].append(first)
-            tokens += rest[::2]
-            texts += ([text] for text in rest[1::2])
-        runs = ["".join(parts) for parts in texts]
-        if not any(map(self._added_token.search, runs)):  # Then the tokenizer's own rules around tokens apply too.
-            return self.tokenizer.encode(prompt.text, add_special_tokens=False)
-        ids, *later = self.tokenizer.encode_literal(runs)
-        for token, run in zip(tokens, later, strict=True):
-            ids += (self.tokenizer.added_tokens[token], *run)
-        return ids
+            parts = self._added_token.split(piece.text) if piece.is_markup else [piece.text]
+            text_parts[-1].append(parts[0])
+            for token, following_text in zip(parts[1::2], parts[2::2], strict=True):
+                tokens.append(token)
+                text_parts.append([following_text])
+        return ["".join(parts) for parts in text_parts], tokens
+
+    def _find_marker_ids(self) -> frozenset[int]:
+        """The tokens that the parsers read. They must reach the text even if the tokenizer calls them special."""
+        markers: list[str] = []
+        if self.reasoning:
+            markers += self.reasoning.tokens
+        if self.tools:
+            markers += self.tools.tokens
+        ids = [self.tokenizer.token_id(marker) for marker in markers]
+        return frozenset(token for token in ids if token is not None)
+
+    def _template_format(self, source: str) -> ChatFormat:
+        render = template.Template(source, self.tokenizer.named_tokens).render
+        style = formats.TOOL_STYLES.get(self.selection.tool_call_parser or "")
+        return formats.TemplateFormat(source, render, self.tokenizer.added_tokens, style)

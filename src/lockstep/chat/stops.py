@@ -43,29 +43,48 @@ class StopScanner:
 
     def push(self, piece: str, *, may_stop: bool = True) -> str:
         """The text that `piece` releases. After a match, which sets `matched`, there is no more."""
-        stops, text = self._stops, self._held + piece
+        text = self._held + piece
         self._held = ""
-        if may_stop and (found := [(at, len(s), s) for s in stops.strings if (at := text.find(s)) >= 0]):
-            at, length, self.matched = min(found)
-            return text[: at + length if stops.keep else at]
-        if stops.patterns:
-            # One character more than is searched, so that `^` and `\b` do not match where the window was cut.
-            self._window = self._window[-PATTERN_WINDOW_CHARS - 1 :]
-            start = max(len(self._window) - PATTERN_WINDOW_CHARS, 0)
-            self._window += piece
-            for source, pattern in stops.patterns.items():
-                if may_stop and pattern.search(self._window, start):
-                    self.matched = source
-                    return text
-        if not stops.strings:
+        if may_stop and self._stops.strings:
+            released = self._match_string(text)
+            if released is not None:
+                return released
+        if self._stops.patterns:
+            self._match_pattern(piece, may_stop)
+        if self.matched is not None or not self._stops.strings:
             return text
-        at = next(at for at in range(len(text) + 1) if self._is_partial(text[at:]))
-        self._held = text[at:]
-        return text[:at]
+        # The empty tail is the start of every string, so this finds something.
+        cut = next(start for start in range(len(text) + 1) if self._is_partial(text[start:]))
+        self._held = text[cut:]
+        return text[:cut]
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
+        held = self._held
+        self._held = ""
         return held
+
+    def _match_string(self, text: str) -> str | None:
+        """The text up to the earliest stop string, if there is one. Of two that begin together, the shorter wins."""
+        found = [string for string in self._stops.strings if string in text]
+        if not found:
+            return None
+        self.matched = min(found, key=lambda string: (text.index(string), len(string)))
+        end = text.index(self.matched)
+        if self._stops.keep:
+            end += len(self.matched)
+        return text[:end]
+
+    def _match_pattern(self, piece: str, may_stop: bool) -> None:
+        # One character more than is searched, so that `^` and `\b` do not match where the window was cut.
+        self._window = self._window[-PATTERN_WINDOW_CHARS - 1 :]
+        start = max(len(self._window) - PATTERN_WINDOW_CHARS, 0)
+        self._window += piece
+        if not may_stop:
+            return
+        for source, pattern in self._stops.patterns.items():
+            if pattern.search(self._window, start):
+                self.matched = source
+                return
 
     def _is_partial(self, tail: str) -> bool:
         return self._stops.may_begin_with(tail) and tail not in self._stops.strings

@@ -1,6 +1,5 @@
 """Finding a Jinja chat template, and rendering it in a sandbox."""
 
-import codecs
 import json
 import re
 from collections.abc import Mapping
@@ -26,8 +25,7 @@ class Template:
         )
         sandbox.filters["tojson"] = _to_json
         sandbox.globals.update(raise_exception=_raise, strftime_now=lambda format: datetime.now().strftime(format))
-        # `{% generation %}` only marks the assistant's text for training.
-        source = _TRAINING_TAG.sub(lambda tag: f"{tag[1]} {'endif' if tag[2] else 'if true'} {tag[3]}", source)
+        source = _TRAINING_TAG.sub(_as_plain_block, source)
         try:
             self._template = sandbox.from_string(source)
         except jinja2.TemplateSyntaxError as error:
@@ -42,40 +40,54 @@ class Template:
 
 
 def checkpoint_template(folder: Path, tokenizer_config: Mapping[str, Any]) -> str | None:
-    if (file := folder / "chat_template.jinja").exists():
-        return _read_source(file)
-    if (file := folder / "chat_template.json").exists():
-        return _default_of(read_json(file))
-    return _default_of(tokenizer_config)
+    for file in (folder / "chat_template.jinja", folder / "chat_template.json"):
+        if file.exists():
+            return _read_template(file)
+    return _default_template(tokenizer_config)
 
 
 def operator_template(path: str) -> str:
     file = Path(path).expanduser()
     if not file.is_file():
         raise SettingsError(f"--chat-template {path} is not a file")
-    source = _default_of(read_json(file)) if file.suffix.lower() == ".json" else _read_source(file).strip("\n")
+    source = _read_template(file)
+    if source and not _is_json(file):
+        source = source.strip("\n")
     if not source or source.isspace():
         raise SettingsError(f"--chat-template {path} holds no chat_template")
     return source
 
 
-def _read_source(file: Path) -> str:
-    """A byte-order mark, which some editors write, would otherwise begin every prompt."""
+def _is_json(file: Path) -> bool:
+    return file.suffix.lower() == ".json"
+
+
+def _read_template(file: Path) -> str | None:
+    if _is_json(file):
+        return _default_template(read_json(file))
     try:
-        is_wide = file.read_bytes().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return file.read_text(encoding="utf-16" if is_wide else "utf-8-sig")
+        # The same encodings as a template in a JSON file may have: UTF-8, 16 or 32, with or without a mark.
+        return file.read_text(encoding=json.detect_encoding(file.read_bytes()))
     except OSError as error:
         raise CheckpointError(f"cannot read the chat template {file}: {error.strerror}") from error
     except UnicodeError as error:
         raise CheckpointError(f"the chat template {file} must be saved as UTF-8: {error}") from error
 
 
-def _default_of(config: Mapping[str, Any]) -> str | None:
+def _default_template(config: Mapping[str, Any]) -> str | None:
+    """`chat_template` holds one template, or a list of named ones."""
     template = config.get("chat_template")
     if isinstance(template, list):
         named = (entry for entry in template if isinstance(entry, dict) and entry.get("name") == "default")
         template = next(named, {}).get("template")
     return template if isinstance(template, str) else None
+
+
+def _as_plain_block(tag: re.Match[str]) -> str:
+    """`{% generation %}` only marks the assistant's text for training, so it becomes `{% if true %}`."""
+    opening, is_end, closing = tag.groups()
+    statement = "endif" if is_end else "if true"
+    return f"{opening} {statement} {closing}"
 
 
 def _to_json(

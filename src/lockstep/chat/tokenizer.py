@@ -30,14 +30,14 @@ class Tokenizer:
             raise CheckpointError(f"{folder} has no tokenizer.json; --tokenizer-path can name another folder")
         try:
             self.source = self.file.read_bytes()  # Kept for grammars, since the file may be replaced later.
-            self._whole = tokenizers.Tokenizer.from_buffer(self.source)
+            self._tokenizer = tokenizers.Tokenizer.from_buffer(self.source)
         except Exception as error:  # The library raises nothing more specific.
             raise CheckpointError(f"cannot load the tokenizer {self.file}: {error}") from error
-        self._whole.no_truncation()
-        self._whole.no_padding()
-        self._plain = tokenizers.Tokenizer(self._whole.model)  # Knows no added tokens.
-        self._plain.normalizer = self._whole.normalizer
-        self._plain.pre_tokenizer = self._whole.pre_tokenizer
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self._literal_tokenizer = tokenizers.Tokenizer(self._tokenizer.model)  # Knows no added tokens.
+        self._literal_tokenizer.normalizer = self._tokenizer.normalizer
+        self._literal_tokenizer.pre_tokenizer = self._tokenizer.pre_tokenizer
 
         config_file = folder / "tokenizer_config.json"
         self.config: dict[str, Any] = read_json(config_file) if config_file.exists() else {}
@@ -46,23 +46,23 @@ class Tokenizer:
             for name, value in self.config.items()
             if name.endswith("_token") and isinstance(value, str | dict)
         }
-        added = self._whole.get_added_tokens_decoder()
+        added = self._tokenizer.get_added_tokens_decoder()
         self.added_tokens: dict[str, int] = {token.content: id for id, token in added.items()}
         self.special_ids: frozenset[int] = frozenset(id for id, token in added.items() if token.special)
-        vocabulary: dict[str, int] = self._whole.get_vocab()
+        vocabulary: dict[str, int] = self._tokenizer.get_vocab()
         self.size = max(vocabulary.values()) + 1
         self.max_token_chars = max(map(len, vocabulary))
         self._bytes = {id: text.encode() for text, id in self.added_tokens.items()}
-        self._spell = _spelling(self._whole.decoder, self.file)
+        self._spell = _spelling(self._tokenizer.decoder, self.file)
 
     def token_id(self, text: str | None) -> int | None:
         """The id of `text`, if it is a single token."""
-        id: int | None = self._whole.token_to_id(text) if text else None
+        id: int | None = self._tokenizer.token_to_id(text) if text else None
         return id
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Raw text, in which the spelling of a special token is that token."""
-        ids = _encode(self._whole, [text], add_special_tokens)[0]
+        ids = _encode(self._tokenizer, [text], add_special_tokens)[0]
         # DeepSeek-V3 asks for its first token in tokenizer_config.json alone.
         bos = self.token_id(self.named_tokens.get("bos_token"))
         if add_special_tokens and self.config.get("add_bos_token") and bos is not None and ids[:1] != [bos]:
@@ -76,29 +76,30 @@ class Tokenizer:
         """
         if len(text) > num_tokens * self.max_token_chars:
             return True
-        left = num_tokens
+        tokens_left = num_tokens
         for start in range(0, len(text), PIECE_CHARS):
-            if len(text) - start <= left:  # What remains is no dearer to encode than a prompt that fits.
+            if len(text) - start <= tokens_left:  # What remains costs no more to encode than a prompt that fits.
                 return False
-            (ids,) = _encode(self._whole, [text[start : start + PIECE_CHARS]], False)
+            (ids,) = _encode(self._tokenizer, [text[start : start + PIECE_CHARS]], add_special_tokens=False)
             # At worst, a cut leaves the tokens on both of its sides spelt out one character at a time.
-            if (left := left - max(len(ids) - 2 * self.max_token_chars, 0)) < 0:
+            tokens_left -= max(len(ids) - 2 * self.max_token_chars, 0)
+            if tokens_left < 0:
                 return True
         return False
 
     def encode_literal(self, texts: Sequence[str]) -> list[list[int]]:
         """Texts in which nothing is a special token."""
-        return _encode(self._plain, texts, False)
+        return _encode(self._literal_tokenizer, texts, add_special_tokens=False)
 
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
-        text: str = self._whole.decode_batch([ids], skip_special_tokens=skip_special_tokens)[0]
+        text: str = self._tokenizer.decode_batch([ids], skip_special_tokens=skip_special_tokens)[0]
         return text
 
     def token_bytes(self, id: int) -> bytes:
         """Empty for the ids that pad a model's vocabulary beyond the tokenizer's."""
-        if (data := self._bytes.get(id)) is None:
-            data = self._bytes[id] = self._spell(self._whole.id_to_token(id) or "")
-        return data
+        if id not in self._bytes:
+            self._bytes[id] = self._spell(self._tokenizer.id_to_token(id) or "")
+        return self._bytes[id]
 
     def token_text(self, id: int) -> str:
         return self.token_bytes(id).decode(errors="replace")
@@ -111,7 +112,8 @@ class Detokenizer:
     """
 
     def __init__(self, tokenizer: Tokenizer | None, skipped: Collection[int]) -> None:
-        self._tokenizer, self._skipped = tokenizer, skipped
+        self._tokenizer = tokenizer
+        self._skipped = skipped
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def push(self, id: int) -> str:
@@ -131,6 +133,7 @@ def _encode(tokenizer: Any, texts: Sequence[str], add_special_tokens: bool) -> l
 
 
 def _spelling(decoder: Any, file: Path) -> Callable[[str], bytes]:
+    """The function that gives the bytes of a token from its entry in the vocabulary."""
     config = json.loads(decoder.__getstate__()) if decoder else {"type": "none"}
     kinds = {step["type"] for step in config.get("decoders", [config])}
     if "ByteLevel" in kinds:

@@ -1,28 +1,24 @@
 """`lockstep.Engine`: the server's engine as a blocking Python API."""
 
-import asyncio
-import concurrent.futures
 import dataclasses
 import os
-import threading
-import uuid
 import weakref
-from collections.abc import AsyncGenerator, Coroutine, Generator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Literal, Self, TypeVar, overload
+from typing import Any, Literal, Self, overload
 
 import msgspec
 
+from lockstep.chat.formats import Conversation
+from lockstep.frontend.events import ReplyEvent, stream_events, whole_replies
 from lockstep.frontend.frontend import Frontend
+from lockstep.frontend.loop_thread import LoopThread
 from lockstep.frontend.params import SamplingParams
-from lockstep.frontend.prepare import ChatReader, ToolChoice
-from lockstep.frontend.reply import Reply
+from lockstep.frontend.prepare import ToolChoice
 from lockstep.frontend.text import FrontendSettings
 from lockstep.protocol.errors import EngineError, RequestError, SettingsError
 from lockstep.protocol.settings import Settings
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,9 +61,10 @@ class Engine:
     """
 
     def __init__(self, model_path: str | os.PathLike[str], **settings: Any) -> None:
-        self._frontend = Frontend(*_split(settings | {"model_path": os.fspath(model_path)}))
-        self._loop = _LoopThread(self._frontend)
-        weakref.finalize(self, self._loop.stop).atexit = False  # At exit, the child notices by itself.
+        self._frontend = Frontend(*_split_settings(settings | {"model_path": os.fspath(model_path)}))
+        self._loop = LoopThread(on_stop=self._frontend.close)
+        finalizer = weakref.finalize(self, self._loop.stop)
+        finalizer.atexit = False  # At exit, the child notices by itself.
         try:
             self._loop.run(self._frontend.start())
         except BaseException:
@@ -126,82 +123,35 @@ class Engine:
         """Answer OpenAI-style messages. Without `params`, the model's sampling defaults apply, and no length limit."""
         text = self._frontend.text
         conversation = text.dialect.read(list(messages), list(tools or ()), chat_template_kwargs)
-        params = _checked_params(params or SamplingParams(max_new_tokens=None, **text.chat_sampling))
-
-        async def answer(frontend: Frontend) -> Completion:
-            with frontend.admit() as batch:
-                chat = await frontend.prepare.chat(conversation, params, ToolChoice())
-                frontend.submit(batch, [chat.job], [uuid.uuid4().hex])
-                (reply,) = await batch.finished()
-            parts = ChatReader(chat).feed(reply.text, final=True)
-            calls = tuple(ToolCall(name=call.name or "", arguments=call.arguments) for call in parts.calls)
-            return dataclasses.replace(
-                _completion(reply), text=parts.content, reasoning=parts.reasoning, tool_calls=calls
-            )
-
-        return self._loop.run(answer(self._frontend))
-
-
-class _LoopThread:
-    """The event loop that the front end lives on, and closes on."""
-
-    def __init__(self, frontend: Frontend) -> None:
-        self._loop = asyncio.new_event_loop()
-        self._stopping = asyncio.Event()
-        self._stopped = False
-        self._lock = threading.RLock()  # Re-entrant, because the garbage collector may call `stop` or `start`.
-        self._thread = threading.Thread(target=self._main, args=(frontend,), name="lockstep-engine", daemon=True)
-        self._thread.start()
-
-    def start(self, coroutine: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
-        with self._lock:
-            if self._stopped:
-                coroutine.close()
-                raise EngineError("the engine has been shut down")
-            return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
-
-    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        future = self.start(coroutine)
-        try:
-            return future.result()
-        except concurrent.futures.CancelledError:
-            raise EngineError("the engine has been shut down") from None
-        finally:
-            future.cancel()  # After Ctrl-C, this aborts the request.
-
-    def stop(self) -> None:
-        with self._lock:
-            if not self._stopped:
-                self._stopped = True
-                self._loop.call_soon_threadsafe(self._stopping.set)
-
-    def join(self) -> None:
-        self._thread.join()
-
-    def _main(self, frontend: Frontend) -> None:
-        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-            runner.run(self._stopping.wait())
-            runner.run(frontend.close())
+        if params is None:
+            params = SamplingParams(max_new_tokens=None, **text.chat_sampling)
+        return self._loop.run(_chat(self._frontend, conversation, _checked_params(params)))
 
 
 async def _generate(frontend: Frontend, prompts: list[str | list[int]], params: SamplingParams) -> list[Completion]:
-    with frontend.admit(len(prompts)) as batch:
-        jobs = [await frontend.prepare.completion(prompt, params) for prompt in prompts]
-        frontend.submit(batch, jobs, [uuid.uuid4().hex] * len(jobs))
-        return list(map(_completion, await batch.finished()))
+    with frontend.admit(len(prompts)) as group:
+        frontend.submit(group, [await frontend.prepare.completion(prompt, params) for prompt in prompts])
+        return await whole_replies(group, _completion)
+
+
+async def _chat(frontend: Frontend, conversation: Conversation, params: SamplingParams) -> Completion:
+    with frontend.admit() as group:
+        chat = await frontend.prepare.chat(conversation, params, ToolChoice())
+        frontend.submit(group, [chat.job])
+        (completion,) = await whole_replies(group, _completion, chat)
+        return completion
 
 
 async def _stream(frontend: Frontend, prompt: str | list[int], params: SamplingParams) -> AsyncGenerator[Chunk, None]:
-    with frontend.admit(stream_interval=1) as batch:
-        frontend.submit(batch, [await frontend.prepare.completion(prompt, params)], [uuid.uuid4().hex])
-        async for reply in batch.changes():
-            assert reply.finish_reason != "abort"  # Nobody else knows its rid, and a failure raises.
-            delta = reply.read()
+    with frontend.admit(stream_interval=1) as group:
+        frontend.submit(group, [await frontend.prepare.completion(prompt, params)])
+        async for event in stream_events(group):
+            assert event.finish_reason != "abort"  # Nobody else knows its rid, and a failure raises.
             yield Chunk(
-                text=delta.text,
-                token_ids=[scored.token for scored in delta.tokens],
-                logprobs=[scored.logprob for scored in delta.tokens],
-                finish_reason=reply.finish_reason,
+                text=event.content,
+                token_ids=[scored.token for scored in event.tokens],
+                logprobs=[scored.logprob for scored in event.tokens],
+                finish_reason=event.finish_reason,
             )
 
 
@@ -209,24 +159,28 @@ async def _next(chunks: AsyncGenerator[Chunk, None]) -> Chunk | None:
     return await anext(chunks, None)
 
 
-def _completion(reply: Reply) -> Completion:
-    assert reply.finish_reason == "stop" or reply.finish_reason == "length"
+def _completion(event: ReplyEvent) -> Completion:
+    assert event.finish_reason == "stop" or event.finish_reason == "length"
+    reply = event.reply
     return Completion(
-        text=reply.text,
+        text=event.content,
         token_ids=reply.token_ids,
-        logprobs=[scored.logprob for scored in reply.tokens],
-        finish_reason=reply.finish_reason,
+        logprobs=[scored.logprob for scored in event.tokens],
+        finish_reason=event.finish_reason,
         matched_stop=reply.matched_stop,
         prompt_tokens=reply.prompt_tokens,
         cached_tokens=reply.cached_tokens,
         verify_passes=reply.acceptance.num_passes,
         accepted_drafts=reply.acceptance.num_accepted,
+        reasoning=event.reasoning,
+        tool_calls=tuple(ToolCall(name=call.name or "", arguments=call.arguments) for call in event.calls),
     )
 
 
-def _split(given: dict[str, Any]) -> tuple[Settings, FrontendSettings]:
-    core, front = ({field.name for field in dataclasses.fields(kind)} for kind in (Settings, FrontendSettings))
-    if unknown := sorted(given.keys() - core - front):
+def _split_settings(given: dict[str, Any]) -> tuple[Settings, FrontendSettings]:
+    known = {field.name for kind in (Settings, FrontendSettings) for field in dataclasses.fields(kind)}
+    unknown = sorted(given.keys() - known)
+    if unknown:
         raise SettingsError(f"unknown settings: {', '.join(unknown)}")
     try:
         values = msgspec.to_builtins(given, enc_hook=os.fspath)

@@ -4,7 +4,9 @@ import logging
 from collections import deque
 
 WINDOW_PASSES = 256
-_COLLAPSED_BELOW, _RECOVERED_ABOVE = 1.1, 1.2  # Apart, so that a length near either does not flood the log.
+# Accept lengths. They lie apart, so that a length near either does not flood the log.
+_COLLAPSED_BELOW = 1.1
+_RECOVERED_ABOVE = 1.2
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +23,9 @@ class CollapseAlarm:
         if not num_drafts:
             return
         self._accepted.append(num_accepted)
-        self._total += num_accepted - (self._accepted.popleft() if len(self._accepted) > WINDOW_PASSES else 0)
+        self._total += num_accepted
+        if len(self._accepted) > WINDOW_PASSES:
+            self._total -= self._accepted.popleft()
         if len(self._accepted) < WINDOW_PASSES:
             return
         length = 1 + self._total / WINDOW_PASSES

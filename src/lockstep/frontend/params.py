@@ -2,30 +2,26 @@
 
 from typing import Any
 
-from msgspec import Struct
-
 from lockstep.frontend import limits
 from lockstep.protocol.errors import RequestError
+from lockstep.protocol.messages import SamplerFields
+
+_GRAMMAR_FIELDS = ("json_schema", "regex", "ebnf", "structural_tag")
 
 
-class SamplingParams(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """How to choose tokens and when to stop. At most one of the four grammars may be given."""
+class SamplingParams(SamplerFields, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """How to choose tokens and when to stop. At most one of the four grammars may be given.
+
+    It inherits `temperature`, `top_k`, `top_p`, `min_p`, the three penalties and `logit_bias`.
+    """
 
     max_new_tokens: int | None = 128  # None runs until the context is full; 0 only reads the prompt.
     min_new_tokens: int = 0
-    temperature: float = 1.0  # 0 is greedy.
-    top_p: float = 1.0
-    top_k: int = -1
-    min_p: float = 0.0
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    logit_bias: dict[int, float] = {}
     sampling_seed: int | None = None
 
-    stop: str | list[str] = []
-    stop_regex: str | list[str] = []
-    stop_token_ids: list[int] = []
+    stop: str | list[str] = []  # noqa: RUF012
+    stop_regex: str | list[str] = []  # noqa: RUF012
+    stop_token_ids: list[int] = []  # noqa: RUF012
     no_stop_trim: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
@@ -37,18 +33,23 @@ class SamplingParams(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
 
     def check_sizes(self) -> None:
         """What can be refused without looking at the prompt."""
-        stops, patterns = as_list(self.stop), as_list(self.stop_regex)
+        stops = as_list(self.stop)
+        patterns = as_list(self.stop_regex)
         limits.at_most("the number of stop strings", len(stops), limits.MAX_STOPS)
         limits.at_most("the number of stop_regex patterns", len(patterns), limits.MAX_STOP_PATTERNS)
         limits.at_most("the length of a stop", max(map(len, stops + patterns), default=0), limits.MAX_STOP_CHARS)
         limits.at_most("the number of stop_token_ids", len(self.stop_token_ids), limits.MAX_STOP_TOKEN_IDS)
-        if len(grammars := self.grammars()) > 1:
+        grammars = self.grammars()
+        if len(grammars) > 1:
             raise RequestError(f"{' and '.join(grammars)} cannot be combined")
 
     def grammars(self) -> dict[str, str | dict[str, Any]]:
-        kinds = ("json_schema", "regex", "ebnf", "structural_tag")
-        return {kind: value for kind in kinds if (value := getattr(self, kind)) not in (None, "")}
+        """The grammars that were given, by field name."""
+        values = {name: getattr(self, name) for name in _GRAMMAR_FIELDS}
+        return {name: value for name, value in values.items() if value not in (None, "")}
 
 
 def as_list(value: str | list[str]) -> list[str]:
-    return value if isinstance(value, list) else [value] if value else []
+    if isinstance(value, list):
+        return value
+    return [value] if value else []

@@ -12,18 +12,25 @@ from lockstep.chat.formats import Conversation, Prompt, ThinkState
 from lockstep.chat.formats.markers import THINK, THINK_END
 from lockstep.chat.grammar import grammar_text
 from lockstep.chat.grammar_checker import GrammarChecker
-from lockstep.chat.parsers import Delta, ReasoningFormat, ReplyParser, ToolFormat
+from lockstep.chat.parsers import ReasoningFormat, ToolFormat
 from lockstep.chat.stops import Stops
 from lockstep.frontend import limits
 from lockstep.frontend.params import SamplingParams, as_list
 from lockstep.frontend.reply import Job, Thinking
 from lockstep.frontend.text import TextModel
 from lockstep.protocol.errors import RequestError
-from lockstep.protocol.messages import EngineInfo, Grammar, LogprobQuery, Request, Sampling, check_request
+from lockstep.protocol.messages import (
+    EngineInfo,
+    Grammar,
+    LogprobQuery,
+    Request,
+    SamplerFields,
+    Sampling,
+    check_request,
+)
 
 T = TypeVar("T")
 
-_GREEDY_BELOW = 1e-6
 _LONG_TEXT_CHARS = 1 << 16
 _NUM_LONG_TEXT_THREADS = 2
 _NO_LOGPROBS = LogprobQuery()
@@ -38,6 +45,8 @@ class ToolChoice:
 
 @dataclass(frozen=True)
 class ChatJob:
+    """A job, and how to split its replies into reasoning, content and tool calls."""
+
     job: Job
     reasoning: ReasoningFormat | None
     tools: ToolFormat | None
@@ -45,26 +54,12 @@ class ChatJob:
     parallel_calls: bool
 
 
-class ChatReader:
-    """Splits the text of one choice into reasoning, content and tool calls."""
-
-    def __init__(self, chat: ChatJob) -> None:
-        self._parser = ReplyParser(chat.reasoning, chat.tools, chat.think_state)
-        self._parallel_calls = chat.parallel_calls
-
-    @property
-    def has_calls(self) -> bool:
-        return self._parser.num_calls > 0
-
-    def feed(self, text: str, *, final: bool) -> Delta:
-        delta = self._parser.feed(text, final=final)
-        return delta if self._parallel_calls else replace(delta, calls=tuple(c for c in delta.calls if not c.index))
-
-
 class Preparer:
     def __init__(self, text: TextModel, info: EngineInfo, *, truncate: bool) -> None:
-        self._text, self._info, self._truncate = text, info, truncate
-        self._eos_ids = tuple(id for id in text.eos_ids if id < info.vocab_size)
+        self._text = text
+        self._info = info
+        self._truncate = truncate
+        self._eos_ids = tuple(token for token in text.eos_ids if token < info.vocab_size)
         # Threads of their own, so that long texts cannot take all of those that short requests need.
         self._long_texts = ThreadPoolExecutor(_NUM_LONG_TEXT_THREADS, "lockstep-long-text")
         self._cleanup = ExitStack()
@@ -89,10 +84,15 @@ class Preparer:
     ) -> Job:
         """With `thinks`, the reply opens with reasoning, which is counted and which a grammar waits for."""
         params.check_sizes()
-        ids = await self.on_thread(len(prompt), lambda: self._encode(prompt)) if isinstance(prompt, str) else prompt
+        if isinstance(prompt, str):
+            ids = await self.on_thread(len(prompt), lambda: self._encode(prompt))
+        else:
+            ids = prompt
         grammar = await self._grammar(params.grammars(), thinks)
-        job = await asyncio.to_thread(self._job, ids, params, logprobs, grammar, return_first_draft)
-        return replace(job, thinking=self._thinking(is_open=True)) if thinks else job
+        job = await asyncio.to_thread(self._job, ids, params, logprobs, grammar, return_first_draft=return_first_draft)
+        if thinks:
+            job = replace(job, thinking=self._thinking(is_open=True))
+        return job
 
     async def chat(
         self,
@@ -104,24 +104,30 @@ class Preparer:
         separate_reasoning: bool = True,
     ) -> ChatJob:
         params.check_sizes()
-        dialect, grammars = self._text.dialect, params.grammars()
+        dialect = self._text.dialect
+        grammars = params.grammars()
         if choice.mode == "required":
             if grammars:
                 raise RequestError(f"a forced tool_choice cannot be combined with {next(iter(grammars))}")
             grammars = {"tool_choice": await asyncio.to_thread(self._call_grammar, conversation, choice)}
+
         prompt = await asyncio.to_thread(dialect.render, conversation)
-        ids, state = await self.on_thread(prompt.num_chars, lambda: self._encode_chat(prompt)), prompt.think_state
-        reasoning = dialect.reasoning
-        thinks = reasoning.expects_reasoning(state) if reasoning else state == "open"
-        job = await asyncio.to_thread(self._job, ids, params, logprobs, await self._grammar(grammars, thinks), False)
-        is_open = state == "open" or bool(thinks and reasoning and reasoning.may_omit_tag)
-        thinking = self._thinking(is_open) if reasoning else None
+        ids = await self.on_thread(prompt.num_chars, lambda: self._encode_chat(prompt))
+        thinks = prompt.think_state == "open"
+        thinking = None
+        if dialect.reasoning:
+            thinks = dialect.reasoning.expects_reasoning(prompt.think_state)
+            thinking = self._thinking(is_open=dialect.reasoning.starts_inside(prompt.think_state))
+        grammar = await self._grammar(grammars, thinks)
+        job = await asyncio.to_thread(self._job, ids, params, logprobs, grammar)
+
+        may_call = bool(conversation.all_tools) and choice.mode != "none"
         return ChatJob(
-            replace(job, skipped=job.skipped - dialect.marker_ids, thinking=thinking),
-            reasoning if separate_reasoning else None,
-            dialect.tools if conversation.all_tools and choice.mode != "none" else None,
-            state,
-            choice.parallel,
+            job=replace(job, skipped=job.skipped - dialect.marker_ids, thinking=thinking),
+            reasoning=dialect.reasoning if separate_reasoning else None,
+            tools=dialect.tools if may_call else None,
+            think_state=prompt.think_state,
+            parallel_calls=choice.parallel,
         )
 
     def _encode(self, text: str) -> list[int]:
@@ -135,72 +141,88 @@ class Preparer:
     def _check_length(self, text: str) -> None:
         """Refuses a prompt that is far too long without tokenising all of it."""
         limits.at_most("the number of characters in the prompt", len(text), limits.MAX_PROMPT_CHARS)
-        limit = self._info.max_request_tokens
-        if not self._truncate and len(text) > _LONG_TEXT_CHARS and self._text.tokenizer.exceeds(text, limit):
-            pooled = limit != self._info.settings.context_length
-            room = "the cache pool (--max-total-tokens)" if pooled else "the context length"
-            raise RequestError(f"the prompt's {len(text)} characters cannot fit {room} of {limit} tokens")
+        if self._truncate or len(text) <= _LONG_TEXT_CHARS:
+            return
+        if self._text.tokenizer.exceeds(text, self._info.max_request_tokens):
+            raise RequestError(f"the prompt's {len(text)} characters cannot fit {self._info.describe_request_limit()}")
 
     @cached_property
-    def _grammars(self) -> GrammarChecker:
+    def _grammar_checker(self) -> GrammarChecker:
         tokenizer = self._text.tokenizer
-        checker = GrammarChecker(tokenizer.source, [id for id in self._text.eos_ids if id < tokenizer.size])
+        checker = GrammarChecker(tokenizer.source, [token for token in self._text.eos_ids if token < tokenizer.size])
         self._cleanup.callback(checker.close)
         return checker
 
-    def _thinking(self, is_open: bool) -> Thinking | None:
-        start, end = map(self._text.tokenizer.token_id, (THINK, THINK_END))
-        return None if end is None else Thinking(start, end, is_open)
+    def _thinking(self, *, is_open: bool) -> Thinking | None:
+        end = self._text.tokenizer.token_id(THINK_END)
+        if end is None:
+            return None
+        return Thinking(self._text.tokenizer.token_id(THINK), end, is_open)
 
     def _call_grammar(self, conversation: Conversation, choice: ToolChoice) -> str:
         if not conversation.all_tools:
             raise RequestError("a forced tool_choice needs tools")
-        if not (tools := self._text.dialect.tools):
+        tool_format = self._text.dialect.tools
+        if tool_format is None:
             raise RequestError("a forced tool_choice needs a server started with --tool-call-parser")
         token_id = self._text.tokenizer.token_id
-        return tools.grammar(conversation.all_tools, token_id, name=choice.name, parallel=choice.parallel)
+        return tool_format.grammar(conversation.all_tools, token_id, name=choice.name, parallel=choice.parallel)
 
-    async def _grammar(self, asked: Mapping[str, str | dict[str, Any]], thinks: bool) -> Grammar | None:
-        if not asked:
+    async def _grammar(self, grammars: Mapping[str, str | dict[str, Any]], thinks: bool) -> Grammar | None:
+        """`grammars` has at most one entry, under the name of the request's field."""
+        if not grammars:
             return None
-        ((kind, value),) = asked.items()
+        kind, value = next(iter(grammars.items()))
         after_token = self._text.tokenizer.token_id(THINK_END) if thinks else None
         if thinks and after_token is None:
             raise RequestError(f"{kind} cannot wait for the reasoning to end: {THINK_END} is not a single token")
-        return Grammar(await self._grammars.compile(kind, grammar_text(kind, value)), after_token)
+        return Grammar(await self._grammar_checker.compile(kind, grammar_text(kind, value)), after_token)
 
     def _job(
-        self, ids: list[int], params: SamplingParams, logprobs: LogprobQuery, grammar: Grammar | None, first_draft: bool
+        self,
+        ids: list[int],
+        params: SamplingParams,
+        logprobs: LogprobQuery,
+        grammar: Grammar | None,
+        *,
+        return_first_draft: bool = False,
     ) -> Job:
-        if grammar and params.ignore_eos:
-            raise RequestError("ignore_eos cannot be combined with a grammar, which ends the reply")
-        limit, max_new_tokens = self._info.max_request_tokens, params.max_new_tokens
         if self._truncate:
-            ids = ids[: limit - 1]
-        if max_new_tokens is None or (self._truncate and len(ids) + max_new_tokens > limit):
-            max_new_tokens = max(limit - len(ids), 1)
-        sampling = Sampling(
-            max_new_tokens=max_new_tokens,
-            min_new_tokens=params.min_new_tokens,
-            temperature=0.0 if 0 < params.temperature < _GREEDY_BELOW else params.temperature,
-            top_k=-1 if params.top_k >= self._info.vocab_size else params.top_k,
-            top_p=params.top_p,
-            min_p=params.min_p,
-            frequency_penalty=params.frequency_penalty,
-            presence_penalty=params.presence_penalty,
-            repetition_penalty=params.repetition_penalty,
-            logit_bias=params.logit_bias,
-            stop_token_ids=tuple(
-                dict.fromkeys((*params.stop_token_ids, *(() if params.ignore_eos else self._eos_ids)))
-            ),
-            grammar=grammar,
-            seed=params.sampling_seed,
+            ids = ids[: self._info.max_request_tokens - 1]
+        request = Request(
+            id="",  # Each choice gets one when it is submitted.
+            input_ids=ids,
+            sampling=self._sampling(params, len(ids), grammar),
+            logprobs=logprobs,
+            return_first_draft=return_first_draft,
         )
-        request = Request(id="", input_ids=ids, sampling=sampling, logprobs=logprobs, return_first_draft=first_draft)
         check_request(request, self._info)
-        tokenizer = self._text.tokenizer if params.stop or params.stop_regex else self._text.optional_tokenizer
+        needs_text = bool(params.stop or params.stop_regex)
+        tokenizer = self._text.tokenizer if needs_text else self._text.optional_tokenizer
         return Job(
             request=request,
             stops=Stops(as_list(params.stop), as_list(params.stop_regex), keep=params.no_stop_trim),
             skipped=tokenizer.special_ids if tokenizer and params.skip_special_tokens else frozenset(),
+        )
+
+    def _sampling(self, params: SamplingParams, num_prompt_tokens: int, grammar: Grammar | None) -> Sampling:
+        if grammar and params.ignore_eos:
+            raise RequestError("ignore_eos cannot be combined with a grammar, which ends the reply")
+        num_free_tokens = self._info.max_request_tokens - num_prompt_tokens
+        max_new_tokens = params.max_new_tokens
+        if max_new_tokens is None or (self._truncate and max_new_tokens > num_free_tokens):
+            max_new_tokens = max(num_free_tokens, 1)
+        stop_token_ids = list(params.stop_token_ids)
+        if not params.ignore_eos:
+            stop_token_ids += self._eos_ids
+        sampler_fields = {name: getattr(params, name) for name in SamplerFields.__struct_fields__}
+        if params.top_k >= self._info.vocab_size:  # It may be too large a number to send to the worker.
+            sampler_fields["top_k"] = -1
+        return Sampling(
+            **sampler_fields,
+            max_new_tokens=max_new_tokens,
+            min_new_tokens=params.min_new_tokens,
+            stop_token_ids=tuple(dict.fromkeys(stop_token_ids)),
+            grammar=grammar,
+            seed=params.sampling_seed,
         )

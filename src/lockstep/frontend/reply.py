@@ -5,13 +5,14 @@ them. Text, ids, logprobs, usage and the speculation counters all derive from th
 """
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 from lockstep.chat.stops import Stops, StopScanner
 from lockstep.chat.tokenizer import Detokenizer, Tokenizer
+from lockstep.frontend.acceptance import Acceptance
 from lockstep.protocol.errors import LockstepError
-from lockstep.protocol.messages import Draft, Request, Scored, Update
+from lockstep.protocol.messages import Draft, Finish, Request, Scored, Update
 
 FinishReason = Literal["stop", "length", "abort"]
 
@@ -35,66 +36,36 @@ class Job:
     thinking: Thinking | None = None
 
 
-@dataclass
-class Acceptance:
-    """Verify passes, counted by how many drafts they were given and how many they accepted."""
-
-    by_proposed: list[int] = field(default_factory=list)
-    by_accepted: list[int] = field(default_factory=list)
-
-    def add(self, num_drafts: int, num_accepted: int) -> None:
-        for histogram, count in ((self.by_proposed, num_drafts), (self.by_accepted, num_accepted)):
-            histogram += [0] * (count + 1 - len(histogram))
-            histogram[count] += 1
-
-    @property
-    def num_passes(self) -> int:
-        return sum(self.by_proposed)
-
-    @property
-    def num_proposed(self) -> int:
-        return sum(count * passes for count, passes in enumerate(self.by_proposed))
-
-    @property
-    def num_accepted(self) -> int:
-        return sum(count * passes for count, passes in enumerate(self.by_accepted))
-
-    @property
-    def rate(self) -> float:
-        return self.num_accepted / self.num_proposed if self.num_proposed else 0.0
-
-    @property
-    def tokens_per_pass(self) -> float | None:
-        return 1 + self.num_accepted / self.num_passes if self.num_passes else None
-
-
-@dataclass(frozen=True)
-class Block:
-    """What one update committed."""
+@dataclass(frozen=True, kw_only=True)
+class ReplyStep:
+    """What one step of the engine added to a reply."""
 
     num_tokens: int
     verified: bool
     num_drafts: int
     num_accepted: int
-    seconds: float  # Since the block before it, or since the request arrived.
-    looked_up: bool = False
+    seconds: float  # Since the step before it, or since the request arrived.
+    looked_up: bool
 
 
 @dataclass(frozen=True)
-class Delta:
+class Unread:
     """What a reply has gained since it was last read."""
 
     text: str
     tokens: list[Scored]
     is_first: bool
+    finish_reason: FinishReason | None  # None for a reply that failed, since its error follows.
 
 
 class Reply:
     def __init__(self, job: Job, tokenizer: Tokenizer | None, *, rid: str, index: int, arrived_at: float) -> None:
-        self.job, self.rid, self.index = job, rid, index
+        self.job = job
+        self.rid = rid
+        self.index = index  # Among the replies to its request.
         self.tokens: list[Scored] = []
         self.prompt_logprobs: list[Scored] = []
-        self.blocks: list[Block] = []  # Those with tokens.
+        self.steps: list[ReplyStep] = []
         self.acceptance = Acceptance()
         self.reasoning_tokens = 0  # The tags count.
         self.cached_tokens = 0
@@ -111,8 +82,10 @@ class Reply:
         self._scanner = StopScanner(job.stops)
         self._is_thinking = bool(job.thinking and job.thinking.is_open)
         self._pieces: list[str] = []
-        self._num_read_pieces = self._num_read_tokens = 0
-        self._arrived_at = self._updated_at = arrived_at
+        self._num_read_pieces = 0
+        self._num_read_tokens = 0
+        self._arrived_at = arrived_at
+        self._last_step_at = arrived_at
 
     @property
     def text(self) -> str:
@@ -126,17 +99,27 @@ class Reply:
     def prompt_tokens(self) -> int:
         return len(self.job.request.input_ids)
 
+    @property
+    def num_unread_tokens(self) -> int:
+        return len(self.tokens) - self._num_read_tokens
+
     def is_due(self, interval: int) -> bool:
-        """Whether a stream that sends `interval` tokens at a time has enough to send."""
-        return len(self.tokens) - self._num_read_tokens >= (interval if self._num_read_tokens else 1)
+        """Whether a stream that sends `interval` tokens at a time has enough to send. The first token never waits."""
+        return self.num_unread_tokens >= (interval if self._num_read_tokens else 1)
 
-    def read(self) -> Delta:
-        text, tokens = "".join(self._pieces[self._num_read_pieces :]), self.tokens[self._num_read_tokens :]
-        is_first = not self._num_read_tokens
-        self._num_read_pieces, self._num_read_tokens = len(self._pieces), len(self.tokens)
-        return Delta(text, tokens, is_first)
+    def read(self) -> Unread:
+        unread = Unread(
+            text="".join(self._pieces[self._num_read_pieces :]),
+            tokens=self.tokens[self._num_read_tokens :],
+            is_first=self._num_read_tokens == 0,
+            finish_reason=None if self.error else self.finish_reason,
+        )
+        self._num_read_pieces = len(self._pieces)
+        self._num_read_tokens = len(self.tokens)
+        return unread
 
-    def apply(self, update: Update, step_began_at: float) -> Block:
+    def apply(self, update: Update, step_began_at: float) -> ReplyStep | None:
+        """Take the update's tokens, up to the first that stops the reply. Returns None if it had none."""
         assert self.finish_reason is None
         if self.queue_seconds is None:
             self.queue_seconds = max(step_began_at - self._arrived_at, 0.0)
@@ -149,23 +132,9 @@ class Reply:
         while num_tokens < len(update.output) and not self.finish_reason:
             self._commit(update.output[num_tokens])
             num_tokens += 1
-        if (finish := update.finish) and not self.finish_reason:
-            if finish.reason == "error":
-                self.abort(finish.error())
-            else:
-                self._finish(finish.reason)
-
-        if not num_tokens:
-            return Block(0, False, 0, 0, 0.0)
-        # A pass yields its accepted drafts and one token more; drafts beyond a stop were never part of the reply.
-        num_accepted = min(update.num_accepted, num_tokens - 1)
-        if update.verified:
-            self.acceptance.add(update.num_drafts, num_accepted)
-        before, self._updated_at = self._updated_at, time.monotonic()
-        seconds = self._updated_at - before
-        block = Block(num_tokens, update.verified, update.num_drafts, num_accepted, seconds, update.looked_up)
-        self.blocks.append(block)
-        return block
+        if update.finish and not self.finish_reason:
+            self._finish_as_told(update.finish)
+        return self._record_step(update, num_tokens) if num_tokens else None
 
     def abort(self, error: LockstepError | None = None) -> None:
         self.error = error
@@ -173,26 +142,60 @@ class Reply:
 
     def _commit(self, scored: Scored) -> None:
         self.tokens.append(scored)
-        token, sampling, stops = scored.token, self.job.request.sampling, self.job.stops
-        if thinking := self.job.thinking:
-            self._is_thinking |= token == thinking.start and not self.reasoning_tokens and not self.text.strip()
-            self.reasoning_tokens += self._is_thinking
-            self._is_thinking &= token != thinking.end
+        token = scored.token
+        sampling = self.job.request.sampling
+        if self.job.thinking:
+            self._count_reasoning(token, self.job.thinking)
         may_stop = len(self.tokens) >= sampling.min_new_tokens
         if token in sampling.stop_token_ids:
-            if stops.keep:
+            if self.job.stops.keep:
                 self._pieces += (self._scanner.flush(), self._detokenizer.push(token))
             self._finish("stop", token)
         elif self._tokenizer and token in self.job.skipped:
-            if may_stop and (text := self._tokenizer.token_text(token)) in stops.strings:
-                self._finish("stop", text)
+            spelling = self._tokenizer.token_text(token)  # It leaves no text, but may be a stop string.
+            if may_stop and spelling in self.job.stops.strings:
+                self._finish("stop", spelling)
         else:
             self._pieces.append(self._scanner.push(self._detokenizer.push(token), may_stop=may_stop))
             if self._scanner.matched is not None:
                 self._finish("stop", self._scanner.matched)
 
+    def _count_reasoning(self, token: int, thinking: Thinking) -> None:
+        """Only reasoning that opens the reply counts."""
+        if token == thinking.start and not self.reasoning_tokens and not self.text.strip():
+            self._is_thinking = True
+        if self._is_thinking:
+            self.reasoning_tokens += 1
+        if token == thinking.end:
+            self._is_thinking = False
+
+    def _record_step(self, update: Update, num_tokens: int) -> ReplyStep:
+        # A pass yields its accepted drafts and one token more; drafts beyond a stop were never part of the reply.
+        num_accepted = min(update.num_accepted, num_tokens - 1)
+        if update.verified:
+            self.acceptance.add(update.num_drafts, num_accepted)
+        now = time.monotonic()
+        step = ReplyStep(
+            num_tokens=num_tokens,
+            verified=update.verified,
+            num_drafts=update.num_drafts,
+            num_accepted=num_accepted,
+            seconds=now - self._last_step_at,
+            looked_up=update.looked_up,
+        )
+        self._last_step_at = now
+        self.steps.append(step)
+        return step
+
+    def _finish_as_told(self, finish: Finish) -> None:
+        if finish.reason == "error":
+            self.abort(finish.error())
+        else:
+            self._finish(finish.reason)
+
     def _finish(self, reason: FinishReason, matched: str | int | None = None) -> None:
         if self._scanner.matched is None:
             self._pieces += (self._scanner.flush(), self._detokenizer.flush())
-        self.finish_reason, self.matched_stop = reason, matched
+        self.finish_reason = reason
+        self.matched_stop = matched
         self.latency_seconds = time.monotonic() - self._arrived_at

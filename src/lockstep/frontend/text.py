@@ -14,6 +14,7 @@ from lockstep.protocol.errors import CheckpointError, RequestError, SettingsErro
 from lockstep.protocol.settings import Settings
 from lockstep.system.hub import find_model, read_json
 
+# The keys of generation_config.json that set defaults for chats.
 _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
@@ -73,22 +74,27 @@ class TextModel:
 def load_text_model(settings: Settings, frontend: FrontendSettings) -> TextModel:
     folder = find_model(settings.model_path, settings.revision, with_weights=False)
     config = read_json(folder / "config.json") | settings.json_model_override_args
-    generation = read_json(file) if (file := folder / "generation_config.json").exists() else {}
+    generation_file = folder / "generation_config.json"
+    generation = read_json(generation_file) if generation_file.exists() else {}
     tokenizer = None if frontend.skip_tokenizer_init else _load_tokenizer(settings, folder)
+    return TextModel(
+        eos_ids=_eos_ids(folder, [config, generation], tokenizer),
+        chat_sampling=_chat_sampling(generation, generation_file) if frontend.sampling_defaults == "model" else {},
+        optional_dialect=Dialect(frontend, config, tokenizer) if tokenizer else None,
+    )
 
-    named = (config.get("eos_token_id"), generation.get("eos_token_id"))
-    found = [id for ids in named for id in (ids if isinstance(ids, list) else [ids])]
+
+def _eos_ids(folder: Path, configs: list[dict[str, Any]], tokenizer: Tokenizer | None) -> tuple[int, ...]:
+    found: list[Any] = []
+    for config in configs:
+        value = config.get("eos_token_id")
+        found += value if isinstance(value, list) else [value]
     if tokenizer:
         found.append(tokenizer.token_id(tokenizer.named_tokens.get("eos_token")))
-    eos_ids = [id for id in found if id is not None]
-    if not all(isinstance(id, int) and id >= 0 for id in eos_ids):
+    eos_ids = [token for token in found if token is not None]
+    if not all(isinstance(token, int) and token >= 0 for token in eos_ids):
         raise CheckpointError(f"{folder}: eos_token_id must be a token id or a list of them")
-
-    return TextModel(
-        tuple(dict.fromkeys(eos_ids)),
-        _chat_sampling(generation, file) if frontend.sampling_defaults == "model" else {},
-        Dialect(frontend, config, tokenizer) if tokenizer else None,
-    )
+    return tuple(dict.fromkeys(eos_ids))
 
 
 def _load_tokenizer(settings: Settings, folder: Path) -> Tokenizer | None:

@@ -25,19 +25,27 @@ class Grammar(Struct, frozen=True):
     after_token: int | None = None  # The output is free until it has held this token.
 
 
-class Sampling(Struct, frozen=True, kw_only=True):
-    """How to choose tokens and when to end. Penalties count output tokens only, as SGLang's do."""
+class SamplerFields(Struct, frozen=True, kw_only=True):
+    """How to choose a token. A field that is declared here reaches every route, `SamplingParams` and the step loop.
 
-    max_new_tokens: int = 128  # 0 is prefill only.
-    min_new_tokens: int = 0
+    Penalties count output tokens only, as SGLang's do.
+    """
+
     temperature: float = 1.0  # 0 is greedy.
-    top_k: int = -1
+    top_k: int = -1  # -1 is off.
     top_p: float = 1.0
     min_p: float = 0.0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] = {}
+
+
+class Sampling(SamplerFields, frozen=True, kw_only=True):
+    """How to choose tokens and when to end, in token ids alone."""
+
+    max_new_tokens: int = 128  # 0 is prefill only.
+    min_new_tokens: int = 0
     stop_token_ids: tuple[int, ...] = ()  # All of them: the front end adds the end-of-sequence tokens.
     grammar: Grammar | None = None
     seed: int | None = None
@@ -55,6 +63,10 @@ class LogprobQuery(Struct, frozen=True, kw_only=True):
     def is_detailed(self) -> bool:
         return bool(self.num_top or self.token_ids)
 
+    @property
+    def entries_per_position(self) -> int:
+        return 1 + self.num_top + len(self.token_ids)
+
 
 class Request(Struct, frozen=True, kw_only=True):
     id: str
@@ -62,9 +74,11 @@ class Request(Struct, frozen=True, kw_only=True):
     sampling: Sampling = Sampling()
     logprobs: LogprobQuery = LogprobQuery()
     return_first_draft: bool = False
-    # For checking the promise within one engine. Neither changes the reply.
-    depth: int | None = None  # Verify this many drafts, up to the engine's depth, instead of what it would choose.
-    # At depth 0 the drafter may not even see the output, and would draft badly for a request that reused its pages.
+
+    # The last two are for checking the promise within one engine. Neither changes the reply.
+    # `depth` fixes the number of drafts to verify, up to the engine's depth. At depth 0 the drafter may skip the
+    # output altogether, and would then draft badly for a later request that reused these pages.
+    depth: int | None = None
     chunk_tokens: int | None = None  # Prefill at most this many tokens a step.
 
 
@@ -105,7 +119,7 @@ class Update(Struct, frozen=True, kw_only=True, omit_defaults=True):
     verified: bool = False  # The step was a verify pass, even if the drafter had nothing to propose.
     num_drafts: int = 0
     num_accepted: int = 0
-    looked_up: bool = False  # Lookup may have stood in for the drafter, of which the verdict then says nothing.
+    looked_up: bool = False  # The drafts may be from n-gram lookup, and then say nothing about the drafter.
     cached_tokens: int = 0  # This and `num_retractions` are totals so far.
     num_retractions: int = 0
     first_draft: Draft | None = None

@@ -4,15 +4,16 @@ import math
 from collections.abc import Sequence
 
 import torch
+from msgspec.structs import fields
 
 from lockstep.ops.transfer import upload
 from lockstep.ops.types import SlotTable
-from lockstep.protocol.messages import MAX_BIASES, Sampling
+from lockstep.protocol.messages import MAX_BIASES, SamplerFields, Sampling
 from lockstep.protocol.step_plan import Admission
 
 # Fields of `SlotTable` that share one tensor, so that one copy fills them all.
 _INTEGER_FIELDS = ("lengths", "prompt_lengths", "top_k", "num_biases")
-_FLOAT_FIELDS = ("temperature", "top_p", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty")
+_FLOAT_FIELDS = tuple(field.name for field in fields(SamplerFields) if field.type is float)
 
 _MIN_TEMPERATURE = 1e-6  # Anything lower is greedy.
 _MIN_TOP_P = 1e-30  # It admits the best token alone, as any lower value should. Float32 would round some to 0.

@@ -1,1 +1,1 @@
-"""The HTTP server: SGLang's routes and OpenAI's, over `engine.frontend`."""
+"""The HTTP server: the routes of each protocol, over `lockstep.frontend`."""

@@ -1,11 +1,12 @@
 """API keys. The check comes before routing, so a route is closed unless it is listed as open."""
 
 import hmac
+from collections.abc import Callable
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from lockstep.server.endpoint import json_response
+from lockstep.server.protocol import ApiProtocol
 from lockstep.server.service import ServerSettings
 
 OPEN_PATHS = frozenset({"/", "/health", "/health_generate", "/ready", "/metrics"})
@@ -13,19 +14,25 @@ ADMIN_PATHS = frozenset({"/flush_cache", "/abort_request"})
 
 
 class KeyCheck:
-    def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
-        self._app, self._settings = app, settings
+    def __init__(self, app: ASGIApp, settings: ServerSettings, protocol_of: Callable[[Scope], ApiProtocol]) -> None:
+        self._app = app
+        self._settings = settings
+        self._protocol_of = protocol_of
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        if not self._allows(scope):
-            app = json_response({"error": "Unauthorized"}, 401, {"WWW-Authenticate": "Bearer"})
-        await app(scope, receive, send)
+        required = self._required_key(scope["path"])
+        if required is not None:
+            protocol = self._protocol_of(scope)
+            given = protocol.read_key(Headers(scope=scope))
+            # Starlette decodes headers as Latin-1, so this gives back the bytes that were sent.
+            if given is None or not hmac.compare_digest(given.encode("latin-1"), required.encode()):
+                await protocol.unauthorized()(scope, receive, send)
+                return
+        await self._app(scope, receive, send)
 
-    def _allows(self, scope: Scope) -> bool:
-        path, settings = scope["path"], self._settings
-        key = (path in ADMIN_PATHS and settings.admin_api_key) or settings.api_key
-        if key is None or path in OPEN_PATHS:
-            return True
-        scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
-        return scheme.lower() == "bearer" and hmac.compare_digest(token.encode("latin-1"), key.encode())
+    def _required_key(self, path: str) -> str | None:
+        if path in OPEN_PATHS:
+            return None
+        if path in ADMIN_PATHS and self._settings.admin_api_key:
+            return self._settings.admin_api_key
+        return self._settings.api_key

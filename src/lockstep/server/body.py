@@ -8,6 +8,7 @@ import msgspec
 from starlette.requests import Request
 
 from lockstep.protocol.errors import RequestError
+from lockstep.server.errors import HttpError, SchemaViolation
 
 MAX_BODY_BYTES = 32 << 20
 MAX_BRACKETS = 1 << 20  # Bounds the lists and objects that a body can make the server allocate.
@@ -42,18 +43,6 @@ _UNBUILT_NAMES = {
 UNBUILT = {name: feature for feature, names in _UNBUILT_NAMES.items() for name in names.split()}
 
 
-class MalformedBody(RequestError):
-    """The body could not be read as a JSON object."""
-
-    def __init__(self, message: str, status: int = 400) -> None:
-        super().__init__(message)
-        self.status = status
-
-
-class SchemaViolation(RequestError):
-    """A field is missing or of the wrong type."""
-
-
 class Body(msgspec.Struct, kw_only=True):
     """In every body, a null field is the same as a missing one."""
 
@@ -78,37 +67,55 @@ def convert(value: Any, kind: type[T]) -> T:
 
 def refuse_unbuilt(fields: Mapping[str, Any], unbuilt: Mapping[str, str] = UNBUILT) -> None:
     for name in sorted(fields.keys() & unbuilt.keys()):
-        if any(value) if isinstance(value := fields[name], list) else value:
+        value = fields[name]
+        is_used = any(value) if isinstance(value, list) else bool(value)  # A batch has a value for each prompt.
+        if is_used:
             raise RequestError(f"{name}: {unbuilt[name]} is not supported")
 
 
 async def read_body(request: Request, kind: type[B]) -> B:
-    too_large = MalformedBody(f"the body is above the limit of {MAX_BODY_BYTES} bytes", 413)
+    too_large = HttpError(f"the body is above the limit of {MAX_BODY_BYTES} bytes", 413)
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
-    data, chunks = bytearray(), request.stream()
+    data = bytearray()
+    chunks = request.stream()
     try:
         while chunk := await asyncio.wait_for(anext(chunks), MAX_UPLOAD_PAUSE_SECONDS):
             data += chunk
             if len(data) > MAX_BODY_BYTES:
                 raise too_large
     except TimeoutError:
-        raise MalformedBody(f"no part of the body arrived for {MAX_UPLOAD_PAUSE_SECONDS} s", 408) from None
-    return _decode(data, kind) if len(data) <= _INLINE_BYTES else await asyncio.to_thread(_decode, data, kind)
+        raise HttpError(f"no part of the body arrived for {MAX_UPLOAD_PAUSE_SECONDS} s", 408) from None
+    if len(data) <= _INLINE_BYTES:
+        return _decode(data, kind)
+    return await asyncio.to_thread(_decode, data, kind)
+
+
+def read_prompts(value: Any, name: str) -> tuple[list[str | list[int]], bool]:
+    """The prompts in a text, a list of ids, or a list of either; and whether it was such a list."""
+    if isinstance(value, str):
+        return [value], False
+    kinds = set(map(type, value))
+    if len(kinds) > 1:
+        raise RequestError(f"{name} must not mix token ids, texts and lists")
+    if not kinds or int in kinds:
+        return [value], False
+    return value, True
 
 
 def _decode(data: bytearray, kind: type[B]) -> B:
-    too_deep = MalformedBody(f"the body is nested more than {MAX_NESTING} levels deep")
-    if (num_brackets := data.count(b"[") + data.count(b"{")) > MAX_BRACKETS:
-        raise MalformedBody(f"the body has {num_brackets} opening brackets, above the limit of {MAX_BRACKETS}")
+    too_deep = HttpError(f"the body is nested more than {MAX_NESTING} levels deep")
+    num_brackets = data.count(b"[") + data.count(b"{")
+    if num_brackets > MAX_BRACKETS:
+        raise HttpError(f"the body has {num_brackets} opening brackets, above the limit of {MAX_BRACKETS}")
     try:
         fields = msgspec.json.decode(data)
     except RecursionError:
         raise too_deep from None
     except (msgspec.DecodeError, UnicodeError) as error:
-        raise MalformedBody(f"the body is not valid JSON: {error}") from error
+        raise HttpError(f"the body is not valid JSON: {error}") from error
     if not isinstance(fields, dict):
-        raise MalformedBody("the body must be a JSON object")
+        raise HttpError("the body must be a JSON object")
     if num_brackets > MAX_NESTING and _is_too_deep(fields):
         raise too_deep
     return kind.from_json(fields)

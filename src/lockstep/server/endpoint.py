@@ -7,15 +7,16 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from lockstep.frontend.frontend import Batch, Frontend
+from lockstep.frontend.frontend import Frontend
+from lockstep.frontend.group import ReplyGroup
 from lockstep.protocol.errors import EngineError, LockstepError
-from lockstep.server import errors
 from lockstep.server.body import Body, read_body
+from lockstep.server.errors import Unavailable, status_of
+from lockstep.server.protocol import ApiProtocol, json_response
 from lockstep.server.service import Phase, Service
 
 MAX_READER_PAUSE_SECONDS = 300
@@ -30,32 +31,38 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Call:
-    """One request. What it holds is released when its last byte has been sent, or its client has gone."""
+class RequestContext:
+    """What a handler gets beside the body."""
 
     service: Service
     request: Request
-    held: ExitStack
+    cleanup: ExitStack  # Runs when the last byte has been sent, or the client has gone.
 
     @property
     def frontend(self) -> Frontend:
         return self.service.frontend
 
-    def admit(self, num_prompts: int = 1, num_choices: int = 1, *, stream: bool = False) -> Batch:
+    def admit(self, num_prompts: int = 1, num_choices: int = 1, *, stream: bool = False) -> ReplyGroup:
+        """Hold places in the queue until the request ends."""
         interval = self.service.settings.stream_interval if stream else None
-        return self.held.enter_context(self.frontend.admit(num_prompts, num_choices, interval))
+        return self.cleanup.enter_context(self.frontend.admit(num_prompts, num_choices, interval))
 
 
 @dataclass(frozen=True)
 class Endpoint:
-    """A route. `handler` takes the call and any body, and gives a `Response`, a JSON value, or a stream of those."""
+    """A route.
 
-    methods: str
-    paths: str  # The first is its name, the others are aliases.
+    `handler` takes a `RequestContext` and the body, if there is one. It returns a `Response`, a value to send as JSON,
+    or an async iterator of events for the protocol to frame. Its docstring goes into the OpenAPI document.
+    """
+
+    protocol: ApiProtocol
+    methods: list[str]
+    paths: list[str]
     handler: Callable[..., Awaitable[Any]]
     body: type[Body] | None = None
     reply: Any = None  # The type of a JSON reply, for the OpenAPI document.
-    phases: tuple[Phase, ...] = ("serving",)
+    phases: tuple[Phase, ...] = ("serving",)  # At other times the route answers 503.
 
 
 @dataclass(frozen=True)
@@ -72,59 +79,57 @@ class BoundEndpoint:
         except ClientDisconnect:
             return
         except Exception as error:
-            await _error_response(error, scope)(scope, receive, send)
+            await self._error_response(error)(scope, receive, send)
             return
         async with asyncio.TaskGroup() as tasks:
             responding = tasks.create_task(self._respond(request, arguments, send))
-            while (await receive())["type"] != "http.disconnect" and not responding.done():
-                pass
-            responding.cancel()  # Too late to matter if the reply is complete, which also counts as a disconnect.
+            while not responding.done():
+                message = await receive()
+                if message["type"] == "http.disconnect":  # The server also sends this once the reply is complete.
+                    break
+            responding.cancel()
 
     async def _respond(self, request: Request, arguments: list[Body], send: Send) -> None:
-        with ExitStack() as held:
+        with ExitStack() as cleanup:
             try:
                 if self.service.phase not in self.endpoint.phases:
-                    raise errors.Unavailable(f"the server is {self.service.phase}")
-                reply = await self.endpoint.handler(Call(self.service, request, held), *arguments)
+                    raise Unavailable(f"the server is {self.service.phase}")
+                reply = await self.endpoint.handler(RequestContext(self.service, request, cleanup), *arguments)
                 if not isinstance(reply, Response | AsyncIterator):
                     reply = json_response(reply)
             except Exception as error:
-                reply = _error_response(error, request.scope)
+                reply = self._error_response(error)
             if isinstance(reply, Response):
                 await reply(request.scope, request.receive, send)
             else:
-                await _stream(reply, send)
+                await self._stream(reply, send)
 
+    async def _stream(self, events: AsyncIterator[object], send: Send) -> None:
+        async def write(data: bytes, *, is_last: bool = False) -> None:
+            async with asyncio.timeout(MAX_READER_PAUSE_SECONDS):
+                await send({"type": "http.response.body", "body": data, "more_body": not is_last})
 
-def json_response(value: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(msgspec.json.encode(value), status, headers, "application/json")
+        protocol = self.endpoint.protocol
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        try:
+            async for event in events:
+                await write(protocol.frame(event))
+        except TimeoutError:
+            logger.warning("dropping a stream that was not read for %d s", MAX_READER_PAUSE_SECONDS)
+            return  # The server closes the connection of an unfinished response.
+        except Exception as error:
+            await write(protocol.frame_error(_presentable(error)))
+        await write(protocol.end_of_stream, is_last=True)
 
-
-async def _stream(events: AsyncIterator[object], send: Send) -> None:
-    async def write(data: bytes, more: bool = True) -> None:
-        async with asyncio.timeout(MAX_READER_PAUSE_SECONDS):
-            await send({"type": "http.response.body", "body": b"data: " + data + b"\n\n", "more_body": more})
-
-    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-    try:
-        async for event in events:
-            await write(msgspec.json.encode(event))
-    except TimeoutError:
-        logger.warning("dropping a stream that was not read for %d s", MAX_READER_PAUSE_SECONDS)
-        return  # The server closes the connection of an unfinished response.
-    except Exception as error:
-        await write(msgspec.json.encode(errors.nested(_presentable(error))))
-    await write(b"[DONE]", more=False)
-
-
-def _error_response(error: Exception, scope: Scope) -> Response:
-    error = _presentable(error)
-    status = errors.status_of(error)
-    headers = {"Retry-After": "1"} if status in (429, 503) else None
-    return json_response(errors.body_of(error, scope["path"]), status, headers)
+    def _error_response(self, exception: Exception) -> Response:
+        error = _presentable(exception)
+        status = status_of(error)
+        headers = {"Retry-After": "1"} if status in (429, 503) else None
+        return json_response(self.endpoint.protocol.error_body(error), status, headers)
 
 
 def _presentable(error: Exception) -> LockstepError:
+    """An error that was not raised on purpose goes to the log, and the client learns only its type."""
     if isinstance(error, LockstepError):
         return error
     logger.error("a request failed", exc_info=error)

@@ -1,19 +1,27 @@
-"""Errors as SGLang's clients expect them: each family of routes has its own shape."""
+"""The errors that only HTTP has, and the status of every error. Each protocol gives them its own shape."""
 
-from http import HTTPStatus
-from typing import Any
+from lockstep.protocol.errors import EngineError, LockstepError, OverloadError, RequestError
 
-from lockstep.protocol.errors import EngineError, OverloadError, RequestError
-from lockstep.server.body import MalformedBody, SchemaViolation
+
+class HttpError(RequestError):
+    """The request matches no route, or its body cannot be read as a JSON object."""
+
+    def __init__(self, message: str, status: int = 400) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class SchemaViolation(RequestError):
+    """A field is missing or of the wrong type."""
 
 
 class Unavailable(EngineError):
     """The server is starting or stopping."""
 
 
-def status_of(error: Exception) -> int:
+def status_of(error: LockstepError) -> int:
     match error:
-        case MalformedBody():
+        case HttpError():
             return error.status
         case RequestError():
             return 400
@@ -22,20 +30,3 @@ def status_of(error: Exception) -> int:
         case Unavailable():
             return 503
     return 500
-
-
-def flat(message: str, status: int) -> dict[str, Any]:
-    kind = HTTPStatus(status).phrase.replace(" ", "").removesuffix("Error") + "Error"
-    return {"object": "error", "message": message, "type": kind, "param": None, "code": status}
-
-
-def nested(error: Exception) -> dict[str, Any]:
-    """Inside a stream, on any route."""
-    fields = flat(str(error), status_of(error))
-    return {"error": {key: fields[key] for key in ("message", "type", "code")}}
-
-
-def body_of(error: Exception, path: str) -> dict[str, Any]:
-    if path != "/generate" or isinstance(error, MalformedBody):
-        return flat(str(error), status_of(error))
-    return {"error": str(error) if isinstance(error, SchemaViolation) else {"message": str(error)}}

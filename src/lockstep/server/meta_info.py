@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Any, Required, TypedDict
 
 from lockstep.chat.tokenizer import Tokenizer
+from lockstep.frontend.events import ReplyEvent
 from lockstep.frontend.reply import Reply
 from lockstep.protocol.messages import Draft, Scored
 
-Triple = tuple[float | None, int, str | None]  # Logprob, token, text.
+LogprobEntry = tuple[float | None, int, str | None]  # Logprob, token, text.
 
 
 class SpecDetails(TypedDict, total=False):
@@ -34,19 +35,20 @@ class MetaInfo(SpecDetails, total=False):
     spec_accept_token_num: int
     spec_draft_token_num: int
     spec_accept_histogram: list[int]
-    input_token_logprobs: list[Triple]
-    output_token_logprobs: list[Triple]
-    input_top_logprobs: list[list[Triple] | None]
-    output_top_logprobs: list[list[Triple] | None]
-    input_token_ids_logprobs: list[list[Triple] | None]
-    output_token_ids_logprobs: list[list[Triple] | None]
+    input_token_logprobs: list[LogprobEntry]
+    output_token_logprobs: list[LogprobEntry]
+    input_top_logprobs: list[list[LogprobEntry] | None]
+    output_top_logprobs: list[list[LogprobEntry] | None]
+    input_token_ids_logprobs: list[list[LogprobEntry] | None]
+    output_token_ids_logprobs: list[list[LogprobEntry] | None]
 
 
-def meta_info(reply: Reply, weight_version: str) -> MetaInfo:
+def meta_info(event: ReplyEvent, weight_version: str) -> MetaInfo:
     """Everything but the logprobs."""
+    reply = event.reply
     meta = MetaInfo(
         id=reply.rid,
-        finish_reason=_finish_reason(reply),
+        finish_reason=_finish_reason(event),
         weight_version=weight_version,
         num_retractions=reply.num_retractions,
         prompt_tokens=reply.prompt_tokens,
@@ -56,17 +58,19 @@ def meta_info(reply: Reply, weight_version: str) -> MetaInfo:
     )
     if reply.first_draft:
         meta["first_draft"] = reply.first_draft
-    if reply.finish_reason:
-        meta["e2e_latency"] = reply.latency_seconds
-    if reply.finish_reason and (spec := spec_details(reply)):
-        meta = {
-            **meta,
-            **spec,
-            "spec_accept_token_num": spec["spec_num_correct_drafts"],
-            "spec_draft_token_num": spec["spec_num_proposed_drafts"],
-            "spec_accept_histogram": spec["spec_correct_drafts_histogram"],
-        }
-    return meta
+    if not event.finish_reason:
+        return meta
+    meta["e2e_latency"] = reply.latency_seconds
+    spec = spec_details(reply)
+    if spec is None:
+        return meta
+    return {
+        **meta,
+        **spec,
+        "spec_accept_token_num": spec["spec_num_correct_drafts"],
+        "spec_draft_token_num": spec["spec_num_proposed_drafts"],
+        "spec_accept_histogram": spec["spec_correct_drafts_histogram"],
+    }
 
 
 def spec_details(reply: Reply) -> SpecDetails | None:
@@ -83,8 +87,9 @@ def spec_details(reply: Reply) -> SpecDetails | None:
     )
 
 
-def _finish_reason(reply: Reply) -> dict[str, Any] | None:
-    match reply.finish_reason:
+def _finish_reason(event: ReplyEvent) -> dict[str, Any] | None:
+    reply = event.reply
+    match event.finish_reason:
         case "stop":
             return {"type": "stop", "matched": reply.matched_stop}
         case "length":
@@ -99,20 +104,20 @@ class LogprobLists:
 
     def __init__(self, tokenizer: Tokenizer | None) -> None:
         self._tokenizer = tokenizer
-        self.chosen: list[Triple] = []
-        self.top: list[list[Triple] | None] = []
-        self.asked: list[list[Triple] | None] = []
+        self.chosen: list[LogprobEntry] = []
+        self.top: list[list[LogprobEntry] | None] = []
+        self.asked: list[list[LogprobEntry] | None] = []
 
     def add_unscored(self, token: int) -> None:
-        self.chosen.append(self._triple(token, None))
+        self.chosen.append(self._entry(token, None))
         self.top.append(None)
         self.asked.append(None)
 
     def add(self, tokens: Sequence[Scored]) -> None:
         for scored in tokens:
-            self.chosen.append(self._triple(scored.token, scored.logprob))
-            self.top.append([self._triple(*pair) for pair in scored.top])
-            self.asked.append([self._triple(*pair) for pair in scored.asked])
+            self.chosen.append(self._entry(scored.token, scored.logprob))
+            self.top.append([self._entry(*pair) for pair in scored.top])
+            self.asked.append([self._entry(*pair) for pair in scored.asked])
 
-    def _triple(self, token: int, logprob: float | None) -> Triple:
+    def _entry(self, token: int, logprob: float | None) -> LogprobEntry:
         return logprob, token, self._tokenizer.token_text(token) if self._tokenizer else None

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 import prometheus_client
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from lockstep.frontend.acceptance import Acceptance
 from lockstep.frontend.frontend import Frontend
-from lockstep.frontend.reply import Acceptance, Block, Reply
+from lockstep.frontend.reply import Reply, ReplyStep
 from lockstep.protocol.messages import OffloadStats
 
 _HIT_RATE_REQUESTS = 100
@@ -38,10 +39,12 @@ class Metrics:
     """An observer of the front end, and a Prometheus collector."""
 
     def __init__(self, frontend: Frontend, model_name: str) -> None:
-        self._frontend, self._model_name = frontend, model_name
+        self._frontend = frontend
+        self._model_name = model_name
         self._counts: Counter[str] = Counter()
         self._acceptance = Acceptance()  # Unlike the front end's, never reset.
-        self._recent_prompts: deque[tuple[int, int]] = deque(maxlen=_HIT_RATE_REQUESTS)
+        self._recent_cached_tokens: deque[int] = deque(maxlen=_HIT_RATE_REQUESTS)
+        self._recent_prompt_tokens: deque[int] = deque(maxlen=_HIT_RATE_REQUESTS)
         self._registry = prometheus_client.CollectorRegistry()
         self._registry.register(self)
         self._latency = self._histogram("e2e_request_latency_seconds", "From arrival to the last token.")
@@ -52,36 +55,46 @@ class Metrics:
     def render(self) -> bytes:
         return prometheus_client.generate_latest(self._registry)
 
-    def on_block(self, reply: Reply, block: Block) -> None:
-        self._counts["generation_tokens"] += block.num_tokens
-        if block.verified:
-            self._acceptance.add(block.num_drafts, block.num_accepted)
-        if block.num_tokens == len(reply.tokens):
-            self._first_token.observe(block.seconds)
+    def on_step(self, reply: Reply, step: ReplyStep) -> None:
+        self._counts["generation_tokens"] += step.num_tokens
+        if step.verified:
+            self._acceptance.add(step.num_drafts, step.num_accepted)
+        if step.num_tokens == len(reply.tokens):
+            self._first_token.observe(step.seconds)
         else:
-            for _ in range(block.num_tokens):
-                self._inter_token.observe(block.seconds / block.num_tokens)
+            for _ in range(step.num_tokens):
+                self._inter_token.observe(step.seconds / step.num_tokens)
 
     def on_finish(self, reply: Reply) -> None:
         self._counts.update(
             prompt_tokens=reply.prompt_tokens,
             cached_tokens=reply.cached_tokens,
             num_requests=1,
-            num_aborted_requests=reply.finish_reason == "abort",
+            num_aborted_requests=1 if reply.finish_reason == "abort" else 0,
         )
-        self._recent_prompts.append((reply.cached_tokens, reply.prompt_tokens))
+        self._recent_cached_tokens.append(reply.cached_tokens)
+        self._recent_prompt_tokens.append(reply.prompt_tokens)
         self._latency.observe(reply.latency_seconds)
         if reply.queue_seconds is not None:
             self._queue_time.observe(reply.queue_seconds)
 
     def collect(self) -> Iterator[Metric]:
-        frontend, stats, recent = self._frontend, self._frontend.stats, self._frontend.totals.acceptance
+        yield from self._gauges()
+        yield from self._counters()
+        yield self._drafts_by_position("proposed", self._acceptance.by_proposed)
+        yield self._drafts_by_position("accepted", self._acceptance.by_accepted)
+
+    def _gauges(self) -> Iterator[Metric]:
+        frontend = self._frontend
+        stats = frontend.stats
+        recent = frontend.totals.acceptance
         capacity = frontend.info.settings.max_total_tokens or 0
-        hit_rate = _ratio(*(sum(prompt[side] for prompt in self._recent_prompts) for side in (0, 1)))
+        hit_rate = _ratio(sum(self._recent_cached_tokens), sum(self._recent_prompt_tokens))
+        throughput = frontend.totals.tokens_per_second if frontend.is_busy else 0.0
         for name, value, text in (
             ("num_running_reqs", stats.num_running, "Requests in the batch."),
             ("num_queue_reqs", stats.num_waiting, "Requests waiting for a place in the batch."),
-            ("gen_throughput", frontend.totals.tokens_per_second * frontend.is_busy, "Tokens generated per second."),
+            ("gen_throughput", throughput, "Tokens generated per second."),
             ("cache_hit_rate", hit_rate, f"Cached share of the last {_HIT_RATE_REQUESTS} prompts' tokens."),
             ("num_used_tokens", stats.used_tokens, "Pool tokens held by running requests."),
             ("max_total_num_tokens", capacity, "Tokens in the pool."),
@@ -94,6 +107,9 @@ class Metrics:
             gauge = GaugeMetricFamily(f"sglang:{name}", text, labels=["model_name"])
             gauge.add_metric([self._model_name], value)
             yield gauge
+
+    def _counters(self) -> Iterator[Metric]:
+        stats = self._frontend.stats
         for name, value, text in (
             *((name, self._counts[name], text) for name, text in _COUNTERS.items()),
             ("num_retracted_requests", stats.num_preemptions, "Preemptions for lack of pool space."),
@@ -103,15 +119,16 @@ class Metrics:
             counter = CounterMetricFamily(f"sglang:{name}", text, labels=["model_name"])
             counter.add_metric([self._model_name], value)
             yield counter
-        for name, passes in (("proposed", self._acceptance.by_proposed), ("accepted", self._acceptance.by_accepted)):
-            counter = CounterMetricFamily(
-                f"sglang:spec_{name}_drafts",
-                f"Drafts {name}, by their position in the chain, from 1.",
-                labels=["model_name", "position"],
-            )
-            for position in range(1, len(self._acceptance.by_proposed)):
-                counter.add_metric([self._model_name, str(position)], sum(passes[position:]))
-            yield counter
+
+    def _drafts_by_position(self, name: str, histogram: list[int]) -> Metric:
+        counter = CounterMetricFamily(
+            f"sglang:spec_{name}_drafts",
+            f"Drafts {name}, by their position in the chain, from 1.",
+            labels=["model_name", "position"],
+        )
+        for position in range(1, len(self._acceptance.by_proposed)):
+            counter.add_metric([self._model_name, str(position)], sum(histogram[position:]))
+        return counter
 
     def _histogram(self, name: str, text: str) -> prometheus_client.Histogram:
         family = prometheus_client.Histogram(

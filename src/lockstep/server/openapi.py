@@ -17,23 +17,9 @@ def document(endpoints: Sequence[Endpoint]) -> dict[str, Any]:
 
     paths = {}
     for endpoint in endpoints:
-        success: dict[str, Any] = {"description": "Success."}
-        operation: dict[str, Any] = {
-            "summary": endpoint.handler.__doc__,
-            "responses": {"200": success, "default": {"description": "An error, with a message that names its cause."}},
-        }
-        if endpoint.reply:
-            success["content"] = dict(content[endpoint.reply])
-        if endpoint.body:
-            operation["requestBody"] = {"required": True, "content": content[endpoint.body]}
-            if "stream" in endpoint.body.__struct_fields__:
-                success["content"]["text/event-stream"] = {}
-        for path in endpoint.paths.split():
-            extras: dict[str, Any] = {"security": []} if path in OPEN_PATHS else {}
-            if "{name:path}" in path:
-                extras["parameters"] = [{"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}]
-            methods = endpoint.methods.lower().split()
-            paths[path.replace(":path}", "}")] = dict.fromkeys(methods, operation | extras)
+        for path in endpoint.paths:
+            operation = _operation(endpoint, path, content)
+            paths[path.replace(":path}", "}")] = {method.lower(): operation for method in endpoint.methods}
     return {
         "openapi": "3.1.0",
         "info": {
@@ -45,3 +31,23 @@ def document(endpoints: Sequence[Endpoint]) -> dict[str, Any]:
         "security": [{"key": []}, {}],
         "components": {"schemas": components, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
     }
+
+
+def _operation(endpoint: Endpoint, path: str, content: dict[Any, dict[str, Any]]) -> dict[str, Any]:
+    """`content` holds the description of each type of body and reply."""
+    success: dict[str, Any] = {"description": "Success."}
+    operation: dict[str, Any] = {
+        "summary": endpoint.handler.__doc__,
+        "responses": {"200": success, "default": {"description": "An error, with a message that names its cause."}},
+    }
+    if endpoint.reply:
+        success["content"] = dict(content[endpoint.reply])
+    if endpoint.body:
+        operation["requestBody"] = {"required": True, "content": content[endpoint.body]}
+        if "stream" in endpoint.body.__struct_fields__:
+            success["content"]["text/event-stream"] = {}
+    if path in OPEN_PATHS:
+        operation["security"] = []
+    if "{name:path}" in path:
+        operation["parameters"] = [{"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}]
+    return operation

@@ -18,7 +18,7 @@ from lockstep.frontend.frontend import Frontend
 from lockstep.frontend.text import FrontendSettings
 from lockstep.protocol.errors import SettingsError
 from lockstep.protocol.settings import Settings
-from lockstep.server.app import build_app
+from lockstep.server.app import build_app, endpoints
 from lockstep.server.service import ServerSettings, Service
 from lockstep.system import sockets
 
@@ -57,7 +57,7 @@ async def _serve(service: Service, listener: socket.socket) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
     config = uvicorn.Config(
-        build_app(service),
+        build_app(service, endpoints(with_metrics=service.settings.enable_metrics)),
         http="h11",  # Unlike httptools, it bounds the size of headers.
         ws="none",
         lifespan="off",
@@ -71,7 +71,7 @@ async def _serve(service: Service, listener: socket.socket) -> None:
     http = _HttpServer(config)
     listening = asyncio.create_task(http.serve([listener]))
     try:
-        await _first(_run_engine(service), _drain_on_signal(service, signals))
+        await _race(_run_engine(service), _drain_on_signal(service, signals))
     finally:
         service.phase = "stopping"
         await service.frontend.close()
@@ -80,19 +80,20 @@ async def _serve(service: Service, listener: socket.socket) -> None:
 
 
 async def _run_engine(service: Service) -> None:
-    frontend, host = service.frontend, service.settings.host
-    url = f"http://{f'[{host}]' if ':' in host else host}:{service.settings.port}"
+    frontend = service.frontend
+    url = _url(service.settings)
     logger.info("loading %s; %s answers 503 until then", service.model_name, url)
     await frontend.start()
     gc.freeze()  # Collections need not walk what start-up left behind.
     service.phase = "serving"
-    if dialect := frontend.text.optional_dialect:
+    dialect = frontend.text.optional_dialect
+    if dialect:
         chosen = dialect.selection
         logger.info("reasoning parser: %s, tool-call parser: %s", chosen.reasoning_parser, chosen.tool_call_parser)
     else:
         logger.warning("no tokenizer: /generate takes input_ids and returns output_ids, and text is refused")
     logger.info("The server is fired up and ready to roll! %s", url)  # SGLang's words: start-up scripts wait for them.
-    reporting = asyncio.create_task(_report(frontend))
+    reporting = asyncio.create_task(_log_progress(frontend))
     try:
         error = await frontend.wait_failed()
     finally:
@@ -114,7 +115,7 @@ async def _drain_on_signal(service: Service, signals: asyncio.Queue[None]) -> No
         raise await service.frontend.wait_failed()
 
 
-async def _first(*coroutines: Coroutine[Any, Any, None]) -> None:
+async def _race(*coroutines: Coroutine[Any, Any, None]) -> None:
     """Run until one of them returns or raises."""
     done, pending = await asyncio.wait(map(asyncio.create_task, coroutines), return_when=asyncio.FIRST_COMPLETED)
     for task in pending:
@@ -123,11 +124,12 @@ async def _first(*coroutines: Coroutine[Any, Any, None]) -> None:
         task.result()
 
 
-async def _report(frontend: Frontend) -> None:
+async def _log_progress(frontend: Frontend) -> None:
     while True:
         await asyncio.sleep(_REPORT_SECONDS)
         if frontend.is_busy:
-            stats, length = frontend.stats, frontend.totals.acceptance.tokens_per_pass
+            stats = frontend.stats
+            length = frontend.totals.acceptance.tokens_per_pass
             logger.info(
                 "%d running, %d waiting, %d pool tokens in use, %.0f tokens/s%s",
                 stats.num_running,
@@ -136,6 +138,12 @@ async def _report(frontend: Frontend) -> None:
                 frontend.totals.tokens_per_second,
                 f", accept length {length:.2f}" if length else "",
             )
+
+
+def _url(settings: ServerSettings) -> str:
+    is_ipv6 = ":" in settings.host
+    host = f"[{settings.host}]" if is_ipv6 else settings.host
+    return f"http://{host}:{settings.port}"
 
 
 def listen(settings: ServerSettings) -> socket.socket:

@@ -2,7 +2,7 @@
 
 import time
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
 from lockstep.frontend.frontend import Frontend
 from lockstep.protocol.errors import SettingsError
@@ -27,10 +27,11 @@ class ServerSettings:
     log_level_http: str = "warning"
 
     def __post_init__(self) -> None:
-        if not 0 <= self.port < 1 << 16:
+        if not 0 <= self.port <= 65535:
             raise SettingsError(f"--port must be from 0 to 65535, not {self.port}")
         for name in ("api_key", "admin_api_key"):
-            if (key := getattr(self, name)) is not None and not key.strip():  # An unset shell variable, most likely.
+            key = getattr(self, name)
+            if key is not None and not key.strip():  # An unset shell variable, most likely.
                 raise SettingsError(f"{flag(name)} must not be empty")
         if self.stream_interval < 1:
             raise SettingsError(f"--stream-interval must be at least 1, not {self.stream_interval}")
@@ -41,11 +42,15 @@ class ServerSettings:
 
 
 Phase = Literal["starting", "serving", "draining", "stopping"]
+ALL_PHASES: tuple[Phase, ...] = get_args(Phase)
+RUNNING_PHASES: tuple[Phase, ...] = ("serving", "draining")
 
 
 class Service:
     def __init__(self, frontend: Frontend, settings: ServerSettings, model_name: str) -> None:
-        self.frontend, self.settings, self.model_name = frontend, settings, model_name
+        self.frontend = frontend
+        self.settings = settings
+        self.model_name = model_name
         self.phase: Phase = "starting"
         self.created = int(time.time())
         self.metrics = Metrics(frontend, model_name) if settings.enable_metrics else None

@@ -132,12 +132,16 @@ def _decide_thinking(
     kwargs: Mapping[str, Any], thinking: Mapping[str, Any] | None, effort: str | None, default: bool | None
 ) -> bool | None:
     for key in ("thinking", "enable_thinking"):
-        if (switch := _optional(kwargs.get(key), bool, f"chat_template_kwargs.{key}")) is not None:
+        switch = _optional(kwargs.get(key), bool, f"chat_template_kwargs.{key}")
+        if switch is not None:
             return switch
-    if (kind := (_optional(thinking, dict, "thinking") or {}).get("type")) is not None:
+    kind = (_optional(thinking, dict, "thinking") or {}).get("type")
+    if kind is not None:
         _check_choice(kind, ("enabled", "adaptive", "disabled"), "thinking.type")
         return bool(kind != "disabled")
-    return default if effort is None else effort != "none"
+    if effort is not None:
+        return effort != "none"
+    return default
 
 
 def _read_message(value: Any, where: str) -> Message:
@@ -216,18 +220,25 @@ def _order_results(messages: Sequence[Message]) -> tuple[Message, ...]:
     """Prompts carry no call ids, so only its place ties a result to its call."""
     ordered: list[Message] = []
     for is_result, group in groupby(messages, key=lambda message: message.role == "tool"):
-        run = list(group)
         if is_result:
-            if not ordered or not ordered[-1].calls:
-                raise RequestError(f"messages[{len(ordered)}] is a tool result, but follows no message with tool_calls")
-            places = {call.id: place for place, call in enumerate(ordered[-1].calls)}
-            if all(places) and all(result.call_id for result in run):
-                for index, result in enumerate(run, len(ordered)):
-                    if result.call_id not in places:
-                        raise RequestError(f"messages[{index}].tool_call_id matches none of the calls before it")
-                run.sort(key=lambda result: places[result.call_id])
-        ordered += run
+            calls = ordered[-1].calls if ordered else ()
+            ordered += _in_order_of_calls(list(group), calls, first_index=len(ordered))
+        else:
+            ordered += group
     return tuple(ordered)
+
+
+def _in_order_of_calls(results: list[Message], calls: Sequence[Call], first_index: int) -> list[Message]:
+    """Results stay as they are unless every call and every result has an id."""
+    if not calls:
+        raise RequestError(f"messages[{first_index}] is a tool result, but follows no message with tool_calls")
+    if not all(call.id for call in calls) or not all(result.call_id for result in results):
+        return results
+    places = {call.id: place for place, call in enumerate(calls)}
+    for index, result in enumerate(results, first_index):
+        if result.call_id not in places:
+            raise RequestError(f"messages[{index}].tool_call_id matches none of the calls before it")
+    return sorted(results, key=lambda result: places[result.call_id])
 
 
 def _expect(value: Any, kind: type[T], where: str) -> T:

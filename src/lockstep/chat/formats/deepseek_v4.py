@@ -27,14 +27,16 @@ class DeepseekV4Format:
     effort_scale: str = DEFAULT_EFFORT_SCALE  # A key of EFFORT_SCALES.
 
     def encode(self, conversation: Conversation) -> Prompt:
-        style, thinking = V4Style(), bool(conversation.thinking)
+        style = V4Style()
+        thinking = bool(conversation.thinking)
         turns = [message for message in conversation.messages if message.role != "system"]
         last_user = max((index for index, turn in enumerate(turns) if turn.role in _USER_SIDE), default=-1)
         first_kept = 0 if conversation.all_tools else last_user
         effort = EFFORT_SCALES[self.effort_scale].get(conversation.effort or "", "") if thinking else ""
 
         pieces = [markup(BOS), markup(effort), *system_text(conversation, style)]
-        in_user_turn = after_task = False
+        in_user_turn = False
+        after_task = False
         for index, turn in enumerate(turns):
             user_lead_in = markup("\n\n" if in_user_turn else USER)
             match turn.role:
@@ -52,7 +54,8 @@ class DeepseekV4Format:
                     pieces += [markup(ASSISTANT), *assistant_turn(turn, style, thinking and index >= first_kept)]
             if turn.task == "action":
                 pieces += [markup(ASSISTANT), markup(THINK if thinking else THINK_END)]
-            if after_task := turn.task is not None:
+            after_task = turn.task is not None
+            if after_task:
                 pieces.append(markup(f"<｜{turn.task}｜>"))
             in_user_turn = turn.role in ("user", "tool") and not after_task
 

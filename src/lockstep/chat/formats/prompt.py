@@ -40,8 +40,11 @@ class Prompt:
 
     @classmethod
     def join(cls, pieces: Iterable[Piece], think_state: ThinkState) -> Self:
-        runs = groupby((piece for piece in pieces if piece.text), key=lambda piece: piece.is_markup)
-        prompt = cls(tuple(Piece("".join(piece.text for piece in run), kind) for kind, run in runs), think_state)
+        merged = []
+        non_empty = (piece for piece in pieces if piece.text)
+        for is_markup, run in groupby(non_empty, key=lambda piece: piece.is_markup):
+            merged.append(Piece("".join(piece.text for piece in run), is_markup))
+        prompt = cls(tuple(merged), think_state)
         try:
             prompt.text.encode()
         except UnicodeEncodeError:
@@ -60,13 +63,18 @@ class Prompt:
         """Add the start of the assistant's reply. Reasoning without content is left open."""
         if message is None or not (message.reasoning or message.content):
             return self
-        pieces, is_open = list(self.pieces), self.think_state == "open"
+        pieces = list(self.pieces)
+        is_open = self.think_state == "open"
         if message.reasoning and self.think_state == "undecided":
             pieces.append(markup(THINK + "\n"))
             is_open = True
         if is_open:
-            pieces += [plain(message.reasoning), markup(THINK_END if message.content else "")]
-        return self.join([*pieces, plain(message.content)], "open" if is_open and not message.content else "closed")
+            pieces.append(plain(message.reasoning))
+            if message.content:
+                pieces.append(markup(THINK_END))
+                is_open = False
+        pieces.append(plain(message.content))
+        return self.join(pieces, "open" if is_open else "closed")
 
 
 class ChatFormat(Protocol):

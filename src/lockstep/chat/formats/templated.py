@@ -5,10 +5,10 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import groupby
 from typing import Any
 
-from lockstep.chat.formats.conversation import Conversation, Message
+from lockstep.chat.formats.conversation import Call, Conversation, Message
+from lockstep.chat.formats.escaping import TokenEscaper
 from lockstep.chat.formats.markers import CALLS, THINK, THINK_END
 from lockstep.chat.formats.prompt import Piece, Prompt, ThinkState, markup, plain
-from lockstep.chat.formats.shield import Shield
 from lockstep.chat.formats.tool_styles import ToolStyle
 from lockstep.protocol.errors import RequestError
 
@@ -24,7 +24,7 @@ class TemplateFormat:
 
     def __init__(self, source: str, render: Render, added_tokens: Collection[str], style: ToolStyle | None) -> None:
         self._render = render
-        self._shield = Shield(added_tokens)
+        self._escaper = TokenEscaper(added_tokens)
         self._style = style
         self._describes_tools = bool(re.search(r"\btools\b", source))
         self._writes_calls = "tool_calls" in source
@@ -36,26 +36,27 @@ class TemplateFormat:
     def encode(self, conversation: Conversation) -> Prompt:
         if any(message.task or message.role == "latest_reminder" for message in conversation.messages):
             raise RequestError("tasks and the latest_reminder role exist only in DeepSeek V4's chat format")
-        pieces = self._shield.reveal(self._render(self._variables(conversation)))
+        pieces = self._escaper.unescape(self._render(self._variables(conversation)))
         ending = pieces[-1].text.rstrip()
         state: ThinkState = "undecided"
-        if ending.endswith((THINK, THINK_END)):
-            state = "open" if ending.endswith(THINK) else "closed"
+        if ending.endswith(THINK):
+            state = "open"
+        elif ending.endswith(THINK_END):
+            state = "closed"
         return Prompt.join(pieces, state).continued(conversation.unfinished)
 
     def _variables(self, conversation: Conversation) -> dict[str, Any]:
-        variables: dict[str, Any] = self._shield.hide_json(dict(conversation.template_kwargs))
+        variables: dict[str, Any] = self._escaper.escape_json(dict(conversation.template_kwargs))
         variables.pop("tools", None)
         messages = self._messages(conversation.messages)
-        if (tools := conversation.all_tools) and self._describes_tools:
-            variables["tools"] = [{"type": "function", "function": self._shield.hide_json(t.function)} for t in tools]
+        tools = conversation.all_tools
+        if tools and self._describes_tools:
+            functions = [self._escaper.escape_json(tool.function) for tool in tools]
+            variables["tools"] = [{"type": "function", "function": function} for function in functions]
         elif tools:
-            section = self._hide(self._tool_style().describe(tools))
-            if system := next((message for message in reversed(messages) if message["role"] == "system"), None):
-                system["content"] += "\n\n" + section
-            else:
-                messages.insert(0, {"role": "system", "content": "\n\n" + section})
-        if (thinks := conversation.reply_thinks) is not None:
+            _append_system_text(messages, "\n\n" + self._escape(self._tool_style().describe(tools)))
+        thinks = conversation.reply_thinks
+        if thinks is not None:
             variables |= {"thinking": thinks, "enable_thinking": thinks}
         if conversation.effort:
             variables["reasoning_effort"] = conversation.effort
@@ -66,7 +67,7 @@ class TemplateFormat:
         for is_result, run in groupby(messages, key=lambda message: message.role == "tool"):
             if is_result and not self._writes_calls:  # The template would drop them without a word.
                 results = self._tool_style().results([message.content for message in run])
-                written.append({"role": "user", "content": self._hide(results)})
+                written.append({"role": "user", "content": self._escape(results)})
             else:
                 written += map(self._message, run)
         return written
@@ -82,29 +83,32 @@ class TemplateFormat:
             "tool_call_id": message.call_id,
         }
         if self._writes_calls:
-            fields["tool_calls"] = [
-                {
-                    "id": call.id,
-                    "type": "function",
-                    "function": {
-                        "name": call.name,
-                        "arguments": call.arguments_json if self._pastes_arguments else call.arguments,
-                    },
-                }
-                for call in message.calls
-            ]
+            fields["tool_calls"] = [self._call(call) for call in message.calls]
         elif message.calls:
             content += self._tool_style().calls(message.calls)
         return {
             "role": "user" if message.role == "developer" else message.role,
-            "content": self._hide(content) or (self._no_content if message.calls else ""),
-            **{key: self._shield.hide_json(value) for key, value in fields.items() if value},
+            "content": self._escape(content) or (self._no_content if message.calls else ""),
+            **{key: self._escaper.escape_json(value) for key, value in fields.items() if value},
         }
 
-    def _hide(self, pieces: Iterable[Piece]) -> str:
-        return "".join(piece.text if piece.is_markup else self._shield.hide(piece.text) for piece in pieces)
+    def _call(self, call: Call) -> dict[str, Any]:
+        arguments = call.arguments_json if self._pastes_arguments else call.arguments
+        return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+
+    def _escape(self, pieces: Iterable[Piece]) -> str:
+        return "".join(piece.text if piece.is_markup else self._escaper.escape(piece.text) for piece in pieces)
 
     def _tool_style(self) -> ToolStyle:
         if self._style is None:
             raise RequestError("the chat template has no place for tools: start the server with --tool-call-parser")
         return self._style
+
+
+def _append_system_text(messages: list[dict[str, Any]], text: str) -> None:
+    """Add `text` to the last system message, or to a new one at the start."""
+    for message in reversed(messages):
+        if message["role"] == "system":
+            message["content"] += text
+            return
+    messages.insert(0, {"role": "system", "content": text})

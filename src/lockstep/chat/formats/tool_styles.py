@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol
 
-from lockstep.chat.formats import markers as m
-from lockstep.chat.formats import wording
+from lockstep.chat.formats import markers, wording
 from lockstep.chat.formats.conversation import Call, Tool, to_json
 from lockstep.chat.formats.prompt import Piece, markup, plain, separated
 
@@ -28,15 +27,15 @@ class V3Style:
             yield plain(f"\n```json\n{to_json(tool.function)}\n```\n")
 
     def calls(self, calls: Sequence[Call]) -> Iterator[Piece]:
-        yield markup(m.CALLS)
+        yield markup(markers.CALLS)
         bodies = [f"{call.name}\n```json\n{call.arguments_json}\n```" for call in calls]
-        yield from _each_between(f"{m.CALL}function{m.SEPARATOR}", bodies, m.CALL_END, "\n")
-        yield markup(m.CALLS_END)
+        yield from _each_between(f"{markers.CALL}function{markers.SEPARATOR}", bodies, markers.CALL_END, "\n")
+        yield markup(markers.CALLS_END)
 
     def results(self, results: Sequence[str]) -> Iterator[Piece]:
-        yield markup(m.OUTPUTS)
-        yield from _each_between(m.OUTPUT, results, m.OUTPUT_END, "\n")
-        yield markup(m.OUTPUTS_END)
+        yield markup(markers.OUTPUTS)
+        yield from _each_between(markers.OUTPUT, results, markers.OUTPUT_END, "\n")
+        yield markup(markers.OUTPUTS_END)
 
 
 class V31Style:
@@ -48,14 +47,14 @@ class V31Style:
         yield markup(wording.V31_AFTER_TOOLS)
 
     def calls(self, calls: Sequence[Call]) -> Iterator[Piece]:
-        yield markup(m.CALLS)
+        yield markup(markers.CALLS)
         for call in calls:
-            yield from (markup(m.CALL), plain(call.name), markup(m.SEPARATOR))
-            yield from (plain(call.arguments_json), markup(m.CALL_END))
-        yield markup(m.CALLS_END)
+            yield from (markup(markers.CALL), plain(call.name), markup(markers.SEPARATOR))
+            yield from (plain(call.arguments_json), markup(markers.CALL_END))
+        yield markup(markers.CALLS_END)
 
     def results(self, results: Sequence[str]) -> Iterator[Piece]:
-        return _each_between(m.OUTPUT, results, m.OUTPUT_END, "")
+        return _each_between(markers.OUTPUT, results, markers.OUTPUT_END, "")
 
 
 class V32Style:
@@ -91,7 +90,7 @@ class QwenStyle:
 
     def calls(self, calls: Sequence[Call]) -> Iterator[Piece]:
         bodies = [f'{{"name": "{call.name}", "arguments": {call.arguments_json}}}' for call in calls]
-        return _each_between(f"\n{m.QWEN_CALL}\n", bodies, f"\n{m.QWEN_CALL_END}", "")
+        return _each_between(f"\n{markers.QWEN_CALL}\n", bodies, f"\n{markers.QWEN_CALL_END}", "")
 
     def results(self, results: Sequence[str]) -> Iterator[Piece]:
         return _each_between("<tool_response>\n", results, "\n</tool_response>", "\n")
@@ -109,15 +108,15 @@ TOOL_STYLES: Mapping[str, ToolStyle] = {
 
 
 def _dsml_block(tag: str, calls: Sequence[Call]) -> Iterator[Piece]:
-    yield markup(f"\n\n<{m.DSML}{tag}>\n")
+    yield markup(f"\n\n<{markers.DSML}{tag}>\n")
     for call in calls:
-        yield from _between(m.INVOKE, call.name, '">\n')
+        yield from _between(markers.INVOKE, call.name, '">\n')
         for key, value in call.arguments.items():
             is_raw = isinstance(value, str)
-            yield from _between(m.PARAMETER, key, m.RAW_VALUE if is_raw else m.JSON_VALUE)
-            yield from (plain(value if is_raw else to_json(value)), markup(m.PARAMETER_END + "\n"))
-        yield markup(m.INVOKE_END + "\n")
-    yield markup(f"</{m.DSML}{tag}>")
+            yield from _between(markers.PARAMETER, key, markers.RAW_VALUE if is_raw else markers.JSON_VALUE)
+            yield from (plain(value if is_raw else to_json(value)), markup(markers.PARAMETER_END + "\n"))
+        yield markup(markers.INVOKE_END + "\n")
+    yield markup(f"</{markers.DSML}{tag}>")
 
 
 def _between(before: str, text: str, after: str) -> Iterator[Piece]:

@@ -2,7 +2,7 @@
 
 from lockstep.chat.formats import Tool
 from lockstep.chat.formats.markers import CALL, CALL_END, CALLS, CALLS_END, SEPARATOR
-from lockstep.chat.parsers.lark import Lark
+from lockstep.chat.parsers.lark import LarkBuilder
 from lockstep.chat.parsers.reply import Writer
 from lockstep.chat.parsers.scanner import Reading, Scanner
 from lockstep.chat.parsers.tool_format import ToolFormat, hold_next, start_call
@@ -40,12 +40,12 @@ def _read_arguments(scanner: Scanner, out: Writer, *other_ends: str) -> Reading[
     return (yield from scanner.json_until(out.arguments, *ends))
 
 
-def _v3_rule(lark: Lark, tool: Tool) -> str:
+def _v3_rule(lark: LarkBuilder, tool: Tool) -> str:
     head = lark.text(f"{CALL}function{SEPARATOR}{tool.name}\n{_FENCE}json\n")
     return " ".join([head, lark.arguments(tool), lark.text(f"\n{_FENCE}{CALL_END}")])
 
 
-def _v31_rule(lark: Lark, tool: Tool) -> str:
+def _v31_rule(lark: LarkBuilder, tool: Tool) -> str:
     return " ".join([lark.text(CALL + tool.name + SEPARATOR), lark.arguments(tool), lark.text(CALL_END)])
 
 

@@ -59,7 +59,10 @@ def _read_parameter(scanner: Scanner, out: Writer, comma: str) -> Reading[bool]:
         return False
     out.drop()
     out.arguments(f"{comma}{to_json(key)}: ")
-    yield from (_read_json if kind == JSON_VALUE else _read_raw)(scanner, out)
+    if kind == JSON_VALUE:
+        yield from _read_json(scanner, out)
+    else:
+        yield from _read_raw(scanner, out)
     return True
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from lockstep.chat.formats import Tool
 from lockstep.chat.formats.conversation import TOOL_NAME, to_json
 from lockstep.chat.formats.markers import DSML, INVOKE, INVOKE_END, JSON_VALUE, PARAMETER, PARAMETER_END, RAW_VALUE
-from lockstep.chat.parsers.lark import DEFINITIONS, NOTES, Lark, lists_its_parameters
+from lockstep.chat.parsers.lark import DEFINITIONS, NOTES, LarkBuilder, lists_its_parameters
 
 Schema = Mapping[str, Any]
 
@@ -15,11 +15,11 @@ _REFERENCE = '"$ref": "'
 _NUM_JSON_TYPES = 7
 
 
-def invoke_rule(lark: Lark, tool: Tool) -> str:
+def invoke_rule(lark: LarkBuilder, tool: Tool) -> str:
     """Parameters come in the schema's order. A schema that cannot be split by parameter gets one JSON object."""
     schema = tool.parameters
     head = lark.text(f'{INVOKE}{tool.name}">\n')
-    if not _splits(schema):
+    if not _can_split_by_parameter(schema):
         return " ".join([head, lark.arguments(tool), lark.text("\n" + INVOKE_END)])
     definitions = {key: schema[key] for key in DEFINITIONS if key in schema}
     required = set(schema.get("required", ()))
@@ -30,7 +30,7 @@ def invoke_rule(lark: Lark, tool: Tool) -> str:
     return " ".join([head, *parameters, lark.text(INVOKE_END)])
 
 
-def _splits(schema: Schema) -> bool:
+def _can_split_by_parameter(schema: Schema) -> bool:
     if not lists_its_parameters(schema):
         return False
     text = to_json(schema)
@@ -43,11 +43,13 @@ def _splits(schema: Schema) -> bool:
     )
 
 
-def _parameter_rule(lark: Lark, key: str, schema: Schema, definitions: Schema) -> str:
+def _parameter_rule(lark: LarkBuilder, key: str, schema: Schema, definitions: Schema) -> str:
     """Strings are raw text, as the model is used to. Other values, and strings with a pattern or format, are JSON."""
-    choices, others = [], []
+    choices = []
+    others = []
     for branch in _branches(schema, definitions):
-        if raw := _raw_value(lark, branch):
+        raw = _raw_value(lark, branch)
+        if raw:
             choices.append(f"{lark.text(PARAMETER + key + RAW_VALUE)} {raw}")
         else:
             others.append(branch)
@@ -72,12 +74,13 @@ def _resolve(schema: Schema, definitions: Schema) -> Schema:
     """Follow one reference, and leave out what constrains nothing."""
     if schema.keys() - NOTES == {"$ref"} and isinstance(schema["$ref"], str):
         section, _, name = schema["$ref"].removeprefix("#/").partition("/")
-        if isinstance(targets := definitions.get(section), dict) and isinstance(targets.get(name), dict):
+        targets = definitions.get(section)
+        if isinstance(targets, dict) and isinstance(targets.get(name), dict):
             schema = targets[name]
     return {key: value for key, value in schema.items() if key not in NOTES}
 
 
-def _raw_value(lark: Lark, schema: Any) -> str | None:
+def _raw_value(lark: LarkBuilder, schema: Any) -> str | None:
     """The raw text that `schema` allows and the closing tag, if raw text can express the schema."""
     if not isinstance(schema, dict) or schema.get("type", "string") != "string":
         return None
@@ -88,7 +91,8 @@ def _raw_value(lark: Lark, schema: Any) -> str | None:
             return None
         body = " | ".join(map(to_json, values))
     elif keywords <= {"minLength", "maxLength"}:
-        least, most = schema.get("minLength", 0), schema.get("maxLength", "")
+        least = schema.get("minLength", 0)
+        most = schema.get("maxLength", "")
         if not all(type(schema[keyword]) is int for keyword in keywords):
             return None
         body = f"/(?s:.{{{least},{most}}})/ & ~/(?s:.*){DSML}(?s:.*)/"
@@ -97,4 +101,5 @@ def _raw_value(lark: Lark, schema: Any) -> str | None:
     # llguidance's lexer is greedy and never backs up, so the value's lexeme must hold the text that ends it.
     closer = PARAMETER_END + "\n"
     cut = closer.index(DSML) if DSML in lark.token_ids else len(closer)
-    return f"{lark.lexeme(f'({body}) {to_json(closer[:cut])}')} {lark.text(closer[cut:])}"
+    lexeme = lark.lexeme(f"({body}) {to_json(closer[:cut])}")
+    return f"{lexeme} {lark.text(closer[cut:])}"

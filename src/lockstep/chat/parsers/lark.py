@@ -16,7 +16,7 @@ DEFINITIONS = ("$defs", "definitions")
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-class Lark:
+class LarkBuilder:
     """Collects rules. Each method returns an expression to use in others."""
 
     def __init__(self, token_ids: Mapping[str, int]) -> None:
@@ -55,7 +55,8 @@ class Lark:
 
 def lists_its_parameters(schema: Mapping[str, Any]) -> bool:
     """Whether `properties` and `required` say all there is to say about an object."""
-    properties, required = schema.get("properties"), schema.get("required", [])
+    properties = schema.get("properties")
+    required = schema.get("required", [])
     return (
         schema.keys() <= {"type", "properties", "required", "additionalProperties", *NOTES, *DEFINITIONS}
         and schema.get("type", "object") == "object"

@@ -28,7 +28,8 @@ class ReplyParser:
     """
 
     def __init__(self, reasoning: ReasoningFormat | None, tools: ToolFormat | None, think_state: ThinkState) -> None:
-        self._scanner, self._out = Scanner(), Writer()
+        self._scanner = Scanner()
+        self._out = Writer()
         self._reading = _read(self._scanner, self._out, reasoning, tools, think_state)
 
     @property

@@ -6,7 +6,7 @@ import re
 from lockstep.chat.formats import Tool
 from lockstep.chat.formats.conversation import TOOL_NAME
 from lockstep.chat.formats.markers import QWEN_CALL, QWEN_CALL_END
-from lockstep.chat.parsers.lark import Lark
+from lockstep.chat.parsers.lark import LarkBuilder
 from lockstep.chat.parsers.reply import Writer
 from lockstep.chat.parsers.scanner import Reading, Scanner
 from lockstep.chat.parsers.tool_format import ToolFormat, hold_next
@@ -20,9 +20,10 @@ def _read(scanner: Scanner, out: Writer) -> Reading[bool]:
     parts: list[str] = []
     marker = yield from scanner.json_until(parts.append, "{", QWEN_CALL_END)
     if marker == "{":
-        if head := _HEAD.fullmatch("".join(parts)):
+        head = _HEAD.fullmatch("".join(parts))
+        if head:
             out.call(head[1])
-            yield from _stream_arguments(scanner, out)
+            yield from _read_arguments(scanner, out)
             return True
         parts.append(marker)
         marker = yield from scanner.json_until(parts.append, QWEN_CALL_END)
@@ -30,10 +31,17 @@ def _read(scanner: Scanner, out: Writer) -> Reading[bool]:
     # The keys are not in the usual order, so nothing could be sent before the object's end.
     body = "".join(parts)
     out.hold(body + marker)
+    return _write_whole_call("{" + body, out)
+
+
+def _write_whole_call(call_json: str, out: Writer) -> bool:
+    """Returns False unless the text is an object with a name, arguments and nothing else."""
     try:
-        call = json.loads("{" + body)
-        name, arguments = call.pop("name", None), call.pop("arguments", {})
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        call = json.loads(call_json)
+        name = call.pop("name", None)
+        arguments = call.pop("arguments", {})
+        if isinstance(arguments, str):
+            arguments = json.loads(arguments)
         text = json.dumps(arguments, allow_nan=False)
     except (ValueError, RecursionError):
         return False
@@ -44,7 +52,7 @@ def _read(scanner: Scanner, out: Writer) -> Reading[bool]:
     return True
 
 
-def _stream_arguments(scanner: Scanner, out: Writer) -> Reading[None]:
+def _read_arguments(scanner: Scanner, out: Writer) -> Reading[None]:
     out.arguments("{")
     depth = 1
     while depth:
@@ -58,7 +66,7 @@ def _stream_arguments(scanner: Scanner, out: Writer) -> Reading[None]:
             out.drop()
 
 
-def _rule(lark: Lark, tool: Tool) -> str:
+def _rule(lark: LarkBuilder, tool: Tool) -> str:
     head = lark.text(f'{QWEN_CALL}\n{{"name": "{tool.name}", "arguments": ')
     return " ".join([head, lark.arguments(tool), lark.text(f"}}\n{QWEN_CALL_END}")])
 

@@ -22,13 +22,17 @@ class ReasoningFormat:
         """Whether the reply will start with reasoning, so that a grammar has to wait for `end_token`."""
         return state == "open" or (state == "undecided" and self.thinks_unasked)
 
+    def starts_inside(self, state: ThinkState) -> bool:
+        """Whether the reply is reasoning from its first character, even without an opening tag."""
+        return state == "open" or (self.may_omit_tag and self.expects_reasoning(state))
+
     def read(self, scanner: Scanner, out: Writer, state: ThinkState) -> Reading[None]:
         """Read up to the start of the content. A block that is never closed is all reasoning."""
         spaces: list[str] = []
         yield from scanner.spaces(spaces.append)
         if (yield from scanner.accept(THINK)):
             yield from self._skip_padding(scanner)
-        elif state == "open" or (self.may_omit_tag and self.expects_reasoning(state)):
+        elif self.starts_inside(state):
             out.reasoning("".join(spaces))
         else:
             scanner.put_back("".join(spaces))

@@ -26,14 +26,17 @@ class Delta:
     @classmethod
     def join(cls, deltas: Iterable["Delta"]) -> Self:
         """The sum of consecutive deltas."""
-        reasoning, content = [], []
+        reasoning = []
+        content = []
         calls: dict[int, list[CallDelta]] = {}
         for delta in deltas:
             reasoning.append(delta.reasoning)
             content.append(delta.content)
             for call in delta.calls:
                 calls.setdefault(call.index, []).append(call)
-        joined = (CallDelta(i, parts[0].name, "".join(part.arguments for part in parts)) for i, parts in calls.items())
+        joined = []
+        for index, parts in calls.items():
+            joined.append(CallDelta(index, parts[0].name, "".join(part.arguments for part in parts)))
         return cls("".join(reasoning), "".join(content), tuple(joined))
 
 

@@ -24,37 +24,40 @@ class Scanner:
 
     def __init__(self) -> None:
         self._text = ""
-        self._at = 0
+        self._cursor = 0
         self._ended = False
 
     def extend(self, text: str, *, ended: bool) -> None:
-        self._text, self._at, self._ended = self._text[self._at :] + text, 0, ended
+        self._text = self._text[self._cursor :] + text
+        self._cursor = 0
+        self._ended = ended
 
     def put_back(self, text: str) -> None:
         """Have `text` read next. This copies the unread text, so it is not for use in a loop."""
-        self._text, self._at = text + self._text[self._at :], 0
+        self._text = text + self._text[self._cursor :]
+        self._cursor = 0
 
     def until(self, sink: Sink, *markers: str) -> Reading[str]:
         """Send text to `sink` up to the first marker. Consume and return that marker, or "" at the end."""
         pattern = _marker_or_start(markers)
         while True:
-            match = pattern.search(self._text, self._at)
+            match = pattern.search(self._text, self._cursor)
             assert match is not None
             if match["marker"] is None and self._ended:
                 self._advance(len(self._text), sink)
                 return ""
             self._advance(match.start(), sink)
             if match["marker"] is not None:
-                self._at = match.end()
+                self._cursor = match.end()
                 return match["marker"]
             yield
 
     def accept(self, *markers: str) -> Reading[str]:
         """Consume and return the marker at the cursor, or return "" if there is none."""
         pattern = _marker_or_start(markers)
-        while match := pattern.match(self._text, self._at):
+        while match := pattern.match(self._text, self._cursor):
             if match["marker"] is not None:
-                self._at = match.end()
+                self._cursor = match.end()
                 return match["marker"]
             if self._ended:
                 break
@@ -64,31 +67,36 @@ class Scanner:
     def spaces(self, sink: Sink) -> Reading[None]:
         """Send white space to `sink` up to the next other character."""
         while True:
-            match = _SPACE.match(self._text, self._at)
+            match = _SPACE.match(self._text, self._cursor)
             assert match is not None
             self._advance(match.end(), sink)
-            if self._at < len(self._text) or self._ended:
+            if self._cursor < len(self._text) or self._ended:
                 return
             yield
 
     def json_until(self, sink: Sink, *markers: str) -> Reading[str]:
         """As `until`, but blind to markers inside JSON strings."""
-        while (marker := (yield from self.until(sink, '"', *markers))) == '"':
+        while True:
+            marker = yield from self.until(sink, '"', *markers)
+            if marker != '"':
+                return marker
             sink(marker)
             yield from self.json_string(sink)
-        return marker
 
     def json_string(self, sink: Sink) -> Reading[None]:
         """Send the rest of an open JSON string. A raw newline ends it too, which bounds the harm of a lost quote."""
-        while marker := (yield from self.until(sink, '"', "\n", '\\"', "\\\\")):
+        while True:
+            marker = yield from self.until(sink, '"', "\n", '\\"', "\\\\")
+            if not marker:
+                return
             sink(marker)
             if marker in ('"', "\n"):
                 return
 
     def _advance(self, end: int, sink: Sink) -> None:
-        if end > self._at:
-            sink(self._text[self._at : end])
-            self._at = end
+        if end > self._cursor:
+            sink(self._text[self._cursor : end])
+            self._cursor = end
 
 
 @cache
@@ -97,5 +105,7 @@ def _marker_or_start(markers: tuple[str, ...]) -> re.Pattern[str]:
     assert not any(one != other and other.startswith(one) for one in markers for other in markers)
     starts = sorted({marker[:length] for marker in markers for length in range(1, len(marker))})
     whole = "|".join(map(re.escape, markers)) or "(?!)"
-    first = "|".join(sorted({re.escape(marker[0]) for marker in markers})) or "(?!)"
-    return re.compile(rf"(?={first}|\Z)(?:(?P<marker>{whole})|(?:{'|'.join(map(re.escape, starts))}|)\Z)")
+    partial = "|".join(map(re.escape, starts))
+    first_char = "|".join(sorted({re.escape(marker[0]) for marker in markers})) or "(?!)"
+    # The look-ahead spares most positions the test of every alternative.
+    return re.compile(rf"(?={first_char}|\Z)(?:(?P<marker>{whole})|(?:{partial}|)\Z)")

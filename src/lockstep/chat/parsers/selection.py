@@ -12,7 +12,7 @@ from lockstep.protocol.errors import SettingsError
 
 FormatName = Literal["template", "deepseek-v32", "deepseek-v4"]
 
-_ENCODERS: Mapping[str | None, FormatName] = {"deepseekv32": "deepseek-v32", "deepseekv4": "deepseek-v4"}
+_BUILT_IN_FORMATS: Mapping[str | None, FormatName] = {"deepseekv32": "deepseek-v32", "deepseekv4": "deepseek-v4"}
 
 
 @dataclass(frozen=True)
@@ -32,15 +32,16 @@ def select(
 ) -> Selection:
     """Choose from `config.json` and the chat template's source whatever the two flags leave unset or `auto`.
 
-    A flag of `none` turns its parser off. A template that the operator gave wins over our encoders.
+    A flag of `none` turns its parser off. A template that the operator gave wins over the built-in formats.
     """
-    model_type, source = str(config.get("model_type", "")), template or ""
+    model_type = str(config.get("model_type", ""))
+    source = template or ""
     native = _native_tools(model_type, source)
     tools = _resolve("--tool-call-parser", tool_call_parser, TOOL_CALL_PARSERS, native)
-    encoder = None if template_is_given else _ENCODERS.get(tools) or _ENCODERS.get(native)
-    guess = _native_reasoning(encoder, source)
+    built_in = None if template_is_given else _BUILT_IN_FORMATS.get(tools) or _BUILT_IN_FORMATS.get(native)
+    guess = _native_reasoning(built_in, source)
     return Selection(
-        chat_format=encoder or ("template" if template else None),
+        chat_format=built_in or ("template" if template else None),
         reasoning_parser=_resolve("--reasoning-parser", reasoning_parser, REASONING_PARSERS, guess),
         tool_call_parser=tools,
     )
@@ -60,9 +61,9 @@ def _native_tools(model_type: str, source: str) -> str | None:
     return None
 
 
-def _native_reasoning(encoder: FormatName | None, source: str) -> str | None:
-    if encoder:
-        return "deepseek-v4" if encoder == "deepseek-v4" else "deepseek-v3"
+def _native_reasoning(built_in: FormatName | None, source: str) -> str | None:
+    if built_in:
+        return "deepseek-v4" if built_in == "deepseek-v4" else "deepseek-v3"
     if "think>" not in source:
         return None
     if _has_switch(source):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from lockstep.chat.formats import Tool
 from lockstep.chat.formats.conversation import TOOL_NAME
-from lockstep.chat.parsers.lark import Lark
+from lockstep.chat.parsers.lark import LarkBuilder
 from lockstep.chat.parsers.reply import Writer
 from lockstep.chat.parsers.scanner import Reading, Scanner
 from lockstep.protocol.errors import RequestError
@@ -22,21 +22,32 @@ class ToolFormat:
     # Reads on from `call`. Returns False, with all that it read still held, if that was no call after all.
     read_call: Callable[[Scanner, Writer], Reading[bool]]
     # The Lark expression of one call of a tool, from `call` on.
-    call_rule: Callable[[Lark, Tool], str]
+    call_rule: Callable[[LarkBuilder, Tool], str]
 
     def read(self, scanner: Scanner, out: Writer) -> Reading[None]:
         """Read content and calls to the end of the text. A call counts even if its block was never opened."""
         openers = [gap + marker for marker in (self.block, self.call) if marker for gap in ("\n\n", "\n", "")]
-        followers = [marker for marker in (self.call, self.block_end) if marker]
-        while marker := (yield from scanner.until(out.content, *openers)):
+        while True:
+            marker = yield from scanner.until(out.content, *openers)
+            if not marker:
+                return
             out.hold(marker)
-            at_call = marker.endswith(self.call) or bool((yield from hold_next(scanner, out, self.call)))
-            while at_call and (yield from self.read_call(scanner, out)):
-                marker = yield from hold_next(scanner, out, *followers)
-                at_call = marker == self.call
-                if marker and not at_call:
-                    out.drop()
+            if not marker.endswith(self.call):
+                marker = yield from hold_next(scanner, out, self.call)
+            if marker:
+                yield from self._read_calls(scanner, out)
             out.release()
+
+    def _read_calls(self, scanner: Scanner, out: Writer) -> Reading[None]:
+        """Read on from a call's opener, for as long as one call follows another."""
+        followers = [marker for marker in (self.call, self.block_end) if marker]
+        while (yield from self.read_call(scanner, out)):
+            marker = yield from hold_next(scanner, out, *followers)
+            if marker == self.call:
+                continue
+            if marker:  # The block's end.
+                out.drop()
+            return
 
     def grammar(
         self,
@@ -55,7 +66,8 @@ class ToolFormat:
         allowed = [tool for tool in tools if name in (None, tool.name)]
         if not allowed:
             raise RequestError(f"tool_choice names {name!r}, which is not in tools" if name else "tools is empty")
-        lark = Lark({token: found for token in self.tokens if (found := token_id(token)) is not None})
+        ids = {token: token_id(token) for token in self.tokens}
+        lark = LarkBuilder({token: found for token, found in ids.items() if found is not None})
         call = lark.rule(" | ".join(self.call_rule(lark, tool) for tool in allowed))
         more = f"({lark.text(self.separator)} {call})*" if parallel else ""
         opening = lark.text(self.block + self.padding)

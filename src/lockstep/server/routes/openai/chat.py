@@ -10,17 +10,15 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 from lockstep.chat.formats import EFFORTS, Conversation
 from lockstep.chat.formats.conversation import ROLES
 from lockstep.chat.parsers import CallDelta
-from lockstep.chat.tokenizer import Tokenizer
 from lockstep.frontend import limits
-from lockstep.frontend.prepare import ChatJob, ChatReader, ToolChoice
-from lockstep.frontend.reply import Reply
+from lockstep.frontend.events import ReplyEvent, stream_events, whole_replies
+from lockstep.frontend.prepare import ToolChoice
 from lockstep.protocol.messages import LogprobQuery, Scored
 from lockstep.server.body import UNBUILT
-from lockstep.server.endpoint import Call
+from lockstep.server.endpoint import RequestContext
 from lockstep.server.meta_info import MetaInfo, meta_info
-from lockstep.server.openai import Envelope, Exchange, OpenAIRequest
-
-_CHUNK = "chat.completion.chunk"
+from lockstep.server.routes.openai.envelope import EnvelopeWriter
+from lockstep.server.routes.openai.request import OpenAIRequest
 
 
 def _documented(required: str, **properties: dict[str, Any]) -> Meta:
@@ -65,13 +63,13 @@ class ChatRequest(OpenAIRequest, kw_only=True):
     stream_reasoning: bool = True
     return_meta_info: bool = False
 
-    async def conversation(self, call: Call) -> Conversation:
+    async def conversation(self, context: RequestContext) -> Conversation:
         messages = self.messages
         limits.at_most("the number of messages", len(messages), limits.MAX_MESSAGES)
         if self.task and messages:
             messages = [*messages[:-1], messages[-1] | {"task": self.task}]
         return await asyncio.to_thread(
-            call.frontend.text.dialect.read,
+            context.frontend.text.dialect.read,
             messages,
             None if self.tool_choice == "none" else self.tools,  # A model that is shown tools calls them.
             self.chat_template_kwargs,
@@ -82,7 +80,7 @@ class ChatRequest(OpenAIRequest, kw_only=True):
         )
 
     @property
-    def choice(self) -> ToolChoice:
+    def chosen_tools(self) -> ToolChoice:
         if isinstance(self.tool_choice, NamedChoice):  # Exactly one call, as with OpenAI.
             return ToolChoice("required", self.tool_choice.function.name, parallel=False)
         return ToolChoice(self.tool_choice, None, self.parallel_tool_calls)
@@ -130,100 +128,103 @@ class ChatChoice(Struct, kw_only=True):
     meta_info: MetaInfo | UnsetType = UNSET
 
 
-async def chat(call: Call, body: ChatRequest) -> object:
+async def chat(context: RequestContext, body: ChatRequest) -> object:
     """Answer a conversation."""
-    batch = call.admit(1, body.n, stream=body.stream)
+    frontend = context.frontend
+    group = context.admit(1, body.n, stream=body.stream)
     max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
-    chat_job = await call.frontend.prepare.chat(
-        await body.conversation(call),
-        body.sampling_params(max_tokens, call.frontend.text.chat_sampling),
-        body.choice,
+    chat_job = await frontend.prepare.chat(
+        await body.conversation(context),
+        body.sampling_params(max_tokens, defaults=frontend.text.chat_sampling),
+        body.chosen_tools,
         LogprobQuery(num_top=body.top_logprobs),
         separate_reasoning=body.separate_reasoning,
     )
-    exchange = Exchange(call, body, batch, [chat_job.job])
-    views = [_View(call, body, chat_job, reply) for reply in batch.replies]
+    envelopes = EnvelopeWriter(context, body, group, "chat.completion.chunk" if body.stream else "chat.completion")
+    frontend.submit(group, [chat_job.job], envelopes.rids(1))
+    writer = _ChoiceWriter(context, body)
 
-    async def events() -> AsyncIterator[Envelope[ChatChoice]]:
-        async for reply in batch.changes():
-            for choice in views[reply.index].deltas():
-                yield exchange.event(_CHUNK, choice)
-        for event in exchange.closing_events(_CHUNK):
-            yield event
+    async def choices() -> AsyncIterator[ChatChoice]:
+        async for event in stream_events(group, chat_job):
+            for choice in writer.deltas(event):
+                yield choice
 
     if body.stream:
-        return events()
-    return exchange.whole("chat.completion", await batch.render(lambda: [view.whole() for view in views]))
+        return envelopes.stream(choices())
+    return envelopes.whole(await whole_replies(group, writer.whole, chat_job))
 
 
-class _View:
-    """A reply as one choice, or as the choices of a stream."""
+class _ChoiceWriter:
+    """Writes reply events as choices."""
 
-    def __init__(self, call: Call, body: ChatRequest, chat_job: ChatJob, reply: Reply) -> None:
-        self._call, self._body, self._reply = call, body, reply
-        self._reader = ChatReader(chat_job)
-        self._unsent_reasoning = ""
+    def __init__(self, context: RequestContext, body: ChatRequest) -> None:
+        self._body = body
+        self._tokenizer = context.frontend.text.tokenizer
+        self._weight_version = context.service.settings.weight_version
+        self._held_reasoning: dict[int, str] = {}  # By choice, if the reasoning is to come in one piece.
 
-    def whole(self) -> ChatChoice:
-        reply = self._reply
-        parts = self._reader.feed(reply.text, final=True)
-        content = parts.content or (None if parts.calls else "")
-        message = Message("assistant", content, parts.reasoning or None, _tool_calls(parts.calls))
-        return self._finish(ChatChoice(index=reply.index, message=message, logprobs=self._logprobs(reply.tokens)))
+    def whole(self, event: ReplyEvent) -> ChatChoice:
+        message = Message(
+            role="assistant",
+            content=None if event.calls and not event.content else event.content,
+            reasoning_content=event.reasoning or None,
+            tool_calls=[_tool_call(call) for call in event.calls] or None,
+        )
+        choice = ChatChoice(index=event.reply.index, message=message, logprobs=self._logprobs(event.tokens))
+        return self._with_finish(choice, event)
 
-    def deltas(self) -> Iterator[ChatChoice]:
-        # Read before the first yield: the reply goes on growing while an event is being sent.
-        index, delta, is_last = self._reply.index, self._reply.read(), self._reply.finish_reason is not None
-        parts = self._reader.feed(delta.text, final=is_last)
-        reasoning, self._unsent_reasoning = self._unsent_reasoning + parts.reasoning, ""
-        if not (self._body.stream_reasoning or parts.content or parts.calls or is_last):
-            reasoning, self._unsent_reasoning = "", reasoning
-        # One kind per event: many clients look no further than the first that they find.
-        messages = [
-            message
-            for message in (
-                Message(reasoning_content=reasoning or None),
-                Message(content=parts.content or None),
-                *(Message(tool_calls=_tool_calls([call])) for call in parts.calls),
-            )
-            if message != Message()
-        ]
-        logprobs = self._logprobs(delta.tokens) if delta.tokens else None
-        if delta.is_first:
-            yield ChatChoice(index=index, delta=Message("assistant", ""))
-        for message in messages or ([Message()] if logprobs else []):
-            yield ChatChoice(index=index, delta=message, logprobs=logprobs)
-            logprobs = None
-        if is_last:
-            yield self._finish(ChatChoice(index=index, delta=Message()))
+    def deltas(self, event: ReplyEvent) -> Iterator[ChatChoice]:
+        index = event.reply.index
+        if event.is_first:
+            yield ChatChoice(index=index, delta=Message(role="assistant", content=""))
+        messages = self._delta_messages(event)
+        logprobs = self._logprobs(event.tokens) if event.tokens else None
+        if logprobs and not messages:  # Markup has logprobs but no text.
+            messages = [Message()]
+        for position, message in enumerate(messages):
+            yield ChatChoice(index=index, delta=message, logprobs=logprobs if position == 0 else None)
+        if event.finish_reason:
+            yield self._with_finish(ChatChoice(index=index, delta=Message()), event)
 
-    def _finish(self, choice: ChatChoice) -> ChatChoice:
-        if self._reply.finish_reason == "stop" and self._reader.has_calls:
+    def _delta_messages(self, event: ReplyEvent) -> list[Message]:
+        """Each message holds one kind of part, since many clients look no further than the first that they find."""
+        messages = []
+        reasoning = self._held_reasoning.pop(event.reply.index, "") + event.reasoning
+        reasoning_is_over = bool(event.content or event.calls or event.finish_reason)
+        if not self._body.stream_reasoning and not reasoning_is_over:
+            self._held_reasoning[event.reply.index] = reasoning
+        elif reasoning:
+            messages.append(Message(reasoning_content=reasoning))
+        if event.content:
+            messages.append(Message(content=event.content))
+        messages += [Message(tool_calls=[_tool_call(call)]) for call in event.calls]
+        return messages
+
+    def _with_finish(self, choice: ChatChoice, event: ReplyEvent) -> ChatChoice:
+        if event.finish_reason == "stop" and event.has_calls:
             choice.finish_reason = "tool_calls"
         else:
-            choice.finish_reason, choice.matched_stop = self._reply.finish_reason, self._reply.matched_stop
+            choice.finish_reason = event.finish_reason
+            choice.matched_stop = event.reply.matched_stop
         if self._body.return_meta_info:
-            choice.meta_info = meta_info(self._reply, self._call.service.settings.weight_version)
+            choice.meta_info = meta_info(event, self._weight_version)
         return choice
 
     def _logprobs(self, tokens: Sequence[Scored]) -> ChatLogprobs | None:
         if not (self._body.logprobs or self._body.top_logprobs):
             return None
-        tokenizer = self._call.frontend.text.tokenizer
-        content = [_token_logprob(tokenizer, scored.token, scored.logprob) for scored in tokens]
-        for entry, scored in zip(content, tokens, strict=True):
-            entry.top_logprobs = [_token_logprob(tokenizer, *pair) for pair in scored.top]
+        content = []
+        for scored in tokens:
+            entry = self._token_logprob(scored.token, scored.logprob)
+            entry.top_logprobs = [self._token_logprob(token, logprob) for token, logprob in scored.top]
+            content.append(entry)
         return ChatLogprobs(content)
 
+    def _token_logprob(self, token: int, logprob: float) -> TokenLogprob:
+        return TokenLogprob(self._tokenizer.token_text(token), list(self._tokenizer.token_bytes(token)), logprob)
 
-def _token_logprob(tokenizer: Tokenizer, token: int, logprob: float) -> TokenLogprob:
-    return TokenLogprob(tokenizer.token_text(token), list(tokenizer.token_bytes(token)), logprob)
 
-
-def _tool_calls(calls: Sequence[CallDelta]) -> list[ToolCall] | None:
-    return [
-        ToolCall(call.index, Function(call.arguments))
-        if call.name is None
-        else ToolCall(call.index, Function(call.arguments, call.name), f"call_{secrets.token_hex(12)}", "function")
-        for call in calls
-    ] or None
+def _tool_call(call: CallDelta) -> ToolCall:
+    if call.name is None:
+        return ToolCall(call.index, Function(call.arguments))
+    return ToolCall(call.index, Function(call.arguments, call.name), f"call_{secrets.token_hex(12)}", "function")

@@ -1,0 +1,32 @@
+"""What differs between HTTP APIs besides their routes and bodies."""
+
+from typing import Protocol
+
+import msgspec
+from starlette.datastructures import Headers
+from starlette.responses import Response
+
+from lockstep.protocol.errors import LockstepError
+
+
+class ApiProtocol(Protocol):
+    """Where an API's clients put their key, how its errors look, and how it frames a stream."""
+
+    end_of_stream: bytes  # Follows the last event, or an error.
+
+    def read_key(self, headers: Headers) -> str | None: ...
+
+    def unauthorized(self) -> Response: ...
+
+    def error_body(self, error: LockstepError) -> object:
+        """The JSON body for an error that comes before the reply has begun."""
+
+    def frame(self, event: object) -> bytes:
+        """The bytes of one event that a streaming handler yields."""
+
+    def frame_error(self, error: LockstepError) -> bytes:
+        """The bytes of an error that cuts a stream short."""
+
+
+def json_response(value: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(msgspec.json.encode(value), status, headers, "application/json")

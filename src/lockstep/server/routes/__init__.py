@@ -1,0 +1,1 @@
+"""One folder for each protocol. A folder lists its routes in `ENDPOINTS`, which `lockstep.server.app` gathers."""

@@ -1,0 +1,120 @@
+"""`/v1/completions`."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from msgspec import Struct
+
+from lockstep.chat.tokenizer import Detokenizer, Tokenizer
+from lockstep.frontend.events import ReplyEvent, stream_events, whole_replies
+from lockstep.frontend.params import SamplingParams
+from lockstep.frontend.reply import FinishReason, Reply
+from lockstep.protocol.messages import LogprobQuery, Scored
+from lockstep.server.body import read_prompts
+from lockstep.server.endpoint import RequestContext
+from lockstep.server.routes.openai.envelope import EnvelopeWriter
+from lockstep.server.routes.openai.request import OpenAIRequest
+
+
+class CompletionRequest(OpenAIRequest, kw_only=True):
+    prompt: str | list[str | int | list[int]]
+    max_tokens: int = 16
+    echo: bool = False
+    logprobs: int | None = None
+
+
+class Logprobs(Struct):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class CompletionChoice(Struct):
+    index: int
+    text: str
+    logprobs: Logprobs | None
+    finish_reason: FinishReason | None
+    matched_stop: str | int | None
+
+
+async def complete(context: RequestContext, body: CompletionRequest) -> object:
+    """Continue a text or token ids, in OpenAI's shape."""
+    prompts, _ = read_prompts(body.prompt, "prompt")
+    group = context.admit(len(prompts), body.n, stream=body.stream)
+    tokenizer = context.frontend.text.tokenizer
+    params = body.sampling_params(body.max_tokens, defaults={})
+    with_logprobs = body.logprobs is not None
+    query = LogprobQuery(prompt_start=0 if body.echo and with_logprobs else None, num_top=body.logprobs or 0)
+    jobs = [await context.frontend.prepare.completion(prompt, params, query) for prompt in prompts]
+    echoes = [await _echo(prompt, tokenizer, params) if body.echo else "" for prompt in prompts]
+
+    envelopes = EnvelopeWriter(context, body, group, "text_completion")
+    context.frontend.submit(group, jobs, envelopes.rids(len(jobs)))
+    writers = [
+        _ChoiceWriter(reply, tokenizer, echoes[group.prompt_index(reply)], with_logprobs) for reply in group.replies
+    ]
+
+    def write(event: ReplyEvent) -> CompletionChoice:
+        return writers[event.reply.index].write(event)
+
+    async def choices() -> AsyncIterator[CompletionChoice]:
+        async for event in stream_events(group):
+            choice = write(event)
+            if choice.text or choice.logprobs or choice.finish_reason:
+                yield choice
+
+    if body.stream:
+        return envelopes.stream(choices())
+    return envelopes.whole(await whole_replies(group, write))
+
+
+async def _echo(prompt: str | list[int], tokenizer: Tokenizer, params: SamplingParams) -> str:
+    if isinstance(prompt, str):
+        return prompt
+    return await asyncio.to_thread(tokenizer.decode, prompt, skip_special_tokens=params.skip_special_tokens)
+
+
+class _ChoiceWriter:
+    """Writes one reply's events as choices. The first begins with `echo`."""
+
+    def __init__(self, reply: Reply, tokenizer: Tokenizer, echo: str, with_logprobs: bool) -> None:
+        self._tokenizer = tokenizer
+        self._echo = echo
+        self._with_logprobs = with_logprobs
+        self._detokenizer = Detokenizer(tokenizer, reply.job.skipped)
+        self._text_offset = 0
+
+    def write(self, event: ReplyEvent) -> CompletionChoice:
+        return CompletionChoice(
+            index=event.reply.index,
+            text=self._echo + event.content if event.is_first else event.content,
+            logprobs=self._logprobs(event) if self._with_logprobs else None,
+            finish_reason=event.finish_reason,
+            matched_stop=event.reply.matched_stop,
+        )
+
+    def _logprobs(self, event: ReplyEvent) -> Logprobs:
+        logprobs = Logprobs([], [], [], [])
+        request = event.reply.job.request
+        if event.is_first and request.logprobs.prompt_start is not None:
+            self._append(logprobs, request.input_ids[0], None, None)
+            for scored in event.reply.prompt_logprobs:
+                self._append(logprobs, scored.token, scored.logprob, self._top(scored))
+            self._text_offset = len(self._echo)
+        for scored in event.tokens:
+            self._append(logprobs, scored.token, scored.logprob, self._top(scored))
+        return logprobs
+
+    def _top(self, scored: Scored) -> dict[str, float]:
+        top: dict[str, float] = {}
+        for token, logprob in scored.top:  # Parts of characters share a text, and the likeliest keeps it.
+            top.setdefault(self._tokenizer.token_text(token), logprob)
+        return top
+
+    def _append(self, logprobs: Logprobs, token: int, logprob: float | None, top: dict[str, float] | None) -> None:
+        logprobs.tokens.append(self._tokenizer.token_text(token))
+        logprobs.token_logprobs.append(logprob)
+        logprobs.top_logprobs.append(top)
+        logprobs.text_offset.append(self._text_offset)
+        self._text_offset += len(self._detokenizer.push(token))

@@ -1,0 +1,106 @@
+"""What surrounds the choices of a completion or a chat: its id, its model and its usage."""
+
+import time
+import uuid
+from collections.abc import AsyncIterator
+from typing import Generic, TypeVar
+
+from msgspec import UNSET, Struct, UnsetType
+
+from lockstep.frontend import limits
+from lockstep.frontend.group import ReplyGroup
+from lockstep.server.endpoint import RequestContext
+from lockstep.server.meta_info import SpecDetails, spec_details
+from lockstep.server.routes.openai.request import OpenAIRequest, StreamOptions
+
+C = TypeVar("C")
+
+
+class Usage(Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    reasoning_tokens: int
+    prompt_tokens_details: dict[str, int] | None
+
+
+class Extensions(Struct):
+    spec_tokens_details: SpecDetails | list[SpecDetails | None] | None
+
+
+class Envelope(Struct, Generic[C], kw_only=True):
+    """A whole reply, or one event of a stream."""
+
+    id: str
+    object: str
+    created: int
+    model: str
+    system_fingerprint: str
+    choices: list[C]
+    usage: Usage | None = None
+    metadata: dict[str, str] | UnsetType = UNSET
+    sglext: Extensions | UnsetType = UNSET
+
+
+class EnvelopeWriter:
+    """Wraps the choices of one request. `kind` is the value of the envelopes' `object` field."""
+
+    def __init__(self, context: RequestContext, body: OpenAIRequest, group: ReplyGroup, kind: str) -> None:
+        limits.at_most("the length of model", len(body.model or ""), limits.MAX_NAME_CHARS)
+        self._service = context.service
+        self._body = body
+        self._group = group
+        self._kind = kind
+        self._options = body.stream_options or StreamOptions()
+        self._id = body.rid or uuid.uuid4().hex
+        self._created = int(time.time())
+
+    def rids(self, num_prompts: int) -> list[str]:
+        """Every sequence is named after the envelopes' id, so that a client can abort them by it."""
+        return [self._id] * (num_prompts * self._group.num_choices)
+
+    def whole(self, choices: list[C]) -> Envelope[C]:
+        envelope = self._envelope(choices, self._usage())
+        envelope.metadata = {"weight_version": self._service.settings.weight_version}
+        envelope.sglext = self._extensions()
+        return envelope
+
+    async def stream(self, choices: AsyncIterator[C]) -> AsyncIterator[Envelope[C]]:
+        """An envelope for each choice. One without choices follows, if the client asked for what goes in it."""
+        async for choice in choices:
+            yield self._envelope([choice], self._usage() if self._options.continuous_usage_stats else None)
+        last: Envelope[C] = self._envelope([], self._usage() if self._options.include_usage else None)
+        last.sglext = self._extensions()
+        if last.usage or last.sglext:
+            yield last
+
+    def _envelope(self, choices: list[C], usage: Usage | None) -> Envelope[C]:
+        return Envelope(
+            id=self._id,
+            object=self._kind,
+            created=self._created,
+            model=self._body.model or self._service.model_name,
+            system_fingerprint=self._service.frontend.info.fingerprint,
+            choices=choices,
+            usage=usage,
+        )
+
+    def _usage(self) -> Usage:
+        replies = self._group.replies
+        first_choices = replies[:: self._group.num_choices]  # A prompt counts once, however many choices it has.
+        prompt_tokens = sum(reply.prompt_tokens for reply in first_choices)
+        completion_tokens = sum(len(reply.tokens) for reply in replies)
+        details = {"cached_tokens": sum(reply.cached_tokens for reply in first_choices)}
+        return Usage(
+            prompt_tokens=prompt_tokens,
+            completion_tokens=completion_tokens,
+            total_tokens=prompt_tokens + completion_tokens,
+            reasoning_tokens=sum(reply.reasoning_tokens for reply in replies),
+            prompt_tokens_details=details if self._service.settings.enable_cache_report else None,
+        )
+
+    def _extensions(self) -> Extensions | UnsetType:
+        if not self._body.return_spec_tokens_details:
+            return UNSET
+        details = list(map(spec_details, self._group.replies))
+        return Extensions(details[0] if len(details) == 1 else details)

@@ -1,0 +1,41 @@
+"""OpenAI's conventions, as SGLang speaks them: a bearer key, flat errors, and `data:` events that end in `[DONE]`."""
+
+from http import HTTPStatus
+
+import msgspec
+from starlette.datastructures import Headers
+from starlette.responses import Response
+
+from lockstep.protocol.errors import LockstepError
+from lockstep.server.errors import status_of
+from lockstep.server.protocol import json_response
+
+
+class OpenAIProtocol:
+    end_of_stream = b"data: [DONE]\n\n"
+
+    def read_key(self, headers: Headers) -> str | None:
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        return key if scheme.lower() == "bearer" else None
+
+    def unauthorized(self) -> Response:
+        return json_response({"error": "Unauthorized"}, 401, {"WWW-Authenticate": "Bearer"})
+
+    def error_body(self, error: LockstepError) -> object:
+        status = status_of(error)
+        return {"object": "error", "message": str(error), "type": _error_type(status), "param": None, "code": status}
+
+    def frame(self, event: object) -> bytes:
+        return b"data: " + msgspec.json.encode(event) + b"\n\n"
+
+    def frame_error(self, error: LockstepError) -> bytes:
+        status = status_of(error)
+        return self.frame({"error": {"message": str(error), "type": _error_type(status), "code": status}})
+
+
+def _error_type(status: int) -> str:
+    """Such as "BadRequestError" or "InternalServerError"."""
+    return HTTPStatus(status).phrase.replace(" ", "").removesuffix("Error") + "Error"
+
+
+OPENAI = OpenAIProtocol()

@@ -1,0 +1,196 @@
+"""`/generate`, SGLang's own route."""
+
+import uuid
+from collections.abc import AsyncIterator
+from typing import Any, Self, TypeVar
+
+from msgspec import UNSET, Struct, UnsetType
+
+from lockstep.frontend.events import ReplyEvent, stream_events, whole_replies
+from lockstep.frontend.params import SamplingParams
+from lockstep.protocol.errors import RequestError
+from lockstep.protocol.messages import LogprobQuery
+from lockstep.server.body import UNBUILT, Body, read_prompts, refuse_unbuilt
+from lockstep.server.endpoint import RequestContext
+from lockstep.server.errors import SchemaViolation
+from lockstep.server.meta_info import LogprobLists, MetaInfo, meta_info
+
+T = TypeVar("T")
+
+
+class GenerateParams(SamplingParams, frozen=True, kw_only=True):
+    n: int = 1
+    spaces_between_special_tokens: bool = True  # No effect, here or in SGLang: it belongs to Python tokenizers.
+
+
+class GenerateRequest(Body, kw_only=True):
+    """Give `text` or `input_ids`. For a batch, give a list of them; other fields may then be lists too."""
+
+    text: str | list[str] | None = None
+    input_ids: list[int | list[int]] | None = None
+    sampling_params: GenerateParams | list[GenerateParams] = GenerateParams()
+    stream: bool = False
+    rid: str | list[str] | None = None
+    return_logprob: bool | list[bool] = False
+    logprob_start_len: int | list[int] = -1
+    top_logprobs_num: int | list[int] = 0
+    token_ids_logprob: list[int | list[int] | None] = []  # noqa: RUF012
+    return_text_in_logprobs: bool = False
+    return_first_draft: bool = False
+    require_reasoning: bool = False
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        params = _without_unused(fields.get("sampling_params"))
+        try:
+            return super().from_json(fields | {"sampling_params": params})
+        except SchemaViolation as error:
+            if "`$.sampling_params" in str(error):  # To SGLang these are values, and their errors have that shape.
+                raise RequestError(str(error)) from error
+            raise
+
+
+class GenerateReply(Struct):
+    text: str
+    output_ids: list[int]
+    meta_info: MetaInfo
+    index: int | UnsetType = UNSET  # In the events of a streamed batch.
+
+
+async def generate(context: RequestContext, body: GenerateRequest) -> object:
+    """Continue a text or token ids."""
+    if bool(body.text) == bool(body.input_ids):
+        raise RequestError("give either text or input_ids, and not an empty one")
+    prompts, is_batch = read_prompts(body.text or body.input_ids, "input_ids")
+
+    params = _per_prompt("sampling_params", body.sampling_params, len(prompts))
+    if len({entry.n for entry in params}) > 1:
+        raise RequestError("n must be the same for every prompt of a batch")
+    group = context.admit(len(prompts), params[0].n, stream=body.stream)
+
+    queries = _logprob_queries(body, len(prompts))
+    jobs = []
+    for prompt, prompt_params, query in zip(prompts, params, queries, strict=True):
+        job = await context.frontend.prepare.completion(
+            prompt,
+            prompt_params,
+            query or LogprobQuery(),
+            return_first_draft=body.return_first_draft,
+            thinks=body.require_reasoning,
+        )
+        jobs.append(job)
+    context.frontend.submit(group, jobs, _rids(body, len(prompts), group.num_choices))
+
+    writers = [_ReplyWriter(context, body, queries[group.prompt_index(reply)]) for reply in group.replies]
+    is_list = is_batch or group.num_choices > 1
+
+    def write(event: ReplyEvent) -> GenerateReply:
+        return writers[event.reply.index].write(event)
+
+    async def stream() -> AsyncIterator[GenerateReply]:
+        async for event in stream_events(group):
+            written = write(event)
+            if is_list:
+                written.index = event.reply.index
+            yield written
+
+    if body.stream:
+        return stream()
+    replies = await whole_replies(group, write)
+    return replies if is_list else replies[0]
+
+
+class _ReplyWriter:
+    """Writes one reply's events: all of the reply so far, or with --incremental-streaming-output what is new."""
+
+    def __init__(self, context: RequestContext, body: GenerateRequest, query: LogprobQuery | None) -> None:
+        self._query = query
+        self._settings = context.service.settings
+        self._tokenizer = context.frontend.text.tokenizer if body.return_text_in_logprobs else None
+        self._reset()
+
+    def write(self, event: ReplyEvent) -> GenerateReply:
+        if self._settings.incremental_streaming_output:
+            self._reset()
+        self._text += event.content
+        self._ids += [scored.token for scored in event.tokens]
+        meta = meta_info(event, self._settings.weight_version)
+        if self._query is not None:
+            self._add_logprobs(meta, event, self._query)
+        return GenerateReply(self._text, self._ids, meta)
+
+    def _reset(self) -> None:
+        self._text = ""
+        self._ids: list[int] = []
+        self._input = LogprobLists(self._tokenizer)
+        self._output = LogprobLists(self._tokenizer)
+
+    def _add_logprobs(self, meta: MetaInfo, event: ReplyEvent, query: LogprobQuery) -> None:
+        input_ids = event.reply.job.request.input_ids
+        if event.is_first and query.prompt_start is not None and query.prompt_start < len(input_ids):
+            self._input.add_unscored(input_ids[query.prompt_start])
+            self._input.add(event.reply.prompt_logprobs)
+        self._output.add(event.tokens)
+        meta["input_token_logprobs"] = self._input.chosen
+        meta["output_token_logprobs"] = self._output.chosen
+        if query.num_top:
+            meta["input_top_logprobs"] = self._input.top
+            meta["output_top_logprobs"] = self._output.top
+        if query.token_ids:
+            meta["input_token_ids_logprobs"] = self._input.asked
+            meta["output_token_ids_logprobs"] = self._output.asked
+
+
+def _per_prompt(name: str, value: T | list[T], num_prompts: int) -> list[T]:
+    if not isinstance(value, list):
+        return [value] * num_prompts
+    if len(value) != num_prompts:
+        raise RequestError(f"{name} has {len(value)} entries for {num_prompts} prompts")
+    return value
+
+
+def _rids(body: GenerateRequest, num_prompts: int, num_choices: int) -> list[str]:
+    """One for each sequence. The choices of a prompt share a rid only if the client gave it."""
+    rids = []
+    for given in _per_prompt("rid", body.rid or "", num_prompts):
+        rids += [given or uuid.uuid4().hex for _ in range(num_choices)]
+    return rids
+
+
+def _logprob_queries(body: GenerateRequest, num_prompts: int) -> list[LogprobQuery | None]:
+    """Each prompt's query, or None if it asks for no logprobs."""
+    queries = []
+    for is_wanted, start, num_top, token_ids in zip(
+        _per_prompt("return_logprob", body.return_logprob, num_prompts),
+        _per_prompt("logprob_start_len", body.logprob_start_len, num_prompts),
+        _per_prompt("top_logprobs_num", body.top_logprobs_num, num_prompts),
+        _per_prompt("token_ids_logprob", _asked_ids(body.token_ids_logprob), num_prompts),
+        strict=True,
+    ):
+        query = LogprobQuery(prompt_start=None if start == -1 else start, num_top=num_top, token_ids=token_ids)
+        queries.append(query if is_wanted else None)
+    return queries
+
+
+def _asked_ids(value: list[Any]) -> tuple[int, ...] | list[tuple[int, ...]]:
+    """One tuple of ids for all prompts, or a list with a tuple for each."""
+    is_id = [isinstance(item, int) for item in value]
+    if all(is_id):
+        return tuple(value)
+    if any(is_id):
+        raise RequestError("token_ids_logprob must not mix token ids and lists")
+    return [tuple(ids or ()) for ids in value]
+
+
+def _without_unused(params: Any) -> Any:
+    """Clients send nulls and empty lists for what they do not use. A null `max_new_tokens` alone means no limit."""
+    if isinstance(params, list):
+        return [_without_unused(entry) for entry in params]
+    if not isinstance(params, dict):
+        return params
+    refuse_unbuilt(params)
+    return {
+        name: value
+        for name, value in params.items()
+        if name == "max_new_tokens" or (value not in (None, []) and name not in UNBUILT)
+    }
