@@ -67,7 +67,7 @@ def test_stray_connections_neither_delay_nor_end_the_start():
 
 def test_a_leftover_node_is_refused_and_the_right_one_takes_its_place():
     with reception() as (settings, gathered):
-        with pytest.raises(SettingsError, match=r"differs from node 0 in --ep-size$"):
+        with pytest.raises(EngineError, match=r"differs from node 0 in --ep-size$"):
             join(replace(settings, ep_size=2), 1)
         join(settings, 1)
         assert list(gathered.result()) == [1]
@@ -76,7 +76,7 @@ def test_a_leftover_node_is_refused_and_the_right_one_takes_its_place():
 def test_a_mismatched_node_that_nothing_replaces_ends_the_start(monkeypatch):
     monkeypatch.setattr(joining, "MISMATCH_GRACE_SECONDS", 0)
     with reception() as (settings, gathered):
-        with pytest.raises(SettingsError, match="--ep-size"):
+        with pytest.raises(EngineError, match="--ep-size"):
             join(replace(settings, ep_size=2), 1)
         with pytest.raises(SettingsError, match="--ep-size"):
             gathered.result()
@@ -85,7 +85,7 @@ def test_a_mismatched_node_that_nothing_replaces_ends_the_start(monkeypatch):
 def test_a_rank_is_held_by_one_node_until_that_node_has_gone():
     with reception(nnodes=3) as (settings, gathered):
         first = join(settings, 1)
-        with pytest.raises(SettingsError, match="rank 1 joined twice"):
+        with pytest.raises(EngineError, match="rank 1 joined twice"):
             join(settings, 1)
         first.socket.close()
         restarted = join(settings, 1)

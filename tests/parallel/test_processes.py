@@ -76,6 +76,17 @@ def test_a_rank_that_dies_while_idle_is_noticed():
 
 
 @slow
+def test_a_health_check_reaches_a_rank_that_is_stuck_while_idle():
+    with Server(V3, *SMALL, "--tp", "2", "--watchdog-timeout", "5") as server:
+        assert ready(server).http.get("/health").status_code == 200
+        assert server.http.post("/flush_cache").status_code == 200
+        ranks_of(server.process)[1].suspend()
+        assert server.http.get("/health").status_code == 503
+        assert server.process.wait(60) == 1
+        assert "--watchdog-timeout" in server.log.splitlines()[-1]
+
+
+@slow
 def test_even_a_stuck_rank_ends_with_a_killed_front_end():
     with Server(V3, *SMALL, "--tp", "2") as server:
         events, processes = endless_stream(ready(server)), descendants(server.process)

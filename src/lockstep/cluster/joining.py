@@ -85,7 +85,7 @@ def _call(settings: Settings, rank: int, check_time: Callable[[], None]) -> tupl
         channel = Channel(connection)
         answer = channel.receive()
         if isinstance(answer, wire.Failed):
-            raise answer.error()
+            raise EngineError(answer.message)
         if not isinstance(answer, Welcome):
             raise wire.FrameError("what listens there is not Lockstep's node 0")
     except BaseException:
