@@ -16,7 +16,8 @@ from lockstep.runner.slots import Slots
 from lockstep.self_check.trial import drive
 from lockstep.speculation.drafters.base import Drafts
 from lockstep.speculation.drafters.ngram import Lookup
-from lockstep.speculation.policy.depth import DepthPolicy
+from lockstep.speculation.policy import DepthPolicy
+from lockstep.speculation.proposals import DRAFTER, LOOKUP
 from lockstep.startup import resolve
 from tests.engine.driving import golden, request, run, start
 from tests.engine.test_promise import device, plain, workload  # noqa: F401
@@ -45,25 +46,29 @@ def glue_as_on_a_gpu(monkeypatch):
 def test_which_proposal_stands(monkeypatch, library, match, own, sureness, expected, num_own):
     if library == "torch":
         glue_as_on_a_gpu(monkeypatch)
-    tokens, slots = TEXT + list(range(16 - match, 16)), Slots(2, 32, 20, CPU)
+    tokens = TEXT + list(range(16 - match, 16))
+    slots = Slots(2, 32, 20, CPU)
     slots.admit([Admission(1, Sampling(), 0, tokens + own, len(tokens), len(tokens) - 1)])
     drafts = Drafts(slots.table, 4, 0, torch.empty(0))
-    drafts.counts[1], drafts.confidences[1] = len(own), sureness
+    drafts.counts[1] = len(own)
+    drafts.confidences[1] = sureness
     rows = Rows(torch.tensor([1, -1], dtype=torch.int32), *torch.zeros((3, 2), dtype=torch.int32))
     Lookup(3, 6, has_rival=True)(Step(ReferenceOps(CPU, torch.float32), rows, {}, Scratch(2, CPU), Layout()), drafts)
     count = int(drafts.counts[1])
     assert slots.table.tokens[1, : len(tokens) + count].tolist() == tokens + expected
-    assert (drafts.confidences[1, :count] > 0).tolist() == [index < num_own for index in range(count)]
+    assert drafts.sources[1, :count].tolist() == [DRAFTER] * num_own + [LOOKUP] * (count - num_own)
+    looked_up = [1 - 1 / (match + index + 1) for index in range(num_own, count)]
+    assert drafts.confidences[1, :count].tolist() == pytest.approx([sureness] * num_own + looked_up)
     assert drafts.counts[0] == 0
 
 
 def dictate(monkeypatch, choose):
     """`choose(max_depth, num_stages)` takes the policy's place."""
 
-    def dictated(policy, slots, *, beside_prefill):
-        max_depth, max_stages = policy._max_depth, len(policy._reach) - 1
+    def dictated(policy, slots):
+        max_stages = len(policy._reach) - 1
         for slot in slots:
-            policy.depths[slot], num_stages = choose(max_depth, max_stages)
+            policy.depths[slot], num_stages = choose(policy._max_depth, max_stages)
         return Drafting(num_stages, looks_up=True, timed=True)
 
     monkeypatch.setattr(DepthPolicy, "choose", dictated)

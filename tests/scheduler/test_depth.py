@@ -5,17 +5,23 @@ import math
 import random
 from collections import deque
 from dataclasses import dataclass
+from functools import partial
 
 import msgspec
 import numpy as np
 import pytest
 
-from lockstep.protocol.step_plan import Drafting, Measurement, match_confidence
+from lockstep.protocol.messages import LogprobQuery
+from lockstep.protocol.step_plan import Cut, Drafting, Outcome, Run
+from lockstep.speculation.policy import Cutter, DepthPolicy, Measurement
 from lockstep.speculation.policy.cost import Costs, StepCosts
-from lockstep.speculation.policy.depth import DepthPolicy
+from lockstep.speculation.policy.cut import CONFIDENCE_EDGES
 from lockstep.speculation.policy.options import Options
+from lockstep.speculation.proposals import LOOKUP, Proposals, match_confidence
+from tests.scheduler.traffic import SCENARIOS
 
 MAX_DEPTH = 7
+QUERY = LogprobQuery()
 CURVES = {  # Seconds for a number of rows, and for one pass of the drafter.
     "flat": (lambda rows: 1.0, 0.05),
     "saturated": (lambda rows: 0.1 + rows, 0.1),
@@ -52,7 +58,9 @@ class Simulation:
 
     def rate(self, seed=0, at_load=None):
         """Tokens per second under the policy, after the first quarter of the steps."""
-        rng, slots, in_flight = random.Random(seed), list(range(self.num_requests)), deque()
+        rng = random.Random(seed)
+        slots = list(range(self.num_requests))
+        in_flight = deque()
         readings = itertools.count()
         policy = DepthPolicy(
             len(slots),
@@ -64,18 +72,20 @@ class Simulation:
         )
         for slot in slots:
             policy.admit(slot, sampled=False)
-        totals, self.num_choices = np.zeros(2), 0
+        totals = np.zeros(2)
+        self.num_choices = 0
         for step in range(self.num_steps):
-            self._thought, count = 0.0, self.load(step) if self.load else len(slots)
-            drafting = policy.choose(slots[:count], beside_prefill=False)
+            self._thought = 0.0
+            count = self.load(step) if self.load else len(slots)
+            drafting = policy.choose(slots[:count])
             msgspec.msgpack.encode(drafting)  # As for the other ranks, which NumPy's scalars would not reach.
             repeats = bool(self.repeats and self.repeats(step))
-            tokens, costs, runs, proposals = self._step(policy.depths[:count], drafting, rng, repeats=repeats)
+            tokens, costs, decoded, proposals = self._step(policy.depths[:count], drafting, rng, repeats=repeats)
             scale = self.disturbance(step, rng) * rng.uniform(0.97, 1.03)
             parts = (costs[1] * scale, costs[2] * scale) if drafting.timed and proposals else None
             seen = Measurement(sum(costs) * scale, 0.0, parts, proposals)
-            in_flight.append((drafting, runs, seen))
-            if len(in_flight) > (not self.cuts):
+            in_flight.append((drafting, decoded, seen))
+            if self.cuts or len(in_flight) > 1:
                 policy.learn(*in_flight.popleft())
             if step >= self.num_steps // 4 and at_load in (None, count):
                 totals += tokens, sum(costs) + self._thought
@@ -88,24 +98,37 @@ class Simulation:
 
     def _step(self, depths, drafting, rng, *, repeats):
         """The tokens to expect, the seconds of verifying, drafting and lookup, and what the policy is told."""
-        (verify, stage), size = CURVES[self.curve], len(depths)
-        chances = np.resize(self.chances, size)[:, None].repeat(MAX_DEPTH, axis=1)
-        confidences, counts, matches = chances**0.5, np.full(size, drafting.num_stages), np.zeros(size, int)
+        verify_seconds, stage_seconds = CURVES[self.curve]
+        buffer = np.zeros(Proposals.buffer_size(self.num_requests, MAX_DEPTH), np.int32)
+        proposals = Proposals(buffer, self.num_requests, MAX_DEPTH)
         if repeats and drafting.looks_up:
-            chances[:], confidences[:] = COPIED, match_confidence(12 + np.arange(MAX_DEPTH))
-            counts[:], matches[:] = MAX_DEPTH, 12
-        kept = np.minimum(depths, counts).tolist()
+            chances = np.full(self.num_requests, COPIED)
+            proposals.counts[:] = MAX_DEPTH
+            proposals.matches[:] = 12
+            proposals.sources[:] = LOOKUP
+            proposals.confidences[:] = match_confidence(12 + np.arange(MAX_DEPTH))
+        else:
+            chances = np.resize(self.chances, self.num_requests)
+            proposals.counts[:] = drafting.num_stages
+            proposals.confidences[:] = chances[:, None] ** 0.5
+        runs = [Run("", slot, QUERY, 1, depth) for slot, depth in enumerate(depths)]
         if drafting.cut:
-            kept = drafting.cut.keep([(0, row[:count]) for row, count in zip(confidences.tolist(), kept, strict=True)])
-        tokens, runs = 0.0, []
-        for slot, (depth, verified, chance) in enumerate(zip(depths, kept, chances[:, 0].tolist(), strict=True)):
-            tokens += sum(chance**count for count in range(verified + 1))
-            accepted = next((count for count in range(verified) if rng.random() > chance), verified)
-            runs.append((slot, depth, verified, accepted))
-        costs = verify(size + sum(kept if self.cuts else depths)), stage * drafting.num_stages * any(depths)
-        costs += (self.lookup_seconds * (drafting.looks_up and any(depths)),)
-        proposals = np.resize(confidences, (self.num_requests, MAX_DEPTH)), np.resize(matches, self.num_requests)
-        return tokens, costs, runs, proposals if any(depths) else None
+            Cutter(proposals).apply(runs, drafting.cut)
+
+        tokens = 0.0
+        num_rows = 0
+        decoded = []
+        for run, count, chance in zip(runs, proposals.counts.tolist(), chances.tolist(), strict=False):
+            verified = min(run.depth, count)
+            tokens += sum(chance**position for position in range(verified + 1))
+            num_rows += 1 + (verified if self.cuts else run.depth)
+            accepted = next((position for position in range(verified) if rng.random() > chance), verified)
+            decoded.append((run, Outcome([None] * (accepted + 1), verified)))
+        if not any(depths):
+            return tokens, (verify_seconds(num_rows), 0.0, 0.0), decoded, None
+        lookup_seconds = self.lookup_seconds if drafting.looks_up else 0.0
+        costs = (verify_seconds(num_rows), stage_seconds * drafting.num_stages, lookup_seconds)
+        return tokens, costs, decoded, proposals
 
 
 either_pace = pytest.mark.parametrize("cuts", [False, True])
@@ -215,3 +238,41 @@ def test_each_load_keeps_its_own_choice_when_the_load_changes_faster_than_it_can
     )
     for count in loads:
         assert simulation.rate(at_load=count) >= 0.95 * max(Simulation("knee", CONTENT["prose"], count).fixed_rates())
+
+
+class FixedDepth:
+    """Stands in for the policy. It runs the drafter if there is one, and otherwise lookup."""
+
+    def __init__(self, depth, num_slots, max_depth, num_stages, **_):
+        self.depths = [depth] * num_slots
+        self._drafting = Drafting(min(depth, num_stages), looks_up=num_stages == 0)
+
+    def admit(self, slot, *, sampled):
+        pass
+
+    def choose(self, slots):
+        return self._drafting
+
+    def learn(self, drafting, decoded, measurement):
+        pass
+
+
+@pytest.mark.parametrize("name", ["CPU, lookup, edit", "CPU, lookup, code", "CPU, drafter", "GPU, 1", "GPU, 16"])
+def test_it_is_near_the_best_fixed_depth_amid_noise_and_changing_requests(name):
+    traffic = SCENARIOS[name]
+    best_fixed = max(traffic.rate(partial(FixedDepth, depth), seed=0) for depth in (0, 1, 3, 7))
+    assert traffic.rate(DepthPolicy, seed=0) >= 0.95 * best_fixed
+
+
+@pytest.mark.parametrize(("shift", "expected"), [(0, [2, 1, 0]), (1, [3, 2, 1]), (-1, [1, 0, 0])])
+def test_a_cut_judges_equal_confidences_by_their_source_and_their_request(shift, expected):
+    proposals = Proposals(np.zeros(Proposals.buffer_size(3, 3), np.int32), 3, 3)
+    proposals.counts[:] = 3
+    proposals.confidences[:] = 0.8
+    proposals.sources[1, 1:] = LOOKUP
+    runs = [Run("", slot, QUERY, 1, 3, greedy=slot < 2) for slot in range(3)]
+    likely, unlikely = ([chance] * (len(CONFIDENCE_EDGES) + 1) for chance in (0.8, 0.1))
+    prices = [0.6 * num_drafts for num_drafts in range(10)]
+    cut = Cut([likely, unlikely], [unlikely, unlikely], prices, shift)
+    assert Cutter(proposals).apply(runs, cut) == sum(expected)
+    assert proposals.counts.tolist() == expected

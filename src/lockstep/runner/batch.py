@@ -4,8 +4,9 @@ The host knows only upper bounds. The ops `lay_out`, `pick` and `accept` read tr
 """
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,9 @@ from lockstep.ops.transfer import download, upload
 from lockstep.ops.types import Rows, Runs
 from lockstep.protocol.step_plan import Run
 from lockstep.runner.readback import Results
+from lockstep.speculation.proposals import Proposals
+
+_NO_SLOT = -1  # Marks padding, which kernels skip.
 
 
 class Batch:
@@ -21,22 +25,26 @@ class Batch:
             """Each field starts on 16 bytes."""
             return torch.zeros((num_fields, size + -size % 4), dtype=torch.int32, device=device)
 
+        # All that the host writes lies in one tensor.
         self._inputs = zeros(5, max_runs)
         self._loaded: list[tuple[int, int, int, bool]] | None = None
-        slots, num_known, depths, samples, draft_slots = self._inputs
-        self.cursors = Rows(draft_slots, *zeros(3, max_runs))
-        self.rows, self.picks = Rows(*zeros(4, max_rows)), Rows(*zeros(4, max_picks))
+        slots, num_known, depths, samples, drafting_slots = self._inputs
+        self.cursors = Rows(drafting_slots, *zeros(3, max_runs))
+        self.rows = Rows(*zeros(4, max_rows))
+        self.picks = Rows(*zeros(4, max_picks))
 
-        # All that the host reads back lies in one tensor.
-        sizes = [len(slots)] * 2 + [len(self.picks)] * 2 + [(2 + depth) * (max_runs + 1)]
+        # So does all that it reads back, in the order of `Results`.
+        num_proposals = max_runs + 1  # The last takes what padding writes.
+        sizes = [len(slots), len(slots), len(self.picks), len(self.picks), Proposals.buffer_size(num_proposals, depth)]
+        self._parts = [slice(start, end) for start, end in pairwise(accumulate(sizes, initial=0))]
         self._results = zeros(1, sum(sizes))[0]
-        num_drafts, num_accepted, self.drawn, logprobs, summary = self._results[: sum(sizes)].split(sizes)
-        self.summary = summary.view(2 + depth, -1)  # Of the proposals, for `Drafts`.
-        ends = list(accumulate(sizes))
-        self._parts = [slice(end - size, end) for size, end in zip(sizes, ends, strict=True)]
-        # Once a step has emptied the caches, a call of NumPy takes a fraction of the time of one of PyTorch.
-        self._array = self._results.numpy() if device.type == "cpu" else None
+        num_drafts, num_accepted, drawn, logprobs, proposals = (self._results[part] for part in self._parts)
+        self.drawn = drawn
         self.logprobs = logprobs.view(torch.float32)
+        self.proposals = Proposals(proposals, num_proposals, depth, torch.float32)
+        # Once a step has emptied the CPU's caches, a call of NumPy takes a fraction of the time of one of PyTorch.
+        self._results_array = self._results.numpy() if device.type == "cpu" else None
+
         row_starts, pick_starts, last_rows = zeros(3, max_runs)
         self.runs = Runs(
             slots, num_known, depths, samples, num_drafts, row_starts, pick_starts, num_accepted, last_rows
@@ -46,16 +54,26 @@ class Batch:
         wanted = [(run.slot, run.num_known, run.depth, run.samples) for run in runs]
         if wanted == self._loaded:  # As in most decoding steps.
             return
-        columns = [[run[field] for run in wanted] for field in range(4)] + [[run.slot for run in runs if run.depth]]
-        fields = [
-            values + [filler] * (len(self.runs) - len(values))
-            for values, filler in zip(columns, (-1, 0, 0, 0, -1), strict=True)
+        inputs = [
+            self._padded([run.slot for run in runs], _NO_SLOT),
+            self._padded([run.num_known for run in runs], 0),
+            self._padded([run.depth for run in runs], 0),
+            self._padded([run.samples for run in runs], 0),
+            self._padded([run.slot for run in runs if run.depth], _NO_SLOT),
         ]
-        self._inputs.copy_(upload(fields, torch.int32, self._inputs.device))
+        self._inputs.copy_(upload(inputs, torch.int32, self._inputs.device))
         self._loaded = wanted
 
     def download(self) -> Results:
-        """As they will be at this point of the device's queue. Read them after a `Fence`."""
-        values = download(self._results).numpy() if self._array is None else self._array.copy()
-        num_drafts, num_accepted, drawn, logprobs, summary = map(values.__getitem__, self._parts)
-        return Results(num_drafts, num_accepted, drawn, logprobs.view("float32"), summary.reshape(self.summary.shape))
+        """The results as they will be at this point of the device's queue. Read them after a `Fence`."""
+        values = download(self._results).numpy() if self._results_array is None else self._results_array.copy()
+        num_drafts, num_accepted, drawn, logprobs, buffer = [values[part] for part in self._parts]
+        proposals = Proposals(buffer, self.proposals.num_slots, self.proposals.depth)
+        return Results(num_drafts, num_accepted, drawn, logprobs.view(np.float32), proposals)
+
+    def proposals_on_host(self) -> Proposals:
+        """The very memory of `proposals`, as NumPy arrays. Only the CPU has that."""
+        return Proposals(self.proposals.buffer.numpy(), self.proposals.num_slots, self.proposals.depth)
+
+    def _padded(self, values: list[int], filler: int) -> list[int]:
+        return values + [filler] * (len(self.runs) - len(values))

@@ -11,30 +11,35 @@ from torch import Tensor
 
 from lockstep.ops.transfer import Fence
 from lockstep.protocol.messages import Draft, LogprobQuery, Scored
-from lockstep.protocol.step_plan import Measurement, Outcome, StepPlan
-from lockstep.speculation.drafters.base import Drafts
+from lockstep.protocol.step_plan import Outcome, StepPlan
+from lockstep.speculation.policy import Measurement
+from lockstep.speculation.proposals import LOOKUP, Proposals
 
 Details = tuple[Tensor, Tensor]  # From `describe`: tokens and logprobs, one row for each position.
 
 
 class Results(NamedTuple):
-    num_drafts: NDArray[np.int32]  # Per run.
+    """What every step reads back."""
+
+    num_drafts: NDArray[np.int32]  # For each run.
     num_accepted: NDArray[np.int32]
-    drawn: NDArray[np.int32]  # Per pick.
+    drawn: NDArray[np.int32]  # For each pick.
     logprobs: NDArray[np.float32]
-    summary: NDArray[np.int32]
+    proposals: Proposals
 
 
 @dataclass
 class Extras:
-    """What only some runs ask for, by run index, as host tensors."""
+    """What only some steps have. The dictionaries hold host tensors, by the index of the run that asked for them."""
 
     details: dict[int, Details] = field(default_factory=dict)
     prompts: dict[int, list[tuple[Tensor, Tensor, Details | None]]] = field(default_factory=dict)
+    drafts: dict[int, tuple[Tensor, Tensor, Tensor]] = field(default_factory=dict)  # In the order of `Draft`.
     proposed: bool = False
-    drafting: list[Fence] = field(default_factory=list)  # Before the drafter's stages, after them, and after the rest.
-    recorded: bool = False  # The step also recorded a phase, so its time is not that of the next.
-    drafts: dict[int, tuple[Tensor, Tensor, Tensor]] = field(default_factory=dict)
+    mixed: bool = False  # Lookup ran, and may have stood in for a drafter with weights.
+    # If the drafting is timed: before the drafter's stages, after them, and after the lookup and the cut.
+    drafting_fences: list[Fence] = field(default_factory=list)
+    recorded: bool = False  # The step also recorded a phase, so it took longer than the next of its size will.
 
 
 @dataclass(frozen=True)
@@ -45,50 +50,70 @@ class Readback:
     fence: Fence
 
     def wait(self) -> list[Outcome]:
+        """An outcome for each run of the plan."""
         self.fence.wait()
-        runs, extras = self.plan.runs, self.extras
-        num_drafts, num_accepted = (values[: len(runs)].tolist() for values in self.results[:2])
-        num_picks = sum(num_drafts) + sum(run.samples for run in runs)
-        drawn, logprobs = (values[:num_picks].tolist() for values in self.results[2:4])
-        outcomes, start = [], 0
-        for index, run in enumerate(runs):
-            query, stop = run.logprobs, start + run.samples + num_accepted[index]
-            output = _scored(drawn[start:stop], logprobs[start:stop], extras.details.get(index), query)
-            outcomes.append(Outcome(output, num_drafts[index]))
-            start += run.samples + num_drafts[index]
-        for index, parts in extras.prompts.items():
-            prompt = [
-                scored
-                for tokens, values, details in parts
-                for scored in _scored(tokens.tolist(), values.tolist(), details, runs[index].logprobs)
-            ]
+        outcomes = self._outputs()
+        if self.extras.mixed:
+            self._mark_lookups(outcomes)
+        for index, chunks in self.extras.prompts.items():
+            prompt = []
+            for tokens, logprobs, details in chunks:
+                prompt += _scored(tokens.tolist(), logprobs.tolist(), details, self.plan.runs[index].logprobs)
             outcomes[index] = replace(outcomes[index], prompt=prompt)
-        for index, draft in extras.drafts.items():
-            first = Draft(*(part[: num_drafts[index]].tolist() for part in draft))
-            outcomes[index] = replace(outcomes[index], draft=first)
+        for index, parts in self.extras.drafts.items():
+            draft = Draft(*(part[: outcomes[index].num_drafts].tolist() for part in parts))
+            outcomes[index] = replace(outcomes[index], draft=draft)
         return outcomes
 
     def measurement(self, previous: Fence | None) -> Measurement | None:
-        """Before `wait`, given the fence of the step before."""
+        """For the depth policy, if it planned this step. Call it before `wait`, with the fence of the step before."""
         if not self.plan.drafting:
             return None
         began = time.perf_counter()
         self.fence.wait()
-        idle = time.perf_counter() - began
-        seconds = self.fence.seconds_since(previous) if previous and not self.extras.recorded else None
-        proposals = Drafts.read(self.results.summary) if self.extras.proposed else None
-        if not self.extras.drafting:
-            return Measurement(seconds, idle, None, proposals)
-        start, middle, end = self.extras.drafting
-        return Measurement(seconds, idle, (middle.seconds_since(start), end.seconds_since(middle)), proposals)
+        idle_seconds = time.perf_counter() - began
+        seconds = None
+        if previous and not self.extras.recorded:
+            seconds = self.fence.seconds_since(previous)
+        drafting_seconds = None
+        if self.extras.drafting_fences:
+            start, middle, end = self.extras.drafting_fences
+            drafting_seconds = (middle.seconds_since(start), end.seconds_since(middle))
+        proposals = self.results.proposals if self.extras.proposed else None
+        return Measurement(seconds, idle_seconds, drafting_seconds, proposals)
+
+    def _outputs(self) -> list[Outcome]:
+        """A run that samples has one pick and one more for each draft. Those after a rejected draft are dropped."""
+        runs = self.plan.runs
+        results = self.results
+        details = self.extras.details
+        num_drafts = results.num_drafts[: len(runs)].tolist()
+        num_accepted = results.num_accepted[: len(runs)].tolist()
+        num_picks = sum(num_drafts) + sum(run.samples for run in runs)
+        drawn = results.drawn[:num_picks].tolist()
+        logprobs = results.logprobs[:num_picks].tolist()
+        outcomes = []
+        start = 0
+        for index, run in enumerate(runs):
+            stop = start + run.samples + num_accepted[index]
+            output = _scored(drawn[start:stop], logprobs[start:stop], details.get(index), run.logprobs)
+            outcomes.append(Outcome(output, num_drafts[index]))
+            start += run.samples + num_drafts[index]
+        return outcomes
+
+    def _mark_lookups(self, outcomes: list[Outcome]) -> None:
+        first_sources = self.results.proposals.sources[:, 0].tolist()
+        for index, run in enumerate(self.plan.runs):
+            if first_sources[run.slot] == LOOKUP:
+                outcomes[index] = replace(outcomes[index], looked_up=True)
 
 
 def _scored(tokens: list[int], logprobs: list[float], details: Details | None, query: LogprobQuery) -> list[Scored]:
     if details is None:
         return list(map(Scored, tokens, logprobs))
-    ids, values = (part[: len(tokens)].tolist() for part in details)
-    pairs = [tuple(zip(*row, strict=True)) for row in zip(ids, values, strict=True)]
-    return [
-        Scored(token, logprob, row[: query.num_top], row[query.num_top :])
-        for token, logprob, row in zip(tokens, logprobs, pairs, strict=True)
-    ]
+    detail_tokens, detail_logprobs = (part[: len(tokens)].tolist() for part in details)
+    scored = []
+    for index, token in enumerate(tokens):
+        pairs = tuple(zip(detail_tokens[index], detail_logprobs[index], strict=True))
+        scored.append(Scored(token, logprobs[index], pairs[: query.num_top], pairs[query.num_top :]))
+    return scored

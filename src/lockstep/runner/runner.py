@@ -16,7 +16,7 @@ from lockstep.ops.transfer import Fence, download, upload
 from lockstep.ops.types import Rows
 from lockstep.parallel.layout import Layout
 from lockstep.protocol.messages import LogprobQuery
-from lockstep.protocol.step_plan import Cut, Drafting, Run, StepPlan
+from lockstep.protocol.step_plan import Drafting, Run, StepPlan
 from lockstep.protocol.streams import Stream
 from lockstep.runner.batch import Batch
 from lockstep.runner.caches import Caches
@@ -27,6 +27,7 @@ from lockstep.runner.slots import Slots
 from lockstep.sampling.grammar import Masks, open_masks
 from lockstep.sampling.logprobs import describe
 from lockstep.speculation.drafters.base import Drafter, Drafts, Observation, Stage
+from lockstep.speculation.policy import Cutter
 
 DESCRIBED_ROWS = 64  # At a time: ranking takes several 64-bit copies of each row's logits.
 
@@ -62,7 +63,9 @@ class Runner:
         self._logits = torch.empty((shape.logit_rows, config.vocab_size), device=device)
         self._normalizers = torch.empty(shape.logit_rows, device=device)
         carry_width = drafter.carry_width if drafter else 0
-        self._drafts = Drafts(self._table, depth, carry_width, self._logits, self.batch.summary)
+        self._drafts = Drafts(self._table, depth, carry_width, self._logits, self.batch.proposals)
+        sees_proposals = device.type == "cpu" and not shape.asynchronous  # Before they are verified, with no wait.
+        self._cutter = Cutter(self.batch.proposals_on_host()) if sees_proposals else None
 
         def phase(work: Callable[[int], None], capacity: int) -> Phase:
             self.phases.append(Phase(ops, work, capacity, shape.max_recorded_rows, padded=shape.asynchronous))
@@ -72,11 +75,15 @@ class Runner:
         self._forward = phase(self._run_target, shape.max_rows)
         self._verify = phase(self._run_verifier, shape.max_picks)
         self._observe = phase(self._run_observer, shape.max_rows) if drafter and drafter.observes else None
-        stages = [lambda step, drafts: drafts.begin(step), *drafter.stages()] if drafter else []
-        distinct = {stage: phase(partial(self._run_stage, stage), shape.num_slots) for stage in dict.fromkeys(stages)}
-        self._proposal = [distinct[stage] for stage in stages]
-        lookup = drafter.lookup if drafter else None
-        self._look_up = [phase(partial(self._run_stage, lookup), shape.num_slots)] if lookup else []
+
+        def drafting_phase(stage: Stage) -> Phase:
+            return phase(partial(self._run_stage, stage), shape.num_slots)
+
+        self._begin_proposals = drafting_phase(lambda step, drafts: drafts.begin(step)) if drafter else None
+        stages = drafter.stages() if drafter else []
+        distinct = {stage: drafting_phase(stage) for stage in dict.fromkeys(stages)}
+        self._stages = [distinct[stage] for stage in stages]
+        self._look_up = drafting_phase(drafter.lookup) if drafter and drafter.lookup else None
 
     @property
     def buffer_bytes(self) -> int:
@@ -184,36 +191,29 @@ class Runner:
         self._drafter.observe(self._step(self.batch.rows.head(num_rows), drafting=True), self._drafts, seen)
 
     def _propose(self, plan: StepPlan, extras: Extras) -> int:
-        """Returns the number of drafts to verify, or on an asynchronous device its upper bound."""
+        """Returns the number of drafts to verify, or its upper bound where the host does not see them."""
         runs = [run for run in plan.runs if run.depth]
         if not runs:
             return 0
-        how = plan.drafting or Drafting(max(run.depth for run in runs), looks_up=len(self._proposal) == 1)
+        assert self._begin_proposals is not None
+        drafting = plan.drafting or Drafting(max(run.depth for run in runs), looks_up=not self._stages)
 
-        def mark() -> None:
-            if how.timed:
-                extras.drafting.append(Fence(self.ops.device))
+        def mark_time() -> None:
+            if drafting.timed:
+                extras.drafting_fences.append(Fence(self.ops.device))
 
-        for phases in (self._proposal[: 1 + how.num_stages], self._look_up * how.looks_up):
-            mark()
-            for phase in phases:
-                phase(len(runs))
-        num_drafts = sum(run.depth for run in runs) if self._shape.asynchronous else self._cut(runs, how.cut)
-        mark()
+        mark_time()
+        self._begin_proposals(len(runs))
+        for stage in self._stages[: drafting.num_stages]:
+            stage(len(runs))
+        mark_time()
+        if drafting.looks_up and self._look_up:
+            self._look_up(len(runs))
+            extras.mixed = bool(self._stages)
+        num_drafts = self._cutter.apply(runs, drafting.cut) if self._cutter else sum(run.depth for run in runs)
+        mark_time()
         extras.proposed = True
         return num_drafts
-
-    def _cut(self, runs: Sequence[Run], cut: Cut | None) -> int:
-        """Returns the number of drafts that are left."""
-        counts = self._drafts.counts.cpu().numpy()  # On the CPU, where proposals are cut, this is no copy.
-        made = counts.tolist()
-        runs = [run for run in runs if made[run.slot]]
-        kept = [min(run.depth, made[run.slot]) for run in runs]
-        if cut and runs:
-            rows = self._drafts.confidences.numpy()
-            kept = cut.keep([(run.cut_by, rows[run.slot, :n].tolist()) for run, n in zip(runs, kept, strict=True)])
-            counts[[run.slot for run in runs]] = kept
-        return sum(kept)
 
     # What only some requests need
 
@@ -223,7 +223,7 @@ class Runner:
         table, drafts = self._table, self._drafts
         slots = upload([runs[index].slot for index in indices], torch.int64, self.ops.device)
         positions = table.lengths[slots, None] + 1 + torch.arange(drafts.logprobs.shape[1], device=slots.device)
-        parts = table.tokens[slots[:, None], positions], drafts.logprobs[slots], drafts.confidences[slots].abs()
+        parts = table.tokens[slots[:, None], positions], drafts.logprobs[slots], drafts.confidences[slots]
         extras.drafts.update(zip(indices, zip(*map(download, parts), strict=True), strict=True))
 
     def _score_prompts(self, runs: Sequence[Run], extras: Extras) -> None:

@@ -1,16 +1,16 @@
 """Continuous batching: first come, first served, and the youngest gives way when pages run out."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from lockstep.protocol.messages import EngineStats, Finish, Request, Update
-from lockstep.protocol.step_plan import Admission, Drafting, Measurement, Outcome, Run, StepPlan
+from lockstep.protocol.step_plan import Admission, Drafting, Outcome, Run, StepPlan
 from lockstep.scheduler.cache.ledger import Ledger
 from lockstep.scheduler.sequence import Residence, Sequence
-from lockstep.speculation.policy.depth import DepthPolicy
+from lockstep.speculation.policy import DepthPolicy, Measurement
 
 MAX_IN_FLIGHT = 2
 
@@ -33,13 +33,24 @@ class Limits:
         return MAX_IN_FLIGHT * self.decode_rows
 
 
+@dataclass(slots=True)
+class _NextStep:
+    """A step while it is being planned."""
+
+    runs: list[Run]
+    prefill_budget: int  # The prompt rows that it can still take.
+    observed: bool = False  # Whether any run needs the drafter to see it.
+    preempted: bool = False
+
+
 class Scheduler:
     """`plan` may run a step ahead of `commit`: it then reserves pages for the case that every draft is accepted."""
 
     def __init__(self, ledger: Ledger, limits: Limits, policy: DepthPolicy | None = None) -> None:
-        self._policy = policy
         self.ledger = ledger
         self._limits = limits
+        self._decode_rows = limits.decode_rows
+        self._policy = policy
         self._sequences: dict[str, Sequence] = {}
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []  # Oldest first.
@@ -56,7 +67,8 @@ class Scheduler:
 
     def add(self, request: Request, seed: int) -> None:
         assert request.id not in self._sequences
-        self._sequences[request.id] = sequence = Sequence(request, seed)
+        sequence = Sequence(request, seed)
+        self._sequences[request.id] = sequence
         self._waiting.append(sequence)
 
     def end(self, request_id: str, finish: Finish) -> Update:
@@ -72,70 +84,52 @@ class Scheduler:
 
     def plan(self, caps: Mapping[str, int | None] = {}) -> StepPlan | None:
         """The next step, or None if nothing can run yet. `caps` bound some requests' depths; None sits one out."""
-        drafting, observed = self._choose(), False
-        runs: list[Run] = []
-        budget, preemptions_before, index = self._limits.chunk_tokens, self._num_preemptions, 0
-        decode_rows = self._limits.decode_rows
-        while True:
-            if index == len(self._running):
-                admission = self._admit() if budget and self._num_preemptions == preemptions_before else None
-                if admission is None:
-                    break
-                self._admissions[admission.slot] = admission
-            sequence = self._running[index]
-            stay = sequence.residence
-            assert stay is not None
-            run, cap = None, caps.get(sequence.request.id, self._limits.depth)
-            if cap is not None and stay.num_unplanned:
-                run = self._prefill(sequence, stay, min(budget, sequence.request.chunk_tokens or budget))
-            elif cap is not None:
-                run = self._decode(sequence, stay, cap)
-            if run is not None:
-                reach = run.num_known if stay.num_unplanned else decode_rows
-                if not self.ledger.reserve(stay.holding, stay.max_length + reach):
-                    self._preempt(self._running[-1])
-                    continue
-                observed = observed or stay.num_unplanned > 0 or sequence.request.depth != 0
-                if stay.num_unplanned:
-                    stay.num_unplanned -= run.num_known
-                    budget -= run.num_known
-                stay.send(run)
-                runs.append(run)
-            index += 1
-        if not runs:
+        drafting = self._choose_drafting()
+        step = _NextStep([], self._limits.chunk_tokens)
+        for sequence in self._running_then_admitted(step):
+            residence = sequence.residence
+            assert residence is not None
+            max_depth = caps.get(sequence.request.id, self._limits.depth)
+            if max_depth is None:
+                continue
+            if residence.num_unplanned:
+                self._plan_prefill(step, sequence, residence)
+            else:
+                self._plan_decode(step, sequence, residence, max_depth)
+        if not step.runs:
             return None
         self._num_steps += 1
-        admissions, self._admissions = list(self._admissions.values()), {}
-        return StepPlan(runs, admissions, self.ledger.take_writes(), drafting, observed)
+        admissions = list(self._admissions.values())
+        self._admissions.clear()
+        return StepPlan(step.runs, admissions, self.ledger.take_writes(), drafting, step.observed)
 
-    def commit(self, plan: StepPlan, outcomes: list[Outcome], seen: Measurement | None = None) -> list[Update]:
+    def commit(self, plan: StepPlan, outcomes: list[Outcome], measurement: Measurement | None = None) -> list[Update]:
         """Take the results of the oldest plan in flight."""
-        updates, decoded = [], []
-        noted = bool(seen and self._policy and self._policy.wants_notes)
-        mixed = plan.drafting and plan.drafting.looks_up and self._limits.draft_rows
-        confidences = seen.proposals[0][:, 0].tolist() if mixed and seen and seen.proposals else None
+        updates = []
+        decoded = []
+        speculates = self._limits.depth > 0
         for run, outcome in zip(plan.runs, outcomes, strict=True):
             sequence = self._sequences.get(run.request_id)
-            stay = sequence.residence if sequence else None
-            if sequence is None or stay is None or not stay.receive(run):
+            residence = sequence.residence if sequence else None
+            if sequence is None or residence is None or not residence.receive(run):
                 continue  # It ended, or was preempted, after this step was planned.
-            in_prompt = stay.length < len(sequence.request.input_ids)
+
+            in_prompt = residence.length < len(sequence.request.input_ids)
             decodes = run.samples and not in_prompt
-            if noted and decodes:
-                decoded.append((run.slot, run.depth, outcome.num_drafts, len(outcome.output) - 1))
-            looked_up = confidences is not None and confidences[run.slot] < 0
-            update = sequence.commit(run, outcome, verified=decodes and self._limits.depth > 0, looked_up=looked_up)
-            if update.finish is None or update.finish.reason != "error":
-                self.ledger.commit(stay.holding, sequence.tokens, stay.length)
-            if in_prompt and update.output:
-                self.ledger.mark(stay.holding)
-            if update.finish is not None:
-                self._vacate(self._sequences.pop(update.id))
+            update = sequence.commit(run, outcome, verified=decodes and speculates, looked_up=outcome.looked_up)
+            if decodes:
+                decoded.append((run, outcome))
             if update.output or update.prompt or update.finish:
                 updates.append(update)
-        if self._policy and plan.drafting and seen and decoded:
-            only_decodes = len(decoded) == len(plan.runs) and not plan.admissions
-            self._policy.learn(plan.drafting, decoded, seen if only_decodes else replace(seen, seconds=None))
+
+            if update.finish is None or update.finish.reason != "error":
+                self.ledger.commit(residence.holding, sequence.tokens, residence.length)
+            if in_prompt and update.output:  # The prompt has just ended, and a later request may branch here.
+                self.ledger.mark(residence.holding)
+            if update.finish is not None:
+                self._vacate(self._sequences.pop(update.id))
+        if measurement and decoded:
+            self._teach_policy(plan, decoded, measurement)
         return updates
 
     def stats(self) -> EngineStats:
@@ -149,79 +143,117 @@ class Scheduler:
             num_preemptions=self._num_preemptions,
         )
 
-    def _prefill(self, sequence: Sequence, stay: Residence, budget: int) -> Run | None:
-        num_rows, start = min(stay.num_unplanned, budget), stay.max_length
+    # Runs
+
+    def _plan_prefill(self, step: _NextStep, sequence: Sequence, residence: Residence) -> None:
+        request = sequence.request
+        num_rows = min(residence.num_unplanned, step.prefill_budget)
+        if request.chunk_tokens:
+            num_rows = min(num_rows, request.chunk_tokens)
         if not num_rows:
-            return None
-        request, unscored = sequence.request, sequence.unscored
-        samples = start + num_rows == len(sequence.tokens) and sequence.num_wanted > 0
-        return Run(
+            return
+        start = residence.max_length
+        end = start + num_rows
+        if not self.ledger.reserve(residence.holding, end) and not self._preempt_for(step, sequence, end):
+            return
+        samples = end == len(sequence.tokens) and sequence.num_wanted > 0
+        unscored = sequence.unscored
+        run = Run(
             request.id,
-            stay.holding.slot,
+            residence.holding.slot,
             request.logprobs,
-            num_rows,
+            num_known=num_rows,
             samples=samples,
             masked=samples and request.sampling.grammar is not None,
             scored_span=(max(unscored.start - start, 0), min(unscored.stop - start, num_rows)),
         )
+        residence.num_unplanned -= num_rows
+        residence.send(run)
+        step.runs.append(run)
+        step.prefill_budget -= num_rows
+        step.observed = True
 
-    def _choose(self) -> Drafting | None:
-        """None leaves the step to the drafter alone, as a request with a depth of its own needs."""
-        if self._policy is None:
-            return None
-        slots = []
-        for sequence in self._running:
-            if (stay := sequence.residence) and not stay.num_unplanned:
-                if sequence.request.depth is not None or sequence.owes_draft:
-                    return None
-                slots.append(stay.holding.slot)
-        prefills = len(slots) < len(self._running) or bool(self._waiting and self._free_slots)
-        return self._policy.choose(slots, beside_prefill=prefills) if slots else None
-
-    def _decode(self, sequence: Sequence, stay: Residence, cap: int) -> Run | None:
-        if stay.samples_in_flight >= sequence.num_wanted:
-            return None  # What is in flight is sure to end it.
+    def _plan_decode(self, step: _NextStep, sequence: Sequence, residence: Residence, max_depth: int) -> None:
+        if residence.samples_in_flight >= sequence.num_wanted:
+            return  # What is in flight is sure to end it.
+        end = residence.max_length + self._decode_rows
+        if not self.ledger.reserve(residence.holding, end) and not self._preempt_for(step, sequence, end):
+            return
         request = sequence.request
-        if self._policy and request.depth is None and not sequence.owes_draft:
-            depth = min(self._policy.depths[stay.holding.slot], sequence.num_wanted - 1, cap)
+        slot = residence.holding.slot
+        if request.depth is not None:
+            depth = min(request.depth, max_depth)
+        elif self._policy is None or sequence.owes_draft:
+            depth = min(self._limits.depth, max_depth)
         else:
-            depth = min(self._limits.depth if request.depth is None else request.depth, cap)
-        return Run(
+            depth = min(self._policy.depths[slot], sequence.num_wanted - 1, max_depth)
+        run = Run(
             request.id,
-            stay.holding.slot,
+            slot,
             request.logprobs,
             1,
             depth,
             masked=request.sampling.grammar is not None,
             wants_draft=sequence.owes_draft and depth > 0,
-            cut_by=int(request.sampling.temperature > 0),
+            greedy=request.sampling.temperature == 0,
         )
+        residence.send(run)
+        step.runs.append(run)
+        if request.depth != 0:
+            step.observed = True
 
-    def _admit(self) -> Admission | None:
+    # Admission and preemption
+
+    def _running_then_admitted(self, step: _NextStep) -> Iterator[Sequence]:
+        """The running sequences, oldest first, and then as many waiting ones as `step` has room for."""
+        yield from self._running  # Preemption shortens the list meanwhile, but only from its end.
+        while step.prefill_budget and not step.preempted and self._admit_next():
+            yield self._running[-1]
+
+    def _admit_next(self) -> bool:
+        """Move the first waiting sequence into a slot, if there is one and the pages suffice."""
         if not self._waiting or not self._free_slots:
-            return None
-        sequence, ledger = self._waiting[0], self.ledger
+            return False
+        ledger = self.ledger
+        sequence = self._waiting[0]
+        request = sequence.request
         tokens = sequence.tokens
         # A resumed sequence's last token is left to a decoding step, so that even its drafts stay the same.
-        end = max(len(sequence.request.input_ids), len(tokens) - 1)
-        path = ledger.tree.match(tokens, sequence.unscored.start if sequence.unscored else end - 1)
+        prefill_end = max(len(request.input_ids), len(tokens) - 1)
+        # The cache holds no logits, so a row that is scored or sampled from must run.
+        max_cached = sequence.unscored.start if sequence.unscored else prefill_end - 1
+        path = ledger.tree.match(tokens, max_cached)
+        num_new_pages = ledger.pools[0].pages_for(len(tokens) + self._limits.overshoot_tokens) - len(path)
         # Leave each running sequence a page to grow into, or this one would be preempted at once.
-        needed = ledger.pools[0].pages_for(len(tokens) + self._limits.overshoot_tokens) - len(path) + len(self._running)
-        if needed > ledger.num_available - ledger.tree.count_idle(path):
-            return None
-        length, slot = len(path) * ledger.page_tokens, self._free_slots.pop()
-        sequence.residence = Residence(ledger.open(slot, path), length, end - length)
+        if num_new_pages + len(self._running) > ledger.num_available - ledger.tree.count_idle(path):
+            return False
+
+        slot = self._free_slots.pop()
+        length = len(path) * ledger.page_tokens
+        sequence.residence = Residence(ledger.open(slot, path), length, prefill_end - length)
         if not sequence.num_retractions:
             sequence.cached_tokens = length
         self._running.append(self._waiting.popleft())
-        if self._policy:
-            self._policy.admit(slot, sampled=sequence.request.sampling.temperature > 0)
-        return Admission(
-            slot, sequence.request.sampling, sequence.seed, list(tokens), len(sequence.request.input_ids), length
+        self._admissions[slot] = Admission(
+            slot, request.sampling, sequence.seed, list(tokens), len(request.input_ids), length
         )
+        if self._policy:
+            self._policy.admit(slot, sampled=request.sampling.temperature > 0)
+        return True
 
-    def _preempt(self, sequence: Sequence) -> None:
+    def _preempt_for(self, step: _NextStep, sequence: Sequence, end: int) -> bool:
+        """Preempt the youngest until `sequence` has its pages up to `end`. False if it had to give way itself."""
+        step.preempted = True
+        while True:
+            self._preempt_youngest()
+            if sequence.residence is None:
+                return False
+            if self.ledger.reserve(sequence.residence.holding, end):
+                return True
+
+    def _preempt_youngest(self) -> None:
         assert len(self._running) > 1, "the pools hold any one request"
+        sequence = self._running[-1]
         self._vacate(sequence)
         self._waiting.appendleft(sequence)
         sequence.num_retractions += 1
@@ -233,3 +265,29 @@ class Scheduler:
         self._free_slots.append(sequence.residence.holding.slot)
         self._running.remove(sequence)
         sequence.residence = None
+
+    # The depth policy
+
+    def _choose_drafting(self) -> Drafting | None:
+        """None leaves the step to the drafter alone, as a request with a depth of its own needs."""
+        if self._policy is None:
+            return None
+        decoding_slots = []
+        for sequence in self._running:
+            residence = sequence.residence
+            assert residence is not None
+            if residence.num_unplanned:
+                continue
+            if sequence.request.depth is not None or sequence.owes_draft:
+                return None
+            decoding_slots.append(residence.holding.slot)
+        if not decoding_slots:
+            return None
+        return self._policy.choose(decoding_slots)
+
+    def _teach_policy(self, plan: StepPlan, decoded: list[tuple[Run, Outcome]], measurement: Measurement) -> None:
+        if self._policy is None or plan.drafting is None:
+            return
+        if plan.admissions or len(decoded) < len(plan.runs):  # Its time is not that of a decoding step.
+            measurement = replace(measurement, seconds=None)
+        self._policy.learn(plan.drafting, decoded, measurement)

@@ -4,14 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from lockstep.layers.step import Array, Step
 from lockstep.ops.types import SlotTable
-from lockstep.protocol.step_plan import Proposals
+from lockstep.speculation.proposals import Proposals
 
 
 @dataclass(frozen=True)
@@ -31,60 +29,79 @@ class Drafts:
     """
 
     def __init__(
-        self, table: SlotTable, depth: int, carry_width: int, logits: Tensor, summary: Tensor | None = None
+        self, table: SlotTable, depth: int, carry_width: int, logits: Tensor, proposals: Proposals | None = None
     ) -> None:
-        """`summary` is where to keep what the depth policy reads: int32 [2 + depth, slots]."""
-        num_slots, device = len(table.lengths), table.lengths.device
+        """Pass `proposals` to keep their summary in a buffer that the host reads back."""
+        num_slots = len(table.lengths)
+        device = table.lengths.device
+        if proposals is None:
+            buffer = torch.zeros(Proposals.buffer_size(num_slots, depth), dtype=torch.int32, device=device)
+            proposals = Proposals(buffer, num_slots, depth, torch.float32)
         self.table = table
-        if summary is None:
-            summary = torch.zeros((2 + depth, num_slots), dtype=torch.int32, device=device)
-        self._sizes = summary[:2]
-        self.counts, self.matches = self._sizes  # Of its drafts, and of the tokens that a lookup matched.
+        self.depth = depth
+        self.counts: Tensor = proposals.counts
+        self.matches: Tensor = proposals.matches
+        self.sources: Tensor = proposals.sources
+        self.confidences: Tensor = proposals.confidences
+        self._integers: Tensor = proposals.integers
         self.logprobs = torch.zeros((num_slots, depth), device=device)
-        self.confidences = summary[2:].view(torch.float32).view(num_slots, depth)  # See also `match_confidence`.
         self.carried = torch.zeros((num_slots, carry_width), device=device)  # From `observe` to the next proposal.
         self.logits = logits  # Lent to the drafter: `Drafter.num_rows` + 1 rows for each slot.
 
-    @staticmethod
-    def read(summary: NDArray[np.int32]) -> Proposals:
-        """From a copy on the host."""
-        return summary[2:].view(np.float32).reshape(summary.shape[1], -1), summary[1]
-
     def begin(self, step: Step) -> None:
         """Empty the proposals, and put each cursor on its slot's next token."""
-        rows, table = step.rows, self.table
+        cursors = step.rows
+        table = self.table
 
         def reset(
-            _: Array, slots: Array, at: Array, newest: Array, lengths: Array, tokens: Array, sizes: Array
+            _: Array, slots: Array, positions: Array, newest: Array, lengths: Array, tokens: Array, integers: Array
         ) -> None:
-            at[:] = lengths[slots]
-            newest[:] = tokens[slots, at]
-            sizes[:] = 0
+            positions[:] = lengths[slots]
+            newest[:] = tokens[slots, positions]
+            integers[:] = 0
 
-        step.glue(reset, rows.slots, rows.positions, rows.tokens, table.lengths, table.tokens, self._sizes)
+        step.glue(reset, cursors.slots, cursors.positions, cursors.tokens, table.lengths, table.tokens, self._integers)
 
     def draw(self, step: Step, logits: Tensor, confidence_logits: Tensor | None = None) -> None:
-        """Append one draft, drawn with the noise that the target will use, and move the cursor on to it."""
-        rows = step.rows
-        logprobs, normalizers = (
-            step.buffer(name, dtype=torch.float32) for name in ("draft.logprob", "draft.normalizer")
-        )
-        step.ops.sample(logits, self.table, rows, rows.tokens)
-        step.ops.score(logits, rows.tokens, logprobs, normalizers)
+        """Append one draft, drawn with the noise that the target will use, and move the cursor on to it.
 
-        def append(xp: Array, slots: Array, positions: Array, drawn: Array, logprob: Array, *rest: Array) -> None:
-            tokens, counts, all_logprobs, confidences, *logit = rest
-            slots, live = xp.asarray(slots, dtype=xp.int64), slots >= 0
-            count = counts[slots]
-            all_logprobs[slots, count] = logprob
-            confidences[slots, count] = (1 + xp.tanh(logit[0] / 2)) / 2 if logit else xp.exp(logprob)
-            counts[slots] = count + live
-            positions += live
-            tokens[slots, positions] = drawn
+        Its confidence is the sigmoid of `confidence_logits` or, without those, its own probability.
+        """
+        cursors = step.rows
+        logprobs = step.buffer("draft.logprob", dtype=torch.float32)
+        normalizers = step.buffer("draft.normalizer", dtype=torch.float32)
+        step.ops.sample(logits, self.table, cursors, cursors.tokens)
+        step.ops.score(logits, cursors.tokens, logprobs, normalizers)
+        tensors = [cursors.slots, cursors.positions, cursors.tokens, logprobs]
+        tensors += [self.table.tokens, self.counts, self.logprobs, self.confidences]
+        if confidence_logits is not None:
+            tensors.append(confidence_logits)
+        step.glue(_append_draft, *tensors)
 
-        tables = self.table.tokens, self.counts, self.logprobs, self.confidences
-        optional = () if confidence_logits is None else (confidence_logits,)
-        step.glue(append, rows.slots, rows.positions, rows.tokens, logprobs, *tables, *optional)
+
+def _append_draft(
+    xp: Array,
+    slots: Array,
+    positions: Array,
+    drawn: Array,
+    logprob: Array,
+    tokens: Array,
+    counts: Array,
+    logprobs: Array,
+    confidences: Array,
+    confidence_logit: Array = None,
+) -> None:
+    live = slots >= 0
+    slots = xp.asarray(slots, dtype=xp.int64)
+    count = counts[slots]
+    logprobs[slots, count] = logprob
+    if confidence_logit is None:
+        confidences[slots, count] = xp.exp(logprob)
+    else:
+        confidences[slots, count] = (1 + xp.tanh(confidence_logit / 2)) / 2  # NumPy has no sigmoid.
+    counts[slots] = count + live
+    positions += live
+    tokens[slots, positions] = drawn
 
 
 Stage = Callable[[Step, Drafts], None]
@@ -94,7 +111,8 @@ class Drafter(Protocol):
     """A drafter is given its own streams alone, so a fault in it can cost speed but never change the output."""
 
     @property
-    def depth(self) -> int: ...
+    def depth(self) -> int:
+        """The most drafts in a proposal."""
 
     @property
     def num_rows(self) -> int:
@@ -106,17 +124,17 @@ class Drafter(Protocol):
 
     @property
     def observes(self) -> bool:
-        """Whether it has any state to keep up."""
+        """Whether it has state that `observe` must keep current."""
 
     @property
     def lookup(self) -> Stage | None:
-        """What may follow any number of its stages, none included, to lengthen or replace the proposal."""
+        """A stage that lengthens or replaces the proposal. It may run after any number of `stages`, or alone."""
 
     def observe(self, step: Step, drafts: Drafts, seen: Observation) -> None:
         """Catch up on the rows that the target has just run. The slot table already holds the verdict."""
 
     def stages(self) -> Sequence[Stage]:
-        """What makes a proposal, after `Drafts.begin`. Each distinct stage is recorded once and replayed.
+        """The stages that make a proposal after `Drafts.begin`. Each distinct one is recorded once and replayed.
 
         The first k of them yield at least k drafts, if the drafter has any.
         """

@@ -9,17 +9,29 @@ from numpy.typing import NDArray
 
 from lockstep.protocol.step_plan import Drafting
 
-_KNOTS_PER_OCTAVE = 8
-# Before any step is timed, of the logarithm of the time and for each octave of rows: its growth, and the variances of
-# that growth over the whole curve and within the octave.
-_GROWTH, _GROWTH_VARIANCE, _LOCAL_VARIANCE = 0.3, 0.03, 0.06
-_SHAPE_DRIFT = 5e-5  # For each sample, as a share of those variances.
-_LEVEL_DRIFT = 0.1  # For each step, as a share of the noise's variance.
-_MIN_NOISE, _NOISE_RATE = 0.02**2, 0.05
-_MAX_SURPRISE = 2.0  # Standard deviations: one stall must not rewrite the curve.
-_AVERAGE_RATE, _STALL = 0.1, 4
-
 Floats = NDArray[np.float64]
+
+_KNOTS_PER_OCTAVE = 8
+
+# The guess before any step is timed: how much the logarithm of the time grows with each octave of rows, and the
+# variances of that growth over the whole curve and within one octave.
+_GROWTH = 0.3
+_GROWTH_VARIANCE = 0.03
+_LOCAL_VARIANCE = 0.06
+
+# Longer contexts and busy neighbours slow every size alike, so the curve's level may drift fast, its shape only slowly.
+_LEVEL_DRIFT = 0.1  # For each step, as a share of the noise's variance.
+_SHAPE_DRIFT = 5e-5  # For each sample, as a share of the guess's variances.
+
+# A shared CPU's timings are far noisier than a GPU's, so the noise's variance is learnt too.
+_MIN_NOISE = 0.02**2
+_NOISE_RATE = 0.05
+
+# One stall must not rewrite what is known.
+_MAX_SURPRISE = 2.0  # Standard deviations from the curve.
+_MAX_STALL = 4  # Times an average.
+
+_MIN_AVERAGE_RATE = 0.1
 
 
 class Costs(NamedTuple):
@@ -31,74 +43,102 @@ class Costs(NamedTuple):
 
 
 class Average:
-    """A running average that a stall hardly moves."""
+    """A running average of durations, which a stall hardly moves."""
 
     def __init__(self) -> None:
-        self.value, self.count = 0.0, 0
+        self.value = 0.0
+        self.count = 0
 
-    def add(self, value: float) -> None:
+    def add(self, seconds: float) -> None:
         self.count += 1
-        value = min(value, _STALL * self.value or value)
-        rate = 1 / self.count if value > self.value else 3 / (self.count + 2)  # The first may be a stall too.
-        self.value += max(rate, _AVERAGE_RATE) * (value - self.value)
+        if self.value:
+            seconds = min(seconds, _MAX_STALL * self.value)
+        # It falls faster than it rises, because the first sample may have been a stall too.
+        rate = 1 / self.count if seconds > self.value else 3 / (self.count + 2)
+        self.value += max(rate, _MIN_AVERAGE_RATE) * (seconds - self.value)
 
 
 class _Curve:
-    """A Kalman filter on the logarithm of the seconds at each knot, and what drafting adds to them.
+    """A step's time against its rows, and what drafting adds to it.
 
-    Longer contexts and busy neighbours slow every size alike, so the level may drift fast and the shape only slowly.
-    It is learnt from samples that are close in time.
+    It is a Kalman filter, whose state is the logarithm of the seconds at each knot. Since the level drifts, the shape
+    is learnt from samples that are close in time.
     """
 
     def __init__(self, max_rows: int) -> None:
-        self._octaves = at = np.arange(max_rows.bit_length() * _KNOTS_PER_OCTAVE + 1) / _KNOTS_PER_OCTAVE
-        self._shape = _GROWTH_VARIANCE * np.outer(at, at) + _LOCAL_VARIANCE * np.minimum.outer(at, at)
-        self._mean, self._covariance = _GROWTH * at - 4, 100 + self._shape
-        self._noise, self._latest, self._latest_step = 0.1**2, self._weights(1), 0
-        self.stage, self.lookup = Average(), Average()  # What has not been timed seems free, which gets it tried.
-        self.num_samples = 0
+        num_knots = max_rows.bit_length() * _KNOTS_PER_OCTAVE + 1
+        knots = np.arange(num_knots) / _KNOTS_PER_OCTAVE
+        self._knots = knots  # As log2 of the rows.
+        self._shape_covariance = _GROWTH_VARIANCE * np.outer(knots, knots)
+        self._shape_covariance += _LOCAL_VARIANCE * np.minimum.outer(knots, knots)
+        # The level is all but unknown, so the first sample sets it.
+        self._mean = _GROWTH * knots - 4
+        self._covariance = 100 + self._shape_covariance
+        self._noise = 0.1**2
+        self._last_step = 0
+        self._last_weights = self._weights(1)
+        # What has not been timed seems free, which gets it tried.
+        self.stage = Average()
+        self.lookup = Average()
 
-    def estimate(self, rows: Floats, optimism: float) -> Costs:
-        shared = self._shared(self._latest)
-        doubt = np.sqrt(np.abs(self._covariance.diagonal() - 2 * shared + shared @ self._latest))
-        logs = np.interp(np.log2(rows), self._octaves, self._mean - optimism * doubt)
-        return Costs(np.exp(logs), self.stage.value, self.lookup.value)
+    def estimate(self, num_rows: Floats, optimism: float) -> Costs:
+        # The level is common to all sizes, so what is in doubt is each knot's difference from the last sample.
+        with_last = self._covariance_with(self._last_weights)
+        variances = self._covariance.diagonal() - 2 * with_last + with_last @ self._last_weights
+        log_seconds = self._mean - optimism * np.sqrt(np.abs(variances))
+        seconds = np.exp(np.interp(np.log2(num_rows), self._knots, log_seconds))
+        return Costs(seconds, self.stage.value, self.lookup.value)
 
     def add(self, num_rows: int, drafting: Drafting, seconds: float, step: int) -> None:
-        drafting_seconds = self.stage.value * drafting.num_stages + self.lookup.value * drafting.looks_up
+        drafting_seconds = self.stage.value * drafting.num_stages
+        if drafting.looks_up:
+            drafting_seconds += self.lookup.value
         if drafting_seconds >= seconds:  # The drafting was timed in a stall.
             return
-        level_drift = min(_LEVEL_DRIFT * self._noise * max(step - self._latest_step, 1), 1)
-        self._covariance += level_drift + _SHAPE_DRIFT * self._shape
-        self._latest, self._latest_step = self._weights(num_rows), step
-        self.num_samples += 1
-        shared = self._shared(self._latest)
-        variance = float(shared @ self._latest) + self._noise
-        surprise = math.log(seconds / (math.exp(self._mean @ self._latest) + drafting_seconds))
-        excess = surprise**2 / variance
-        self._noise = max(self._noise * (1 + _NOISE_RATE * (min(excess, 9) - 1)), _MIN_NOISE)
-        if surprise > 0:
-            variance *= max(excess / _MAX_SURPRISE**2, 1)
-        self._mean += shared * (surprise / variance)
-        self._covariance -= np.outer(shared, shared / variance)
-        for part in self.stage, self.lookup:  # What slows the machine slows them too.
-            part.value *= math.exp(level_drift * surprise / variance)
 
-    def doubted(self) -> "_Curve":
-        """A copy that is quick to change its mind."""
+        level_drift = min(_LEVEL_DRIFT * self._noise * max(step - self._last_step, 1), 1)
+        self._covariance += level_drift + _SHAPE_DRIFT * self._shape_covariance
+        weights = self._weights(num_rows)
+        self._last_step = step
+        self._last_weights = weights
+
+        covariance_with_sample = self._covariance_with(weights)
+        variance = float(covariance_with_sample @ weights) + self._noise
+        surprise = math.log(seconds / (math.exp(self._mean @ weights) + drafting_seconds))
+        squared_deviations = surprise**2 / variance
+        self._learn_noise(squared_deviations)
+        if surprise > 0:  # A stall only ever adds time.
+            variance *= max(squared_deviations / _MAX_SURPRISE**2, 1)
+
+        self._mean += covariance_with_sample * (surprise / variance)
+        self._covariance -= np.outer(covariance_with_sample, covariance_with_sample / variance)
+        # What slows the machine slows the drafting too, even while none is timed.
+        slowdown = math.exp(level_drift * surprise / variance)
+        self.stage.value *= slowdown
+        self.lookup.value *= slowdown
+
+    def uncertain_copy(self) -> "_Curve":
+        """A start for another load's curve, which new samples move quickly."""
         copy = deepcopy(self)
-        copy._covariance += 1 + self._shape / 4
-        copy.num_samples = copy.stage.count = copy.lookup.count = 0
+        copy._covariance += 1 + self._shape_covariance / 4
+        copy.stage.count = 0
+        copy.lookup.count = 0
         return copy
 
     def _weights(self, num_rows: int) -> Floats:
-        weights: Floats = np.maximum(1 - np.abs(self._octaves - math.log2(num_rows)) * _KNOTS_PER_OCTAVE, 0)
+        """A size's share in each knot: it lies between two of them."""
+        weights: Floats = np.maximum(1 - np.abs(self._knots - math.log2(num_rows)) * _KNOTS_PER_OCTAVE, 0)
         return weights
 
-    def _shared(self, weights: Floats) -> Floats:
+    def _covariance_with(self, weights: Floats) -> Floats:
         """Not by BLAS, whose threads would spin on the cores that the CPU kernels need."""
-        shared: Floats = np.einsum("ij,j", self._covariance, weights)
-        return shared
+        covariance: Floats = np.einsum("ij,j", self._covariance, weights)
+        return covariance
+
+    def _learn_noise(self, squared_deviations: float) -> None:
+        """They average 1 if the noise is right. A stall counts as no more than 3 deviations."""
+        self._noise *= 1 + _NOISE_RATE * (min(squared_deviations, 9) - 1)
+        self._noise = max(self._noise, _MIN_NOISE)
 
 
 class StepCosts:
@@ -111,33 +151,32 @@ class StepCosts:
     def __init__(self, max_rows: int) -> None:
         self._latest = _Curve(max_rows)
         self._curves: dict[int, _Curve] = {}
+        self.num_samples = 0
 
     def estimate(self, num_requests: int, max_drafts: int, optimism: float = 0) -> Costs:
-        """Each size is guessed low by `optimism` standard deviations, which gets it tried."""
+        """Each size is guessed low by `optimism` standard deviations."""
         curve = self._curves.get(octave(num_requests), self._latest)
         return curve.estimate(num_requests + np.arange(max_drafts + 1.0), optimism)
 
-    def num_samples(self, num_requests: int | None = None) -> int:
-        return sum(
-            curve.num_samples
-            for at, curve in self._curves.items()
-            if num_requests is None or at == octave(num_requests)
-        )
+    def add(self, num_requests: int, num_rows: int, drafting: Drafting, seconds: float, step: int) -> None:
+        """Learn from the time of a whole step. `step` counts the steps so far."""
+        self._curve(num_requests).add(num_rows, drafting, seconds, step)
+        self.num_samples += 1
 
     def add_drafting(self, num_requests: int, drafting: Drafting, stages_seconds: float, rest_seconds: float) -> None:
-        """The rest is the lookup and the cut."""
+        """The rest is the lookup and the cut. Where only the drafter or only lookup ran, it bears the whole time."""
         curve = self._curve(num_requests)
-        if drafting.num_stages:
-            curve.stage.add((stages_seconds + rest_seconds * (not drafting.looks_up)) / drafting.num_stages)
-        if drafting.looks_up:
-            curve.lookup.add(rest_seconds + stages_seconds * (not drafting.num_stages))
-
-    def add(self, num_requests: int, num_rows: int, drafting: Drafting, seconds: float, step: int) -> None:
-        self._curve(num_requests).add(num_rows, drafting, seconds, step)
+        if drafting.num_stages and drafting.looks_up:
+            curve.stage.add(stages_seconds / drafting.num_stages)
+            curve.lookup.add(rest_seconds)
+        elif drafting.num_stages:
+            curve.stage.add((stages_seconds + rest_seconds) / drafting.num_stages)
+        elif drafting.looks_up:
+            curve.lookup.add(stages_seconds + rest_seconds)
 
     def _curve(self, num_requests: int) -> _Curve:
         if octave(num_requests) not in self._curves:
-            self._curves[octave(num_requests)] = self._latest.doubted()
+            self._curves[octave(num_requests)] = self._latest.uncertain_copy()
         self._latest = self._curves[octave(num_requests)]
         return self._latest
 
@@ -147,6 +186,6 @@ def octave(num_requests: int) -> int:
     return (num_requests - 1).bit_length()
 
 
-def knot(num_rows: int) -> int:
-    """The nearest. The curve cannot tell sizes that share one apart."""
+def nearest_knot(num_rows: int) -> int:
+    """A curve cannot tell sizes that share one apart."""
     return round(_KNOTS_PER_OCTAVE * math.log2(num_rows))

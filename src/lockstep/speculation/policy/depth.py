@@ -1,57 +1,67 @@
 """Choosing how many drafts each request verifies, and how they are made, to commit the most tokens per second.
 
 The output is the same bits at any depth, so a wrong choice costs time and nothing else.
+
+One choice stands for a *cycle* of steps. Now and then a cycle begins with a *probe*, which goes one draft deeper or
+shallower than seems best. A *stretch* is the consecutive steps that draft alike: a probe, or the rest of a cycle.
 """
 
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from itertools import groupby
-from statistics import median_low
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
-from lockstep.protocol.step_plan import Cut, Drafting, Measurement, Proposals
-from lockstep.speculation.policy.cost import Average, Costs, StepCosts, knot, octave
-from lockstep.speculation.policy.gains import Blocks, Gains
-from lockstep.speculation.policy.options import Choice, Options
+from lockstep.protocol.step_plan import Cut, Drafting, Outcome, Run
+from lockstep.speculation.policy.cost import Average, Costs, StepCosts, octave
+from lockstep.speculation.policy.gains import Gains
+from lockstep.speculation.policy.measurement import Measurement
+from lockstep.speculation.policy.notes import Notes
+from lockstep.speculation.policy.options import Choice, Options, Outlook
 
-# A choice stands for a cycle of steps, so many that making it takes a negligible share of their time. A cycle has one
-# step or at least the short length, and under a new load it grows only gradually.
+# Choosing can take longer than a step. A cycle is so long that it takes only this share of the time.
 _NEGLIGIBLE = 0.012
-_SHORT_CYCLE, _MAX_CYCLE, _CYCLE_GROWTH = 4, 1024, 1.25
-_LONG_CYCLE = 32  # Beyond it, steps are so short that cutting a drafter's proposal does not pay.
-_MAX_NOTED_STEPS, _MAX_NOTED_RUNS, _MAX_TIMED_STEPS = 32, 512, 8  # From the start of a cycle, and of a stretch.
+_MIN_CYCLE_STEPS = 4  # Unless it is 1. The first step of a longer stretch is not timed, and a probe must fit.
+_MAX_CYCLE_STEPS = 1024
+_CYCLE_GROWTH = 1.25  # The first choices under a new load are poor, and must not stand for long.
+_LONG_CYCLE_STEPS = 32  # Steps that need more are so short that cutting a drafter's proposal does not pay.
 
-# Now and then a cycle begins with a probe: steps that go deeper than seems best, or shallower.
-_PROBE_LOSS, _EARLY_PROBE_LOSS = 0.007, 0.3  # Shares of the time. The second is divided by the number of cycles so far.
-_MIN_PROBE_GAP, _MAX_PROBE_GAP = 12, 200  # Steps, for each step of the probe.
-_MAX_PROBE_STEPS = 5
+# Each size's cost is guessed low by so many standard deviations. That finds the sizes beyond a knee in the curve, which
+# a probe of one draft does not reach.
 _OPTIMISM = 0.5
-_HOPELESS = 0.7  # Of the best rate.
 
-Decoded = list[tuple[int, int, int, int]]  # For each run: its slot, its depth, the drafts verified and accepted.
+# The first steps are plain, and the next have one draft. Otherwise drafting that has not been timed yet is charged to
+# the rows, whose sizes are then avoided for long.
+_START_SAMPLES = 2  # Of each of the two.
+_MAX_START_STEPS = 12  # A step with a prompt in it gives no sample, and a busy server may have no others.
+
+# Without probes, neither the cost of another size nor the gain of a deeper draft would ever be seen again.
+_PROBE_STEPS = 2
+_PROBE_LOSS = 0.007  # The share of the time that they may waste.
+_MIN_PROBE_GAP = 12  # Steps between probes, for each step of one.
+_MAX_PROBE_GAP = 200
 
 
-class _Noted(NamedTuple):
+class _Stretch(NamedTuple):
     drafting: Drafting
-    runs: Decoded
-    seen: Measurement
+    usual_depth: int  # For a slot that `depths` lacks.
+    depths: dict[int, int]
+
+
+_PLAIN = _Stretch(Drafting(0, looks_up=False), 0, {})
 
 
 @dataclass
 class _Load:
-    """An octave of running requests. Its cycle pauses while the load is elsewhere."""
+    """An octave of running requests. Each keeps its own cycle, since the load may change faster than choices come."""
 
-    depth: int = 0
-    drafting: Drafting = field(default_factory=lambda: Drafting(0, looks_up=False))
-    cycle: float = 1
+    best: _Stretch = _PLAIN
+    cycle_steps: float = 1
     steps_left: int = 0
-    num_cycles: int = 0
-    probe_in: int = 0  # Steps.
+    steps_to_probe: int = 0
     num_probes: int = 0
 
 
@@ -71,161 +81,162 @@ class DepthPolicy:
         cuts: bool,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        self._max_depth, self._looks_up, self._cuts, self._clock = max_depth, looks_up, cuts, clock
-        self._reach = np.array([*range(num_stages), max_depth * bool(num_stages)])  # Of each number of stages.
-        self._costs, self._gains = StepCosts(num_slots * (max_depth + 1)), Gains(num_slots, max_depth)
+        self.depths = [0] * num_slots  # By slot, for the step that `choose` was last called for.
+        self._max_depth = max_depth
+        self._looks_up = looks_up
+        self._cuts = cuts
+        self._clock = clock
+        # How many drafts each number of stages makes. The last stage completes the block.
+        self._reach = np.array([*range(num_stages), max_depth if num_stages else 0])
+
+        self._notes = Notes(cuts=cuts)
+        self._costs = StepCosts(num_slots * (max_depth + 1))
+        self._gains = Gains(num_slots, max_depth)
+        self._choosing_seconds = Average()
+
         self._loads: dict[int, _Load] = defaultdict(_Load)
-        self._load, self._thinking = _Load(), Average()
-        self._noted: list[_Noted] = []
+        self._load = _Load()
         self._num_steps = 0
-        # The present stretch of like steps, and what follows it if it is a probe.
-        self.depths = [0] * num_slots
-        self._drafting, self._usual_depth, self._age = self._load.drafting, 0, 0
-        self._after_probe: tuple[int, list[int], Choice, Cut | None] | None = None
+        self._drafting = _PLAIN.drafting
+        self._usual_depth = 0
+        self._probing = False
 
     def admit(self, slot: int, *, sampled: bool) -> None:
         self._gains.admit(slot, sampled=sampled)
         self.depths[slot] = self._usual_depth
 
-    def choose(self, slots: list[int], *, beside_prefill: bool) -> Drafting:
-        """Sets `depths` for the slots that decode."""
-        load, last_load = self._loads[octave(len(slots))], self._load
-        self._load, self._num_steps, self._age = load, self._num_steps + 1, self._age + 1
+    def choose(self, slots: list[int]) -> Drafting:
+        """How to draft the next step, in which `slots` decode. It also sets their `depths`."""
+        self._num_steps += 1
+        previous_load = self._load
+        load = self._load = self._loads[octave(len(slots))]
         if not load.steps_left:
-            began, idle = self._clock(), sum(noted.seen.idle_seconds for noted in self._noted[-1:])
-            self._digest()
-            self._begin_cycle(slots, beside_prefill=beside_prefill)
-            thought = self._clock() - began
-            self._thinking.add(thought * (thought > idle))  # It is free where the host would only wait for the device.
-        elif load is not last_load:
-            self._begin_stretch(load.depth, load.drafting)
-        elif self._after_probe and self._age == self._after_probe[0]:
-            self._adopt(*self._after_probe[1:])
-        load.steps_left, load.probe_in = load.steps_left - 1, load.probe_in - 1
-        return replace(self._drafting, timed=True) if self._age == (load.cycle > 1) else self._drafting
+            self._learn_and_begin_cycle(slots)
+        elif load is not previous_load:
+            self._begin_stretch(load.best._replace(depths={}))  # Those slots may have other requests by now.
+        elif self._probing and self._steps_into_stretch() == _PROBE_STEPS:
+            self._begin_stretch(load.best)
+        load.steps_left -= 1
+        load.steps_to_probe -= 1
+        # Timing the drafting costs time, so only one step of a stretch does it: the second, if there is to be one.
+        timed_step = 1 if load.cycle_steps > 1 else 0
+        if self._steps_into_stretch() == timed_step:
+            return replace(self._drafting, timed=True)
+        return self._drafting
 
-    @property
-    def wants_notes(self) -> bool:
-        """If not, `learn` ignores the step."""
-        return len(self._noted) < _MAX_NOTED_STEPS
+    def learn(self, drafting: Drafting, decoded: list[tuple[Run, Outcome]], measurement: Measurement) -> None:
+        """Take the results of a step that `choose` planned."""
+        self._notes.add(drafting, decoded, measurement)
 
-    def learn(self, drafting: Drafting, runs: Decoded, seen: Measurement) -> None:
-        if self.wants_notes:
-            self._noted.append(_Noted(drafting, runs, seen))
+    # Cycles
 
-    # Learning from the steps that were noted
-
-    def _digest(self) -> None:
-        noted, self._noted = self._noted, []
-        for _, stretch in groupby(noted, lambda step: step.drafting.stretch):
-            self._time(list(stretch))
-        rows: list[tuple[int, ...]] = []
-        proposals: list[Proposals] = []
-        for drafting, runs, seen in noted:
-            if seen.proposals and len(rows) < _MAX_NOTED_RUNS:
-                how = self._reach[drafting.num_stages], drafting.looks_up
-                rows += [(len(proposals), slot, *verdict, *how) for slot, depth, *verdict in runs if depth]
-                proposals.append(seen.proposals)
-        if rows:
-            steps, slots, *columns = np.array(rows).T
-            columns += [np.array(part)[steps, slots] for part in zip(*proposals, strict=True)]
-            self._gains.add(Blocks(slots, *columns), self._load.cycle, amid_plain=not self._load.depth)
-
-    def _time(self, stretch: list[_Noted]) -> None:
-        """A sample for each size of step, from its median. The first step pays for the change, or for choosing."""
-        sizes = defaultdict(list)
-        timed = stretch[len(stretch) > 1 or not stretch[0].drafting.timed :][:_MAX_TIMED_STEPS]
-        for _, runs, seen in timed:
-            if seen.seconds is not None:
-                num_rows = len(runs) + sum(run[2 if self._cuts else 1] for run in runs)
-                sizes[knot(num_rows)].append((seen.seconds, len(runs), num_rows))
-        for steps in sorted(sizes.values(), key=len):
-            seconds, num_requests, num_rows = median_low(steps)
-            self._costs.add(num_requests, num_rows, stretch[0].drafting, seconds, self._num_steps)
-        for drafting, runs, seen in timed:
-            if seen.seconds is not None and seen.drafting_seconds:
-                self._costs.add_drafting(len(runs), drafting, *seen.drafting_seconds)
-
-    # Choosing
-
-    def _begin_cycle(self, slots: list[int], *, beside_prefill: bool) -> None:
-        load, count = self._load, len(slots)
-        load.num_cycles += 1
-        # Two plain steps and two of one draft start the curves off, unless every step has a prompt in it.
-        if self._costs.num_samples() < 4 and sum(each.num_cycles for each in self._loads.values()) < _MIN_PROBE_GAP:
-            depth, load.steps_left = self._costs.num_samples() // 2, 1
-            self._adopt(slots, self._shifted(Choice(np.zeros(count, np.int64), 0, False), depth), None)
-            return
-        optimism = _OPTIMISM * min(_LONG_CYCLE / load.cycle, 1)  # In a long cycle, a wrong guess is too dear.
-        costs = self._costs.estimate(count, count * self._max_depth, optimism)
-        options = Options.of(self._gains.of(slots), costs, self._reach, looks_up=self._looks_up, cuts=self._cuts)
-        best = options.best()
-        tokens, spent = options.outlook(best)
-        needed = min(self._thinking.value / (_NEGLIGIBLE * spent), _MAX_CYCLE)
-        load.cycle = 1 if needed <= 1 else max(min(needed, load.cycle * _CYCLE_GROWTH), _SHORT_CYCLE)
-        load.steps_left = round(load.cycle)
-        cut = None
-        if self._cuts:
-            prices = tokens / spent * (costs.verify - costs.verify[0])
-            cut = Cut(self._gains.calibration.odds.reshape(2, -1).tolist(), prices.tolist())
-        usual = self._padded(best, costs)
-        usual_cut = cut if usual.looks_up or needed <= _LONG_CYCLE else None
-        self._adopt(slots, usual, usual_cut)
-        load.depth, load.drafting = self._usual_depth, self._drafting
-
-        length = 1 if load.cycle == 1 else min(2 + load.steps_left // 16, _MAX_PROBE_STEPS)
-        if self._costs.num_samples(count) in (1, 5) and best.depths.any() and not beside_prefill:
-            shift = -self._max_depth  # Every new curve is anchored on plain steps.
-        elif load.probe_in <= 0:
-            shift, loss = self._next_probe(options, best, tokens, spent)
-            wait = loss / (_PROBE_LOSS + _EARLY_PROBE_LOSS / load.num_cycles)
-            load.probe_in = int(length * min(max(wait, _MIN_PROBE_GAP), _MAX_PROBE_GAP))
+    def _learn_and_begin_cycle(self, slots: list[int]) -> None:
+        began = self._clock()
+        notes = self._notes
+        self._notes = Notes(cuts=self._cuts)
+        notes.add_times_to(self._costs, self._num_steps)
+        blocks = notes.blocks(self._reach)
+        if blocks is not None:
+            self._gains.add(blocks, self._load.cycle_steps)
+        if self._costs.num_samples < 2 * _START_SAMPLES and self._num_steps < _MAX_START_STEPS:
+            self._begin_starting_step(slots)
         else:
-            return
-        probe = self._shifted(best, shift)
-        self._adopt(
-            slots, self._padded(probe, costs) if shift > 0 else probe, usual_cut and replace(usual_cut, shift=shift)
-        )
-        self._after_probe = length, slots, usual, usual_cut
+            self._begin_cycle(slots)
+        seconds = self._clock() - began
+        # Choosing is free where the host would only have waited for the device.
+        self._choosing_seconds.add(seconds if seconds > notes.idle_seconds else 0.0)
 
-    def _next_probe(self, options: Options, best: Choice, tokens: float, spent: float) -> tuple[int, float]:
-        """Its shift in depth, and the share of each of its steps that it is expected to waste."""
-        number = self._load.num_probes
-        self._load.num_probes += 1
-        sign = -1 if number % 2 and best.depths.any() else 1
-        # Costs need not be convex, so every other pair of probes goes all the way, unless that is hopeless.
-        for shift in (sign * self._max_depth, sign)[number % 4 < 2 :]:
-            probe_tokens, probe_spent = options.outlook(self._shifted(best, shift))
-            if probe_tokens / probe_spent > _HOPELESS * tokens / spent:
-                break
-        return shift, probe_spent / spent - probe_tokens / tokens
+    def _begin_starting_step(self, slots: list[int]) -> None:
+        plain = Choice(np.zeros(len(slots), np.int64), 0, looks_up=False)
+        depth = 0 if self._costs.num_samples < _START_SAMPLES else 1
+        self._load.steps_left = 1
+        self._begin_stretch(self._stretch(slots, self._shifted(plain, depth), None))
+
+    def _begin_cycle(self, slots: list[int]) -> None:
+        load = self._load
+        optimism = _OPTIMISM * min(_LONG_CYCLE_STEPS / load.cycle_steps, 1)  # In a long cycle a wrong guess is dear.
+        costs = self._costs.estimate(len(slots), len(slots) * self._max_depth, optimism)
+        options = Options.of(self._gains.chances(slots), costs, self._reach, looks_up=self._looks_up, cuts=self._cuts)
+        best = options.best()
+        outlook = options.outlook(best)
+
+        needed_steps = min(self._choosing_seconds.value / (_NEGLIGIBLE * outlook.seconds), _MAX_CYCLE_STEPS)
+        if needed_steps <= 1:
+            load.cycle_steps = 1
+        else:
+            load.cycle_steps = max(min(needed_steps, load.cycle_steps * _CYCLE_GROWTH), _MIN_CYCLE_STEPS)
+        load.steps_left = round(load.cycle_steps)
+
+        usual = self._with_free_lookup(best, costs)
+        cut = None
+        if self._cuts and (usual.looks_up or needed_steps <= _LONG_CYCLE_STEPS):
+            cut = self._price_drafts(costs, outlook)
+        load.best = self._stretch(slots, usual, cut)
+
+        if load.steps_to_probe > 0:
+            self._begin_stretch(load.best)
+        else:
+            self._begin_probe(slots, options, best, cut)
+
+    def _with_free_lookup(self, choice: Choice, costs: Costs) -> Choice:
+        """A lookup that costs next to nothing runs wherever its drafts could get rows, to catch a repeat at once."""
+        is_free = costs.lookup < _NEGLIGIBLE * costs.verify[0]
+        if self._looks_up and is_free and (self._cuts or choice.depths.any()):
+            return choice._replace(looks_up=True)
+        return choice
+
+    def _price_drafts(self, costs: Costs, outlook: Outlook) -> Cut:
+        greedy_chances, sampled_chances = self._gains.calibration.chances.tolist()
+        prices = outlook.tokens / outlook.seconds * (costs.verify - costs.verify[0])
+        return Cut(greedy_chances, sampled_chances, prices.tolist())
+
+    # Probes
+
+    def _begin_probe(self, slots: list[int], options: Options, best: Choice, cut: Cut | None) -> None:
+        """Deeper and shallower ones take turns. The more a probe is expected to waste, the later the next comes."""
+        load = self._load
+        goes_shallower = load.num_probes % 2 == 1 and best.depths.any()
+        shift = -1 if goes_shallower else 1
+        load.num_probes += 1
+        probe = self._shifted(best, shift)
+
+        usual_outlook = options.outlook(best)
+        probe_outlook = options.outlook(probe)
+        waste = probe_outlook.seconds / usual_outlook.seconds - probe_outlook.tokens / usual_outlook.tokens
+        gap = min(max(waste / _PROBE_LOSS, _MIN_PROBE_GAP), _MAX_PROBE_GAP)
+        load.steps_to_probe = int(gap * min(_PROBE_STEPS, load.steps_left))
+
+        self._begin_stretch(self._stretch(slots, probe, replace(cut, shift=shift) if cut else None))
+        self._probing = True
 
     def _shifted(self, choice: Choice, shift: int) -> Choice:
+        """`choice` with every depth changed by `shift`, and with the drafting that those depths need."""
         depths = np.clip(choice.depths + shift, 0, self._max_depth)
         num_stages = min(int(self._reach.searchsorted(depths.max())), len(self._reach) - 1)
-        if self._looks_up:
-            num_stages = min(num_stages, max(choice.num_stages + shift, 0))
-        looks_up = self._looks_up and bool(depths.any()) and (choice.looks_up or shift > 0 or not num_stages)
-        return Choice(depths, num_stages, looks_up)
+        if not self._looks_up or not depths.any():
+            return Choice(depths, num_stages, looks_up=False)
+        # The depths may be lookup's, so the drafter's stages move by no more than the shift.
+        num_stages = min(num_stages, max(choice.num_stages + shift, 0))
+        return Choice(depths, num_stages, looks_up=choice.looks_up or shift > 0 or num_stages == 0)
 
-    def _padded(self, choice: Choice, costs: Costs) -> Choice:
-        """With the drafting that costs next to nothing, which keeps the gains current."""
-        if not self._cuts and not choice.depths.any():
-            return choice
-        free = _NEGLIGIBLE * float(costs.verify[0])
-        num_stages = max(choice.num_stages, int(self._cuts and len(self._reach) > 1 and costs.stage < free / 3))
-        return Choice(choice.depths, num_stages, choice.looks_up or (self._looks_up and costs.lookup < free))
+    # Stretches
 
-    def _adopt(self, slots: list[int], choice: Choice, cut: Cut | None) -> None:
-        depths, num_stages, looks_up = choice
-        if cut and (num_stages or looks_up):
-            depth = self._max_depth if looks_up else int(self._reach[num_stages])
-            self._begin_stretch(depth, Drafting(num_stages, looks_up, cut))
-            return
-        self._begin_stretch(round(depths.sum() / len(slots)), Drafting(num_stages, looks_up))
-        for slot, depth in zip(slots, depths.tolist(), strict=True):
+    def _stretch(self, slots: list[int], choice: Choice, cut: Cut | None) -> _Stretch:
+        if cut and (choice.num_stages or choice.looks_up):
+            # Every slot gets room for all that is proposed, and the cut decides.
+            depth = self._max_depth if choice.looks_up else int(self._reach[choice.num_stages])
+            return _Stretch(Drafting(choice.num_stages, choice.looks_up, cut), depth, {})
+        depths = choice.depths.tolist()
+        mean_depth = round(sum(depths) / len(depths))
+        return _Stretch(Drafting(choice.num_stages, choice.looks_up), mean_depth, dict(zip(slots, depths, strict=True)))
+
+    def _begin_stretch(self, stretch: _Stretch) -> None:
+        self.depths = [stretch.usual_depth] * len(self.depths)
+        for slot, depth in stretch.depths.items():
             self.depths[slot] = depth
+        self._usual_depth = stretch.usual_depth
+        self._drafting = replace(stretch.drafting, stretch=self._num_steps)
+        self._probing = False
 
-    def _begin_stretch(self, depth: int, drafting: Drafting) -> None:
-        self.depths, self._usual_depth = [depth] * len(self.depths), depth
-        self._drafting, self._age, self._after_probe = replace(drafting, stretch=self._num_steps), 0, None
+    def _steps_into_stretch(self) -> int:
+        return self._num_steps - self._drafting.stretch
