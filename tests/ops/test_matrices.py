@@ -107,6 +107,30 @@ def test_gated_linear(inputs, case):
     check_rows(inputs, run, num_rows)
 
 
+@cases(
+    small=(SINGLE, Weight("fp8", 32, 128, groups=2)),
+    v3_absorbed_keys=(REAL, Weight("fp8", 512, 128, groups=16)),
+    v3_absorbed_values=(REAL, Weight("fp8", 128, 512, groups=16)),
+    v4_grouped_output=(REAL, Weight("fp8", 1024, 4096, groups=2)),
+)
+def test_inputs_that_must_stay_wide_are_not_rounded_to_fp8(inputs, case):
+    matrix = replace(inputs.matrix(case)["rows"], rounds_inputs=False, needs_wide_inputs=True)
+    packed = inputs.ops.pack(matrix)
+    num_rows = max(inputs.effort.num_rows, 18)
+    x = inputs.normal(num_rows, case.groups, case.k)
+
+    def run(ops, index):
+        out = inputs.output(len(index), case.groups, case.n)
+        ops.linear(inputs.take(x, index), matrix if ops.layout == "rows" else packed, out)
+        return out
+
+    check_rows(inputs, run, num_rows)
+    out = inputs.output(num_rows, case.groups, case.n, dtype=F32)
+    inputs.ops.linear(x, packed, out)
+    exact = torch.einsum("rgk,gnk->rgn", x.float(), dequantize(matrix).view(case.groups, case.n, case.k))
+    assert (out - exact).norm() < 0.005 * exact.norm()  # FP8 inputs would put it off by 0.03.
+
+
 @cases(fp8=(SINGLE, "fp8"), int8=(SINGLE, "int8"), mxfp4=(SINGLE, "mxfp4"))
 def test_every_code_has_its_value(inputs, case):
     codes = torch.arange(256, device=inputs.device).to(torch.uint8).view(16, 16)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -62,7 +63,10 @@ class Linear:
 
 
 class GroupedLinear:
-    """One matrix for each head or group of heads: [rows, groups, k] to [rows, groups, n]."""
+    """One matrix for each head or group of heads: [rows, groups, k] to [rows, groups, n].
+
+    DeepSeek's own code runs these products in bfloat16 though the weights are FP8, so the inputs are never rounded.
+    """
 
     def __init__(
         self,
@@ -73,7 +77,10 @@ class GroupedLinear:
         groups: Share,
         reshape: Callable[[Matrix], Matrix] = lambda m: m,
     ) -> None:
-        self._weight = plan.matrix(plan.stored(name, groups * n, k), groups=len(groups), reshape=reshape)
+        def arrange(matrix: Matrix) -> Matrix:
+            return replace(reshape(matrix), needs_wide_inputs=True)
+
+        self._weight = plan.matrix(plan.stored(name, groups * n, k), groups=len(groups), reshape=arrange)
 
     def __call__(self, step: Step, x: Tensor, out: Tensor) -> Tensor:
         step.ops.linear(x, self._weight.value, out)

@@ -27,7 +27,8 @@ class Matrix:
     k; the last along either axis may be short. `Ops.pack` turns "rows" into the layout that a back end's kernels read.
 
     With `rounds_inputs`, int8 and MXFP4 kernels may round inputs to 16-bit integers, with a scale for each whole block
-    of 32. FP8 ones round each 128 inputs to FP8, scaled as a `Paged` group is.
+    of 32. FP8 ones round each 128 inputs to FP8, scaled as a `Paged` group is. `pack` may turn that on for an FP8
+    matrix, unless it `needs_wide_inputs`.
     """
 
     format: Format
@@ -40,6 +41,7 @@ class Matrix:
     gated: bool = False  # Its two groups are for `gated_linear` or `experts` alone, so `pack` may interleave them.
     fnuz: bool = False  # FP8 codes are e4m3fnuz.
     rounds_inputs: bool = False
+    needs_wide_inputs: bool = False  # The model was trained with these inputs in 16 bits, not in FP8.
     layout: str = "rows"
     tiled: bool = False  # The cuda back end packed it for its CUDA C++ kernel.
 

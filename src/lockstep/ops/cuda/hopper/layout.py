@@ -26,8 +26,10 @@ _EXPONENT_GAIN = 126 - 32
 def takes(matrix: Matrix, *, fp8_inputs: bool) -> bool:
     if matrix.k % 8:
         return False
-    if matrix.format == "fp8":  # A warp's features share a scale.
-        return fp8_inputs and matrix.block[1] == 128 and scale_height(matrix) % 16 == 0
+    if matrix.format == "fp8":
+        if matrix.needs_wide_inputs or not fp8_inputs:  # product.cu multiplies FP8 weights by FP8 inputs only.
+            return False
+        return matrix.block[1] == 128 and scale_height(matrix) % 16 == 0  # A warp's features share a scale.
     # A router would occupy too few SMs, where Triton's kernel splits the inputs.
     return matrix.format in FORMATS and (matrix.groups * matrix.n > 512 or matrix.k < 2048 or matrix.gated)
 
