@@ -6,7 +6,7 @@ import sys
 
 import torch
 
-from lockstep.bench.kernels import NUM_CALLS, PREFILL_ROWS, WORKLOADS, Inputs, Workload
+from benchmarks.op_timings.workloads import NUM_CALLS, PREFILL_ROWS, WORKLOADS, Inputs, Workload
 from lockstep.cli import run_command
 from lockstep.cli.command_parser import CommandParser, positive
 from lockstep.ops import load_ops

@@ -7,12 +7,13 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from lockstep.bench.kernels import WORKLOADS, Inputs
+from benchmarks.op_timings.workloads import WORKLOADS, Inputs
 from lockstep.ops import load_ops
 
 SHARED_BYTES = 227 * 1024
@@ -77,7 +78,8 @@ def compile_workloads():
 def variants():
     pytest.importorskip("triton")
     environment = os.environ | {"TRITON_INTERPRET": "0"}
-    return json.loads(subprocess.check_output([sys.executable, __file__], env=environment))
+    command = [sys.executable, "-m", __name__]
+    return json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2]))
 
 
 def test_every_variant_fits_in_shared_memory(variants):

@@ -15,7 +15,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from lockstep.bench.kernels import WORKLOADS, Inputs
+from benchmarks.op_timings.workloads import WORKLOADS, Inputs
 from lockstep.ops import load_ops
 from lockstep.weights.reshape import to_fnuz
 
@@ -83,7 +83,8 @@ def other_kernels(inputs):
 
 def compile_and_check(jobs):
     environment = os.environ | {"TRITON_INTERPRET": "0"}
-    launches = json.loads(subprocess.check_output([sys.executable, __file__, json.dumps(jobs)], env=environment))
+    command = [sys.executable, "-m", __name__, json.dumps(jobs)]
+    launches = json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2]))
     assert {(launch["card"], launch["workload"]) for launch in launches} == {(job[0], job[2]) for job in jobs}
     assert all(launch["is_elf"] for launch in launches)
     assert [launch for launch in launches if launch["shared_bytes"] > CARDS[launch["card"]][1]] == []
