@@ -73,7 +73,7 @@ def mla(problem: Mla) -> dict[str, Bind]:
         q = q.flatten(0, 1)
         index = torch.arange(len(q), dtype=torch.int32, device=q.device)
         rows = Rows(index // size, length - size + index % size, index * 0, index % size)
-        paged = Paged(data=pages.flatten(0, 1), table=table, page_entries=problem.page_tokens)
+        paged = Paged(data=pages, table=table)
         out = q.new_empty(*q.shape[:2], problem.latent)
         return _filling(out, lambda out: ops.latent_attention(q, paged, rows, problem.scale, out))
 

@@ -90,13 +90,12 @@ class Inputs:
             num_slots = 1
             num_tokens = math.ceil(self.num_rows / context_tokens) * context_tokens
         num_pages = num_slots * num_tokens // stride // _PAGE_ENTRIES
-        num_cells = num_pages * _PAGE_ENTRIES
+        cells = num_pages, _PAGE_ENTRIES
         return Paged(
-            data=self.floats(num_cells, width - coded, dtype=torch.float32 if f32 else None),
-            codes=self.floats(num_cells, coded, dtype=torch.float8_e4m3fn) if coded else None,
-            scales=self.full(127, num_cells, -(-coded // 64), dtype=torch.uint8) if coded else None,
+            data=self.floats(*cells, width - coded, dtype=torch.float32 if f32 else None),
+            codes=self.floats(*cells, coded, dtype=torch.float8_e4m3fn) if coded else None,
+            scales=self.full(127, *cells, -(-coded // 64), dtype=torch.uint8) if coded else None,
             table=torch.randperm(num_pages, dtype=torch.int32, device=self.ops.device).view(num_slots, -1),
-            page_entries=_PAGE_ENTRIES,
             stride=stride,
         )
 
@@ -193,7 +192,8 @@ def _compress(inputs: Inputs) -> Workload:
     ape = inputs.floats(4, 1024, dtype=torch.float32)
     norm = inputs.norm(512)
     rope = inputs.rope(448)
-    return Workload(lambda i: inputs.ops.compress(raw, ape, norm, rope, cache, rows))
+    x = inputs.floats(len(rows), 2048, dtype=torch.float32)
+    return Workload(lambda i: inputs.ops.compress(x, raw, ape, norm, rope, cache, rows))
 
 
 def _hyper(inputs: Inputs) -> Workload:

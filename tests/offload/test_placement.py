@@ -48,7 +48,10 @@ def test_the_flag_is_met_in_whole_experts(card):
 
 @pytest.fixture
 def card(monkeypatch):
-    """Starts the toy V3 on the CPU as if on a GPU of some size. It has 38 MB of experts, and its drafter 13 MB."""
+    """Starts the toy V3 on the CPU as if on a GPU of some size. It has 40 MB of experts, and its drafter 13 MB.
+
+    Other weights, the steps and a cache of 1,024 tokens take 6 MB.
+    """
 
     def on(device_bytes, host_bytes=GB, **settings):
         budget = MemoryBudget(
@@ -77,8 +80,8 @@ def test_placement_needs_no_flag(card):
 
 
 def test_experts_make_way_for_the_cache_that_is_asked_for(card):
-    assert card(45 * MB).stats().offload is None
-    assert card(45 * MB, max_total_tokens=10_000).stats().offload.host_bytes > 5 * MB
+    assert card(48 * MB).stats().offload is None
+    assert card(48 * MB, max_total_tokens=10_000).stats().offload.host_bytes > 5 * MB
     limited = card(100 * MB, mem_fraction_static=0.3).info
     assert 25 * MB < limited.weight_bytes + limited.cache_bytes <= 30 * MB
 
@@ -89,8 +92,8 @@ def test_experts_make_way_for_the_cache_that_is_asked_for(card):
         (70 * MB, GB, {}, ("NEXTN", False)),
         (50 * MB, GB, {}, ("NGRAM", False)),
         (50 * MB, GB, {"cpu_offload_gb": 0.02}, ("NEXTN", True)),
-        (30 * MB, GB, {}, ("NEXTN", True)),
-        (30 * MB, 28 * MB, {}, ("NGRAM", True)),
+        (36 * MB, GB, {}, ("NEXTN", True)),
+        (36 * MB, 28 * MB, {}, ("NGRAM", True)),
     ],
 )
 def test_auto_keeps_a_drafter_that_fits_beside_the_hosts_experts(card, device_bytes, host_bytes, settings, expected):

@@ -149,10 +149,12 @@ def block_steps(context_tokens, block):
     v32_tp8=(REAL, Attention(16, Cache(576), 512, num_selected=2048)),
     v4_ratio_4=(
         REAL,
-        Attention(64, Cache(512, 448, 4), 512, window=128, window_fp8_channels=448, num_selected=512, sinks=True),
+        Attention(
+            64, Cache(512, 448, 4), 512, (16, 32), window=128, window_fp8_channels=448, num_selected=512, sinks=True
+        ),
     ),
     v4_ratio_128=(REAL, Attention(64, Cache(512, stride=128), 512, context_tokens=41000, window=128, sinks=True)),
-    v4_block=(REAL, Attention(64, None, 512, window=128, block=5, sinks=True)),
+    v4_block=(REAL, Attention(64, None, 512, (16, 32), window=128, block=5, sinks=True)),
 )
 def test_sparse_attention(inputs, case):
     context_tokens = case.context_tokens or inputs.effort.context_tokens

@@ -1,6 +1,6 @@
 """Norms, ropes, cache writes and hyper-connections."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -176,6 +176,8 @@ def test_compress(inputs, case):
     norm, rope = inputs.norm(cache.width), inputs.rope(cache.width - 2 * pairs, pairs)
 
     def run(ops, rows, page_entries):
+        if ops is inputs.reference:  # It is given single rows out of the runs, and so reads all others from the cache.
+            rows = replace(rows, offsets=torch.zeros_like(rows.offsets))
         run_starts = rows.positions - rows.offsets
         recent = raw.paged(rows, page_entries, starts=rows.positions + 1 - groups * cache.stride, stops=run_starts)
         x = raw.entries[rows.slots % 2, rows.positions]

@@ -126,8 +126,8 @@ def scheduler_of(pools, limits, pool_tokens, num_spare_slots=0):
 def simulate(seed, layout, *, depth, chunk, overlap, pool_tokens):
     rng, pools = random.Random(seed), pools_of(layout)
     limits = Limits(num_slots=4, chunk_tokens=chunk, depth=depth)
-    # The windows of a second sequence take pages from the tokens, except in the largest cache.
-    scheduler = scheduler_of(pools, limits, pool_tokens, num_spare_slots=4 if pool_tokens == 1000 else 0)
+    # In the smaller caches, the windows of some sequences take pages from the tokens.
+    scheduler = scheduler_of(pools, limits, pool_tokens, num_spare_slots=pool_tokens // 100)
     device = Device(pools, rng)
     stems = [[rng.randint(1, 2) for _ in range(60)] for _ in range(2)]
     requests = {str(name): random_request(name, rng, stems) for name in range(16)}

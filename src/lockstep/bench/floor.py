@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from lockstep.bench.bandwidth import ReadProbe
-from lockstep.ops.interface import Ops
 from lockstep.ops.types import Experts, HyperWeights, Matrix, Paged, Rows, Window
 
 
@@ -30,57 +29,59 @@ def _visible(rows: Rows, stride: int = 1, most: int | None = None) -> int:
 
 
 class Tally:
-    """Passes ops on and counts what they read, experts one by one, since random weights can collapse routing.
+    """An observer that counts what ops read. It counts experts one by one, since random weights can collapse routing.
 
     FLOPs are two for each multiply-add that the result needs: none for masked entries, tile padding or row-wise ops.
     """
 
-    def __init__(self, ops: Ops) -> None:
-        self._ops = ops
+    def __init__(self) -> None:
         self.num_bytes = 0
         self.num_experts = 0
         self.num_expert_layers = 0
         self.weight_flops = 0
         self.attention_flops = 0
+        self._counters: dict[str, Callable[..., None]] = {
+            "linear": self._linear,
+            "gated_linear": self._linear,
+            "experts": self._experts,
+            "hyper_read": self._hyper_read,
+            "hyper_step": self._hyper_step,
+            "attention": self._attention,
+            "latent_attention": self._latent_attention,
+            "sparse_attention": self._sparse_attention,
+            "select": self._select,
+        }
 
-    def __getattr__(self, name: str) -> Any:
-        found = getattr(self._ops, name)
-        return self._counting(found) if callable(found) and name != "embed" else found
+    def __call__(self, name: str, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if name in self._counters:
+            self._counters[name](*args, **kwargs)
+        return op(*args, **kwargs)
 
-    def _counting(self, op: Callable[..., Any]) -> Callable[..., Any]:
-        def counted(*args: Any, **kwargs: Any) -> Any:
-            for value in (*args, *kwargs.values()):
-                if isinstance(value, Matrix):
-                    self._multiply(len(args[0]), value)
-                elif isinstance(value, HyperWeights):
-                    self.num_bytes += value.fn.nbytes
-                    self.weight_flops += 2 * len(args[0]) * value.fn.numel()
-            return op(*args, **kwargs)
+    def _linear(self, x: Tensor, weight: Matrix, *_: object, **__: object) -> None:
+        self._multiply(len(x), weight)
 
-        return counted
-
-    def _multiply(self, num_rows: int, weight: Matrix, num_copies: int = 1) -> None:
-        self.num_bytes += num_copies * weight.nbytes
-        self.weight_flops += 2 * num_rows * weight.groups * weight.n * weight.k
-
-    def experts(self, x: Tensor, experts: Experts, ids: Tensor, *args: Any, **kwargs: Any) -> None:
+    def _experts(self, x: Tensor, experts: Experts, ids: Tensor, *_: object) -> None:
         chosen = ids[ids >= 0]
         distinct = len(chosen.unique())
         for weight in (experts.gate_up[0], experts.down[0]):
             self._multiply(len(chosen), weight, distinct)
         self.num_experts += distinct
         self.num_expert_layers += 1
-        self._ops.experts(x, experts, ids, *args, **kwargs)
 
-    def attention(self, q: Tensor, keys: Paged, values: Paged, rows: Rows, scale: float, out: Tensor) -> None:
+    def _hyper_read(self, streams: Tensor, weights: HyperWeights, *_: object) -> None:
+        self.num_bytes += weights.fn.nbytes
+        self.weight_flops += 2 * len(streams) * weights.fn.numel()
+
+    def _hyper_step(self, streams: Tensor, update: Tensor | None, weights: HyperWeights, *_: object) -> None:
+        self._hyper_read(streams, weights)
+
+    def _attention(self, q: Tensor, keys: Paged, values: Paged, rows: Rows, scale: float, out: Tensor) -> None:
         self._attend(_visible(rows), q, out)
-        self._ops.attention(q, keys, values, rows, scale, out)
 
-    def latent_attention(self, q: Tensor, cache: Paged, rows: Rows, scale: float, out: Tensor) -> None:
+    def _latent_attention(self, q: Tensor, cache: Paged, rows: Rows, scale: float, out: Tensor) -> None:
         self._attend(_visible(rows), q, out)
-        self._ops.latent_attention(q, cache, rows, scale, out)
 
-    def sparse_attention(
+    def _sparse_attention(
         self,
         q: Tensor,
         rows: Rows,
@@ -89,18 +90,19 @@ class Tally:
         window: Window | None = None,
         cache: Paged | None = None,
         selected: Tensor | None = None,
-        *args: Any,
-        **kwargs: Any,
+        sinks: Tensor | None = None,
     ) -> None:
         if window:
             self._attend(_visible(rows, most=window.size), q, out)
         if cache:
             self._attend(_visible(rows, cache.stride, None if selected is None else selected.shape[1]), q, out)
-        self._ops.sparse_attention(q, rows, scale, out, window, cache, selected, *args, **kwargs)
 
-    def select(self, q: Tensor, weights: Tensor, keys: Paged, rows: Rows, out: Tensor) -> None:
+    def _select(self, q: Tensor, weights: Tensor, keys: Paged, rows: Rows, out: Tensor) -> None:
         self._attend(_visible(rows, keys.stride), q)
-        self._ops.select(q, weights, keys, rows, out)
+
+    def _multiply(self, num_rows: int, weight: Matrix, num_copies: int = 1) -> None:
+        self.num_bytes += num_copies * weight.nbytes
+        self.weight_flops += 2 * num_rows * weight.groups * weight.n * weight.k
 
     def _attend(self, num_pairs: int, *operands: Tensor) -> None:
         self.attention_flops += 2 * num_pairs * sum(operand[0].numel() for operand in operands)

@@ -16,7 +16,7 @@ from lockstep.bench.http_clients import ClientJob
 from lockstep.bench.steps import NUM_SETTLING_STEPS, Load, Step, StepTiming, batch_too_large
 from lockstep.cluster.process import socket_pair
 from lockstep.engine.core import Core
-from lockstep.engine.worker import Link, obey, step
+from lockstep.engine.worker import Link, handle_command, step
 from lockstep.protocol import wire
 from lockstep.protocol.errors import EngineError
 from lockstep.protocol.messages import Update
@@ -75,7 +75,7 @@ class HttpDriver:
             for command in link.receive(block=False):
                 if isinstance(command, wire.Submit):  # HTTP has no field for the depth.
                     command = wire.Submit(msgspec.structs.replace(command.request, depth=load.depth))
-                obey(command, core, link)
+                handle_command(command, core, link)
             if not core.busy:
                 time.sleep(_IDLE_SECONDS)
                 return []

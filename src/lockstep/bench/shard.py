@@ -13,7 +13,7 @@ class Echo:
     Collectives then cost only their local copies and sums. It counts those that run outside a recording.
     """
 
-    rank, is_real = 0, False
+    rank = 0
 
     def __init__(self) -> None:
         self.num_messages = self.num_bytes = 0

@@ -5,16 +5,15 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import cast
 
 import torch
 
 from lockstep.bench.floor import Tally
 from lockstep.bench.shard import Echo
 from lockstep.engine.core import Core
-from lockstep.ops.interface import Ops
+from lockstep.ops.observed import ObservedOps
 from lockstep.protocol.errors import EngineError
 from lockstep.protocol.messages import Request, Sampling, Update
 from lockstep.protocol.settings import Settings
@@ -73,7 +72,11 @@ class StepCounts:
 def start(settings: Settings) -> tuple[Core, Echo]:
     """The engine, or with --tp-size its first rank alone."""
     echo = Echo()
-    return Core(settings, join=echo if settings.tp_size > 1 else None), echo
+    if settings.tp_size == 1:
+        return Core(settings), echo
+    # The rank has this machine to itself, and its output means nothing, so no self-check could pass.
+    alone = replace(settings, nnodes=settings.tp_size, dist_init_addr="localhost:1", skip_self_check=True)
+    return Core(alone, join=echo), echo
 
 
 def random_prompt(core: Core, num_tokens: int, seed: int) -> list[int]:
@@ -127,9 +130,9 @@ def batch_too_large(load: Load) -> EngineError:
 
 def count_decoding(core: Core, load: Load, echo: Echo | None = None) -> StepCounts:
     """Runs the load's first steps op by op."""
-    tally = Tally(core.runner.ops)
+    tally = Tally()
     echo = echo or Echo()
-    with DirectDriver(core).decoding(load) as step, core.runner.through(cast(Ops, tally)):
+    with DirectDriver(core).decoding(load) as step, core.runner.through(ObservedOps(core.runner.ops, tally)):
         echo.num_messages = 0
         echo.num_bytes = 0
         for _ in range(_NUM_COUNTED_STEPS):
@@ -161,8 +164,8 @@ def time_prefill(core: Core, prompt_tokens: int) -> tuple[float, int | None]:
 
 
 def count_prefill(core: Core, prompt_tokens: int) -> Tally:
-    tally = Tally(core.runner.ops)
-    with core.runner.through(cast(Ops, tally)):
+    tally = Tally()
+    with core.runner.through(ObservedOps(core.runner.ops, tally)):
         time_prefill(core, prompt_tokens)
     return tally
 

@@ -11,6 +11,7 @@ from lockstep.protocol.errors import LockstepError, SettingsError
 # A command is a module of this package with `run(arguments: list[str]) -> int`. Only the chosen one is imported.
 COMMANDS = {
     "serve": "Serve a model over HTTP, with SGLang's flags and routes.",
+    "plan": "Show how a model and its cache would fit in memory, from its config alone.",
     "generate": "Complete one prompt without a server.",
     "verify": "Check that speculation, batching and caching change no reply; or compare two servers.",
     "eval": "Score a server on GSM8K, MMLU, GPQA, LongBench v2 or AIME, or compare two runs.",

@@ -88,7 +88,7 @@ ENGINE_FLAGS = {
         Flag("--nnodes", int, "Machines. Each runs the same line, with its own `--node-rank`."),
         Flag("--node-rank", int, "This machine's number. Node 0 serves HTTP."),
         Flag("--dist-init-addr --nccl-init-addr --nccl-init", str, "Node 0's `HOST:PORT`, where the nodes meet."),
-        Flag("--dist-timeout", int, "Seconds that the ranks wait to meet."),
+        Flag("--dist-timeout", int, "Seconds that the ranks wait to meet, or for a rank that is stuck while starting."),
         Flag("--dist-backend", str, "`auto`, `nccl`, or `gloo`, which lets ranks share a GPU but has no graphs."),
         Flag("--base-gpu-id", int, "The GPU of this machine's first rank."),
         Flag("--disable-shared-experts-fusion", None, "Run shared experts apart from the routed ones."),
@@ -107,7 +107,7 @@ ENGINE_FLAGS = {
         Flag("--disable-radix-cache --disable-radix", None, "Do not reuse prefixes."),
         Flag("--allow-auto-truncate", None, "Cut a prompt, then its reply, to fit the context instead of refusing it."),
         Flag("--random-seed", int, "Fixes the seeds that are drawn for requests without one."),
-        Flag("--watchdog-timeout", float, "Seconds without progress after which requests fail and the server exits."),
+        Flag("--watchdog-timeout", float, "Seconds without progress, even at start-up, after which the server exits."),
     ),
     "Speculation": (
         Flag("--speculative-algorithm --speculative-algo", str.upper,

@@ -20,7 +20,7 @@ def progress(name: str, total: int, done: int = 0) -> "tqdm[NoReturn]":
 
 
 def printable(text: str) -> str:
-    """Text from a model or a file, with escapes for what a terminal would obey or cannot encode."""
+    """Text from a model or a file, with escapes for what a terminal would handle_command or cannot encode."""
     inert = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda char: ascii(char[0])[1:-1], text)
     encoding = sys.stdout.encoding or "utf-8"
     return inert.encode(encoding, "backslashreplace").decode(encoding)

@@ -79,14 +79,14 @@ class Link:
                 del self._unsent[:num_sent]
 
 
-def obey(command: wire.Command, core: "Core", link: Link, leader: "Leader | None" = None) -> None:
+def handle_command(command: wire.Command, core: "Core", link: Link, leader: "Leader | None" = None) -> None:
     """Carry out one of the front end's commands, between two steps."""
     match command:
         case wire.Submit(request):
             try:
                 core.submit(request)
             except RequestError as error:
-                link.send(wire.Stepped([Update(id=request.id, finish=Finish("error", str(error)))], core.stats()))
+                link.send(wire.Stepped([Update(id=request.id, finish=Finish.of(error))], core.stats()))
         case wire.Abort(id):
             core.abort(id)
         case wire.Call(id, operation):
@@ -162,7 +162,7 @@ class Worker:
             link.send(wire.Ready(core.info, core.stats()))
             while True:
                 for command in link.receive(block=not core.busy):
-                    obey(command, core, link, self._leader)
+                    handle_command(command, core, link, self._leader)
                 if core.busy:
                     step(core, link)
 

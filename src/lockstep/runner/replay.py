@@ -29,7 +29,7 @@ class Phase:
         self._ops, self._work = ops, work
         self._max_recorded, self._padded = min(max_recorded, capacity), padded
         self._buckets = buckets(self._max_recorded) if self._max_recorded else []
-        self._capacity = capacity
+        self.capacity = capacity
         self.replaying = True
         self._recordings: dict[int, Work] = {}
 
@@ -42,7 +42,7 @@ class Phase:
         return len(self._buckets)
 
     def run_at_capacity(self) -> None:
-        self._work(self._capacity)
+        self._work(self.capacity)
 
     def __call__(self, size: int) -> None:
         if size > self._max_recorded or not self.replaying:
@@ -57,5 +57,5 @@ class Phase:
 
     def warm_up(self) -> None:
         """Run, and so record, every size on padding. The largest goes first, so that the rest reuse its memory."""
-        for size in sorted({*buckets(self._capacity), *self._buckets}, reverse=True):
+        for size in sorted({*buckets(self.capacity), *self._buckets}, reverse=True):
             self(size)

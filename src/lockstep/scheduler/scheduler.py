@@ -9,10 +9,9 @@ from msgspec.structs import replace
 from lockstep.protocol.messages import EngineStats, Finish, Request, Update
 from lockstep.protocol.step_plan import Admission, Drafting, Outcome, Run, StepPlan
 from lockstep.scheduler.cache.ledger import Ledger
-from lockstep.scheduler.sequence import Residence, Sequence
+from lockstep.scheduler.cache.sizes import MAX_STEPS_IN_FLIGHT
+from lockstep.scheduler.sequence import Sequence, SlotState
 from lockstep.speculation.policy import DepthPolicy, Measurement
-
-MAX_IN_FLIGHT = 2
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class Limits:
     @property
     def overshoot_tokens(self) -> int:
         """How far past a request's last token its rows may reach. Pools and tables are this much larger."""
-        return MAX_IN_FLIGHT * self.decode_rows
+        return MAX_STEPS_IN_FLIGHT * self.decode_rows
 
 
 @dataclass(slots=True)
@@ -74,7 +73,7 @@ class Scheduler:
     def end(self, request_id: str, finish: Finish) -> Update:
         """End a request early. Results in flight for it are dropped."""
         sequence = self._sequences.pop(request_id)
-        if sequence.residence is None:
+        if sequence.state is None:
             self._waiting.remove(sequence)
         else:
             self._vacate(sequence)
@@ -87,15 +86,15 @@ class Scheduler:
         drafting = self._choose_drafting()
         step = _NextStep([], self._limits.chunk_tokens)
         for sequence in self._running_then_admitted(step):
-            residence = sequence.residence
-            assert residence is not None
+            state = sequence.state
+            assert state is not None
             max_depth = caps.get(sequence.request.id, self._limits.depth)
             if max_depth is None:
                 continue
-            if residence.num_unplanned:
-                self._plan_prefill(step, sequence, residence)
+            if state.num_unplanned:
+                self._plan_prefill(step, sequence, state)
             else:
-                self._plan_decode(step, sequence, residence, max_depth)
+                self._plan_decode(step, sequence, state, max_depth)
         if not step.runs:
             return None
         self._num_steps += 1
@@ -110,11 +109,11 @@ class Scheduler:
         speculates = self._limits.depth > 0
         for run, outcome in zip(plan.runs, outcomes, strict=True):
             sequence = self._sequences.get(run.request_id)
-            residence = sequence.residence if sequence else None
-            if sequence is None or residence is None or not residence.receive(run):
+            state = sequence.state if sequence else None
+            if sequence is None or state is None or not state.receive(run):
                 continue  # It ended, or was preempted, after this step was planned.
 
-            in_prompt = residence.length < len(sequence.request.input_ids)
+            in_prompt = state.length < len(sequence.request.input_ids)
             decodes = run.samples and not in_prompt
             update = sequence.commit(run, outcome, verified=decodes and speculates, looked_up=outcome.looked_up)
             if decodes:
@@ -123,9 +122,9 @@ class Scheduler:
                 updates.append(update)
 
             if update.finish is None or update.finish.reason != "error":
-                self.ledger.commit(residence.holding, sequence.tokens, residence.length)
+                self.ledger.commit(state.page_table, sequence.tokens, state.length)
             if in_prompt and update.output:  # The prompt has just ended, and a later request may branch here.
-                self.ledger.mark(residence.holding)
+                self.ledger.mark(state.page_table)
             if update.finish is not None:
                 self._vacate(self._sequences.pop(update.id))
         if measurement and decoded:
@@ -137,7 +136,7 @@ class Scheduler:
         return EngineStats(
             num_running=len(self._running),
             num_waiting=len(self._waiting),
-            used_tokens=(ledger.pages[0].num_pages - ledger.num_available) * ledger.page_tokens,
+            used_tokens=ledger.used_tokens,
             evictable_tokens=ledger.tree.num_idle * ledger.page_tokens,
             num_steps=self._num_steps,
             num_preemptions=self._num_preemptions,
@@ -145,42 +144,42 @@ class Scheduler:
 
     # Runs
 
-    def _plan_prefill(self, step: _NextStep, sequence: Sequence, residence: Residence) -> None:
+    def _plan_prefill(self, step: _NextStep, sequence: Sequence, state: SlotState) -> None:
         request = sequence.request
-        num_rows = min(residence.num_unplanned, step.prefill_budget)
+        num_rows = min(state.num_unplanned, step.prefill_budget)
         if request.chunk_tokens:
             num_rows = min(num_rows, request.chunk_tokens)
         if not num_rows:
             return
-        start = residence.max_length
+        start = state.max_length
         end = start + num_rows
-        if not self.ledger.reserve(residence.holding, end) and not self._preempt_for(step, sequence, end):
+        if not self.ledger.reserve(state.page_table, end) and not self._preempt_for(step, sequence, end):
             return
         samples = end == len(sequence.tokens) and sequence.num_wanted > 0
         unscored = sequence.unscored
         run = Run(
             request.id,
-            residence.holding.slot,
+            state.page_table.slot,
             request.logprobs,
             num_known=num_rows,
             samples=samples,
             masked=samples and request.sampling.grammar is not None,
             scored_span=(max(unscored.start - start, 0), min(unscored.stop - start, num_rows)),
         )
-        residence.num_unplanned -= num_rows
-        residence.send(run)
+        state.num_unplanned -= num_rows
+        state.send(run)
         step.runs.append(run)
         step.prefill_budget -= num_rows
         step.observed = True
 
-    def _plan_decode(self, step: _NextStep, sequence: Sequence, residence: Residence, max_depth: int) -> None:
-        if residence.samples_in_flight >= sequence.num_wanted:
+    def _plan_decode(self, step: _NextStep, sequence: Sequence, state: SlotState, max_depth: int) -> None:
+        if state.samples_in_flight >= sequence.num_wanted:
             return  # What is in flight is sure to end it.
-        end = residence.max_length + self._decode_rows
-        if not self.ledger.reserve(residence.holding, end) and not self._preempt_for(step, sequence, end):
+        end = state.max_length + self._decode_rows
+        if not self.ledger.reserve(state.page_table, end) and not self._preempt_for(step, sequence, end):
             return
         request = sequence.request
-        slot = residence.holding.slot
+        slot = state.page_table.slot
         if request.depth is not None:
             depth = min(request.depth, max_depth)
         elif self._policy is None or sequence.owes_draft:
@@ -197,7 +196,7 @@ class Scheduler:
             wants_draft=sequence.owes_draft and depth > 0,
             greedy=request.sampling.temperature == 0,
         )
-        residence.send(run)
+        state.send(run)
         step.runs.append(run)
         if request.depth != 0:
             step.observed = True
@@ -230,7 +229,7 @@ class Scheduler:
 
         slot = self._free_slots.pop()
         length = len(path) * ledger.page_tokens
-        sequence.residence = Residence(ledger.open(slot, path), length, prefill_end - length)
+        sequence.state = SlotState(ledger.open(slot, path), length, prefill_end - length)
         if not sequence.num_retractions:
             sequence.cached_tokens = length
         self._running.append(self._waiting.popleft())
@@ -246,9 +245,9 @@ class Scheduler:
         step.preempted = True
         while True:
             self._preempt_youngest()
-            if sequence.residence is None:
+            if sequence.state is None:
                 return False
-            if self.ledger.reserve(sequence.residence.holding, end):
+            if self.ledger.reserve(sequence.state.page_table, end):
                 return True
 
     def _preempt_youngest(self) -> None:
@@ -260,11 +259,11 @@ class Scheduler:
         self._num_preemptions += 1
 
     def _vacate(self, sequence: Sequence) -> None:
-        assert sequence.residence is not None
-        self.ledger.close(sequence.residence.holding)
-        self._free_slots.append(sequence.residence.holding.slot)
+        assert sequence.state is not None
+        self.ledger.close(sequence.state.page_table)
+        self._free_slots.append(sequence.state.page_table.slot)
         self._running.remove(sequence)
-        sequence.residence = None
+        sequence.state = None
 
     # The depth policy
 
@@ -274,13 +273,13 @@ class Scheduler:
             return None
         decoding_slots = []
         for sequence in self._running:
-            residence = sequence.residence
-            assert residence is not None
-            if residence.num_unplanned:
+            state = sequence.state
+            assert state is not None
+            if state.num_unplanned:
                 continue
             if sequence.request.depth is not None or sequence.owes_draft:
                 return None
-            decoding_slots.append(residence.holding.slot)
+            decoding_slots.append(state.page_table.slot)
         if not decoding_slots:
             return None
         return self._policy.choose(decoding_slots)

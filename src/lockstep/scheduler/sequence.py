@@ -6,16 +6,16 @@ from dataclasses import dataclass, field
 
 from lockstep.protocol.messages import Finish, Request, Scored, Update
 from lockstep.protocol.step_plan import Outcome, Run
-from lockstep.scheduler.cache.ledger import Holding
+from lockstep.scheduler.cache.ledger import PageTable
 
 _NOT_FINITE = Finish("error", "the model produced a logit that is not finite (float16 may have overflowed)")
 
 
 @dataclass(eq=False)
-class Residence:
-    """A sequence's stay in a slot, from admission until it ends or is preempted."""
+class SlotState:
+    """What a sequence has while it occupies a slot: from admission until it ends or is preempted."""
 
-    holding: Holding
+    page_table: PageTable
     length: int  # Positions whose results have come back. The device may be ahead by what is in flight.
     num_unplanned: int  # Rows of its prefill for which no run has been planned yet.
     in_flight: deque[Run] = field(default_factory=deque)
@@ -33,7 +33,7 @@ class Residence:
         self.samples_in_flight += run.samples
 
     def receive(self, run: Run) -> bool:
-        """False for a run of an earlier stay."""
+        """False for a run that was planned before the sequence was last preempted."""
         if not self.in_flight or self.in_flight[0] is not run:
             return False
         self.in_flight.popleft()
@@ -48,7 +48,7 @@ class Sequence:
         self.seed = seed
         self.tokens = list(request.input_ids)
         self.num_wanted = request.sampling.max_new_tokens  # Output tokens still to come, at most.
-        self.residence: Residence | None = None
+        self.state: SlotState | None = None
         self.cached_tokens = 0
         self.num_retractions = 0
         self.owes_draft = request.return_first_draft
@@ -60,7 +60,7 @@ class Sequence:
 
     def commit(self, run: Run, outcome: Outcome, *, verified: bool, looked_up: bool) -> Update:
         """Take the outcome token by token, so that the sequence ends just where one-token decoding would."""
-        assert self.residence is not None
+        assert self.state is not None
         num_before = len(self.tokens)
         if outcome.prompt and not all(math.isfinite(scored.logprob) for scored in outcome.prompt):
             finish: Finish | None = _NOT_FINITE
@@ -71,8 +71,8 @@ class Sequence:
             self.unscored = self.unscored[len(outcome.prompt) :]
 
         # The last token taken has not been run yet, so it is not in the cache.
-        self.residence.length += run.num_known + max(num_taken - 1, 0)
-        has_read_prompt = self.residence.length >= len(self.request.input_ids)
+        self.state.length += run.num_known + max(num_taken - 1, 0)
+        has_read_prompt = self.state.length >= len(self.request.input_ids)
         if finish is None and self.num_wanted == 0 and has_read_prompt:
             finish = Finish("length")
 

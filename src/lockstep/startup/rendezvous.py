@@ -21,10 +21,6 @@ class Join(Protocol):
     @property
     def rank(self) -> int: ...
 
-    @property
-    def is_real(self) -> bool:
-        """Whether the other ranks exist. If they are only stood in for, the shard's output means nothing."""
-
     def layout(self, settings: Settings, device: torch.device) -> Layout: ...
 
 
@@ -36,7 +32,6 @@ class Rendezvous:
     store: Store
     host: str
     collectives: CollectiveTally = field(default_factory=CollectiveTally)
-    is_real = True
 
     def layout(self, settings: Settings, device: torch.device) -> Layout:
         """Joins this rank's groups and tries each, so that a broken link shows before any weight is downloaded."""

@@ -23,7 +23,7 @@ from lockstep.runner.runner import Runner
 from lockstep.sampling.grammar import Grammars
 from lockstep.scheduler.cache.ledger import Ledger
 from lockstep.scheduler.scheduler import Scheduler
-from lockstep.speculation.policy.depth import DepthPolicy
+from lockstep.speculation.policy import DepthPolicy
 from lockstep.startup.declare import Models
 from lockstep.startup.device import place_rank, resolve_device
 from lockstep.startup.fingerprint import take_fingerprint
@@ -70,7 +70,10 @@ class LoadedRank:
 
     @cached_property
     def grammars(self) -> Grammars:
-        tokenizer_path = self.info.settings.tokenizer_path or str(self.models.target.checkpoint.folder)
+        settings = self.info.settings
+        tokenizer_path = settings.tokenizer_path
+        if tokenizer_path is None or tokenizer_path == settings.model_path:  # So that --revision holds for it too.
+            tokenizer_path = str(self.models.target.checkpoint.folder)
         config = self.models.model.config
         return Grammars(tokenizer_path, config.vocab_size, config.eos_token_id)
 
@@ -88,9 +91,7 @@ def start(settings: Settings, join: Join | None = None) -> LoadedRank:
 
 
 def _start(settings: Settings, join: Join | None) -> LoadedRank:
-    has_peers = join.is_real if join else True
     device, num_sharers = place_rank(settings, join.rank if join else 0)
-    num_sharers = num_sharers if has_peers else 1
     if device.type == "cuda":
         torch.cuda.set_device(device)
     layout = join.layout(settings, device) if join else Layout()
@@ -104,7 +105,7 @@ def _start(settings: Settings, join: Join | None) -> LoadedRank:
     _load(models, memory, ops)
     fingerprint = take_fingerprint(models, ops)
     _reserve_buffers(memory, ops, layout)
-    if not settings.skip_self_check and has_peers:
+    if not settings.skip_self_check:
         check_loaded(models, ops, memory.cache.format)
 
     offload = _open_offload(models, ops) if memory.experts.total_on_host else None

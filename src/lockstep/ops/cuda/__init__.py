@@ -73,7 +73,7 @@ class CudaOps:
     ) -> None:
         if dtype not in (torch.bfloat16, torch.float16, torch.float32):
             raise ValueError(f"the cuda back end computes in bfloat16, float16 or float32, not {dtype}")
-        if (device.type == "cpu") != bool(INTERPRETED):
+        if (device.type == "cuda") == bool(INTERPRETED):
             raise ValueError("the cuda back end runs on a GPU, or with TRITON_INTERPRET=1 on the CPU")
         self.device = device
         self.activation_dtype = dtype

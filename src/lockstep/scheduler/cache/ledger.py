@@ -15,7 +15,7 @@ _PASSED_WINDOWS_SHARE = 1 / 8  # Of a full cache, for the windows that let a lat
 
 
 @dataclass(eq=False)
-class Holding:
+class PageTable:
     """One running sequence's pages. In each pool it holds `pages[first:]`, the leading ones through `path`."""
 
     slot: int
@@ -34,7 +34,6 @@ class Ledger:
         self.free = FreePages(sizes.num_pages)
         self._token_pages = Pages(self.free, sizes.num_token_pages)
         self._window_pages = Pages(self.free, sizes.num_pages)
-        self.pages = [self._token_pages]
         self._sizes = sizes
         self._share_prefixes = share_prefixes
         self._num_held_window_pages = 0  # By running sequences. A page that two of them share counts twice.
@@ -55,33 +54,39 @@ class Ledger:
         num_held = self._token_pages.num_in_use - self.tree.num_idle
         return max(min(sizes.num_token_pages, beside_windows) - num_held, 0)
 
+    @property
+    def used_tokens(self) -> int:
+        """Of running sequences. Pages that their windows have taken from the tokens count too."""
+        return (self._sizes.num_token_pages - self.num_available) * self.page_tokens
+
     def take_writes(self) -> TableWrites:
         """The page-table entries that have changed since the last call."""
         writes = self._writes
         self._writes = {}
         return writes
 
-    def open(self, slot: int, path: list[Node]) -> Holding:
+    def open(self, slot: int, path: list[Node]) -> PageTable:
         """Start a sequence at the end of a path that `tree.match` returned."""
         self.tree.hold(path)
         length = len(path) * self.page_tokens
         first = [pool.first_page(length) for pool in self.pools]
-        holding = Holding(slot, [[NO_PAGE] * count for count in first], first, path)
+        page_table = PageTable(slot, [[NO_PAGE] * count for count in first], first, path)
         if path:
             self.tree.mark(path[-1])
-            self._append(holding, 0, [node.page for node in path])
+            self._append(page_table, 0, [node.page for node in path])
             for index, pages in enumerate(path[-1].windows or (), start=1):
                 self._window_pages.hold(pages)
                 self._num_held_window_pages += len(pages)
-                self._append(holding, index, pages)
-        return holding
+                self._append(page_table, index, pages)
+        return page_table
 
-    def reserve(self, holding: Holding, num_tokens: int) -> bool:
+    def reserve(self, page_table: PageTable, num_tokens: int) -> bool:
         """Make ready for a step whose rows lie below `num_tokens`. False if there are too few pages."""
-        if num_tokens <= holding.num_reserved:
+        if num_tokens <= page_table.num_reserved:
             return True
         missing = [
-            range(len(held), pool.pages_for(num_tokens)) for pool, held in zip(self.pools, holding.pages, strict=True)
+            range(len(pages), pool.pages_for(num_tokens))
+            for pool, pages in zip(self.pools, page_table.pages, strict=True)
         ]
         kept = [self._kept(pool, indices, num_tokens) for pool, indices in zip(self.pools, missing, strict=True)]
         num_new = sum(map(len, kept))
@@ -91,31 +96,31 @@ class Ledger:
         for index, indices in enumerate(missing):
             if indices:
                 pages = self._window_pages if index else self._token_pages
-                self._append(holding, index, [pages.allocate() if i in kept[index] else NO_PAGE for i in indices])
-        holding.num_reserved = min(pool.pages_for(num_tokens) * pool.page_tokens for pool in self.pools)
+                self._append(page_table, index, [pages.allocate() if i in kept[index] else NO_PAGE for i in indices])
+        page_table.num_reserved = min(pool.pages_for(num_tokens) * pool.page_tokens for pool in self.pools)
         return True
 
-    def commit(self, holding: Holding, tokens: list[int], length: int) -> None:
+    def commit(self, page_table: PageTable, tokens: list[int], length: int) -> None:
         """The positions below `length` are final: publish their full pages, and let go of what no row will read."""
-        while self._share_prefixes and len(holding.path) < self.tree.num_complete(tokens, length):
-            self._publish(holding, tokens)
+        while self._share_prefixes and len(page_table.path) < self.tree.num_complete(tokens, length):
+            self._publish(page_table, tokens)
         for index in range(1, len(self.pools)):
             first = self.pools[index].first_page(length)
-            if first > holding.first[index]:
-                self._release_windows(holding.pages[index][holding.first[index] : first])
-                holding.first[index] = first
+            if first > page_table.first[index]:
+                self._release_windows(page_table.pages[index][page_table.first[index] : first])
+                page_table.first[index] = first
 
-    def mark(self, holding: Holding) -> None:
+    def mark(self, page_table: PageTable) -> None:
         """Note that a later sequence is likely to resume where this one now stands."""
-        if holding.path:
-            self.tree.mark(holding.path[-1])
+        if page_table.path:
+            self.tree.mark(page_table.path[-1])
 
-    def close(self, holding: Holding) -> None:
-        self.mark(holding)
-        self.tree.release(holding.path)
-        self._token_pages.release(holding.pages[0][len(holding.path) :])
+    def close(self, page_table: PageTable) -> None:
+        self.mark(page_table)
+        self.tree.release(page_table.path)
+        self._token_pages.release(page_table.pages[0][len(page_table.path) :])
         for index in range(1, len(self.pools)):
-            self._release_windows(holding.pages[index][holding.first[index] :])
+            self._release_windows(page_table.pages[index][page_table.first[index] :])
 
     def _kept(self, pool: Pool, indices: range, num_tokens: int) -> range | set[int]:
         """Which of these pages of a step that reaches `num_tokens` will ever be read."""
@@ -146,20 +151,20 @@ class Ledger:
         self._window_pages.release(held)
         self._num_held_window_pages -= len(held)
 
-    def _publish(self, holding: Holding, tokens: list[int]) -> None:
-        index = len(holding.path)
+    def _publish(self, page_table: PageTable, tokens: list[int]) -> None:
+        index = len(page_table.path)
         end = (index + 1) * self.page_tokens
         windows = [
             pages[pool.first_page(end) : pool.pages_for(end)]
-            for pool, pages in zip(self.pools[1:], holding.pages[1:], strict=True)
+            for pool, pages in zip(self.pools[1:], page_table.pages[1:], strict=True)
         ]
-        node = self.tree.extend(holding.path, tokens, holding.pages[0][index], windows)
-        holding.path.append(node)
-        if node.page != holding.pages[0][index]:
-            holding.pages[0][index] = node.page
-            self._writes[0, holding.slot, index] = node.page
+        node = self.tree.extend(page_table.path, tokens, page_table.pages[0][index], windows)
+        page_table.path.append(node)
+        if node.page != page_table.pages[0][index]:
+            page_table.pages[0][index] = node.page
+            self._writes[0, page_table.slot, index] = node.page
 
-    def _append(self, holding: Holding, pool: int, pages: list[int]) -> None:
+    def _append(self, page_table: PageTable, pool: int, pages: list[int]) -> None:
         for page in pages:
-            self._writes[pool, holding.slot, len(holding.pages[pool])] = page
-            holding.pages[pool].append(page)
+            self._writes[pool, page_table.slot, len(page_table.pages[pool])] = page
+            page_table.pages[pool].append(page)

@@ -22,10 +22,14 @@ def saved_window_pages(pools: Sequence[Pool]) -> int:
     return sum(pool.pages_for(pool.retention.back) for pool in pools if pool.retention)
 
 
+def decoding_window_pages(pools: Sequence[Pool], overshoot_tokens: int) -> int:
+    """The most that the windows of a decoding sequence take."""
+    return sum(_window_pages(pool, overshoot_tokens) for pool in pools[1:])
+
+
 def slot_window_pages(pools: Sequence[Pool], overshoot_tokens: int) -> int:
     """Enough for the windows of a decoding sequence, and for those that it leaves in the prefix tree."""
-    decoding = sum(_window_pages(pool, overshoot_tokens) for pool in pools[1:])
-    return decoding + _SAVED_WINDOWS_PER_SLOT * saved_window_pages(pools)
+    return decoding_window_pages(pools, overshoot_tokens) + _SAVED_WINDOWS_PER_SLOT * saved_window_pages(pools)
 
 
 def request_window_pages(pools: Sequence[Pool], chunk_tokens: int, overshoot_tokens: int) -> int:

@@ -1,7 +1,7 @@
 """The memory that one rank has before it loads anything: measured on this machine, or that of a named GPU."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -49,10 +49,14 @@ class MemoryBudget:
         )
 
     @classmethod
-    def of_gpu(cls, total_bytes: int, num_groups: int) -> "MemoryBudget":
-        """An idle GPU in a host of any size, for a rank that is in `num_groups` groups with others."""
-        free_bytes = max(total_bytes - _CONTEXT_BYTES - num_groups * _COMMUNICATOR_BYTES, 0)
+    def of_gpu(cls, total_bytes: int) -> "MemoryBudget":
+        """An idle GPU in a host of any size."""
+        free_bytes = max(total_bytes - _CONTEXT_BYTES, 0)
         return cls(total_bytes=total_bytes, free_bytes=free_bytes, host_bytes=_UNLIMITED_BYTES, is_dedicated=True)
+
+    def after_joining(self, num_groups: int) -> "MemoryBudget":
+        """An estimate of what is left once NCCL has connected so many groups of ranks. Start-up measures it."""
+        return replace(self, free_bytes=max(self.free_bytes - num_groups * _COMMUNICATOR_BYTES, 0))
 
 
 def parse_gpu_bytes(text: str) -> int:

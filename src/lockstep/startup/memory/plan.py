@@ -8,7 +8,7 @@ from lockstep.experts.placement import ExpertPlacement
 from lockstep.protocol.messages import MAX_BIASES
 from lockstep.runner.caches import CacheLayout
 from lockstep.runner.shape import Shape
-from lockstep.scheduler.cache.sizes import CacheSizes, request_window_pages, slot_window_pages
+from lockstep.scheduler.cache.sizes import CacheSizes, decoding_window_pages, request_window_pages, slot_window_pages
 from lockstep.scheduler.scheduler import Limits
 from lockstep.startup.memory.budget import MemoryBudget
 from lockstep.startup.memory.steps import StepMemory
@@ -61,6 +61,11 @@ class MemoryPlan:
     @property
     def cache_bytes(self) -> int:
         return self.num_pages * self.cache.page_bytes
+
+    @property
+    def window_bytes_per_request(self) -> int:
+        """The most of the cache that a decoding request takes beside its tokens."""
+        return decoding_window_pages(self.cache.pools, self.limits.overshoot_tokens) * self.cache.page_bytes
 
     @property
     def table_bytes(self) -> int:
