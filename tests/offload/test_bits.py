@@ -51,8 +51,11 @@ def restless(monkeypatch):
     def choose(usage, on_host, limit):
         pairs = []
         for layer, row in enumerate(on_host):
-            sides = [rng.sample(side, len(side)) for side in (np.flatnonzero(mask).tolist() for mask in (row, ~row))]
-            pairs += [Swap(layer, hot, cold) for hot, cold in zip(*sides, strict=False)]
+            host_experts = np.flatnonzero(row).tolist()
+            device_experts = np.flatnonzero(~row).tolist()
+            hot_experts = rng.sample(host_experts, len(host_experts))
+            cold_experts = rng.sample(device_experts, len(device_experts))
+            pairs += [Swap(layer, hot, cold) for hot, cold in zip(hot_experts, cold_experts, strict=False)]
         return rng.sample(pairs, min(limit, len(pairs)))
 
     monkeypatch.setattr(Usage, "choose_swaps", choose)
@@ -100,7 +103,8 @@ def test_while_experts_move(toy, device, restless, monkeypatch):
 
 @pytest.mark.parametrize("layout", [{"tp_size": 2}, {"tp_size": 2, "ep_size": 2}], ids=["tp", "ep"])
 def test_each_rank_keeps_its_own(layout, restless):
-    toy, replies = "deepseek-v4", []
+    toy = "deepseek-v4"
+    replies = []
     for size in 0, 2e5:
         with ranks(toy, speculative_algorithm=DRAFTERS[toy], cpu_offload_gb=size / 2**30, **layout) as core:
             replies.append(run(core, workload(toy)[:2]))

@@ -14,16 +14,17 @@ from lockstep.startup.memory.budget import MemoryBudget
 from lockstep.system.memory import Memory, host_memory
 from tests.engine.driving import golden, request, run, start
 
+MB = 10**6
 GB = 10**9
 V4_FLASH = ExpertPlacement([256] * 43, [13_369_344] * 43)
 
 
 def test_the_fewest_experts_that_save_enough_go_to_the_host():
-    spill = V4_FLASH.saving(80 * GB)
-    assert replace(spill, total_on_host=spill.total_on_host - 1).saved_bytes < 80 * GB <= spill.saved_bytes
-    assert set(spill.num_on_host) == {144, 145}
-    assert sum(spill.num_on_host) == spill.total_on_host
-    assert spill.host_bytes - spill.saved_bytes == (145 * 1.25 + 32) * 13_369_344  # Staging and spare cells.
+    placement = V4_FLASH.saving(80 * GB)
+    assert replace(placement, total_on_host=placement.total_on_host - 1).saved_bytes < 80 * GB <= placement.saved_bytes
+    assert set(placement.num_on_host) == {144, 145}
+    assert sum(placement.num_on_host) == placement.total_on_host
+    assert placement.host_bytes - placement.saved_bytes == (145 * 1.25 + 32) * 13_369_344  # Staging and spare cells.
 
 
 def test_a_small_host_takes_what_it_can_if_that_is_enough(card):
@@ -65,12 +66,10 @@ def card(monkeypatch):
     return on
 
 
-MB = 10**6
-
-
 def test_placement_needs_no_flag(card):
     requests = [request(0, golden("deepseek-v3")[0]["input_ids"], max_new_tokens=8)]
-    roomy, tight = card(60 * MB), card(30 * MB)
+    roomy = card(60 * MB)
+    tight = card(30 * MB)
     assert roomy.stats().offload is None
     assert tight.info.settings.max_total_tokens == 1024
     assert 25 * MB < tight.info.weight_bytes + tight.info.cache_bytes < 30 * MB
@@ -149,7 +148,9 @@ def test_a_cgroup_bounds_the_hosts_memory(tmp_path, listing, files):
 
 @pytest.mark.gpu
 def test_pinned_memory_is_not_rounded_up_and_is_given_back():
-    device, process, size = torch.device("cuda", 0), psutil.Process(), 2**29 + 2**22
+    device = torch.device("cuda", 0)
+    process = psutil.Process()
+    size = 2**29 + 2**22
     assert pinned(4096, device).is_pinned()
     before = process.memory_info().rss
     cells = pinned(size, device)

@@ -12,16 +12,22 @@ from lockstep.experts.usage import Usage
 from tests.engine.driving import request, run, start
 from tests.server.process import SMALL, V4, Server
 
-NUM_LAYERS, NUM_EXPERTS, NUM_CHOSEN, NUM_ON_HOST = 4, 256, 6, 148
+NUM_LAYERS = 4
+NUM_EXPERTS = 256
+NUM_CHOSEN = 6
+NUM_ON_HOST = 148
 EXPERT_BYTES = 13_056  # Of the toy V4, which has 4 layers of 16 and chooses 3.
 
 
 def simulate(*phases):
     """For each (popularity, steps): the share of reads from the host over its last 200 steps, and its swaps."""
-    rng, usage, results = np.random.default_rng(0), Usage([NUM_EXPERTS] * NUM_LAYERS), []
+    rng = np.random.default_rng(0)
+    usage = Usage([NUM_EXPERTS] * NUM_LAYERS)
+    results = []
     on_host = np.tile(np.arange(NUM_EXPERTS) < NUM_ON_HOST, (NUM_LAYERS, 1))
     for popularity, num_steps in phases:
-        num_swaps, misses = 0, []
+        num_swaps = 0
+        misses = []
         for _ in range(num_steps):
             keys = np.log(popularity) + rng.gumbel(size=on_host.shape)
             reads = keys >= np.sort(keys)[:, -NUM_CHOSEN, None]
@@ -48,7 +54,8 @@ def test_often_used_experts_move_to_the_device_and_follow_a_change():
 
 
 def test_a_shorter_layer_gives_up_no_expert_that_it_lacks():
-    usage, on_host = Usage([4, 2]), np.array([[True, True, False, False], [True, False, False, False]])
+    usage = Usage([4, 2])
+    on_host = np.array([[True, True, False, False], [True, False, False, False]])
     usage.add(np.array([[0, 0, 0, 0], [50, 40, 0, 0]]))
     assert usage.choose_swaps(on_host, 8) == []
 
@@ -68,11 +75,15 @@ def test_a_chunk_fetches_each_expert_once_and_a_decoding_step_none(monkeypatch):
 
 
 def test_staged_experts_are_read_on_the_device(monkeypatch):
-    core, tables = start("deepseek-v4", cpu_offload_gb=1), []
-    offload, inner = core.runner.ops, type(core.runner.ops._ops)
-    monkeypatch.setattr(inner, "experts", lambda ops, x, layer, *rest: tables.append(layer.addresses.clone()), False)
+    core = start("deepseek-v4", cpu_offload_gb=1)
+    tables = []
+
+    def note_table(x, layer, *rest):
+        tables.append(layer.addresses.clone())
+
+    monkeypatch.setattr(core.runner.ops, "experts", note_table)
     run(core, [request(0, range(100), max_new_tokens=1)])
-    buffer = offload._staging._buffer
+    buffer = core._offload._staging._buffer
     offsets = torch.stack(tables) - buffer.data_ptr()
     assert 0 <= offsets.min() < offsets.max() < len(buffer) <= 1.26 * 16 * EXPERT_BYTES
 

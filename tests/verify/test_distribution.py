@@ -10,7 +10,10 @@ from lockstep.chat.tokenizer import Tokenizer
 from lockstep.protocol.messages import LogprobQuery
 from tests.engine.driving import TOYS, request, run, start
 
-NUM_SAMPLES, NUM_TOKENS, TOP_K, TEMPERATURE = 1500, 3, 3, 1.5
+NUM_SAMPLES = 1500
+NUM_TOKENS = 3
+TOP_K = 3
+TEMPERATURE = 1.5
 PROMPT = "<｜User｜>Tell a story about the lantern.<｜Assistant｜></think>Then the lantern"
 
 
@@ -31,12 +34,16 @@ def exact_distribution(core, prompt, temperature):
 
 def p_value(counts, odds):
     """Of Pearson's test. The rarest texts are pooled until they are expected 5 times."""
-    cells, seen, expected = [], 0, 0.0
+    cells = []
+    seen = 0
+    expected = 0.0
     for text in sorted(odds, key=odds.get):
-        seen, expected = seen + counts[text], expected + odds[text] * NUM_SAMPLES
+        seen += counts[text]
+        expected += odds[text] * NUM_SAMPLES
         if expected >= 5:
             cells.append((seen - expected) ** 2 / expected)
-            seen, expected = 0, 0.0
+            seen = 0
+            expected = 0.0
     return float(torch.special.gammaincc(torch.tensor((len(cells) - 1) / 2), torch.tensor(sum(cells) / 2)))
 
 
@@ -52,7 +59,8 @@ def test_sampled_text_has_the_targets_distribution(toy, algorithm):
     verdicts = Counter(reply.accepted[0] for reply in replies)
     assert min(verdicts[0] + verdicts[1], verdicts[2]) > 30  # Drafts were rejected, and accepted.
 
-    counts, odds = Counter(tuple(reply.tokens) for reply in replies), exact_distribution(core, prompt, TEMPERATURE)
+    counts = Counter(tuple(reply.tokens) for reply in replies)
+    odds = exact_distribution(core, prompt, TEMPERATURE)
     assert counts.keys() <= odds.keys()
     assert p_value(counts, odds) > 0.001
     assert p_value(counts, exact_distribution(core, prompt, TEMPERATURE * 0.7)) < 1e-6  # The test can tell.

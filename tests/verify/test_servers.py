@@ -85,7 +85,8 @@ def test_a_dead_drafter_raises_the_alarm_and_changes_no_reply(tmp_path):
 
 
 def test_the_alarm_needs_a_full_window_of_drafts_and_clears_again():
-    alarm, states = CollapseAlarm(), []
+    alarm = CollapseAlarm()
+    states = []
     for num_passes, num_drafts, num_accepted in (
         (999, 0, 0),
         (WINDOW_PASSES - 1, 3, 0),

@@ -16,7 +16,8 @@ FEW = (*CHECKED, "--skip-self-check", "--max-running-requests", "4")
 
 @pytest.fixture
 def short(tmp_path):
-    (path := tmp_path / "prompts.jsonl").write_text('{"prompt": "Write a class User with fields price, size."}\n')
+    path = tmp_path / "prompts.jsonl"
+    path.write_text('{"prompt": "Write a class User with fields price, size."}\n')
     return "--prompts", str(path), "--max-new-tokens", "12"
 
 

@@ -1,4 +1,4 @@
-"""Copies that run beside the steps."""
+"""Copying between host and device while the steps run."""
 
 from collections.abc import Iterable
 
@@ -7,7 +7,10 @@ from torch import Tensor
 
 
 class Copier:
-    """A stream of its own, which a recording takes in if it is joined before the end. The CPU copies at once."""
+    """Copies on a CUDA stream of its own. On the CPU it copies at once.
+
+    A CUDA graph that is being recorded includes the copies, and needs a `join` before the recording ends.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
@@ -17,7 +20,7 @@ class Copier:
         return self._stream is not None and torch.cuda.is_current_stream_capturing()
 
     def copy(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
-        """Each (target, source), starting once all the work that has been queued so far has ended."""
+        """Queue a copy for each (target, source). They start once all the work that was queued before has ended."""
         if self._stream is not None:
             self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
@@ -25,6 +28,6 @@ class Copier:
                 target.copy_(source, non_blocking=True)
 
     def join(self) -> None:
-        """Work that is queued from now on waits for the copies. The host does not."""
+        """Make the device's later work wait for the copies. The host does not wait."""
         if self._stream is not None:
             torch.cuda.current_stream().wait_stream(self._stream)

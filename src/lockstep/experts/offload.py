@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,34 +17,52 @@ from lockstep.ops.transfer import Fence, download
 from lockstep.ops.types import Experts
 from lockstep.protocol.messages import OffloadStats
 
-# From here on a step needs nearly every expert, and some would be read once for each of several tiles of rows.
+# With this many rows for the average expert, a step needs nearly every expert, and the kernel would read some of them
+# over the bus once for each tile of rows. Copying them all to the device first is then cheaper.
 _STAGED_ROWS_PER_EXPERT = 8
 
 
 def overhead_bytes(cell_bytes: Sequence[int], num_on_host: Sequence[int]) -> int:
-    """What an `Offload` allocates on the device for layers with such cells, and so many of them on the host."""
+    """What an `Offload` allocates on the device, given each layer's expert size and its number of host experts."""
     num_spares, spare_bytes = spare_shape(cell_bytes, num_on_host)
-    largest = max(size * count for size, count in zip(cell_bytes, num_on_host, strict=True))
-    return staging_bytes(largest) + num_spares * spare_bytes
+    largest_layer_bytes = max(size * count for size, count in zip(cell_bytes, num_on_host, strict=True))
+    return staging_bytes(largest_layer_bytes) + num_spares * spare_bytes
+
+
+class _StepReads(NamedTuple):
+    """One step's read counts, on their way to the host."""
+
+    counts: Tensor
+    on_host: np.ndarray  # Which experts were on the host during that step.
+    downloaded: Fence
 
 
 class Offload:
-    """An `ExpertStore` that counts which experts are read. For many rows it first copies the host's to the device."""
+    """The `ExpertStore` for experts that are partly in host memory.
+
+    A small step reads them in place, and a large step stages them on the device. Between steps, the experts that are
+    read most often move to the device.
+    """
 
     def __init__(
         self, ops: Ops, target: Sequence[HousedExperts], draft: Sequence[HousedExperts], ep_size: int = 1
     ) -> None:
-        """`target` is in the order in which its layers run, which every pass of it must do to the end."""
-        self._ops, self._layers, self._ep_size = ops, [*target, *draft], ep_size
+        """Every pass of the target must run all of `target`'s layers, in this order: each prefetches the next."""
+        self._ops = ops
+        self._layers = [*target, *draft]
+        self._ep_size = ep_size
         assert [layer.index for layer in self._layers] == list(range(len(self._layers)))
         self._staging = Staging(ops, target, draft)
         self._swapper = Swapper(ops.device, self._layers)
         self._usage = Usage([len(layer.down) for layer in self._layers])
-        # The id -1 counts in a last column.
-        self._reads = torch.zeros(np.add(self._usage.shape, (0, 1)).tolist(), dtype=torch.int32, device=ops.device)
-        self._report: tuple[Tensor, np.ndarray, Fence] | None = None
+        num_layers, most_experts = self._usage.shape
+        # The extra column takes the id -1, which stands for no expert of this rank.
+        self._reads = torch.zeros((num_layers, most_experts + 1), dtype=torch.int32, device=ops.device)
+        self._pending_reads: _StepReads | None = None
         self._cell_bytes = np.array([layer.device.shape[1] for layer in self._layers])
-        self._num_reads = self._num_host_reads = self._host_read_bytes = 0
+        self._num_reads = 0
+        self._num_host_reads = 0
+        self._host_read_bytes = 0
 
     def compute(
         self,
@@ -63,30 +82,34 @@ class Offload:
             chosen = ids.long()
             reads[chosen] += 1  # Rows that share an expert write the same value, so it counts once.
 
-        is_crowded = ids.numel() >= _STAGED_ROWS_PER_EXPERT * len(experts.down) * self._ep_size
-        with self._staging.fetched(experts, wanted=is_crowded) as found:
-            # These ordinary kernels also come between the staged table's writer and a kernel that reads it early.
+        num_experts_of_all_ranks = len(experts.down) * self._ep_size
+        is_large_step = ids.numel() >= _STAGED_ROWS_PER_EXPERT * num_experts_of_all_ranks
+        with self._staging.fetched(experts, wanted=is_large_step) as found:
+            # The experts' kernel may start early and read its address table before the kernel ahead of it has ended.
+            # Counting here puts ordinary kernels between it and the one that writes the staged table.
             ops.glue(count)
             ops.experts(x, found, ids, weights, out, add, limit)
 
     def between_steps(self) -> None:
-        """Take in the counts of the step before last, which has ended, ask for the last one's, and move experts."""
-        if self._report:
-            counts, on_host, fence = self._report
-            fence.wait()
-            reads = counts.numpy()[:, :-1]
-            from_host = (reads * on_host).sum(axis=1)
-            self._num_reads += int(reads.sum())
-            self._num_host_reads += int(from_host.sum())
-            self._host_read_bytes += int(from_host @ self._cell_bytes)
-            self._usage.add(reads)
-        self._report = download(self._reads), self._swapper.on_host.copy(), Fence(self._ops.device)
+        """Tally the reads of the step before last, start downloading the last step's, and advance the swaps."""
+        if self._pending_reads is not None:
+            self._tally(self._pending_reads)
+        self._pending_reads = _StepReads(download(self._reads), self._swapper.on_host.copy(), Fence(self._ops.device))
         self._reads.zero_()
         self._swapper.advance(self._usage.choose_swaps)
 
+    def _tally(self, step: _StepReads) -> None:
+        step.downloaded.wait()
+        reads = step.counts.numpy()[:, :-1]
+        host_reads_by_layer = (reads * step.on_host).sum(axis=1)
+        self._num_reads += int(reads.sum())
+        self._num_host_reads += int(host_reads_by_layer.sum())
+        self._host_read_bytes += int(host_reads_by_layer @ self._cell_bytes)
+        self._usage.add(reads)
+
     @contextmanager
     def on_padding(self) -> Iterator[None]:
-        """For steps that read no expert, and so need none fetched."""
+        """Skip the staging copies for steps whose rows are all padding, since those read no expert."""
         self._staging.skips_copies = True
         try:
             yield

@@ -1,4 +1,4 @@
-"""Host memory that a GPU can read. PyTorch's own pinned allocator rounds each size up to a power of two."""
+"""Pinned host memory of an exact size. PyTorch's own pinned allocator rounds each size up to a power of two."""
 
 import ctypes
 import mmap
@@ -10,11 +10,11 @@ from torch import Tensor
 
 from lockstep.protocol.errors import CapacityError
 
-_PORTABLE_AND_MAPPED = 3
+_PORTABLE_AND_MAPPED = 3  # cudaHostRegisterPortable | cudaHostRegisterMapped
 
 
 def pinned(num_bytes: int, device: torch.device) -> Tensor:
-    """Uint8 [num_bytes], which `device` finds at the same address. Threads that call this work side by side."""
+    """Uint8 [num_bytes] that `device` can read at its host address. Several threads can pin in parallel."""
     try:
         pages = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE)
     except OSError as error:
@@ -25,19 +25,25 @@ def pinned(num_bytes: int, device: torch.device) -> Tensor:
     buffer = memoryview(pages)
     tensor = torch.frombuffer(buffer, dtype=torch.uint8)
     if device.type == "cuda":
-        ctypes.memset(tensor.data_ptr(), 0, num_bytes)  # The driver would fault the pages in too, but under its lock.
-        with torch.cuda.device(device):
-            status = torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), num_bytes, _PORTABLE_AND_MAPPED)
-        if int(status):
-            raise CapacityError(
-                f"the driver cannot pin {num_bytes / 1e9:.2f} GB more of host memory for experts: "
-                f"{torch.cuda.cudart().cudaGetErrorString(status)}"
-            )
-        weakref.finalize(buffer, _unpin, tensor.data_ptr(), device, pages).atexit = False
+        _pin(tensor.data_ptr(), num_bytes, device)
+        finalizer = weakref.finalize(buffer, _unpin, tensor.data_ptr(), device, pages)
+        finalizer.atexit = False
     return tensor
 
 
+def _pin(address: int, num_bytes: int, device: torch.device) -> None:
+    # The driver would fault the pages in too, but under a lock that makes the other threads wait.
+    ctypes.memset(address, 0, num_bytes)
+    with torch.cuda.device(device):
+        status = torch.cuda.cudart().cudaHostRegister(address, num_bytes, _PORTABLE_AND_MAPPED)
+    if int(status):
+        raise CapacityError(
+            f"the driver cannot pin {num_bytes / 1e9:.2f} GB more of host memory for experts: "
+            f"{torch.cuda.cudart().cudaGetErrorString(status)}"
+        )
+
+
 def _unpin(address: int, device: torch.device, pages: mmap.mmap) -> None:
-    """Holding `pages` keeps them mapped until the device has let go."""
+    """`pages` is passed only to keep the memory mapped until the device has finished with it."""
     torch.cuda.synchronize(device)
     torch.cuda.cudart().cudaHostUnregister(address)

@@ -10,15 +10,19 @@ from lockstep.experts.offload import overhead_bytes
 
 @dataclass(frozen=True)
 class ExpertPlacement:
-    """Every layer of experts, the target's and then the drafter's, with the same share of each on the host."""
+    """Every layer keeps the same share of its experts on the host.
+
+    The sequences have an entry for each layer of experts: first the target's layers, then the drafter's.
+    """
 
     num_experts: Sequence[int]
-    cell_bytes: Sequence[int]
+    cell_bytes: Sequence[int]  # The size of one expert.
     total_on_host: int = 0
 
     @property
     def num_on_host(self) -> list[int]:
         total = sum(self.num_experts)
+        # Rounding the running totals, and not each layer's count, makes the counts add up exactly.
         ends = [end * self.total_on_host // total for end in accumulate(self.num_experts)]
         return [stop - start for start, stop in pairwise([0, *ends])]
 
@@ -32,30 +36,32 @@ class ExpertPlacement:
 
     @property
     def staging_bytes(self) -> int:
-        """What it takes on the device to fetch and to swap the host's experts."""
+        """The device memory that staging and swapping the host's experts take."""
         return overhead_bytes(self.cell_bytes, self.num_on_host) if self.total_on_host else 0
 
     @property
     def saved_bytes(self) -> int:
-        """On the device."""
+        """The device memory that this placement frees."""
         return self.host_bytes - self.staging_bytes
 
     def with_host_bytes(self, num_bytes: int) -> "ExpertPlacement":
-        """The fewest experts on the host that take `num_bytes` there, or else all."""
+        """The fewest experts on the host that take at least `num_bytes` there. All of them, if they take less."""
         return self._fewest(lambda placement: placement.host_bytes >= num_bytes)
 
     def within_host_bytes(self, num_bytes: int) -> "ExpertPlacement":
         """The most experts on the host that fit in `num_bytes`."""
         too_many = self.with_host_bytes(num_bytes + 1)
-        if too_many.host_bytes <= num_bytes:
+        if too_many.host_bytes <= num_bytes:  # All experts fit.
             return too_many
         return replace(self, total_on_host=too_many.total_on_host - 1)
 
     def saving(self, num_bytes: int) -> "ExpertPlacement":
-        """The fewest experts on the host that save `num_bytes` on the device, or else all."""
+        """The fewest experts on the host that free `num_bytes` on the device. All of them, if they free less."""
         return self._fewest(lambda placement: placement.saved_bytes >= num_bytes)
 
     def _fewest(self, is_enough: Callable[["ExpertPlacement"], bool]) -> "ExpertPlacement":
-        counts = range(sum(self.num_experts))
-        count = bisect_left(counts, True, key=lambda count: is_enough(replace(self, total_on_host=count)))
-        return replace(self, total_on_host=count)
+        def suffices(count: int) -> bool:
+            return is_enough(replace(self, total_on_host=count))
+
+        fewest = bisect_left(range(sum(self.num_experts)), True, key=suffices)
+        return replace(self, total_on_host=fewest)

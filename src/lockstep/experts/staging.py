@@ -1,4 +1,4 @@
-"""Fetching all of a layer's host cells onto the device, while the layer before it is computed."""
+"""Copying all of a layer's host experts to a buffer on the device, while the layer before it is computed."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,6 +9,7 @@ import torch
 
 from lockstep.experts.cells import HousedExperts
 from lockstep.experts.copier import Copier
+from lockstep.ops.footprint import round_up
 from lockstep.ops.interface import Ops
 from lockstep.ops.types import Experts
 
@@ -16,65 +17,85 @@ _ALIGNMENT_BYTES = 256
 
 
 def staging_bytes(largest_layer_bytes: int) -> int:
-    """One layer, and a quarter more for the bus to fill while that layer's experts are computed."""
+    """Room for one layer's host experts, and for a quarter of the next layer's to arrive while those are in use."""
     size = largest_layer_bytes * 5 // 4
-    return size + -size % _ALIGNMENT_BYTES
+    return round_up(size, _ALIGNMENT_BYTES)
 
 
 class Staging:
-    """Successive layers lie at opposite ends of one buffer.
+    """Successive layers use opposite ends of one buffer, so their spans overlap in the middle.
 
-    What the next layer does not share with this one is fetched while this one's experts run, and the rest after them.
+    The part of the next layer outside the overlap is copied while this layer's experts run, and the rest after them.
     """
 
     def __init__(self, ops: Ops, target: Sequence[HousedExperts], draft: Sequence[HousedExperts]) -> None:
-        target, draft = ([layer for layer in layers if len(layer.host)] for layers in (target, draft))
-        self._ops, self._copier = ops, Copier(ops.device)
-        self._buffer = ops.empty(staging_bytes(max(layer.host.nbytes for layer in (*target, *draft))))
-        self._starts = {
-            layer.index: index % 2 * (len(self._buffer) - layer.host.nbytes)
-            for index, layer in enumerate((*target, *draft))
-        }
-        self._staged = {layer.index: replace(layer, addresses=layer.addresses.clone()) for layer in (*target, *draft)}
+        target = [layer for layer in target if not layer.resident]
+        draft = [layer for layer in draft if not layer.resident]
+        layers = [*target, *draft]
+        self._ops = ops
+        self._copier = Copier(ops.device)
+        self._buffer = ops.empty(staging_bytes(max(layer.host.nbytes for layer in layers)))
+        # These three are keyed by the layer's index.
+        self._spans: dict[int, range] = {}  # The layer's bytes of the buffer.
+        self._staged: dict[int, HousedExperts] = {}  # The layer with an address table that points into the buffer.
         self._successors = {layer.index: successor for layer, successor in pairwise(target)}
-        self._ahead: HousedExperts | None = None
-        self.skips_copies = False  # Except in a recording, which will be replayed on real rows.
+        for place, layer in enumerate(layers):
+            start = 0 if place % 2 == 0 else len(self._buffer) - layer.host.nbytes
+            self._spans[layer.index] = range(start, start + layer.host.nbytes)
+            self._staged[layer.index] = replace(layer, addresses=layer.addresses.clone())
+        self._prefetched: HousedExperts | None = None
+        self.skips_copies = False  # A CUDA graph still records them, since it will be replayed on real rows.
 
     @contextmanager
     def fetched(self, layer: HousedExperts, *, wanted: bool) -> Iterator[Experts]:
-        """`layer` with every expert on the device, for the ops that are queued inside; or as it is."""
-        if not wanted or not len(layer.host):
+        """Gives `layer` with every expert on the device if that is `wanted`. It is valid for the ops queued inside."""
+        if not wanted or layer.resident:
             yield layer
             return
-        span, successor = self._span(layer), self._successors.get(layer.index)
-        if self._ahead is not layer:
+        span = self._spans[layer.index]
+        if self._prefetched is not layer:
             self._fetch(layer, span)
-        self._ahead, staged = successor, self._staged[layer.index]
+        successor = self._successors.get(layer.index)
+        self._prefetched = successor
+        staged = self._redirect(layer)
+        if successor is None:
+            yield staged
+            return
+
+        next_span = self._spans[successor.index]
+        below = range(next_span.start, min(next_span.stop, span.start))
+        above = range(max(next_span.start, span.stop), next_span.stop)
+        overlap = range(max(next_span.start, span.start), min(next_span.stop, span.stop))
+        self._fetch(successor, below)
+        self._fetch(successor, above)
+        yield staged
+        self._fetch(successor, overlap)
+
+    def _redirect(self, layer: HousedExperts) -> HousedExperts:
+        """Wait for the layer's copies, and point its host experts' addresses at them.
+
+        Swaps change which experts are on the host, so the table is derived again at every step.
+        """
+        span = self._spans[layer.index]
+        staged = self._staged[layer.index]
 
         def redirect() -> None:
             self._copier.join()
             offsets = layer.addresses - layer.host.data_ptr()
-            moved = offsets + (self._buffer.data_ptr() + span.start)
-            torch.where((offsets >= 0) & (offsets < len(span)), moved, layer.addresses, out=staged.addresses)
+            in_buffer = offsets + (self._buffer.data_ptr() + span.start)
+            is_on_host = (offsets >= 0) & (offsets < len(span))
+            torch.where(is_on_host, in_buffer, layer.addresses, out=staged.addresses)
 
         self._ops.glue(redirect)
-        if successor:
-            ahead = self._span(successor)
-            self._fetch(successor, range(ahead.start, min(ahead.stop, span.start)))
-            self._fetch(successor, range(max(ahead.start, span.stop), ahead.stop))
-        yield staged
-        if successor:
-            self._fetch(successor, range(max(ahead.start, span.start), min(ahead.stop, span.stop)))
-
-    def _span(self, layer: HousedExperts) -> range:
-        return range(self._starts[layer.index], self._starts[layer.index] + layer.host.nbytes)
+        return staged
 
     def _fetch(self, layer: HousedExperts, part: range) -> None:
         """Fill `part` of the buffer, which lies within the layer's span."""
         if not part:
             return
+        offset = part.start - self._spans[layer.index].start
+        source = layer.host.view(-1)[offset : offset + len(part)]
         target = self._buffer[part.start : part.stop]
-        source = layer.host.view(-1)[part.start - self._starts[layer.index] :][: len(part)]
 
         def copy() -> None:
             if not self.skips_copies or self._copier.is_recording:

@@ -1,6 +1,7 @@
 """How a layer declares its cache, and how those declarations are grouped into pools of pages.
 
-A stream is written by position and never updated in place, so rolling back is lowering a length.
+A *stream* is one array that a layer caches for each sequence, such as its keys. It is written by position and never
+updated in place, so rejected drafts are undone by lowering the sequence's length.
 """
 
 import math
@@ -14,20 +15,25 @@ DEFAULT_PAGE_TOKENS = 16
 
 @dataclass(frozen=True)
 class Retention:
-    """How far back a stream is read: `back` positions before the length, rounded down to a multiple of `align`."""
+    """The window of a stream that is still read.
+
+    It starts `back` positions before the sequence's length, once that length is rounded down to a multiple of `align`.
+    """
 
     back: int
     align: int = 1
-    only_later_steps: bool = False  # A step's rows get one another's values without the cache.
+    # The rows of a step get one another's values without the cache, so only what a later step reads must be stored.
+    only_later_steps: bool = False
 
     def first_needed(self, length: int) -> int:
         """The first position that any row from `length` on reads."""
-        return max(0, length // self.align * self.align - self.back)
+        aligned_length = length - length % self.align
+        return max(0, aligned_length - self.back)
 
 
 @dataclass(frozen=True, eq=False)
 class Stream:
-    width: int
+    width: int  # Channels per entry.
     stride: int = 1  # Positions per entry.
     retention: Retention | None = None  # None keeps everything.
     float32: bool = False  # Kept in float32 whatever the model's dtype.
@@ -37,7 +43,7 @@ class Stream:
 
 @dataclass(frozen=True)
 class Pool:
-    """Streams that are kept equally long. They share their pages and a page table."""
+    """Streams that keep the same positions. They share their pages and a page table."""
 
     streams: tuple[Stream, ...]
     retention: Retention | None
@@ -48,11 +54,13 @@ class Pool:
 
     def first_page(self, length: int) -> int:
         """The index of the first page that is still read from `length` on."""
-        return self.retention.first_needed(length) // self.page_tokens if self.retention else 0
+        if self.retention is None:
+            return 0
+        return self.retention.first_needed(length) // self.page_tokens
 
 
 def group_streams(streams: Iterable[Stream], page_tokens: int | None) -> tuple[Pool, ...]:
-    """The first pool keeps everything, and its page is the prefix cache's unit. The others keep windows.
+    """The first pool keeps every position, and the prefix cache shares whole pages of it. The others keep windows.
 
     Windows that differ only in how far back they are read share a pool, which keeps the longest.
     """
@@ -60,7 +68,7 @@ def group_streams(streams: Iterable[Stream], page_tokens: int | None) -> tuple[P
     for stream in streams:
         kind = replace(stream.retention, back=0) if stream.retention else None
         groups.setdefault(kind, []).append(stream)
-    unit = math.lcm(*(stream.stride for stream in groups[None]))
+    unit = math.lcm(*(stream.stride for stream in groups[None]))  # A page holds whole entries of every stream.
     page_tokens = page_tokens or math.lcm(unit, DEFAULT_PAGE_TOKENS)
     if page_tokens % unit:
         raise SettingsError(f"--page-size must be a multiple of {unit} for this model, not {page_tokens}")

@@ -1,4 +1,4 @@
-"""Speculative and batched decoding against plain decoding, bit for bit, on a short probe."""
+"""The start-up check that speculation and batching give the same bits as plain decoding, on two short requests."""
 
 from copy import deepcopy
 from typing import TYPE_CHECKING
@@ -12,40 +12,44 @@ from lockstep.self_check import trial
 if TYPE_CHECKING:
     from lockstep.engine.core import Core
 
-_NUM_FREE_TOKENS = 4
+_NUM_SAMPLED_TOKENS = 4
 
 
 def check_decoding(core: "Core") -> None:
-    """On an engine that has served nothing yet, and that afterwards looks as if it still had not."""
+    """Call this before the engine serves. The check leaves no trace in the prefix cache or the statistics."""
     settings = core.info.settings
-    if settings.skip_self_check or settings.kernel_backend == "reference":  # That back end promises nothing.
+    if settings.skip_self_check or settings.kernel_backend == "reference":  # Its bits may depend on the batch.
         return
-    untouched = deepcopy(core.scheduler)
+    fresh_scheduler = deepcopy(core.scheduler)
     _probe(core, settings.speculative_num_steps or 0)
-    core.scheduler = untouched
+    core.scheduler = fresh_scheduler
 
 
 def _probe(core: "Core", max_depth: int) -> None:
     forced = trial.forced_request(core.info)
-    num_tokens = forced.sampling.max_new_tokens
-    # Sampled with no bias, so that drafts are rejected too.
-    free = replace(_limited(forced, min(_NUM_FREE_TOKENS, num_tokens)), id="free")
-    free = replace(free, sampling=replace(free.sampling, temperature=1, logit_bias={}))
-    plain = {request.id: trial.run(core, [replace(request, depth=0)])[0] for request in (forced, free)}
+    max_new_tokens = forced.sampling.max_new_tokens
+    # The second request is sampled without the bias, so that some of its drafts are rejected.
+    unbiased = replace(
+        forced.sampling, max_new_tokens=min(_NUM_SAMPLED_TOKENS, max_new_tokens), temperature=1, logit_bias={}
+    )
+    sampled = replace(forced, id="sampled", sampling=unbiased)
+
+    plain: dict[str, trial.Transcript] = {}
+    for request in (forced, sampled):
+        (plain[request.id],) = trial.run(core, [replace(request, depth=0)])
 
     def compare(what: str, requests: list[Request], replies: list[trial.Transcript]) -> None:
         for request, reply in zip(requests, replies, strict=True):
             expected = trial.Transcript(plain[request.id].output[: request.sampling.max_new_tokens])
-            if difference := trial.Difference.between(expected, reply):
+            difference = trial.Difference.between(expected, reply)
+            if difference:
                 raise SelfCheckError(f"self-check: {what} is wrong: {difference.describe()}")
 
-    compare("plain decoding", [forced, free], list(plain.values()))
-    for depth in range(1, max_depth + 1):  # The prefill's token, then one whole verify pass.
-        alone = [replace(_limited(forced, min(depth + 2, num_tokens)), depth=depth)]
+    # A reply differs from itself only if it ended in an error.
+    compare("plain decoding", [forced, sampled], list(plain.values()))
+    for depth in range(1, max_depth + 1):
+        num_tokens = min(trial.tokens_for_one_verify_pass(depth), max_new_tokens)
+        alone = [replace(trial.with_max_new_tokens(forced, num_tokens), depth=depth)]
         compare(f"speculation at depth {depth}", alone, trial.run(core, alone))
-    together = [replace(request, depth=max_depth) for request in (forced, free)]
+    together = [replace(request, depth=max_depth) for request in (forced, sampled)]
     compare(f"a batch at depth {max_depth}", together, trial.run(core, together))
-
-
-def _limited(request: Request, max_new_tokens: int) -> Request:
-    return replace(request, sampling=replace(request.sampling, max_new_tokens=max_new_tokens))

@@ -1,4 +1,7 @@
-"""Loading an engine in this process, where arrivals can be tied to steps so that a failure can be run again."""
+"""Loading the engine that `lockstep verify` checks.
+
+It runs in this process, so that requests can arrive at chosen steps and a failure can be repeated.
+"""
 
 import logging
 import os
@@ -22,7 +25,9 @@ def verify(settings: Settings, frontend: FrontendSettings, prompts: Sequence[str
     text = load_text_model(settings, frontend)
 
     def spell(token: int) -> str:
-        return f"{token} {text.tokenizer.token_text(token)!r}" if text.optional_tokenizer else str(token)
+        if not text.optional_tokenizer:
+            return str(token)
+        return f"{token} {text.tokenizer.token_text(token)!r}"
 
     watchdog = StartWatchdog(settings, frontend.watchdog_timeout)
     leader = None
@@ -34,7 +39,8 @@ def verify(settings: Settings, frontend: FrontendSettings, prompts: Sequence[str
             core = Core(settings, leader)
             if leader:
                 leader.finish_start()
-        return Verifier(core, probe_requests(prompts, text, core.info, max_new_tokens), spell).report()
+        probes = probe_requests(prompts, text, core.info, max_new_tokens)
+        return Verifier(core, probes, spell).report()
     except SelfCheckError as error:
         return Report(self_check_error=str(error))
     finally:
@@ -43,6 +49,6 @@ def verify(settings: Settings, frontend: FrontendSettings, prompts: Sequence[str
 
 
 def _give_up(error: LockstepError) -> NoReturn:
-    """The main thread may be in a collective that will never return."""
+    """End the process at once, since the main thread may be in a collective that will never return."""
     logger.error("%s", error)
     os._exit(1)

@@ -1,4 +1,4 @@
-"""One loaded engine against its own plain decoding, bit for bit."""
+"""Comparing a loaded engine's replies under many conditions with its own plain decoding, bit for bit."""
 
 import logging
 import random
@@ -14,53 +14,68 @@ from lockstep.protocol.messages import EngineInfo, Request, Sampling
 from lockstep.self_check import trial
 from lockstep.self_check.trial import Difference, Transcript
 from lockstep.verify.conditions import PLAIN, Conditions, shrink, sweep
-from lockstep.verify.report import Check, DrafterHealth, Mismatch, Report
+from lockstep.verify.report import Check, DrafterHealth, DrafterVerdict, Mismatch, Report
 
-_MIN_PASSES = 16  # Fewer say too little about a drafter.
-_DEAD_SHARE = 0.1  # Of greedy passes that accept a draft. Working drafters reach several times this on any text.
-_PAUSES = (0, 0, 0, 0, 1, 2, 5)  # Steps between arrivals.
+_NUM_SAMPLED_PROMPTS = 2
+_MIN_PASSES = 16  # Fewer verify passes say too little about a drafter.
+# A drafter is dead if a smaller share of greedy passes accept a draft. Working ones reach several times this.
+_DEAD_SHARE = 0.1
+_ARRIVAL_GAPS = (0, 0, 0, 0, 1, 2, 5)  # In a burst, the steps between two arrivals are drawn from these.
 
-Replies = list[tuple[int, Transcript]]  # With the index of the probe that each answers.
+Replies = list[tuple[int, Transcript]]  # Each with the index of the probe that it answers.
 
 logger = logging.getLogger(__name__)
 
 
 def probe_requests(prompts: Sequence[str], text: TextModel, info: EngineInfo, max_new_tokens: int) -> list[Request]:
-    """Each prompt greedy, the first two sampled as well, and a request that accepts every draft."""
-    num_new = min(max_new_tokens, info.max_request_tokens // 2)
-    greedy = Sampling(max_new_tokens=num_new, temperature=0, stop_token_ids=text.eos_ids, seed=0)
+    """A greedy request for each prompt, a sampled one for the first few, and one that accepts every draft."""
+    num_new_tokens = min(max_new_tokens, info.max_request_tokens // 2)
+    max_prompt_tokens = info.max_request_tokens - num_new_tokens
+    encoded = [_encode(prompt, text, info.vocab_size)[-max_prompt_tokens:] for prompt in prompts]
+    greedy = Sampling(max_new_tokens=num_new_tokens, temperature=0, stop_token_ids=text.eos_ids, seed=0)
     sampled = replace(greedy, temperature=0.8, top_p=0.95, frequency_penalty=0.1)
-    encoded = [_encode(prompt, text, info.vocab_size)[num_new - info.max_request_tokens :] for prompt in prompts]
-    return [
-        Request(id=f"prompt {number}, {kind}", input_ids=ids, sampling=sampling, logprobs=trial.RUNNER_UP)
-        for kind, sampling, chosen in (("greedy", greedy, encoded), ("sampled", sampled, encoded[:2]))
-        for number, ids in enumerate(chosen, start=1)
-    ] + [replace(trial.forced_request(info), id="the probe that accepts every draft")]
+
+    def probe(name: str, input_ids: list[int], sampling: Sampling) -> Request:
+        return Request(id=name, input_ids=input_ids, sampling=sampling, logprobs=trial.RUNNER_UP)
+
+    probes = []
+    for number, input_ids in enumerate(encoded, start=1):
+        probes.append(probe(f"prompt {number}, greedy", input_ids, greedy))
+    for number, input_ids in enumerate(encoded[:_NUM_SAMPLED_PROMPTS], start=1):
+        probes.append(probe(f"prompt {number}, sampled", input_ids, sampled))
+    probes.append(replace(trial.forced_request(info), id="the probe that accepts every draft"))
+    return probes
 
 
 def _encode(prompt: str, text: TextModel, vocab_size: int) -> list[int]:
-    if (dialect := text.optional_dialect) is None:  # Dummy weights, to which any tokens are as good as text.
+    dialect = text.optional_dialect
+    if dialect is None:  # Dummy weights, to which any tokens are as good as text.
         return [byte % vocab_size for byte in prompt.encode()]
     if not dialect.has_template:
         return dialect.tokenizer.encode(prompt)
-    return dialect.tokenize(dialect.render(dialect.read([{"role": "user", "content": prompt}])))
+    conversation = dialect.read([{"role": "user", "content": prompt}])
+    return dialect.tokenize(dialect.render(conversation))
 
 
 class Verifier:
     def __init__(self, core: Core, probes: Sequence[Request], spell: Callable[[int], str]) -> None:
-        self._core, self._probes, self._spell = core, probes, spell
+        """`spell` writes a token for the report."""
+        self._core = core
+        self._probes = probes
+        self._spell = spell
         self._plain = [reply for _, reply in self._run(PLAIN)]
         self._replies: dict[Conditions, Replies] = {}
 
     def report(self) -> Report:
         trials = sweep(self._core.info.settings)
         checks = [self._check(conditions) for conditions in trials]
-        failing = next(filter(self._differences, trials), None)
+        failing = [conditions for conditions in trials if self._fails(conditions)]
+        deepest = max(trials, key=lambda conditions: conditions.depth or 0)
         return Report(
             fingerprint=self._core.info.fingerprint,
             checks=checks,
-            mismatch=self._explain(failing) if failing else None,
-            drafter=self._drafter_health(max(trials, key=lambda conditions: conditions.depth or 0)),
+            mismatch=self._explain(failing[0]) if failing else None,
+            drafter=self._drafter_health(deepest),
         )
 
     def _check(self, conditions: Conditions) -> Check:
@@ -76,20 +91,28 @@ class Verifier:
         )
 
     def _differences(self, conditions: Conditions) -> list[tuple[int, Difference]]:
+        """Each reply's first difference from plain decoding, if it has one, with the index of its probe."""
         if conditions not in self._replies:
             logger.info("trying %s", conditions)
             self._replies[conditions] = self._run(conditions)
-        found = ((index, Difference.between(self._plain[index], reply)) for index, reply in self._replies[conditions])
-        return [(index, difference) for index, difference in found if difference]
+        differences = []
+        for index, reply in self._replies[conditions]:
+            difference = Difference.between(self._plain[index], reply)
+            if difference:
+                differences.append((index, difference))
+        return differences
+
+    def _fails(self, conditions: Conditions) -> bool:
+        return bool(self._differences(conditions))
 
     def _explain(self, failing: Conditions) -> Mismatch:
-        smallest = shrink(failing, lambda conditions: bool(self._differences(conditions)))
+        smallest = shrink(failing, self._fails)
         index, difference = min(self._differences(smallest), key=lambda found: found[1].index)
-        del self._replies[smallest]
+        del self._replies[smallest]  # So that it runs again, which shows whether the failure repeats.
         return Mismatch(
             conditions=str(smallest),
             options=smallest,
-            repeats=bool(self._differences(smallest)),
+            repeats=self._fails(smallest),
             request=self._probes[index].id,
             input_ids=self._probes[index].input_ids,
             index=difference.index,
@@ -99,48 +122,54 @@ class Verifier:
     def _drafter_health(self, deepest: Conditions) -> DrafterHealth | None:
         if not deepest.depth:
             return None
-        # Shared noise lets even a broken drafter guess some sampled tokens, and a bias all of them.
-        samplings = [probe.sampling for probe in self._probes]
-        passes = [
-            num_accepted
-            for index, reply in self._replies[deepest]
-            if not samplings[index].temperature and not samplings[index].logit_bias
-            for num_accepted in reply.accepted
-        ]
-        can_tell = len(passes) >= _MIN_PASSES and self._core.info.settings.load_format != "dummy"
-        is_dead = sum(map(bool, passes)) < _DEAD_SHARE * len(passes)
+        accepted: list[int] = []  # The drafts that each verify pass accepted.
+        for index, reply in self._replies[deepest]:
+            sampling = self._probes[index].sampling
+            # Even a broken drafter guesses some sampled tokens, as it shares the target's noise, and all biased ones.
+            if not sampling.temperature and not sampling.logit_bias:
+                accepted += reply.accepted
         return DrafterHealth(
-            verdict="unknown" if not can_tell else "dead" if is_dead else "alive",
+            verdict=self._judge_drafter(accepted),
             depth=deepest.depth,
-            num_passes=len(passes),
-            accept_length=1 + sum(passes) / len(passes) if passes else None,
+            num_passes=len(accepted),
+            accept_length=1 + sum(accepted) / len(accepted) if accepted else None,
         )
 
+    def _judge_drafter(self, accepted: list[int]) -> DrafterVerdict:
+        if len(accepted) < _MIN_PASSES or self._core.info.settings.load_format == "dummy":
+            return "unknown"
+        num_useful_passes = sum(1 for num_accepted in accepted if num_accepted > 0)
+        if num_useful_passes < _DEAD_SHARE * len(accepted):
+            return "dead"
+        return "alive"
+
     def _run(self, conditions: Conditions) -> Replies:
-        """Every probe at least once. They go round again to fill the last batch."""
-        core, size = self._core, conditions.batch
+        """Run every probe. If the last batch is not full, the first probes run again to fill it."""
+        runner = self._core.runner
+        num_probes = len(self._probes)
+        is_eager = self._core.info.settings.tp_size == 1 and not conditions.replay
         replies: Replies = []
-        eager = core.info.settings.tp_size == 1 and not conditions.replay
-        with core.runner.through(core.runner.ops) if eager else nullcontext():
-            for start in range(0, len(self._probes), size):
-                indices = [index % len(self._probes) for index in range(start, start + size)]
+        with runner.through(runner.ops) if is_eager else nullcontext():
+            for start in range(0, num_probes, conditions.batch):
+                indices = [index % num_probes for index in range(start, start + conditions.batch)]
                 replies += zip(indices, self._run_batch(conditions, indices), strict=True)
         return replies
 
     def _run_batch(self, conditions: Conditions, indices: list[int]) -> list[Transcript]:
-        core, depth, chance = self._core, conditions.depth, random.Random(indices[0])
-        requests = [
-            replace(
-                self._probes[index],
-                id=str(place),
-                depth=depth - place % (depth + 1) if depth and conditions.bursty else depth,
-                chunk_tokens=conditions.chunk_tokens,
-            )
-            for place, index in enumerate(indices)
-        ]
-        core.flush_cache()
+        requests = []
+        for place, index in enumerate(indices):
+            depth = conditions.depth
+            if depth and conditions.bursty:
+                depth -= place % (depth + 1)  # The requests count down from the full depth to 0, and start again.
+            probe = self._probes[index]
+            requests.append(replace(probe, id=str(place), depth=depth, chunk_tokens=conditions.chunk_tokens))
+
+        self._core.flush_cache()
         if conditions.warm:
             distinct = requests[: len(self._probes)]
-            trial.run(core, [replace(each, sampling=replace(each.sampling, max_new_tokens=1)) for each in distinct])
-        arrivals = list(accumulate(chance.choices(_PAUSES, k=len(requests)))) if conditions.bursty else []
-        return trial.run(core, requests, arrivals)
+            trial.run(self._core, [trial.with_max_new_tokens(request, 1) for request in distinct])
+        arrival_steps: list[int] = []
+        if conditions.bursty:
+            gaps = random.Random(indices[0]).choices(_ARRIVAL_GAPS, k=len(requests))
+            arrival_steps = list(accumulate(gaps))
+        return trial.run(self._core, requests, arrival_steps)

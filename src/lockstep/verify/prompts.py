@@ -1,4 +1,4 @@
-"""The texts that are verified on."""
+"""The prompts that `lockstep verify` sends."""
 
 from pathlib import Path
 
@@ -27,4 +27,5 @@ PROBES = (
 def read_prompts(path: Path | None) -> list[str]:
     if path is None:
         return list(PROBES)
-    return [record.text("prompt") for record in read_records(path, {"prompt": ("text", "question")})]
+    records = read_records(path, {"prompt": ("text", "question")})
+    return [record.text("prompt") for record in records]
