@@ -58,6 +58,24 @@ def test_a_model_that_does_not_fit_gets_a_layout(plan):
     assert "With --tp 2, all of it fits" in text
 
 
+def test_slots_stay_while_a_cache_fits_beside_them(plan):
+    report = plan("v2-lite", "--gpu 33GB --json")
+    assert (report["chunked_prefill_size"], report["max_running_requests"]) == (2048, 32)
+    assert report["cache_bytes"] < report["workspace_bytes"] + report["scratch_bytes"] + report["temporary_bytes"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "remedy"),
+    [
+        ("--gpu 30.5GB --cpu-offload-gb 0", "To make room, raise or drop --cpu-offload-gb, or use more GPUs"),
+        ("--gpu h100 --mem-fraction-static 0.01", "To make room, raise --mem-fraction-static, or use more GPUs"),
+        ("--gpu h100 --max-total-tokens 100M", "To make room, lower --max-total-tokens, or use more GPUs"),
+    ],
+)
+def test_a_failure_names_the_flags_that_can_help(plan, flags, remedy):
+    assert remedy in plan("v2-lite", f"{flags} --json", status=1)["error"]
+
+
 def test_chunks_and_slots_give_way_before_experts_do(tmp_path):
     roomy = forecast(settings_of("v2-lite", "", tmp_path), parse_gpu_bytes("h100"))
     plans = []

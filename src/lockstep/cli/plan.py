@@ -47,7 +47,7 @@ def run(arguments: list[str]) -> int:
     result = forecast(settings, parse_gpu_bytes(str(fields["gpu"])) if "gpu" in fields else None)
     report = _describe(result)
     if result.needs_more_gpus and result.budget.is_dedicated:
-        report["suggestion"] = _layout_flags(suggest_tp_size(settings, result))
+        report["suggestion"] = _layout_flags(suggest_tp_size(result))
     print(json.dumps(report, indent=2) if fields.get("json") else "\n".join(_lines(report)))
     return 0 if report["fits"] else 1
 
@@ -111,7 +111,7 @@ def _lines(report: dict[str, Any]) -> list[str]:
 def _capacity_lines(report: dict[str, Any]) -> list[str]:
     lines = [
         f"The cache holds {report['cache_tokens']:,} tokens, and a request may have {report['max_request_tokens']:,}.",
-        f"Up to {report['max_running_requests']} requests run at once, "
+        f"The batch is at most {report['max_running_requests']}, "
         f"beside prompt chunks of {report['chunked_prefill_size']:,} tokens.",
     ]
     if window_bytes := report["window_bytes_per_request"]:

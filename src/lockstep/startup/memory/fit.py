@@ -10,7 +10,7 @@ from lockstep.protocol.settings import Settings
 from lockstep.startup.declare import Models, declare_models
 from lockstep.startup.memory.budget import MemoryBudget
 from lockstep.startup.memory.plan import MemoryPlan
-from lockstep.startup.memory.planner import lay_out_cache, plan_memory
+from lockstep.startup.memory.planner import is_cramped, lay_out_cache, plan_memory
 
 logger = logging.getLogger(__name__)
 
@@ -20,7 +20,8 @@ def fit_models(
 ) -> tuple[Models, MemoryPlan]:
     """Every rank calls this at once. `least_of_ranks` gives the least of the numbers that they pass it.
 
-    A drafter that AUTO found may add to the experts on the host, but is never the reason that there are some.
+    A drafter that AUTO found may add to the experts on the host, but is never the reason that there are some, nor the
+    reason that few requests run at once.
     """
     models = declare_models(settings, layout)
     cache = lay_out_cache(models, least_of_ranks)
@@ -31,8 +32,7 @@ def fit_models(
         plan = plan_memory(models, cache, budget)
     except CapacityError:
         plan = None
-    fits_as_asked = plan is not None and (not plan.experts.total_on_host or bool(settings.cpu_offload_gb))
-    if least_of_ranks(fits_as_asked) and plan:
+    if least_of_ranks(plan is not None and not is_cramped(plan, settings)) and plan:
         return models, plan.agreed(least_of_ranks)
 
     plain_models = declare_models(replace(models.settings, speculative_algorithm="NGRAM"), layout)

@@ -13,7 +13,7 @@ from lockstep.startup.device import place_rank, resolve_device
 from lockstep.startup.memory.budget import MemoryBudget
 from lockstep.startup.memory.fit import fit_models
 from lockstep.startup.memory.plan import MemoryPlan
-from lockstep.startup.memory.planner import weights_of
+from lockstep.startup.memory.planner import is_cramped, weights_of
 
 _USUAL_TP_SIZES = 2, 4, 8, 16, 32, 64
 
@@ -35,9 +35,7 @@ class Forecast:
 
     @property
     def needs_more_gpus(self) -> bool:
-        if self.plan is None:
-            return True
-        return self.plan.experts.total_on_host > 0 and not self.models.settings.cpu_offload_gb
+        return self.plan is None or is_cramped(self.plan, self.models.settings)
 
 
 class _Unconnected:
@@ -65,12 +63,15 @@ def forecast(settings: Settings, gpu_bytes: int | None) -> Forecast:
         with torch.inference_mode():
             models, plan = fit_models(settings, layout, budget)
     except CapacityError as error:
+        if settings.speculative_algorithm == "AUTO":  # The last attempt was without the checkpoint's drafter.
+            settings = replace(settings, speculative_algorithm="NGRAM")
         return Forecast(declare_models(settings, layout), budget, None, str(error))
     return Forecast(models, budget, plan)
 
 
-def suggest_tp_size(settings: Settings, current: Forecast) -> int | None:
-    """The least usual number of such GPUs that holds every expert and a cache, if more of them help."""
+def suggest_tp_size(current: Forecast) -> int | None:
+    """The least usual number of such GPUs that holds the same models without being cramped, if more of them help."""
+    settings = current.models.settings
     for tp_size in _USUAL_TP_SIZES:
         if tp_size <= settings.tp_size or tp_size % settings.ep_size or tp_size % settings.attn_cp_size:
             continue
@@ -78,7 +79,7 @@ def suggest_tp_size(settings: Settings, current: Forecast) -> int | None:
             continue  # Far too few, which saves declaring the model again.
         wider = replace(settings, tp_size=tp_size, nnodes=1, node_rank=0, cpu_offload_gb=0)
         try:
-            if forecast(wider, current.budget.total_bytes).plan is not None:
+            if not forecast(wider, current.budget.total_bytes).needs_more_gpus:
                 return tp_size
         except SettingsError:  # The model cannot be cut so finely.
             return None

@@ -105,7 +105,8 @@ class MemoryPlan:
     def with_every_slots_windows(self) -> "MemoryPlan":
         """With so many more pages that windows never take any from the tokens."""
         per_slot = slot_window_pages(self.cache.pools, self.limits.overshoot_tokens)
-        return replace(self, num_pages=self.num_pages + self.limits.num_slots * per_slot)
+        num_running = min(self.limits.num_slots, self.cache_sizes.num_token_pages)  # Each has a page of tokens.
+        return replace(self, num_pages=self.num_pages + num_running * per_slot)
 
     def filled(self, most_tokens: int) -> "MemoryPlan":
         """With as many tokens as fit, up to `most_tokens`. What is then left goes to windows."""

@@ -8,6 +8,7 @@ import torch
 
 from lockstep.experts.placement import ExpertPlacement
 from lockstep.protocol.errors import CapacityError, SettingsError
+from lockstep.protocol.settings import Settings
 from lockstep.runner.caches import CacheFormat, CacheLayout
 from lockstep.startup.declare import Models
 from lockstep.startup.memory.budget import MemoryBudget
@@ -21,9 +22,11 @@ _OFFLOADING_CACHE_TOKENS = 128 << 10  # and then leave room for one of this size
 _OFFLOADING_SLOTS = 32  # A batch of this size already reads half of all experts.
 _OFFLOADING_STEP_SHARE = 0.25  # Of the device. Each chunk costs a crossing of the bus, so experts give way to steps.
 _MOST_OFFLOAD_GIB = 2**30  # Any more means all experts too.
-# To save memory, the chunk and the slots are halved down to these sizes, one row after the other.
-_SHRINKING = ((2048, math.inf), (2048, 32), (512, 32), (512, 1))
-_REMEDY = "Raise --mem-fraction-static, or lower --max-total-tokens, --chunked-prefill-size or --max-running-requests"
+# Steps shrink to these sizes for the sake of a larger cache. Below them the server would lose more than it gains.
+_MODEST_CHUNK_TOKENS = 2048
+_MODEST_SLOTS = 32
+# To save memory, the chunk and the slots are halved down to each of these pairs in turn.
+_SHRINKING = ((_MODEST_CHUNK_TOKENS, math.inf), (_MODEST_CHUNK_TOKENS, _MODEST_SLOTS), (512, _MODEST_SLOTS), (512, 1))
 
 
 def lay_out_cache(models: Models, least_of_ranks: Callable[[int], int] = int) -> CacheLayout:
@@ -47,6 +50,13 @@ def weights_of(models: Models) -> tuple[int, ExpertPlacement]:
 def plan_memory(models: Models, cache: CacheLayout, budget: MemoryBudget) -> MemoryPlan:
     """Raises `CapacityError` if no plan fits."""
     return _Planner(models, cache, budget).plan()
+
+
+def is_cramped(plan: MemoryPlan, settings: Settings) -> bool:
+    """Whether the plan fits only with experts on the host that no flag put there, or with few requests at once."""
+    if plan.experts.total_on_host and not settings.cpu_offload_gb:
+        return True
+    return plan.limits.num_slots < min(settings.max_running_requests or _MODEST_SLOTS, _MODEST_SLOTS)
 
 
 class _Planner:
@@ -99,7 +109,9 @@ class _Planner:
         return plan
 
     def _crowds_out_cache(self, plan: MemoryPlan) -> bool:
-        """Whether the steps take more than the cache does, while the cache could use more."""
+        """Whether large steps take more than the cache does, while the cache could use more."""
+        if plan.limits.chunk_tokens <= _MODEST_CHUNK_TOKENS and plan.limits.num_slots <= _MODEST_SLOTS:
+            return False
         filled = plan.filled(self._most_tokens(plan))
         if filled.cache_tokens == self._most_tokens(plan):
             return False
@@ -121,9 +133,10 @@ class _Planner:
         asked_tokens = self._settings.max_total_tokens
         if filled.cache_tokens < (asked_tokens or 1):
             wanted = f"--max-total-tokens {asked_tokens}" if asked_tokens else "any cache"
+            missing_bytes = -plan.with_tokens(asked_tokens or 1).spare_bytes
             raise CapacityError(
-                f"too little memory for {wanted}: {gigabytes(max(plan.spare_bytes, 0))} is left after weights and "
-                f"scratch, which holds {filled.cache_tokens} tokens. {_REMEDY}"
+                f"too little memory for {wanted}: {gigabytes(missing_bytes)} is missing even with the smallest steps, "
+                f"and {filled.cache_tokens} tokens would fit. {self._remedy()}"
             )
         return filled
 
@@ -151,7 +164,7 @@ class _Planner:
         if least.saved_bytes < missing_bytes:
             return CapacityError(
                 f"too little memory for the cache: {gigabytes(missing_bytes - least.saved_bytes)} is missing even "
-                f"with every expert in host memory. {_REMEDY}"
+                f"with every expert in host memory. {self._remedy()}"
             )
         return CapacityError(
             f"to leave room for a cache, {gigabytes(least.host_bytes)} of each rank's experts must stay in host "
@@ -183,7 +196,10 @@ class _Planner:
         elif not allowed_bytes:
             why = ""
         elif on_host == expert_bytes:
-            why = f", and only the {gigabytes(on_host)} of routed experts can stay in host memory"
+            others = gigabytes(self._other_weight_bytes)
+            why = (
+                f", and only the {gigabytes(on_host)} of routed experts can stay in host memory, which leaves {others}"
+            )
         elif on_host == self._asked_host_bytes:
             why = f", and --cpu-offload-gb puts only {gigabytes(on_host)} in host memory"
         else:
@@ -192,6 +208,19 @@ class _Planner:
             f"the weights need {gigabytes(weight_bytes)} on each rank, but its device has only "
             f"{gigabytes(self._budget.free_bytes)} of memory free for it{why}"
         )
+
+    def _remedy(self) -> str:
+        """The chunk and the slots are as small as they get by now."""
+        settings = self._settings
+        remedies = []
+        if settings.mem_fraction_static is not None:
+            remedies.append("raise --mem-fraction-static")
+        if settings.max_total_tokens:
+            remedies.append("lower --max-total-tokens")
+        if settings.cpu_offload_gb is not None and self._experts.num_experts:
+            remedies.append("raise or drop --cpu-offload-gb")
+        remedies.append("use more GPUs with --tp-size" if self._budget.is_dedicated else "free some memory")
+        return "To make room, " + ", or ".join(remedies)
 
     def _describe_host(self) -> str:
         return (
