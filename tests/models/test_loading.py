@@ -2,15 +2,18 @@
 
 import json
 import shutil
+from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from lockstep.ops.reference.matrices import dequantize
-from lockstep.ops.types import Matrix
+from lockstep.ops.types import Experts, Matrix
 from lockstep.protocol.errors import CapacityError, CheckpointError, SettingsError
 from lockstep.protocol.messages import LogprobQuery
+from lockstep.startup import start as startup
+from lockstep.startup.load import load_weights
 from lockstep.startup.memory.budget import MemoryBudget
 from tests.engine.driving import TOYS, golden, request, run, start
 
@@ -109,6 +112,7 @@ def drafter(algorithm, toy=None):
         ("deepseek-v4", drafter("DSPARK"), CheckpointError, "no DSpark drafter"),
         ("deepseek-v4-dspark", drafter("NEXTN"), CheckpointError, "use --speculative-algorithm DSPARK"),
         ("deepseek-v4", drafter("NEXTN", "deepseek-v3-nextn"), CheckpointError, "drafts for deepseek_v3"),
+        ("deepseek-v3", drafter("MEDUSA"), SettingsError, "--speculative-algorithm must be one of .*NEXTN"),
         ("deepseek-v3", {"context_length": 20_000}, SettingsError, "above the model's 16384"),
         ("deepseek-v3", {"kernel_backend": "cuda"}, SettingsError, "does not run on --device cpu"),
         ("deepseek-v4", {"page_size": 64}, SettingsError, "multiple of 128"),
@@ -142,6 +146,58 @@ def test_unlike_vocabularies_are_refused(tmp_path):
 def test_a_hash_table_that_names_no_expert_is_refused(tmp_path):
     with pytest.raises(CheckpointError, match="tid2eid names an expert outside"):
         start(edited(tmp_path, "deepseek-v4", lambda tensors: tensors["layers.0.ffn.gate.tid2eid"].fill_(16)))
+
+
+@pytest.mark.parametrize(("toy", "algorithm"), [("deepseek-v4", "NEXTN"), ("deepseek-v4-dspark", "DSPARK")])
+def test_a_v4_drafter_may_hold_copies_of_the_embedding_and_the_head(tmp_path, toy, algorithm):
+    def add_copies(tensors):
+        tensors["mtp.0.emb.tok_emb.weight"] = tensors["embed.weight"].clone()
+        tensors["mtp.0.head.weight"] = tensors["head.weight"].clone()
+
+    core = start(edited(tmp_path, toy, add_copies), speculative_algorithm="AUTO")
+    assert core.info.settings.speculative_algorithm == algorithm
+    (reply,) = scores(core, toy)
+    assert [reply] == scores(start(toy), toy)
+    assert sum(reply.accepted) > 0
+
+
+@pytest.mark.parametrize(
+    ("toy", "settings"),
+    [
+        ("deepseek-v3", {"speculative_algorithm": "NEXTN"}),
+        ("deepseek-v4-dspark", {"speculative_algorithm": "DSPARK", "cpu_offload_gb": 0.0005}),
+    ],
+)
+def test_loading_again_keeps_every_address(tmp_path, monkeypatch, toy, settings):
+    def reverse_rows(tensors):
+        for name, tensor in tensors.items():
+            if name.endswith(".weight"):
+                tensors[name] = tensor[torch.arange(len(tensor)).flip(0)]
+
+    def addresses(models):
+        found = []
+        for value in (weight.value for plan in models.weight_plans for weight in plan.weights):
+            if isinstance(value, Experts):
+                found += [value.addresses.data_ptr(), value.addresses.tolist()]
+            elif isinstance(value, Matrix):
+                found += [tensor.data_ptr() for tensor in (value.data, value.scales) if tensor is not None]
+            elif value is not None:
+                found.append(value.data_ptr())
+        return found
+
+    spy = mock.Mock(wraps=load_weights)
+    monkeypatch.setattr(startup, "load_weights", spy)
+    core = start(edited(tmp_path, toy), disable_radix_cache=True, **settings)
+    models, ops, num_on_host = spy.call_args.args
+    assert any(num_on_host) == ("cpu_offload_gb" in settings)
+    old_scores = scores(core, toy)  # This records the steps.
+    old_addresses = addresses(models)
+
+    (tmp_path / "model.safetensors").unlink()
+    edited(tmp_path, toy, reverse_rows)
+    load_weights(models, ops, num_on_host)
+    assert addresses(models) == old_addresses
+    assert scores(core, toy) == scores(start(tmp_path), toy) != old_scores
 
 
 @pytest.mark.parametrize("scale_dtype", [torch.float8_e8m0fnu, torch.float32])
@@ -185,7 +241,7 @@ def test_an_override_can_cut_layers_off_and_keep_the_drafter():
 def test_fp8_weights_stay_fp8():
     stored = sum(path.stat().st_size for path in (TOYS / "deepseek-v3").glob("*.safetensors"))
     core = start("deepseek-v3", dtype="float32", kernel_backend="reference")
-    experts = core.runner._model._blocks[1].sublayers[1][1]._experts.value
+    experts = core.runner._model._blocks[1].mlp._experts.value
     assert {matrix.data.dtype for matrix in experts.gate_up + experts.down} == {torch.float8_e4m3fn}
     assert core.info.weight_bytes < stored
 

@@ -12,8 +12,8 @@ from lockstep.protocol.settings import Settings
 from lockstep.protocol.streams import group_streams
 from lockstep.runner.caches import CacheFormat
 from lockstep.speculation.drafters import plan_drafter
-from lockstep.weights.checkpoint import Checkpoint
 from lockstep.weights.plan import WeightPlan
+from lockstep.weights.sources import open_checkpoint
 from tests.engine.driving import TOYS
 
 CONFIGS = Path(__file__).parents[3] / "shared" / "models" / "configs"
@@ -37,7 +37,7 @@ def published(tmp_path):
 
     def checkpoint(name):
         shutil.copyfile(CONFIGS / f"DeepSeek-{name}.json", tmp_path / "config.json")
-        return Checkpoint(tmp_path, dummy=True)
+        return open_checkpoint(tmp_path, "dummy")
 
     return checkpoint
 
@@ -92,9 +92,11 @@ def test_cache_bytes_per_token(published, name, fp8, bytes_per_token):
     ("toy", "algorithm"), [("deepseek-v3", "NEXTN"), ("deepseek-v4", "NEXTN"), ("deepseek-v4-dspark", "DSPARK")]
 )
 def test_a_config_alone_gives_the_tensors_on_disk(toy, algorithm):
-    planned = {name: (s.dtype, s.shape) for name, s in sources(Checkpoint(TOYS / toy, dummy=True), algorithm).items()}
+    planned = {name: (s.dtype, s.shape) for name, s in sources(open_checkpoint(TOYS / toy, "dummy"), algorithm).items()}
     repeated = {"model.layers.4.embed_tokens.weight", "model.layers.4.shared_head.head.weight"}
-    assert planned == {name: header for name, header in Checkpoint(TOYS / toy).headers.items() if name not in repeated}
+    assert planned == {
+        name: header for name, header in open_checkpoint(TOYS / toy).headers.items() if name not in repeated
+    }
 
 
 @pytest.mark.parametrize(
@@ -110,4 +112,4 @@ def test_a_config_alone_gives_the_tensors_on_disk(toy, algorithm):
 )
 def test_the_benchmarks_shapes_are_the_published_ones(published, tmp_path, shape, name, algorithm):
     expected = sources(published(name), algorithm)
-    assert sources(Checkpoint(write_config(shape, tmp_path), dummy=True), algorithm) == expected
+    assert sources(open_checkpoint(write_config(shape, tmp_path), "dummy"), algorithm) == expected

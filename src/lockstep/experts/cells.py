@@ -1,11 +1,12 @@
 """A layer's experts in memory. Each is one run of bytes, a *cell*, so that one copy moves it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import chain
 
 from torch import Tensor
 
+from lockstep.ops.footprint import round_up
 from lockstep.ops.interface import Ops
 from lockstep.ops.types import Experts, Matrix
 
@@ -31,33 +32,56 @@ class HousedExperts(Experts):
 
 
 def cell_bytes(expert: Expert) -> int:
-    return sum(_span(part) for matrix in expert for part in (matrix.data, matrix.scales) if part is not None)
+    tensors = [tensor for matrix in expert for tensor in (matrix.data, matrix.scales) if tensor is not None]
+    return sum(_aligned_bytes(tensor) for tensor in tensors)
 
 
 def house(experts: Iterable[Expert], count: int, ops: Ops, host: Tensor | None = None) -> HousedExperts:
     """Copy packed `experts` into the cells of `host`, and those that are left into one allocation on the device."""
     rest = iter(experts)
     first = next(rest)
-    size, num_on_device = cell_bytes(first), count - (0 if host is None else len(host))
-    device = ops.empty(max(num_on_device * size, 1))[: num_on_device * size].view(num_on_device, size)
-    host = device[:0] if host is None else host
-    housed = []
+    size = cell_bytes(first)
+    num_on_device = count if host is None else count - len(host)
+    device_bytes = num_on_device * size
+    device = ops.empty(max(device_bytes, 1))[:device_bytes].view(num_on_device, size)
+    if host is None:
+        host = device[:0]
+
+    gate_ups = []
+    downs = []
     for expert, cell in zip(chain([first], rest), (*host, *device), strict=True):
         assert [matrix.block for matrix in expert] == [matrix.block for matrix in first]
-        housed.append(tuple(_copy_into(cell, expert)))
-    plain = Experts.of(*zip(*housed, strict=True))
-    return HousedExperts(**vars(replace(plain, addresses=plain.addresses.to(ops.device))), host=host, device=device)
+        gate_up, down = _copy_into(cell, expert)
+        gate_ups.append(gate_up)
+        downs.append(down)
+    plain = Experts.of(gate_ups, downs)
+    return HousedExperts(plain.gate_up, plain.down, plain.addresses.to(ops.device), host=host, device=device)
 
 
-def _copy_into(cell: Tensor, expert: Expert) -> Iterator[Matrix]:
-    def take(part: Tensor) -> Tensor:
-        nonlocal cell
-        copy, cell = cell[: part.nbytes].view(part.dtype).view(part.shape), cell[_span(part) :]
-        return copy.copy_(part, non_blocking=True)
+def refill(housed: HousedExperts, experts: Iterable[Expert]) -> None:
+    """Copy each of the packed `experts` over its predecessor, wherever that lies now. No swap may be under way."""
+    cell_at = {cell.data_ptr(): cell for cell in (*housed.host, *housed.device)}
+    for expert, address in zip(experts, housed.addresses[:, 0].tolist(), strict=True):
+        _copy_into(cell_at[address], expert)
 
+
+def _copy_into(cell: Tensor, expert: Expert) -> list[Matrix]:
+    """The expert's matrices, as views of `cell`."""
+    offset = 0
+
+    def append(tensor: Tensor) -> Tensor:
+        nonlocal offset
+        copy = cell[offset : offset + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+        offset += _aligned_bytes(tensor)
+        return copy.copy_(tensor, non_blocking=True)
+
+    copies = []
     for matrix in expert:
-        yield replace(matrix, data=take(matrix.data), scales=None if matrix.scales is None else take(matrix.scales))
+        data = append(matrix.data)
+        scales = None if matrix.scales is None else append(matrix.scales)
+        copies.append(replace(matrix, data=data, scales=scales))
+    return copies
 
 
-def _span(part: Tensor) -> int:
-    return part.nbytes + -part.nbytes % _ALIGNMENT_BYTES
+def _aligned_bytes(tensor: Tensor) -> int:
+    return round_up(tensor.nbytes, _ALIGNMENT_BYTES)

@@ -1,5 +1,6 @@
 """Projections, norms and embeddings. Where a size is a `Share`, the rank holds that part of the weight."""
 
+import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -14,11 +15,7 @@ from lockstep.parallel.share import Share
 from lockstep.protocol.errors import SettingsError
 from lockstep.weights.loader import Loader
 from lockstep.weights.plan import WeightPlan
-
-
-def _buffer_name(plan: WeightPlan, name: str) -> str:
-    """The path within a layer, so that all layers share the buffer."""
-    return re.split(r"\d+\.", plan.prefix)[-1] + name
+from lockstep.weights.weight import Weight
 
 
 class Linear:
@@ -37,29 +34,39 @@ class Linear:
         bias: bool = False,
         float32: bool = False,
     ) -> None:
-        inputs, outputs = Share.whole(k), {name: Share.whole(width) for name, width in widths.items()}
-        parts = [plan.stored(name, n, k, published) for name, n in outputs.items()]
+        outputs = {name: Share.whole(width) for name, width in widths.items()}
+        parts = [plan.stored(name, share, k, published) for name, share in outputs.items()]
         self._weight = plan.matrix(*parts, role="exact" if published == "dense" else "projection")
-        biases = {plan.source(f"{name}.bias", (n.total,)): n for name, n in outputs.items() if bias}
-
-        def load_bias(loader: Loader) -> Tensor | None:
-            parts = [loader.read(source)[share.slice].float() for source, share in biases.items()]
-            return torch.cat(parts) if parts and inputs.span.start == 0 else None
-
-        self._bias = plan.declare(biases, load_bias)
-        self._name = _buffer_name(plan, "+".join(widths))
+        self._bias = _declare_bias(plan, outputs, Share.whole(k)) if bias else None
+        self._buffer_name = _path_within_layer(plan) + "+".join(widths)
         self._widths = [len(share) for share in outputs.values()]
         self._dtype = torch.float32 if float32 else None
 
     def __call__(self, step: Step, x: Tensor, out: Tensor | None = None) -> Tensor:
         if out is None:
-            out = step.buffer(self._name, sum(self._widths), dtype=self._dtype)
-        step.ops.linear(x, self._weight.value, out, self._bias.value)
+            out = step.buffer(self._buffer_name, sum(self._widths), dtype=self._dtype)
+        step.ops.linear(x, self._weight.value, out, self._bias.value if self._bias else None)
         return out
 
     def split(self, step: Step, x: Tensor) -> tuple[Tensor, ...]:
         """Each projection's result."""
         return torch.split(self(step, x), self._widths, dim=1)
+
+
+def _path_within_layer(plan: WeightPlan) -> str:
+    """A buffer that is named by it is shared by all layers."""
+    return re.split(r"\d+\.", plan.prefix)[-1]
+
+
+def _declare_bias(plan: WeightPlan, outputs: Mapping[str, Share], inputs: Share) -> Weight[Tensor | None]:
+    shares = {plan.source(f"{name}.bias", (share.total,)): share for name, share in outputs.items()}
+
+    def build(loader: Loader) -> Tensor | None:
+        if inputs.span.start > 0:
+            return None
+        return torch.cat([loader.read(source, share.slice).float() for source, share in shares.items()])
+
+    return plan.declare(shares, build)
 
 
 class GroupedLinear:
@@ -75,7 +82,7 @@ class GroupedLinear:
         n: int,
         k: int,
         groups: Share,
-        reshape: Callable[[Matrix], Matrix] = lambda m: m,
+        reshape: Callable[[Matrix], Matrix] = lambda matrix: matrix,
     ) -> None:
         def arrange(matrix: Matrix) -> Matrix:
             return replace(reshape(matrix), needs_wide_inputs=True)
@@ -92,7 +99,9 @@ class RmsNorm:
         """With `bias` it is a LayerNorm, which only the ops that take a `Norm` can apply."""
         self._weight = plan.floats(plan.source(f"{name}.weight", (width,), fill="constant", magnitude=1.0))
         self._bias = plan.floats(plan.source(f"{name}.bias", (width,))) if bias else None
-        self._name, self._width, self._eps = name, width, eps
+        self._name = name
+        self._width = width
+        self._eps = eps
 
     @property
     def value(self) -> Norm:
@@ -113,7 +122,7 @@ class Embedding:
 
     def __init__(self, plan: WeightPlan, name: str, vocab_size: int, width: int, *, replicated: bool = False) -> None:
         self._ranks = Group() if replicated else plan.layout.world
-        self._tokens_per_rank = -(-vocab_size // self._ranks.size)
+        self._tokens_per_rank = math.ceil(vocab_size / self._ranks.size)
         if self._tokens_per_rank * (self._ranks.size - 1) >= vocab_size:
             raise SettingsError(f"a vocabulary of {vocab_size} is too small for --tp-size {self._ranks.size}")
         self._tokens = self._ranks.share(vocab_size, self._tokens_per_rank)
@@ -124,7 +133,9 @@ class Embedding:
         if self._ranks.is_alone:
             step.ops.embed(self._weight.value, step.rows.tokens, out, scale)
             return out
-        tokens, span, local = step.rows.tokens, self._tokens.span, step.buffer("embed.local", dtype=torch.int32)
+        tokens = step.rows.tokens
+        span = self._tokens.span
+        local = step.buffer("embed.local", dtype=torch.int32)
 
         def localize() -> None:
             torch.sub(tokens, span.start, out=local).clamp_(0, len(span) - 1)
@@ -144,7 +155,11 @@ class Embedding:
         own = self._ranks.outgoing(out.dtype, out.device, len(x), self._tokens_per_rank)
         step.ops.linear(x, self._weight.value, own[:, : len(self._tokens)], scale=scale)
         parts = self._ranks.gather(step.ops, own)
-        whole = (len(parts) - 1) * self._tokens_per_rank
-        step.copy(parts[:-1].transpose(0, 1), out[:, :whole].view(len(x), len(parts) - 1, self._tokens_per_rank))
-        step.copy(parts[-1, :, : out.shape[1] - whole], out[:, whole:])
+
+        # Every rank's part is full but the last one's.
+        num_full_parts = len(parts) - 1
+        last_start = num_full_parts * self._tokens_per_rank
+        full_parts = out[:, :last_start].view(len(x), num_full_parts, self._tokens_per_rank)
+        step.copy(parts[:-1].transpose(0, 1), full_parts)
+        step.copy(parts[-1, :, : out.shape[1] - last_start], out[:, last_start:])
         return out

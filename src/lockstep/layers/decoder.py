@@ -11,16 +11,16 @@ from lockstep.weights.plan import WeightPlan
 Sublayer = Callable[[Step, Tensor], Tensor]
 
 
-class Block:
+class DecoderBlock:
     def __init__(self, plan: WeightPlan, hidden: int, eps: float, attention: Sublayer, mlp: Sublayer) -> None:
-        self.sublayers = (
-            (RmsNorm(plan, "input_layernorm", hidden, eps), attention),
-            (RmsNorm(plan, "post_attention_layernorm", hidden, eps), mlp),
-        )
+        self.attention_norm = RmsNorm(plan, "input_layernorm", hidden, eps)
+        self.attention = attention
+        self.mlp_norm = RmsNorm(plan, "post_attention_layernorm", hidden, eps)
+        self.mlp = mlp
 
 
 def run_blocks(
-    step: Step, blocks: Sequence[Block], final_norm: RmsNorm, residual: Tensor, out: Tensor, scale: float = 1.0
+    step: Step, blocks: Sequence[DecoderBlock], final_norm: RmsNorm, residual: Tensor, out: Tensor, scale: float = 1.0
 ) -> Tensor:
     """Run `blocks` on the float32 `residual` in place, and normalise it into `out`.
 
@@ -28,6 +28,6 @@ def run_blocks(
     """
     update = None
     for block in blocks:
-        for norm, sublayer in block.sublayers:
-            update = sublayer(step, norm(step, residual, add=update, scale=scale))
+        update = block.attention(step, block.attention_norm(step, residual, add=update, scale=scale))
+        update = block.mlp(step, block.mlp_norm(step, residual, add=update, scale=scale))
     return final_norm(step, residual, out, update, scale)

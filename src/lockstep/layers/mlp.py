@@ -6,12 +6,14 @@ from torch import Tensor
 
 from lockstep.layers.step import Step
 from lockstep.ops.types import Format
+from lockstep.weights.formats import FORMATS
 from lockstep.weights.plan import WeightPlan
 from lockstep.weights.reshape import as_gated
 from lockstep.weights.stored import StoredMatrix
 
 MlpNames = tuple[str, str, str]
 PROJ_NAMES: MlpNames = "gate_proj", "up_proj", "down_proj"
+_DENSE_CUT_UNIT = 16
 
 
 class StoredMlp(NamedTuple):
@@ -23,17 +25,21 @@ class StoredMlp(NamedTuple):
     def of(
         cls, plan: WeightPlan, hidden: int, width: int, names: MlpNames = PROJ_NAMES, published: Format = "fp8"
     ) -> Self:
-        shapes = (width, hidden), (width, hidden), (hidden, width)
-        return cls(*(plan.stored(name, *shape, published) for name, shape in zip(names, shapes, strict=True)))
+        gate_name, up_name, down_name = names
+        return cls(
+            gate=plan.stored(gate_name, width, hidden, published),
+            up=plan.stored(up_name, width, hidden, published),
+            down=plan.stored(down_name, hidden, width, published),
+        )
 
     @property
     def width(self) -> int:
         return self.gate.n
 
     @property
-    def unit(self) -> int:
-        """The width can be cut at multiples of this: an MXFP4 group, or the narrowest FP8 block that kernels take."""
-        return 32 if self.down.format == "mxfp4" else 16
+    def cut_unit(self) -> int:
+        """The width can be cut between ranks at multiples of this."""
+        return _DENSE_CUT_UNIT if self.down.format == "dense" else FORMATS[self.down.format].cut_unit
 
     def cut(self, span: range) -> "StoredMlp":
         return StoredMlp(self.gate.cut(rows=span), self.up.cut(rows=span), self.down.cut(columns=span))
@@ -41,16 +47,18 @@ class StoredMlp(NamedTuple):
 
 class Mlp:
     def __init__(self, plan: WeightPlan, stored: StoredMlp, limit: float | None = None) -> None:
-        self._share = plan.layout.world.share(stored.width, stored.unit)
-        gate, up, down = stored.cut(self._share.span)
-        self._gate_up, self._down = plan.matrix(gate, up, groups=2, reshape=as_gated), plan.matrix(down)
+        self._share = plan.layout.world.share(stored.width, stored.cut_unit)
+        own = stored.cut(self._share.span)
+        self._gate_up = plan.matrix(own.gate, own.up, groups=2, reshape=as_gated)
+        self._down = plan.matrix(own.down)
         self._limit = limit
 
     def partial(self, step: Step, x: Tensor) -> Tensor | None:
         """This rank's term of the result, if it has one."""
         if not self._share.counts:
             return None
-        inner, out = step.buffer("mlp.inner", len(self._share)), step.buffer("mlp", x.shape[1])
+        inner = step.buffer("mlp.inner", len(self._share))
+        out = step.buffer("mlp", x.shape[1])
         step.ops.gated_linear(x, self._gate_up.value, inner, self._limit)
         step.ops.linear(inner, self._down.value, out)
         return out

@@ -12,7 +12,9 @@ from lockstep.layers.mlp import Mlp, StoredMlp
 from lockstep.layers.step import Step
 from lockstep.ops.types import Placement, Routing
 from lockstep.protocol.errors import SettingsError
-from lockstep.weights.plan import Weight, WeightPlan
+from lockstep.weights.formats import FORMATS
+from lockstep.weights.plan import WeightPlan
+from lockstep.weights.weight import Weight
 
 
 class Moe:
@@ -29,46 +31,61 @@ class Moe:
         table: Weight[Tensor] | None = None,
         limit: float | None = None,
     ) -> None:
-        layout, like = plan.layout, routed[0]
+        layout = plan.layout
+        first = routed[0]
         if layout.ep_size > len(routed):
             raise SettingsError(f"--ep-size {layout.ep_size} is above the model's {len(routed)} experts")
-        self._gate = Linear(plan, like.gate.k, {gate: len(routed)}, published="dense", float32=True)
-        narrowed = plan.rounds_to("expert") == "mxfp4"  # Then the shared expert keeps 8 bits, and cannot be fused.
-        own, self._width = layout.share_experts(len(routed), like.width, 32 if narrowed else like.unit)
-        fused = _as_routed(shared, like) if shared and plan.fuse_shared_experts and not narrowed else []
+        self._gate = Linear(plan, first.gate.k, {gate: len(routed)}, published="dense", float32=True)
+        self._bias = bias
+        self._table = table
+        self._limit = limit
+
+        # When routed experts are rounded to 4 bits at load, the shared expert keeps 8, and cannot be fused with them.
+        rounds_to_mxfp4 = plan.rounds_to("expert") == "mxfp4"
+        may_fuse = plan.fuse_shared_experts and not rounds_to_mxfp4
+        fused = _as_routed(shared, first) if shared and may_fuse else []
+        cut_unit = FORMATS["mxfp4"].cut_unit if rounds_to_mxfp4 else first.cut_unit
+        own, self._width = layout.share_experts(len(routed), first.width, cut_unit)
         self._shared = Mlp(plan, shared, limit) if shared and not fused else None
-        plan.leave_to_other_ranks(matrix for index, mlp in enumerate(routed) if index not in own.span for matrix in mlp)
+
+        others = [mlp for index, mlp in enumerate(routed) if index not in own.span]
+        plan.leave_to_other_ranks(matrix for mlp in others for matrix in mlp)
         self._experts = plan.experts([mlp.cut(self._width.span) for mlp in (*routed[own.slice], *fused)])
-        self._routing = replace(
-            routing, placement=Placement(own.span.start, len(own), len(fused), layout.ep_size, layout.ep_rank)
-        )
+        placement = Placement(own.span.start, len(own), len(fused), layout.ep_size, layout.ep_rank)
+        self._routing = replace(routing, placement=placement)
         self._num_terms = num_chosen + len(fused)
-        self._bias, self._table, self._limit = bias, table, limit
 
     def __call__(self, step: Step, x: Tensor) -> Tensor:
         out = step.buffer("moe", x.shape[1])
-        choice, shared = step.both(
-            lambda: self._choose(step, x) if self._width.counts else None,
-            partial(self._shared.partial, step, x) if self._shared else None,
-        )
+        run_shared = partial(self._shared.partial, step, x) if self._shared else None
+        choice, shared = step.both(partial(self._choose, step, x), run_shared)
         if choice:
-            step.experts.compute(step.ops, x, self._experts.value, *choice, out, shared, self._limit)
+            ids, weights = choice
+            step.experts.compute(step.ops, x, self._experts.value, ids, weights, out, shared, self._limit)
         elif shared is not None:
             out = shared
-        return step.layout.world.sum(step.ops, out, counts=self._width.counts or shared is not None)
+        return step.layout.world.sum(step.ops, out, counts=choice is not None or shared is not None)
 
-    def _choose(self, step: Step, x: Tensor) -> tuple[Tensor, Tensor]:
+    def _choose(self, step: Step, x: Tensor) -> tuple[Tensor, Tensor] | None:
+        """Each row's experts and their weights. None if this rank only holds a copy of another's part of them."""
+        if not self._width.counts:
+            return None
         ids = step.buffer("moe.ids", self._num_terms, dtype=torch.int32)
         weights = step.buffer("moe.weights", self._num_terms, dtype=torch.float32)
-        bias, table = (weight.value if weight else None for weight in (self._bias, self._table))
-        step.ops.route(self._gate(step, x), replace(self._routing, bias=bias, table=table), step.rows, ids, weights)
+        routing = replace(
+            self._routing,
+            bias=self._bias.value if self._bias else None,
+            table=self._table.value if self._table else None,
+        )
+        step.ops.route(self._gate(step, x), routing, step.rows, ids, weights)
         return ids, weights
 
 
-def _as_routed(shared: StoredMlp, like: StoredMlp) -> list[StoredMlp]:
-    """`shared` as experts shaped like `like`, or none if the formats differ."""
-    same_formats = all(a.weight.dtype == b.weight.dtype for a, b in zip(shared, like, strict=True))
-    same_grids = shared.width == like.width or all(like.width % size == 0 for size in like.down.block)
+def _as_routed(shared: StoredMlp, routed: StoredMlp) -> list[StoredMlp]:
+    """`shared` as experts shaped like `routed`, or none if the formats differ."""
+    width = routed.width
+    same_formats = all(ours.weight.dtype == theirs.weight.dtype for ours, theirs in zip(shared, routed, strict=True))
+    same_grids = shared.width == width or all(width % size == 0 for size in routed.down.block)
     if not (same_formats and same_grids):
         return []
-    return [shared.cut(range(start, start + like.width)) for start in range(0, shared.width, like.width)]
+    return [shared.cut(range(start, start + width)) for start in range(0, shared.width, width)]

@@ -1,41 +1,43 @@
 """The model families, by config.json's `model_type`."""
 
-from collections.abc import Callable
-
-from lockstep.models import llama
+from lockstep.models import deepseek_v3, deepseek_v4, llama
 from lockstep.models.base import Model
-from lockstep.models.deepseek_v3 import DeepseekV3
-from lockstep.models.deepseek_v4 import DeepseekV4
+from lockstep.models.family import Family
 from lockstep.protocol.errors import CheckpointError
-from lockstep.weights.checkpoint import Checkpoint
+from lockstep.weights.checkpoint import Checkpoint, effective_config
 from lockstep.weights.plan import WeightPlan
 
-_FAMILIES: dict[str, Callable[[WeightPlan], Model]] = {
-    "deepseek_v2": DeepseekV3,
-    "deepseek_v3": DeepseekV3,
-    "deepseek_v32": DeepseekV3,
-    "deepseek_v4": DeepseekV4,
-    "granitemoe": llama.build,
-    "llama": llama.build,
-    "qwen2": llama.build,
-    "qwen3": llama.build,
-    "qwen3_moe": llama.build,
+FAMILIES: dict[str, Family] = {
+    "deepseek_v2": deepseek_v3.V2,
+    "deepseek_v3": deepseek_v3.V3,
+    "deepseek_v32": deepseek_v3.V32,
+    "deepseek_v4": deepseek_v4.V4,
+    "granitemoe": llama.GRANITE_MOE,
+    "llama": llama.LLAMA,
+    "qwen2": llama.QWEN2,
+    "qwen3": llama.QWEN3,
+    "qwen3_moe": llama.QWEN3_MOE,
 }
 
 
-def refuse_eagle3(checkpoint: Checkpoint) -> None:
-    if "eagle3" in str(checkpoint.config.get("architectures")).lower():
+def find_family(checkpoint: Checkpoint) -> Family:
+    config = effective_config(checkpoint)
+    if "eagle3" in str(config.get("architectures")).lower():
         raise CheckpointError(f"{checkpoint.folder} is an EAGLE3 drafter, which is not supported")
+    model_type = str(config.get("model_type"))
+    if model_type not in FAMILIES:
+        name = "DeepSeek-V4.1 (deepseek_v41)" if model_type == "deepseek_v41" else f"the model_type {model_type}"
+        raise CheckpointError(f"{checkpoint.folder}: {name} is not supported; these are: {', '.join(FAMILIES)}")
+    return FAMILIES[model_type]
 
 
 def plan_model(plan: WeightPlan) -> Model:
     """The checkpoint's model, with its weights declared in `plan` but not loaded."""
-    config, folder = plan.checkpoint.config, plan.checkpoint.folder
-    model_type, architectures = str(config.get("model_type")), str(config.get("architectures"))
-    refuse_eagle3(plan.checkpoint)
-    if "NextN" in architectures:
-        raise CheckpointError(f"{folder} is a NextN drafter: give it as --speculative-draft-model-path, with NEXTN")
-    if model_type not in _FAMILIES:
-        name = "DeepSeek-V4.1 (deepseek_v41)" if model_type == "deepseek_v41" else f"the model_type {model_type}"
-        raise CheckpointError(f"{folder}: {name} is not supported; these are: {', '.join(_FAMILIES)}")
-    return _FAMILIES[model_type](plan)
+    checkpoint = plan.checkpoint
+    family = find_family(checkpoint)
+    config = family.read_config(checkpoint)
+    if any("NextN" in name for name in config.architectures or ()):
+        raise CheckpointError(
+            f"{checkpoint.folder} is a NextN drafter: give it as --speculative-draft-model-path, with NEXTN"
+        )
+    return family.build(plan, config)

@@ -1,4 +1,4 @@
-"""What the runner needs of a model."""
+"""What the runner needs of a model, and the outline that most families share."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lockstep.layers.basic import Embedding, RmsNorm
-from lockstep.layers.decoder import Block, run_blocks
+from lockstep.layers.decoder import DecoderBlock, run_blocks
 from lockstep.layers.step import Step
 from lockstep.models.config import ModelConfig
 from lockstep.weights.plan import WeightPlan
@@ -31,21 +31,26 @@ class Decoder:
         self,
         plan: WeightPlan,
         config: ModelConfig,
-        blocks: Sequence[Block],
+        blocks: Sequence[DecoderBlock],
         *,
         embedding_scale: float = 1.0,
         residual_scale: float = 1.0,
         logit_scale: float = 1.0,
     ) -> None:
         self.config = config
-        vocab_size, hidden = config.vocab_size, config.hidden_size
-        self.embedding = Embedding(plan, "model.embed_tokens", vocab_size, hidden)
+        self.embedding = Embedding(plan, "model.embed_tokens", config.vocab_size, config.hidden_size)
         self._blocks = blocks
-        self._norm = RmsNorm(plan, "model.norm", hidden, config.rms_norm_eps)
-        self._head = self.embedding if config.tie_word_embeddings else Embedding(plan, "lm_head", vocab_size, hidden)
-        self._embedding_scale, self._residual_scale, self._logit_scale = embedding_scale, residual_scale, logit_scale
-        plan.ignore(lambda name: name == "lm_head.weight" or name.endswith(".rotary_emb.inv_freq"))
-        ignore_layers(plan, "model.layers.", config.num_hidden_layers)
+        self._norm = RmsNorm(plan, "model.norm", config.hidden_size, config.rms_norm_eps)
+        if config.tie_word_embeddings:
+            self._head = self.embedding
+            plan.ignore_tensors("lm_head.weight")
+        else:
+            self._head = Embedding(plan, "lm_head", config.vocab_size, config.hidden_size)
+        self._embedding_scale = embedding_scale
+        self._residual_scale = residual_scale
+        self._logit_scale = logit_scale
+        plan.ignore(lambda name: name.endswith(".rotary_emb.inv_freq"))
+        ignore_unused_layers(plan, "model.layers.", config)
 
     def forward(self, step: Step, out: Tensor) -> Tensor:
         residual = step.buffer("residual", self.config.hidden_size, dtype=torch.float32)
@@ -56,9 +61,8 @@ class Decoder:
         return self._head.project(step, hidden, out, self._logit_scale)
 
 
-def ignore_layers(plan: WeightPlan, prefix: str, num_layers: int) -> None:
+def ignore_unused_layers(plan: WeightPlan, prefix: str, config: ModelConfig) -> None:
     """Excuse the layers that an override has cut off, and the drafter's, which follow the checkpoint's last."""
-    stored = plan.checkpoint.stored_config
-    num_stored = stored.get("num_hidden_layers", num_layers) + (stored.get("num_nextn_predict_layers") or 0)
-    prefixes = tuple(f"{prefix}{index}." for index in range(num_layers, num_stored))
+    unused = range(config.num_hidden_layers, config.num_stored_layers + config.num_stored_nextn_layers)
+    prefixes = tuple(f"{prefix}{index}." for index in unused)
     plan.ignore(lambda name: name.startswith(prefixes))

@@ -1,17 +1,19 @@
-"""The grouped-query family: Llama, Qwen2, Qwen3, Qwen3-MoE and Granite MoE."""
+"""The grouped-query families: Llama, Qwen2, Qwen3, Qwen3-MoE and Granite MoE."""
 
-from typing import Literal
+from typing import Any
 
 from torch import Tensor
 
 from lockstep.layers.basic import Linear, RmsNorm
-from lockstep.layers.decoder import Block, Sublayer
+from lockstep.layers.decoder import DecoderBlock, Sublayer
 from lockstep.layers.mlp import Mlp, StoredMlp
 from lockstep.layers.moe import Moe
-from lockstep.layers.rope import Rotary
+from lockstep.layers.rope import Positive, Rotary
 from lockstep.layers.step import Step
 from lockstep.models.base import Decoder
 from lockstep.models.config import Count, ModelConfig, Size, require
+from lockstep.models.config_keys import Keys, rename, take_layer_types
+from lockstep.models.family import Family
 from lockstep.ops.types import Routing
 from lockstep.parallel.share import share_heads
 from lockstep.protocol.streams import Stream
@@ -23,97 +25,121 @@ class LlamaConfig(ModelConfig, frozen=True, kw_only=True):
     num_key_value_heads: Size | None = None
     head_dim: Size | None = None
     attention_bias: bool = False
-    mlp_bias: bool = False
-    use_sliding_window: bool = False
-    layer_types: list[Literal["full_attention"]] | None = None
+    sliding_window: int | None = None
+    use_sliding_window: bool | None = None  # False makes `sliding_window` a dead letter.
 
     num_experts: Count = 0
-    num_local_experts: Count = 0  # Another name for `num_experts`.
     num_experts_per_tok: Size = 1
     moe_intermediate_size: Size | None = None
     norm_topk_prob: bool = False
     decoder_sparse_step: Size = 1
     mlp_only_layers: list[int] | None = None
 
-    attention_multiplier: float | None = None
-    embedding_multiplier: float = 1.0
-    residual_multiplier: float = 1.0
-    logits_scaling: float = 1.0
+    attention_multiplier: Positive | None = None
+    embedding_multiplier: Positive = 1.0
+    residual_multiplier: Positive = 1.0
+    logits_scaling: Positive = 1.0
+
+    @classmethod
+    def respell(cls, keys: Keys) -> None:
+        super().respell(keys)
+        rename(keys, "num_local_experts", "num_experts")
+        take_layer_types(keys, "full_attention")
 
     def __post_init__(self) -> None:
-        require(not self.mlp_bias, "mlp_bias is not supported")
         require(not self.use_sliding_window, "use_sliding_window is not supported")
-        require(self.num_attention_heads % self.kv_heads == 0, "num_key_value_heads must divide num_attention_heads")
-        require(not 0 < self.experts < self.num_experts_per_tok, "num_experts_per_tok exceeds the number of experts")
+        if self.sliding_window and self.use_sliding_window is None:
+            require(self.sliding_window >= self.context_length, "sliding_window is not supported")
+        require(self.head_width % 2 == 0, "head_dim must be even")
+        require(
+            self.num_attention_heads % self.num_kv_heads == 0, "num_key_value_heads must divide num_attention_heads"
+        )
+        if self.num_experts:
+            require(self.num_experts_per_tok <= self.num_experts, "num_experts_per_tok exceeds the number of experts")
 
     @property
-    def kv_heads(self) -> int:
+    def num_kv_heads(self) -> int:
         return self.num_key_value_heads or self.num_attention_heads
 
     @property
     def head_width(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
-    @property
-    def experts(self) -> int:
-        return self.num_experts or self.num_local_experts
+    def has_experts(self, layer: int) -> bool:
+        if not self.num_experts or layer in (self.mlp_only_layers or ()):
+            return False
+        return (layer + 1) % self.decoder_sparse_step == 0
 
 
 class Attention:
     def __init__(self, plan: WeightPlan, config: LlamaConfig, rotary: Rotary) -> None:
-        hidden, width = config.hidden_size, config.head_width
+        hidden = config.hidden_size
+        width = config.head_width
         ranks = plan.layout.heads
-        heads, kv_heads = share_heads(config.num_attention_heads, config.kv_heads, ranks.size, ranks.rank)
-        q_width, kv_width = heads * width, kv_heads * width
-        widths = {"q_proj": q_width, "k_proj": kv_width, "v_proj": kv_width}
-        self._qkv = Linear(plan, hidden, widths, bias=config.attention_bias or config.model_type == "qwen2")
-        self._o_proj = Linear(plan, q_width, {"o_proj": hidden}, bias=config.attention_bias)
-        normed = config.model_type.startswith("qwen3")
-        self._norms = [RmsNorm(plan, name, width, config.rms_norm_eps) for name in ("q_norm", "k_norm") if normed]
-        self._keys, self._values = plan.stream(Stream(len(kv_width))), plan.stream(Stream(len(kv_width)))
-        self._rotary, self._width, self._counts = rotary, width, heads.counts
+        heads, kv_heads = share_heads(config.num_attention_heads, config.num_kv_heads, ranks.size, ranks.rank)
+        widths = {"q_proj": heads * width, "k_proj": kv_heads * width, "v_proj": kv_heads * width}
+        is_qwen2 = config.model_type == "qwen2"  # Its biases are fixed.
+        self._qkv = Linear(plan, hidden, widths, bias=is_qwen2 or config.attention_bias)
+        self._o_proj = Linear(plan, heads * width, {"o_proj": hidden}, bias=config.attention_bias and not is_qwen2)
+        is_qwen3 = config.model_type in ("qwen3", "qwen3_moe")
+        self._q_norm = RmsNorm(plan, "q_norm", width, config.rms_norm_eps) if is_qwen3 else None
+        self._k_norm = RmsNorm(plan, "k_norm", width, config.rms_norm_eps) if is_qwen3 else None
+        self._keys = plan.stream(Stream(len(kv_heads) * width))
+        self._values = plan.stream(Stream(len(kv_heads) * width))
+        self._rotary = rotary
+        self._heads = heads
+        self._width = width
         self._scale = config.attention_multiplier or width**-0.5
 
     def __call__(self, step: Step, x: Tensor) -> Tensor:
-        ops, rows, rope = step.ops, step.rows, self._rotary.at(0)
-        keys, values = step.caches[self._keys], step.caches[self._values]
-        q, k, v = (part.view(len(rows), -1, self._width) for part in self._qkv.split(step, x))
-        q_norm, k_norm = [norm.value for norm in self._norms] or (None, None)
-        ops.store(k, keys, rows, k_norm, rope)
-        ops.store(v, values, rows)
+        ops = step.ops
+        rope = self._rotary.at(0)
+        keys = step.caches[self._keys]
+        values = step.caches[self._values]
+        q, k, v = (part.view(len(step.rows), -1, self._width) for part in self._qkv.split(step, x))
+        ops.store(k, keys, step.rows, self._k_norm.value if self._k_norm else None, rope)
+        ops.store(v, values, step.rows)
+
         own, (q,) = step.own_queries(q)
-        ops.rotate(q, rope, own.rows, q, q_norm)
+        ops.rotate(q, rope, own.rows, q, self._q_norm.value if self._q_norm else None)
         out = own.buffer("attention", *q.shape[1:])
         ops.attention(q, keys, values, own.rows, self._scale, out)
-        return step.join_queries(own, self._o_proj(own, out.flatten(1)), counts=self._counts)
+        return step.join_queries(own, self._o_proj(own, out.flatten(1)), counts=self._heads.counts)
 
 
-def _feed_forward(plan: WeightPlan, config: LlamaConfig, index: int) -> Sublayer:
-    hidden, count, granite = config.hidden_size, config.experts, config.model_type == "granitemoe"
-    if not count or index in (config.mlp_only_layers or ()) or (index + 1) % config.decoder_sparse_step:
+def _feed_forward(plan: WeightPlan, config: LlamaConfig, layer: int) -> Sublayer:
+    hidden = config.hidden_size
+    if not config.has_experts(layer):
         return Mlp(plan, StoredMlp.of(plan / "mlp", hidden, config.intermediate_size))
     width = config.moe_intermediate_size or config.intermediate_size
-    routing = Routing(scoring="softmax", normalize=granite or config.norm_topk_prob)
-    if not granite:
-        experts = [StoredMlp.of(plan / "mlp.experts" / number, hidden, width) for number in range(count)]
-        return Moe(plan / "mlp", experts, routing, config.num_experts_per_tok)
-    plan = plan / "block_sparse_moe"
-    inputs = plan.stacked("input_linear.weight", count, 2 * width, hidden)
-    experts = [
+    routing = Routing(scoring="softmax", normalize=config.norm_topk_prob)
+    if config.model_type == "granitemoe":
+        plan = plan / "block_sparse_moe"
+        experts = _stacked_experts(plan, config.num_experts, hidden, width)
+        return Moe(plan, experts, routing, config.num_experts_per_tok, gate="router.layer")
+    experts = [StoredMlp.of(plan / "mlp.experts" / number, hidden, width) for number in range(config.num_experts)]
+    return Moe(plan / "mlp", experts, routing, config.num_experts_per_tok)
+
+
+def _stacked_experts(plan: WeightPlan, count: int, hidden: int, width: int) -> list[StoredMlp]:
+    """Granite keeps all experts in two tensors, with each gate above its up projection."""
+    gate_ups = plan.stacked("input_linear.weight", count, 2 * width, hidden)
+    downs = plan.stacked("output_linear.weight", count, hidden, width)
+    return [
         StoredMlp(gate_up.cut(rows=range(width)), gate_up.cut(rows=range(width, 2 * width)), down)
-        for gate_up, down in zip(inputs, plan.stacked("output_linear.weight", count, hidden, width), strict=True)
+        for gate_up, down in zip(gate_ups, downs, strict=True)
     ]
-    return Moe(plan, experts, routing, config.num_experts_per_tok, gate="router.layer")
 
 
-def build(plan: WeightPlan) -> Decoder:
-    config = plan.checkpoint.parse_config(LlamaConfig)
-    rotary = Rotary(plan, config.frequencies(config.head_width), interleaved=False, magnitude=config.scaling.magnitude)
+def build(plan: WeightPlan, config: LlamaConfig) -> Decoder:
+    frequencies = config.frequencies(config.head_width)
+    rotary = Rotary(plan, frequencies, interleaved=False, magnitude=config.rope_scaling.magnitude)
     blocks = []
     for index in range(config.num_hidden_layers):
         layer = plan / "model.layers" / index
-        attention, mlp = Attention(layer / "self_attn", config, rotary), _feed_forward(layer, config, index)
-        blocks.append(Block(layer, config.hidden_size, config.rms_norm_eps, attention, mlp))
+        attention = Attention(layer / "self_attn", config, rotary)
+        mlp = _feed_forward(layer, config, index)
+        blocks.append(DecoderBlock(layer, config.hidden_size, config.rms_norm_eps, attention, mlp))
     return Decoder(
         plan,
         config,
@@ -122,3 +148,14 @@ def build(plan: WeightPlan) -> Decoder:
         residual_scale=config.residual_multiplier,
         logit_scale=1 / config.logits_scaling,
     )
+
+
+def _family(**defaults: Any) -> Family:
+    return Family(config=LlamaConfig, build=build, defaults=defaults)
+
+
+LLAMA = _family()
+QWEN2 = _family(use_sliding_window=False)
+QWEN3 = _family(use_sliding_window=False, head_dim=128)
+QWEN3_MOE = _family(use_sliding_window=False, num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768)
+GRANITE_MOE = _family(attention_multiplier=1.0, num_experts=8, num_experts_per_tok=2, norm_topk_prob=True)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 Format = Literal["dense", "fp8", "int8", "mxfp4"]
 FP8_CACHE_GROUP = 64
+MAX_MXFP4_SCALE = 2.0**33  # The Hopper kernel would read a larger one as infinite, so loading refuses it.
 
 
 @dataclass(frozen=True, kw_only=True)

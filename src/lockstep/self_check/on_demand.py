@@ -11,8 +11,9 @@ from lockstep.ops.reference import ReferenceOps
 from lockstep.ops.types import Experts, Matrix
 from lockstep.weights.checkpoint import Source
 from lockstep.weights.loader import Loader
-from lockstep.weights.plan import Weight, WeightPlan
+from lockstep.weights.plan import WeightPlan
 from lockstep.weights.stored import StoredMatrix
+from lockstep.weights.weight import Weight
 
 T = TypeVar("T")
 
@@ -51,12 +52,14 @@ class OnDemandPlan(WeightPlan):
     def matrix(self, *parts: StoredMatrix, **how: Any) -> Weight[Matrix]:
         if how.get("role") != "vocabulary":
             return super().matrix(*parts, **how)
-        (whole,), declare = parts, super().matrix
+        (whole,) = parts
+        declare_matrix = super().matrix
 
         def read(start: int, count: int = 1) -> Matrix:
-            return declare(whole.cut(rows=range(start, start + count)), **how).value
+            return declare_matrix(whole.cut(rows=range(start, start + count)), **how).value
 
-        kept: Matrix = _Vocabulary(**vars(read(0, min(whole.n, NUM_TOKENS))), read_row=read)
+        first_rows = read(0, min(whole.n, NUM_TOKENS))
+        kept: Matrix = _Vocabulary(**vars(first_rows), read_row=read)
         return self.declare((), lambda loader: kept)
 
     def experts(self, mlps: Sequence[tuple[StoredMatrix, StoredMatrix, StoredMatrix]]) -> Weight[Experts]:
@@ -70,7 +73,8 @@ class OnDemandOps(ReferenceOps):
     def embed(table: Any, tokens: Tensor, out: Tensor, scale: float = 1.0) -> None:
         ReferenceOps.embed(table, tokens.clamp(max=table.n - 1), out, scale)
         for token in set(tokens[tokens >= table.n].tolist()):
-            ReferenceOps.embed(table.read_row(token), tokens.new_zeros(1), row := out[:1].clone(), scale)
+            row = torch.empty_like(out[:1])
+            ReferenceOps.embed(table.read_row(token), tokens.new_zeros(1), row, scale)
             out[tokens == token] = row
 
     @staticmethod
@@ -87,7 +91,8 @@ class OnDemandOps(ReferenceOps):
         add: Tensor | None = None,
         limit: float | None = None,
     ) -> None:
-        total, term = (torch.zeros_like(out, dtype=torch.float32) for _ in range(2))
+        total = torch.zeros_like(out, dtype=torch.float32)
+        term = torch.zeros_like(total)
         for index in sorted(set(ids.flatten().tolist()) - {-1}):
             ReferenceOps.experts(x, experts(index), torch.where(ids == index, 0, -1), weights, term, None, limit)
             total += term

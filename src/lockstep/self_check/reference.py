@@ -17,26 +17,38 @@ class DecodingLoader(Loader):
     def matrix(self, stored: StoredMatrix) -> Matrix:
         if stored.scales is None:
             return super().matrix(stored)
-        (top, left), n, k = stored.origin, stored.n, stored.k
-        if stored.format == "mxfp4":
-            pairs = self.read(stored.weight, slice(top, top + n), slice(left // 2, (left + k) // 2)).view(torch.uint8)
-            codes = torch.stack([pairs & 15, pairs >> 4], dim=2).flatten(1)
-            exponents, halves = (codes >> 1 & 3).float(), (codes & 1) / 2
-            sizes = torch.where(exponents > 0, (1 + halves) * torch.exp2(exponents - 1), halves)
-            values = torch.where(codes > 7, -sizes, sizes)
-            scales = torch.exp2(self.read(stored.scales).view(torch.uint8).float() - 127)
-        else:
-            values = self.read(stored.weight, slice(top, top + n), slice(left, left + k)).float()
-            scales = self.read(stored.scales).float()
-        rows, columns = (
-            torch.arange(start, start + size, device=values.device) for start, size in ((top, n), (left, k))
-        )
+        values, scales = _DECODERS[stored.format](self, stored, self.read(stored.scales))
+        top, left = stored.origin
+        rows = torch.arange(top, top + stored.n, device=values.device)
+        columns = torch.arange(left, left + stored.k, device=values.device)
         values *= scales[rows // stored.block[0]][:, columns // stored.block[1]]
-        return Matrix(format="dense", n=n, k=k, data=values)
+        return Matrix(format="dense", n=stored.n, k=stored.k, data=values)
+
+
+def _decode_fp8(loader: Loader, stored: StoredMatrix, scales: Tensor) -> tuple[Tensor, Tensor]:
+    top, left = stored.origin
+    codes = loader.read(stored.weight, slice(top, top + stored.n), slice(left, left + stored.k))
+    return codes.float(), scales.float()
+
+
+def _decode_mxfp4(loader: Loader, stored: StoredMatrix, scales: Tensor) -> tuple[Tensor, Tensor]:
+    top, left = stored.origin
+    pairs = loader.read(stored.weight, slice(top, top + stored.n), slice(left // 2, (left + stored.k) // 2))
+    pairs = pairs.view(torch.uint8)
+    codes = torch.stack([pairs & 15, pairs >> 4], dim=2).flatten(1)  # A sign, two bits of exponent, one of mantissa.
+    exponents = (codes >> 1 & 3).float()
+    fractions = (codes & 1) / 2
+    sizes = torch.where(exponents > 0, (1 + fractions) * torch.exp2(exponents - 1), fractions)
+    return torch.where(codes > 7, -sizes, sizes), torch.exp2(scales.view(torch.uint8).float() - 127)
+
+
+# Each gives a part's unscaled values and the whole tensor's scales. They share no code with the loader's own formats.
+_DECODERS = {"fp8": _decode_fp8, "mxfp4": _decode_mxfp4}
 
 
 def relative_errors(got: Tensor, expected: Tensor) -> Tensor:
     """For each row, the length of the difference over that of `expected`. Infinite if either is not finite."""
-    got, expected = (tensor.flatten(1).float() for tensor in (got, expected))
+    got = got.flatten(1).float()
+    expected = expected.flatten(1).float()
     errors: Tensor = (got - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-20)
     return errors.nan_to_num(torch.inf, torch.inf)

@@ -12,9 +12,11 @@ from lockstep.ops.reference import ReferenceOps
 from lockstep.ops.types import Experts, Matrix
 from lockstep.protocol.errors import SelfCheckError
 from lockstep.self_check.reference import DecodingLoader, relative_errors
+from lockstep.weights.checkpoint import Checkpoint
 from lockstep.weights.loader import Loader
-from lockstep.weights.plan import Weight, WeightPlan
+from lockstep.weights.plan import WeightPlan
 from lockstep.weights.stored import StoredMatrix
+from lockstep.weights.weight import Weight
 
 _NUM_ROWS = (1, 48)  # Kernels tile a decoding step and a prefill differently.
 _MAX_OUTPUTS = 1024  # Of a matrix's rows, so that a vocabulary is never decoded whole.
@@ -29,41 +31,55 @@ class _SamplingLoader(DecodingLoader):
     shape: tuple[int, int] | None
 
     def matrix(self, stored: StoredMatrix) -> Matrix:
-        is_cut = (stored.n, stored.k) == self.shape
-        return super().matrix(stored.cut(rows=range(min(stored.n, _MAX_OUTPUTS))) if is_cut else stored)
+        if (stored.n, stored.k) == self.shape:
+            stored = stored.cut(rows=range(min(stored.n, _MAX_OUTPUTS)))
+        return super().matrix(stored)
 
     def experts(self, read: Callable[[Loader, int], Expert], count: int) -> Experts:
-        return Experts.of(*zip(read(self, 0), read(self, count - 1), strict=True))
+        gate_ups, downs = zip(read(self, 0), read(self, count - 1), strict=True)
+        return Experts.of(gate_ups, downs)
 
 
 def check_weights(plan: WeightPlan, ops: Ops, dtype: torch.dtype) -> None:
     """One of this rank's loaded matrices for each format and shape, and two experts of each kind of layer."""
-    reference = ReferenceOps(ops.device, ops.activation_dtype)
-    kinds: dict[object, Weight[Matrix] | Weight[Experts]] = {}
+    one_of_each: dict[object, Weight[Matrix] | Weight[Experts]] = {}
     for weight in plan.weights:
         if isinstance(weight.value, Matrix | Experts):
             first = _first(weight.value)
-            kinds.setdefault((type(weight.value), first.format, first.n, first.k, first.groups, first.block), weight)
+            kind = type(weight.value), first.format, first.n, first.k, first.groups, first.block, first.tiled
+            one_of_each.setdefault(kind, weight)
+    for weight in one_of_each.values():
+        _check_weight(weight, plan.checkpoint, ops, dtype)
 
-    for weight in kinds.values():
-        loaded, first = weight.value, _first(weight.value)
-        shape = (first.n, first.k) if isinstance(loaded, Matrix) else None
-        decoded = weight.build(_SamplingLoader(plan.checkpoint, reference, dtype, shape))
-        for num_rows in _NUM_ROWS:
-            expected = _apply(reference, decoded, num_rows)
-            got = _apply(ops, loaded, num_rows)[..., : expected.shape[-1]]
-            error = float(relative_errors(got, expected).max())
-            if error > _TOLERANCES[ops.activation_dtype]:
-                name, kernel = weight.sources[0].name, "linear" if shape else "experts"
-                raise SelfCheckError(
-                    f"self-check: the {ops.name} {kernel} kernel on the {first.format} weight {name}"
-                    f"{'' if shape else ' and the experts loaded with it'} "
-                    + (
-                        f"is off by {error:.2g} of the result that the checkpoint's bytes give"
-                        if expected.isfinite().all()
-                        else "cannot be checked, since the checkpoint holds values there that are not finite"
-                    )
-                )
+
+def _check_weight(
+    weight: Weight[Matrix] | Weight[Experts], checkpoint: Checkpoint, ops: Ops, dtype: torch.dtype
+) -> None:
+    reference = ReferenceOps(ops.device, ops.activation_dtype)
+    loaded = weight.value
+    name = weight.sources[0].name
+    if isinstance(loaded, Matrix):
+        shape = loaded.n, loaded.k
+        subject = f"linear kernel on the {loaded.format} weight {name}"
+    else:
+        shape = None
+        subject = f"experts kernel on the {_first(loaded).format} weight {name} and the experts loaded with it"
+    decoded = weight.build(_SamplingLoader(checkpoint, reference, dtype, shape))
+
+    for num_rows in _NUM_ROWS:
+        expected = _apply(reference, decoded, num_rows)
+        if not expected.isfinite().all():
+            raise SelfCheckError(
+                f"self-check: the {ops.name} {subject} cannot be checked, since the checkpoint's values there give "
+                "results that are not finite"
+            )
+        got = _apply(ops, loaded, num_rows)[..., : expected.shape[-1]]
+        error = float(relative_errors(got, expected).max())
+        if error > _TOLERANCES[ops.activation_dtype]:
+            raise SelfCheckError(
+                f"self-check: the {ops.name} {subject} is off by {error:.2g} of the result that the checkpoint's "
+                "bytes give"
+            )
 
 
 def _first(value: Matrix | Experts) -> Matrix:
@@ -72,13 +88,17 @@ def _first(value: Matrix | Experts) -> Matrix:
 
 def _apply(ops: Ops, value: Matrix | Experts, num_rows: int) -> Tensor:
     """The result on inputs that depend on the shape alone."""
-    first, generator = _first(value), torch.Generator().manual_seed(0)
+    first = _first(value)
+    generator = torch.Generator().manual_seed(0)
     groups = (first.groups,) if first.groups > 1 and not first.gated else ()
     x = torch.randn((num_rows, *groups, first.k), generator=generator)
     x = x.to(torch.float8_e4m3fn).to(ops.device, ops.activation_dtype)  # So that rounding them to FP8 changes nothing.
     if isinstance(value, Matrix):
         out = x.new_empty((num_rows, *groups, value.n))
-        (ops.gated_linear if value.gated else ops.linear)(x, value, out)
+        if value.gated:
+            ops.gated_linear(x, value, out)
+        else:
+            ops.linear(x, value, out)
         return out
     last = len(value.down) - 1
     ids = torch.tensor([[last * (row % 2), -1] for row in range(num_rows)], dtype=torch.int32, device=ops.device)

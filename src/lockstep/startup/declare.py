@@ -1,18 +1,22 @@
 """Declaring a model and its drafter from their checkpoints, and settling their number formats. Nothing is loaded."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
-from lockstep.models import plan_model
+from lockstep.models import find_family, plan_model
 from lockstep.models.base import Model
 from lockstep.models.config import ModelConfig
 from lockstep.parallel.layout import Layout
 from lockstep.protocol.errors import SettingsError
 from lockstep.protocol.settings import Settings
-from lockstep.speculation.drafters import plan_drafter, resolve_algorithm
+from lockstep.speculation.drafters import plan_drafter, resolve_algorithm, tap_target
 from lockstep.speculation.drafters.base import Drafter
-from lockstep.system.hub import find_model
+from lockstep.startup.resolve import resolve_sizes
+from lockstep.system.hub import find_model, is_folder
 from lockstep.weights.checkpoint import Checkpoint
 from lockstep.weights.plan import WeightPlan
+from lockstep.weights.sources import open_checkpoint
+from lockstep.weights.sources.safetensors import is_downloaded
 
 
 @dataclass(frozen=True)
@@ -31,41 +35,73 @@ class Models:
 
 
 def declare_models(settings: Settings, layout: Layout) -> Models:
-    """Downloads the checkpoints if need be, and checks the declarations against their headers."""
+    """Downloads the checkpoints if need be, and checks the declarations against their headers.
 
-    def plan(checkpoint: Checkpoint) -> WeightPlan:
-        fuse = not settings.disable_shared_experts_fusion
-        return WeightPlan(checkpoint, layout, fuse_shared_experts=fuse, quantization=settings.quantization)
+    Weights that are still on the hub are first declared from their config alone, so that a fault in it, in the other
+    checkpoint or in the flags is refused before the download.
+    """
+    target, model = _declare_target(settings, layout, download=False)
+    models = _add_drafter(settings, target, model, download=False)
+    is_complete = all(plan.checkpoint.headers is not None for plan in models.weight_plans)
+    if is_complete or settings.load_format == "dummy":
+        return models
 
-    dummy, draft_path = settings.load_format == "dummy", settings.speculative_draft_model_path
-    folder = find_model(settings.model_path, settings.revision, with_weights=not dummy)
-    target = plan(Checkpoint(folder, settings.json_model_override_args, dummy=dummy))
-    draft = plan(
-        Checkpoint(find_model(draft_path, with_weights=not dummy), dummy=dummy) if draft_path else target.checkpoint
-    )
-    model = plan_model(target)
-    target.check()
+    if settings.device != "auto":
+        resolve_sizes(models.settings, model.config, models.drafter)
+    if target.checkpoint.headers is None:
+        target, model = _declare_target(settings, layout, download=True)
+    return _add_drafter(settings, target, model, download=True)
+
+
+def _declare_target(settings: Settings, layout: Layout, *, download: bool) -> tuple[WeightPlan, Model]:
+    overrides = settings.json_model_override_args
+    checkpoint = _open(settings, settings.model_path, settings.revision, overrides, download=download)
+    find_family(checkpoint)  # An unknown model is reported before an unknown quantisation.
+    plan = _new_plan(settings, checkpoint, layout)
+    model = plan_model(plan)
+    plan.check()
+    return plan, model
+
+
+def _add_drafter(settings: Settings, target: WeightPlan, model: Model, *, download: bool) -> Models:
+    path = settings.speculative_draft_model_path
+    checkpoint = _open(settings, path, None, {}, download=download) if path else target.checkpoint
+    draft = _new_plan(settings, checkpoint, target.layout)
     automatic = settings.speculative_algorithm == "AUTO"
-    settings = resolve_algorithm(settings, target.checkpoint)
+    settings = resolve_algorithm(settings, model, target.checkpoint)
     drafter = plan_drafter(settings, draft, model, target.checkpoint, automatic=automatic)
     if draft.weights:
         draft.check()
-    return Models(_resolve_formats(settings, target, model.config), target, model, draft, drafter)
+    return Models(_resolve_formats(settings, target, model.config), target, tap_target(model, drafter), draft, drafter)
+
+
+def _open(
+    settings: Settings, path: str, revision: str | None, overrides: dict[str, Any], *, download: bool
+) -> Checkpoint:
+    """Without `download`, a dummy checkpoint stands in for weights that are not on this machine."""
+    folder = find_model(path, revision, with_weights=download)
+    is_here = download or is_folder(path) or is_downloaded(folder)
+    return open_checkpoint(folder, settings.load_format if is_here else "dummy", overrides)
+
+
+def _new_plan(settings: Settings, checkpoint: Checkpoint, layout: Layout) -> WeightPlan:
+    fuse = not settings.disable_shared_experts_fusion
+    return WeightPlan(checkpoint, layout, fuse_shared_experts=fuse, quantization=settings.quantization)
 
 
 def _resolve_formats(settings: Settings, plan: WeightPlan, config: ModelConfig) -> Settings:
-    dtype, kv = settings.dtype, settings.kv_cache_dtype
-    if dtype == "auto":
-        stored = plan.checkpoint.config.get("dtype") or plan.checkpoint.config.get("torch_dtype")
-        dtype = stored if stored in ("float16", "float32") else "bfloat16"
-    if kv == "auto" and config.model_type == "deepseek_v4" and dtype != "float32":
-        kv = "fp8_e4m3"  # V4 was trained with its cache so rounded.
-    if kv == "fp8_e4m3" and not any(stream.fp8_channels for stream in plan.streams):
+    if settings.dtype == "auto":
+        stored: Any = config.dtype if config.dtype in ("float16", "float32") else "bfloat16"
+        settings = replace(settings, dtype=stored)
+    if settings.kv_cache_dtype == "auto" and settings.dtype != "float32":
+        settings = replace(settings, kv_cache_dtype=find_family(plan.checkpoint).kv_cache_dtype)
+
+    if settings.kv_cache_dtype == "fp8_e4m3" and not any(stream.fp8_channels for stream in plan.streams):
         raise SettingsError(f"--kv-cache-dtype fp8_e4m3 is for the DeepSeek families, not for {config.model_type}")
-    if kv == "bfloat16" and dtype != "bfloat16":
-        raise SettingsError(f"--kv-cache-dtype bfloat16 needs --dtype bfloat16, not {dtype}")
-    if settings.quantization not in (plan.quantization, "fp8"):
+    if settings.kv_cache_dtype == "bfloat16" and settings.dtype != "bfloat16":
+        raise SettingsError(f"--kv-cache-dtype bfloat16 needs --dtype bfloat16, not {settings.dtype}")
+    if plan.fp8_block is None:
+        return settings
+    if settings.quantization not in ("none", "fp8"):
         raise SettingsError(f"--quantization {settings.quantization}: the checkpoint is in FP8 already; drop the flag")
-    if plan.quantization == "none":
-        settings = replace(settings, quantization="none")
-    return replace(settings, dtype=dtype, kv_cache_dtype=kv)
+    return replace(settings, quantization="none")

@@ -1,33 +1,151 @@
-"""`system_fingerprint`: a name for everything that a request's bits depend on."""
+"""`system_fingerprint`: a name for everything that a request's bits depend on, and for nothing else."""
 
+import hashlib
+import inspect
+import json
 import re
-import zlib
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
 
+import numpy as np
 import torch
 
-from lockstep import __version__
+import lockstep
 from lockstep.ops.interface import Ops
-from lockstep.protocol.errors import SettingsError
+from lockstep.parallel.group import Group
+from lockstep.protocol.errors import CheckpointError, SettingsError
 from lockstep.protocol.settings import Settings
 from lockstep.startup.declare import Models
-from lockstep.weights.checkpoint import Checkpoint
+from lockstep.system.hub import find_model
+
+# The code between a request's text and its logprobs. Drafters, the scheduler and the server change no bit.
+_PACKAGES = ("chat", "experts", "layers", "models", "ops", "parallel", "runner", "sampling", "weights")
+_SOURCE_SUFFIXES = (".py", ".cu", ".cuh")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "chat_template.json")
+_DIGESTS_PER_MESSAGE = 4096
 
 
 def take_fingerprint(models: Models, ops: Ops) -> str:
     """Every rank calls this at once, after loading. Ranks that differ are refused."""
-    fingerprint = _fingerprint(models.settings, ops, models.target.checkpoint)
-    own = zlib.crc32((fingerprint + models.draft.checkpoint.digest).encode())
-    if len(set(models.target.layout.world.poll(ops.device, own))) > 1:
-        raise SettingsError(f"the ranks differ in their checkpoint, build or processor; this one is {fingerprint}")
-    return fingerprint
+    world = models.target.layout.world
+    conditions = _describe_conditions(models, ops)
+    config = models.model.config.arithmetic, models.target.fp8_block
+    if not world.is_alone:
+        _check_same_conditions(world, ops, conditions, [config, models.draft.checkpoint.stored_config])
+        _check_same_weights(world, ops, models)
+
+    # Each rank vouches for the weights that it read, and the first one for the tokenizer.
+    weights = {part: digest.hex() for part, digest in models.target.digests.items()}
+    own = _digest([weights, _digest_text_files(models) if world.rank == 0 else None])
+    of_ranks = world.poll(ops.device, _as_int64(own))
+    return f"{conditions}-{_digest([config, of_ranks]).hex()[:16]}"
 
 
-def _fingerprint(settings: Settings, ops: Ops, checkpoint: Checkpoint) -> str:
-    build = f"{__version__}+torch{torch.__version__.split('+')[0]}"
+def _describe_conditions(models: Models, ops: Ops) -> str:
+    """All but the checkpoint."""
+    settings = models.settings
+    versions = f"{lockstep.__version__}+torch{torch.__version__.split('+')[0]}"
     hardware = re.sub(r"\W+", "_", ops.hardware.lower())
-    formats = settings.dtype + ("+kv_fp8" if settings.kv_cache_dtype == "fp8_e4m3" else "")
-    formats += "" if settings.quantization == "none" else f"+{settings.quantization}"
-    formats += "+a16" if settings.disable_fp8_activations else ""
     layout = f"tp{settings.tp_size}ep{settings.ep_size}cp{settings.attn_cp_size}"
-    layout += "+unfused" if settings.disable_shared_experts_fusion else ""
-    return "-".join(["lockstep", build, ops.name, hardware, formats, layout, checkpoint.digest])
+    if settings.disable_shared_experts_fusion:
+        layout += "+unfused"
+    model_file = Path(inspect.getfile(type(models.model)))  # A family may come from outside the package.
+    code = _digest([_digest_sources(), _digest_file(model_file), _describe_toolchain(ops)]).hex()[:8]
+    return "-".join(["lockstep", versions, ops.name, hardware, _describe_formats(settings, ops), layout, code])
+
+
+def _describe_formats(settings: Settings, ops: Ops) -> str:
+    formats: list[str] = [settings.dtype]
+    if settings.kv_cache_dtype == "fp8_e4m3":
+        formats.append("kv_fp8")
+    if settings.quantization != "none":
+        formats.append(settings.quantization)
+    if settings.disable_fp8_activations:
+        formats.append("a16")
+    if ops.fnuz:
+        formats.append("fnuz")
+    if settings.load_format == "dummy":
+        formats.append("dummy")
+    return "+".join(formats)
+
+
+def _describe_toolchain(ops: Ops) -> list[object]:
+    """What turns the source into machine code. A back end's libraries are imported only if it is the one in use."""
+    toolchain: list[object] = [torch.__version__, torch.version.git_version, torch.version.cuda, torch.version.hip]
+    if ops.name == "cpu":
+        import lockstep.ops.cpu._native as native
+
+        toolchain.append(_digest_file(Path(native.__file__)))
+    if ops.name == "cuda":
+        import triton
+
+        from lockstep.ops.cuda import card
+
+        toolchain += [triton.__version__, card.current().arch, card.current().num_sms]  # Some sums split by SMs.
+        if ops.device.type == "cuda" and card.current().is_hopper and ops.activation_dtype == torch.bfloat16:
+            from lockstep.ops.cuda.hopper.compiler import _nvrtc
+
+            toolchain.append(list(_nvrtc().nvrtcVersion()[1:]))
+    return toolchain
+
+
+@cache
+def _digest_sources() -> dict[str, str]:
+    root = Path(lockstep.__file__).parent
+    paths = [path for package in _PACKAGES for path in (root / package).rglob("*") if path.suffix in _SOURCE_SUFFIXES]
+    return {path.relative_to(root).as_posix(): _digest_file(path) for path in paths}
+
+
+def _digest_text_files(models: Models) -> dict[str, str]:
+    """The tokenizer and its template, and the config that gives stop tokens and sampling defaults."""
+    settings = models.settings
+    model_folder = models.target.checkpoint.folder
+    paths = [model_folder / "generation_config.json"]
+    if settings.tokenizer_path in (None, settings.model_path):
+        paths += [model_folder / name for name in _TOKENIZER_FILES]
+    else:
+        with suppress(CheckpointError):  # The front end reports that, if it needs a tokenizer.
+            tokenizer_folder = find_model(str(settings.tokenizer_path), with_weights=False)
+            paths += [tokenizer_folder / name for name in _TOKENIZER_FILES]
+    return {path.name: _digest_file(path) for path in paths if path.is_file()}
+
+
+def _check_same_conditions(world: Group, ops: Ops, conditions: str, configs: object) -> None:
+    if len(set(world.poll(ops.device, _as_int64(_digest(conditions))))) > 1:
+        raise SettingsError(f"the ranks differ in their build or processor; rank {world.rank} is {conditions}")
+    if len(set(world.poll(ops.device, _as_int64(_digest(configs))))) > 1:
+        raise CheckpointError("the ranks differ in their checkpoint: its config.json is not the same on every node")
+
+
+def _check_same_weights(world: Group, ops: Ops, models: Models) -> None:
+    """Any two ranks that read the same part of a tensor must have found the same bytes."""
+    digests = models.target.digests | {f"the drafter's {part}": digest for part, digest in models.draft.digests.items()}
+    part_of_key = {_as_int64(hashlib.sha256(part.encode()).digest()): part for part in digests}
+    own = [(key, _as_int64(digests[part])) for key, part in part_of_key.items()]
+    num_rows = max(world.poll(ops.device, len(own)))
+    if num_rows == 0:
+        return
+    table = torch.tensor(own + [(0, 0)] * (num_rows - len(own)), dtype=torch.int64, device=ops.device)
+    # In pieces, since the group keeps its buffers.
+    pieces = [world.gather(ops, piece).to("cpu", copy=True) for piece in table.split(_DIGESTS_PER_MESSAGE)]
+    rows = torch.cat(pieces, dim=1).flatten(0, 1).numpy()
+
+    keys, values = rows[np.argsort(rows[:, 0])].T
+    disputed = keys[1:][(keys[1:] == keys[:-1]) & (values[1:] != values[:-1])].tolist()
+    if disputed:
+        parts = sorted(part_of_key[key] for key in disputed if key in part_of_key)
+        subject = parts[0] if parts else "a tensor that other ranks read"
+        raise CheckpointError(f"the ranks differ in their checkpoint: {subject} is not the same on every node")
+
+
+def _digest(value: object) -> bytes:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).digest()
+
+
+def _digest_file(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def _as_int64(digest: bytes) -> int:
+    return int.from_bytes(digest[:8], signed=True)

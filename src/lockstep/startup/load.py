@@ -2,9 +2,9 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 
 import torch
@@ -13,13 +13,16 @@ from torch import Tensor
 from lockstep.experts.cells import cell_bytes
 from lockstep.experts.pinned import pinned
 from lockstep.ops.interface import Ops
+from lockstep.protocol.settings import Settings
 from lockstep.runner.caches import CacheFormat
 from lockstep.self_check.drafter import DrafterCheck
 from lockstep.self_check.weights import check_weights
 from lockstep.speculation.drafters import plan_drafter
 from lockstep.startup.declare import Models
+from lockstep.weights.audit import Audit
 from lockstep.weights.loader import Loader
-from lockstep.weights.plan import ExpertLayer
+from lockstep.weights.plan import WeightPlan
+from lockstep.weights.weight import ExpertLayer
 
 _NUM_PINNING_THREADS = 4
 _PROGRESS_SECONDS = 10
@@ -27,17 +30,30 @@ _PROGRESS_SECONDS = 10
 logger = logging.getLogger(__name__)
 
 
+@torch.inference_mode()
 def load_weights(models: Models, ops: Ops, num_on_host: Sequence[int]) -> None:
-    """`num_on_host` says how many experts of each layer stay in host memory: the target's, then the drafter's."""
-    dtype = getattr(torch, models.settings.dtype)
-    for plan in models.weight_plans:
-        plan.load_all_but_experts(Loader(plan.checkpoint, ops, dtype))
-    layers = [
-        (layer, Loader(plan.checkpoint, ops, dtype)) for plan in models.weight_plans for layer in plan.expert_layers
-    ]
-    _load_experts(layers, num_on_host, ops.device)
-    for plan in models.weight_plans:
-        plan.checkpoint.close()
+    """`num_on_host` says how many experts of each layer stay in host memory: the target's, then the drafter's.
+
+    A second call reads the checkpoints again, into the memory of the first.
+    """
+    with ExitStack() as stack:
+        loaders = [stack.enter_context(_open_loader(plan, ops, models.settings)) for plan in models.weight_plans]
+        layers = []
+        for plan, loader in zip(models.weight_plans, loaders, strict=True):
+            plan.load_all_but_experts(loader)
+            layers += [(layer, loader) for layer in plan.expert_layers]
+        _load_experts(layers, num_on_host, ops.device)
+
+
+@contextmanager
+def _open_loader(plan: WeightPlan, ops: Ops, settings: Settings) -> Iterator[Loader]:
+    loader = Loader(plan.checkpoint, ops, getattr(torch, settings.dtype))
+    if plan.checkpoint.headers is None:  # Made-up weights are finite, and follow from the config.
+        yield loader
+        return
+    with closing(plan.checkpoint), Audit() as audit:
+        yield replace(loader, audit=audit)
+    plan.digests.update(audit.digests)
 
 
 def _load_experts(
@@ -46,11 +62,11 @@ def _load_experts(
     """Other threads pin the host memory of later layers while the earlier ones load."""
 
     def pin(count: int, size: int) -> Tensor | None:
-        return pinned(count * size, device).view(count, size) if count else None
+        return pinned(count * size, device).view(count, size) if size else None
 
     # Only packing an expert tells the exact size of its cell.
     sizes = [
-        cell_bytes(layer.read(loader, 0)) if count else 0
+        cell_bytes(layer.read(loader, 0)) if count and not layer.is_loaded else 0
         for (layer, loader), count in zip(layers, num_on_host, strict=True)
     ]
     reported_at = time.monotonic()

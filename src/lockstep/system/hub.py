@@ -12,10 +12,15 @@ _SMALL_FILES = ["*.json", "*.jinja"]
 _WEIGHT_FILES = ["*.safetensors"]
 
 
+def is_folder(path: str) -> bool:
+    """If not, `path` can only be a hub id."""
+    return Path(path).expanduser().is_dir()
+
+
 def find_model(path: str, revision: str | None = None, *, with_weights: bool) -> Path:
     """The folder that holds the model `path`, downloaded first if `path` is a hub id."""
     local = Path(path).expanduser()
-    if local.is_dir():
+    if is_folder(path):
         return local
     if path.lower().endswith(".gguf"):
         raise CheckpointError(f"{path}: GGUF files are not supported; give a folder of safetensors files")
@@ -24,8 +29,9 @@ def find_model(path: str, revision: str | None = None, *, with_weights: bool) ->
     if path.startswith(("/", ".", "~")) or path.rstrip("/").count("/") > 1:
         raise CheckpointError(f"the folder {path} does not exist")
 
+    patterns = _SMALL_FILES + _WEIGHT_FILES if with_weights else _SMALL_FILES
     try:
-        return _download(path.rstrip("/"), revision, _SMALL_FILES + (_WEIGHT_FILES if with_weights else []))
+        return _download(path.rstrip("/"), revision, patterns)
     except Exception as error:  # The hub client raises from several unrelated hierarchies.
         cause = " ".join(str(error).split())
         raise CheckpointError(f"{path} is not a folder, and fetching it from Hugging Face failed: {cause}") from error

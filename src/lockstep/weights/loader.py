@@ -1,5 +1,6 @@
 """Reading planned tensors onto the device, through the stages that end in the form that the kernels declare."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -10,11 +11,13 @@ from lockstep.experts.cells import Expert, house
 from lockstep.ops.interface import Ops
 from lockstep.ops.types import Experts, Matrix
 from lockstep.protocol.errors import CheckpointError, EngineError
+from lockstep.weights.audit import Audit, Limit
 from lockstep.weights.checkpoint import Checkpoint, Source
+from lockstep.weights.formats import FORMATS
 from lockstep.weights.reshape import to_fnuz
 from lockstep.weights.stored import StoredMatrix
 
-_MIN_FP8_BLOCK = 16
+_ANY_FINITE = Limit()
 
 
 @dataclass(frozen=True)
@@ -22,40 +25,46 @@ class Loader:
     checkpoint: Checkpoint
     ops: Ops
     dtype: torch.dtype
+    audit: Audit | None = field(default=None, kw_only=True)  # Sees every tensor that is read.
     host_cells: Tensor | None = field(default=None, kw_only=True)  # For the first experts of the layer being loaded.
     expert_layer: int = field(default=0, kw_only=True)  # That layer's number.
 
-    def read(self, source: Source, *index: int | slice) -> Tensor:
-        return self.checkpoint.read(source, self.ops.device, index)
+    def read(self, source: Source, *index: int | slice, limit: Limit = _ANY_FINITE, is_scale: bool = False) -> Tensor:
+        """tensor[index], contiguous and on the device. On the CPU it may point into the file, so never write to it."""
+        device = self.ops.device
+        part = self.checkpoint.read(source, index, device)
+        dtype = torch.float8_e8m0fnu if is_scale and part.dtype == torch.uint8 else part.dtype
+        if dtype == torch.float8_e8m0fnu:  # PyTorch has few kernels for it.
+            part = part.view(torch.uint8)
+        if part.is_cpu:
+            part = part.contiguous()
+        if self.audit:
+            self.audit.add(source.name, index, part.view(dtype), limit)
+        if device.type != "cpu":
+            part = part.to(device, copy=True)
+        return part.view(dtype)
 
     def matrix(self, stored: StoredMatrix) -> Matrix:
-        """In the "rows" layout. Under float32 a dense matrix keeps its stored type, which widens exactly."""
-        (top, left), n, k = stored.origin, stored.n, stored.k
-        per_byte, stack = 2 if stored.format == "mxfp4" else 1, () if stored.index is None else (stored.index,)
-        data = self.read(stored.weight, *stack, slice(top, top + n), slice(left // per_byte, (left + k) // per_byte))
+        """In the "rows" layout."""
         if stored.scales is None:
-            return Matrix(format="dense", n=n, k=k, data=data if self.dtype == torch.float32 else data.to(self.dtype))
-        block = stored.cut_block  # Each smaller block takes the scale of the one that it lies in.
-        scales = self.read(stored.scales)
-        if stored.format == "mxfp4":
-            data, scales = data.view(torch.uint8), scales.view(torch.uint8)
-        else:
-            scales = scales.float()
-        for axis, (start, size, fine, coarse) in enumerate(
-            zip(stored.origin, (n, k), block, stored.block, strict=True)
-        ):
-            if fine < coarse:
-                scales = scales.repeat_interleave(coarse // fine, dim=axis)
-            scales = scales.narrow(axis, start // fine, -(-size // fine))
-        scales = scales.clone(memory_format=torch.contiguous_format)
-        return Matrix(format=stored.format, n=n, k=k, data=data, scales=scales, block=block)
+            return self._dense_matrix(stored)
+        format = FORMATS[stored.format]
+        codes = self.read(stored.weight, *stored.weight_index(format.values_per_element))
+        scales = self.read(stored.scales, *stored.scales_index, limit=self._scale_limit(stored), is_scale=True)
+        codes, scales = format.to_matrix(codes, scales)
+        scales = _onto_cut_grid(scales, stored)
+        return Matrix(format=stored.format, n=stored.n, k=stored.k, data=codes, scales=scales, block=stored.cut_block)
 
     def prepare(self, matrix: Matrix, name: str) -> Matrix:
         """`matrix` in the form that the kernels read. A stage that did not happen fails here, not in the output."""
-        ops, is_fp8 = self.ops, matrix.format == "fp8"
-        if is_fp8 and matrix.block[1] < _MIN_FP8_BLOCK:
-            raise CheckpointError(f"{name} is FP8, and would be cut at other than multiples of {_MIN_FP8_BLOCK} inputs")
-        matrix = ops.pack(to_fnuz(matrix) if is_fp8 and ops.fnuz else matrix)
+        ops = self.ops
+        is_fp8 = matrix.format == "fp8"
+        unit = FORMATS["fp8"].cut_unit
+        if is_fp8 and matrix.block[1] < unit:
+            raise CheckpointError(f"{name} is FP8, and would be cut at other than multiples of {unit} inputs")
+        if is_fp8 and ops.fnuz:
+            matrix = to_fnuz(matrix)
+        matrix = ops.pack(matrix)
         if is_fp8 and matrix.fnuz != ops.fnuz:
             raise EngineError(f"{name} was not converted to e4m3fnuz, which the {ops.name} kernels read here")
         if matrix.layout != ops.layout:
@@ -68,3 +77,34 @@ class Loader:
         """A layer's experts, each packed by `read`."""
         housed = house((read(self, index) for index in range(count)), count, self.ops, self.host_cells)
         return replace(housed, index=self.expert_layer)
+
+    def _dense_matrix(self, stored: StoredMatrix) -> Matrix:
+        limit = Limit(torch.finfo(self.dtype).max, f"it overflows {_name_of(self.dtype)}; choose a wider --dtype")
+        data = self.read(stored.weight, *stored.weight_index(), limit=limit)
+        if self.dtype != torch.float32:  # Under float32 the kernels widen the stored type, which is exact.
+            data = data.to(self.dtype)
+        return Matrix(format="dense", n=stored.n, k=stored.k, data=data)
+
+    def _scale_limit(self, stored: StoredMatrix) -> Limit:
+        format = FORMATS[stored.format]
+        dtype = self.ops.activation_dtype  # Kernels may hold a scaled weight in it.
+        largest = torch.finfo(dtype).max / format.largest_code
+        if format.largest_scale < largest:
+            return Limit(format.largest_scale, f"the {stored.format} kernels cannot hold such a scale")
+        return Limit(largest, f"weights with such a scale overflow {_name_of(dtype)}")
+
+
+def _onto_cut_grid(scales: Tensor, stored: StoredMatrix) -> Tensor:
+    """From the stored blocks that the part touches. Each smaller block takes the scale of the one that it lies in."""
+    for axis, size in enumerate((stored.n, stored.k)):
+        stored_block = stored.block[axis]
+        cut_block = stored.cut_block[axis]
+        if cut_block < stored_block:
+            scales = scales.repeat_interleave(stored_block // cut_block, dim=axis)
+            first = stored.origin[axis] % stored_block // cut_block
+            scales = scales.narrow(axis, first, math.ceil(size / cut_block))
+    return scales.clone(memory_format=torch.contiguous_format)
+
+
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

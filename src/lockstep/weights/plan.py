@@ -1,11 +1,10 @@
 """Layers declare their weights here, without allocating. The loader then checks the whole plan and fills it."""
 
-import ctypes
 import math
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
-from dataclasses import dataclass, replace
-from typing import Any, Generic, Literal, Self, TypeVar, cast
+from dataclasses import replace
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,63 +16,26 @@ from lockstep.parallel.layout import Layout
 from lockstep.parallel.share import Share
 from lockstep.protocol.errors import CheckpointError
 from lockstep.protocol.streams import Stream
-from lockstep.weights.checkpoint import Checkpoint, Source
+from lockstep.weights.checkpoint import Checkpoint, Fill, Source
+from lockstep.weights.formats import FLOAT_DTYPES, ScaleStyle, find_matrix, stored_dtype
 from lockstep.weights.loader import Loader
-from lockstep.weights.quantize import SCHEMES, quantize
+from lockstep.weights.quantization_config import read_fp8_block
+from lockstep.weights.quantize import QUANTIZATIONS, SCHEMES, Role, quantize
 from lockstep.weights.reshape import as_gated, stack
 from lockstep.weights.stored import StoredMatrix
+from lockstep.weights.weight import ExpertLayer, Weight, trim_heap
 
 T = TypeVar("T")
-Role = Literal["projection", "expert", "vocabulary", "exact"]
 
-# What each --quantization makes of a matrix in each role. Routers and their like are "exact", and are never rounded.
-_QUANTIZATIONS: dict[str, dict[Role, Format]] = {
-    "none": {},
-    "int8": {"projection": "int8", "expert": "int8", "vocabulary": "int8"},
-    "fp8": {"projection": "fp8", "expert": "fp8", "vocabulary": "int8"},
-    "mxfp4": {"projection": "int8", "expert": "mxfp4", "vocabulary": "int8"},
-}
-_FORMATS: dict[torch.dtype, Format] = {torch.float8_e4m3fn: "fp8", torch.int8: "mxfp4", torch.uint8: "mxfp4"}
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-_FP8_BLOCKS = (32, 64, 128)
-_TRIM_WEIGHTS = 16
-_MXFP4_RMS = 2.93  # Of uniformly random codes.
-
-
-@dataclass(eq=False)
-class Weight(Generic[T]):
-    """A parameter: the tensors that it is made from, and how.
-
-    `value` is None until it is loaded. The memory plan runs the layers before then, on ops that compute nothing, so a
-    layer hands a value to an op without looking inside it.
-    """
-
-    sources: list[Source]
-    build: Callable[[Loader], T]
-
-    def __post_init__(self) -> None:
-        self.value = cast(T, None)
-
-
-@dataclass(frozen=True)
-class ExpertLayer:
-    """Experts are loaded last, when it is known how many the device has room for."""
-
-    weight: Weight[Experts]
-    count: int
-    first: Sequence[StoredMatrix]  # The first expert's gate, up and down projection. All have these shapes.
-    read: Callable[[Loader, int], Expert]
-
-    def load(self, loader: Loader) -> None:
-        self.weight.value = self.weight.build(loader)
-        _trim_heap()
+_WEIGHTS_PER_TRIM = 16
 
 
 class WeightPlan:
     """What one model or drafter takes from one checkpoint, and the streams that it keeps.
 
-    `plan / "name"` is a view for a submodule. Formats follow the stored dtypes; only a dummy checkpoint takes them
-    from the config, as published. `quantization` applies to a checkpoint that has none of its own.
+    `plan / "name"` is a view for a submodule: it adds to the same lists, under a longer prefix. Formats follow the
+    stored dtypes; only a dummy checkpoint takes them from the config, as published. `quantization` applies to a
+    checkpoint that has none of its own.
     """
 
     def __init__(
@@ -87,17 +49,22 @@ class WeightPlan:
         self.checkpoint = checkpoint
         self.layout = layout or Layout()
         self.fuse_shared_experts = fuse_shared_experts
+        self.fp8_block = read_fp8_block(checkpoint)
+        self.quantization = quantization if self.fp8_block is None else "none"
+
+        # Each view has its own:
         self.prefix = ""
-        self.lookahead = 0  # Given to every stream declared through this view.
+        self.lookahead = 0  # Given to every stream that is declared.
+        self.scale_style = ScaleStyle()
+
+        # All views share:
         self.weights: list[Weight[Any]] = []
         self.expert_layers: list[ExpertLayer] = []
         self.streams: list[Stream] = []
-        self.scale_style: tuple[str, torch.dtype] = "weight_scale_inv", torch.float32
+        self.digests: dict[str, bytes] = {}  # Of the parts of tensors that the last load read. See `Audit`.
         self._matrices: dict[StoredMatrix, Format] = {}  # This rank's, experts aside, and what it rounds them to.
         self._num_floats: list[int] = []  # In each of the small float32 tensors.
         self._ignored: list[Callable[[str], bool]] = []
-        self._block = _fp8_block(checkpoint.config.get("quantization_config"))
-        self.quantization = quantization if self._block is None else "none"
 
     def __truediv__(self, name: str | int) -> Self:
         view = copy(self)
@@ -110,29 +77,6 @@ class WeightPlan:
         self.ignore(lambda other: not other.startswith(view.prefix))
         return view
 
-    @property
-    def sources(self) -> list[Source]:
-        return list({source.name: source for weight in self.weights for source in weight.sources}.values())
-
-    def bytes_without_experts(self, backend: str, dtype: torch.dtype) -> int:
-        """What this rank's weights take once loaded for the back end `backend`, the routed experts aside."""
-        matrices = (self._packed_bytes(part, target, backend, dtype) for part, target in self._matrices.items())
-        return sum(matrices) + sum(4 * count for count in self._num_floats)
-
-    def bytes_per_expert(self, layer: ExpertLayer, backend: str, dtype: torch.dtype) -> int:
-        return sum(self._packed_bytes(part, self.rounds_to("expert"), backend, dtype) for part in layer.first)
-
-    @staticmethod
-    def _packed_bytes(part: StoredMatrix, target: Format, backend: str, dtype: torch.dtype) -> int:
-        itemsize = min(part.weight.dtype.itemsize, dtype.itemsize)
-        if part.format == "dense" and target != "dense":
-            return matrix_bytes(backend, target, part.n, part.k, (1, SCHEMES[target].block), itemsize)
-        return matrix_bytes(backend, part.format, part.n, part.k, part.cut_block, itemsize)
-
-    def rounds_to(self, role: Role) -> Format:
-        """The format that a dense matrix is loaded in."""
-        return _QUANTIZATIONS[self.quantization].get(role, "dense")
-
     def has(self, name: str) -> bool:
         return self.prefix + name in (self.checkpoint.headers or ())
 
@@ -140,64 +84,59 @@ class WeightPlan:
         """Excuse the tensors whose full name `matches` from being claimed."""
         self._ignored.append(matches)
 
-    def stream(self, stream: Stream) -> Stream:
-        # A layer that looks ahead runs as far behind the length, and so reads as much further back.
-        retention = stream.retention and replace(stream.retention, back=stream.retention.back + self.lookahead)
-        self.streams.append(replace(stream, retention=retention, lookahead=self.lookahead))
-        return self.streams[-1]
+    def ignore_tensors(self, *names: str) -> None:
+        """Excuse these tensors of this view from being claimed."""
+        full_names = {self.prefix + name for name in names}
+        self.ignore(lambda name: name in full_names)
 
-    def declare(self, sources: Iterable[Source], build: Callable[[Loader], T]) -> Weight[T]:
-        weight = Weight(list(sources), build)
-        self.weights.append(weight)
-        return weight
+    def rounds_to(self, role: Role) -> Format:
+        """The format that a dense matrix is loaded in."""
+        return QUANTIZATIONS[self.quantization].get(role, "dense")
+
+    # Finding tensors in the checkpoint.
 
     def source(
         self,
         name: str,
         shape: tuple[int, ...],
         published: torch.dtype = torch.bfloat16,
-        fill: Literal["normal", "constant", "indices"] = "normal",
+        fill: Fill = "normal",
         magnitude: float = 0.02,
     ) -> Source:
         """An unquantised tensor."""
         name = self.prefix + name
-        dtype = self._stored_dtype(name, published)
-        if dtype not in (_FLOATS if published.is_floating_point else (torch.int32, torch.int64)):
+        dtype = stored_dtype(self.checkpoint.headers or {}, name, published)
+        allowed = FLOAT_DTYPES if published.is_floating_point else (torch.int32, torch.int64)
+        if dtype not in allowed:
             raise CheckpointError(f"{name} is stored as {dtype}, where {published} or its like is expected")
         return Source(name, shape, dtype, fill, magnitude)
+
+    def stored(self, name: str, n: int | Share, k: int | Share, published: Format = "fp8") -> StoredMatrix:
+        """The [n, k] matrix `name.weight`, or a share of it, with its scales if it has any."""
+        rows = Share.whole(n)
+        columns = Share.whole(k)
+        headers = self.checkpoint.headers or {}
+        shape = rows.total, columns.total
+        whole = find_matrix(headers, f"{self.prefix}{name}.weight", shape, published, self.fp8_block, self.scale_style)
+        return whole.cut(rows.span, columns.span)
+
+    def stacked(self, name: str, count: int, n: int, k: int) -> list[StoredMatrix]:
+        """The matrices in the unquantised [count, n, k] tensor `name`."""
+        source = self.source(name, (count, n, k), magnitude=k**-0.5)
+        return [StoredMatrix("dense", n, k, source, index=index) for index in range(count)]
+
+    # Declaring weights and streams.
+
+    def declare(self, sources: Iterable[Source], build: Callable[[Loader], T]) -> Weight[T]:
+        weight = Weight(list(sources), build)
+        self.weights.append(weight)
+        return weight
 
     def floats(self, source: Source, share: Share | None = None) -> Weight[Tensor]:
         """A small tensor, or a share of its first axis, in float32."""
         part = share.slice if share else slice(None)
         self._num_floats.append(math.prod(source.shape))
         return self.declare([source], lambda loader: loader.read(source, part).to(torch.float32, copy=True))
-
-    def stored(self, name: str, n: int | Share, k: int | Share, published: Format = "fp8") -> StoredMatrix:
-        """The [n, k] matrix `name.weight`, or a share of it, with its scales if it has any."""
-        rows, columns = Share.whole(n), Share.whole(k)
-        return self._whole(f"{self.prefix}{name}.weight", rows.total, columns.total, published).cut(
-            rows.span, columns.span
-        )
-
-    def _whole(self, name: str, n: int, k: int, published: Format) -> StoredMatrix:
-        if published == "fp8" and self._block is None:
-            published = "dense"
-        dtype = self._stored_dtype(name, next((d for d, f in _FORMATS.items() if f == published), torch.bfloat16))
-        if dtype in _FLOATS:
-            return StoredMatrix("dense", n, k, Source(name, (n, k), dtype, magnitude=k**-0.5))
-        if _FORMATS.get(dtype) == "mxfp4" and published == "mxfp4":
-            scales = self._scales(name, (n, k // 32), (torch.float8_e8m0fnu, torch.uint8), k**-0.5 / _MXFP4_RMS)
-            return StoredMatrix("mxfp4", n, k, Source(name, (n, k // 2), dtype), scales, (1, 32))
-        if dtype != torch.float8_e4m3fn or self._block is None:
-            raise CheckpointError(f"{name} is stored as {dtype}, which config.json's quantization does not explain")
-        grid = -(-n // self._block[0]), -(-k // self._block[1])
-        scales = self._scales(name, grid, (self.scale_style[1], torch.float8_e8m0fnu, *_FLOATS), k**-0.5)
-        return StoredMatrix("fp8", n, k, Source(name, (n, k), dtype), scales, self._block)
-
-    def stacked(self, name: str, count: int, n: int, k: int) -> list[StoredMatrix]:
-        """The matrices in the unquantised [count, n, k] tensor `name`."""
-        source = self.source(name, (count, n, k), magnitude=k**-0.5)
-        return [StoredMatrix("dense", n, k, source, index=index) for index in range(count)]
 
     def matrix(
         self,
@@ -207,52 +146,77 @@ class WeightPlan:
         role: Role = "projection",
     ) -> Weight[Matrix]:
         """`parts` fused into one matrix of `groups` groups, packed for the back end."""
-        name, target = parts[0].weight.name, self.rounds_to(role)
+        target = self.rounds_to(role)
         self._matrices.update(dict.fromkeys(parts, target))
 
         def build(loader: Loader) -> Matrix:
-            whole = reshape(stack(list(map(loader.matrix, parts)), groups))
-            return loader.prepare(quantize(whole, target, name, loader.dtype), name)
+            fused = stack([loader.matrix(part) for part in parts], groups)
+            return _packed(loader, reshape(fused), target, parts[0])
 
-        return self.declare(_of_one_format(parts), build)
+        return self.declare(_sources_of_one_format(parts), build)
 
     def experts(self, mlps: Sequence[tuple[StoredMatrix, StoredMatrix, StoredMatrix]]) -> Weight[Experts]:
         """Experts of one shape, from each one's gate, up and down projection."""
-        parts = [part for mlp in mlps for part in mlp]
-        name, target = parts[0].weight.name, self.rounds_to("expert")
+        target = self.rounds_to("expert")
 
         def read(loader: Loader, index: int) -> Expert:
-            def packed(matrix: Matrix) -> Matrix:
-                return loader.prepare(quantize(matrix, target, name, loader.dtype), name)
+            gate, up, down = mlps[index]
+            gate_up = as_gated(stack([loader.matrix(gate), loader.matrix(up)], groups=2))
+            return _packed(loader, gate_up, target, gate), _packed(loader, loader.matrix(down), target, down)
 
-            gate, up, down = map(loader.matrix, mlps[index])
-            return packed(as_gated(stack([gate, up], 2))), packed(down)
-
-        weight = self.declare(_of_one_format(parts), lambda loader: loader.experts(read, len(mlps)))
+        sources = _sources_of_one_format([part for mlp in mlps for part in mlp])
+        weight = self.declare(sources, lambda loader: loader.experts(read, len(mlps)))
         self.expert_layers.append(ExpertLayer(weight, len(mlps), mlps[0], read))
         return weight
 
     def leave_to_other_ranks(self, matrices: Iterable[StoredMatrix]) -> None:
-        """Check `matrices` like the rest, without loading them."""
+        """Check the names and shapes of `matrices` like the rest, without loading them."""
         self.declare((source for matrix in matrices for source in matrix.sources), lambda loader: None)
+
+    def stream(self, stream: Stream) -> Stream:
+        # A layer that looks ahead runs as far behind the length, and so reads as much further back.
+        retention = stream.retention
+        if retention:
+            retention = replace(retention, back=retention.back + self.lookahead)
+        declared = replace(stream, retention=retention, lookahead=self.lookahead)
+        self.streams.append(declared)
+        return declared
+
+    # The finished plan.
+
+    @property
+    def sources(self) -> list[Source]:
+        by_name = {source.name: source for weight in self.weights for source in weight.sources}
+        return list(by_name.values())
+
+    def bytes_without_experts(self, backend: str, dtype: torch.dtype) -> int:
+        """What this rank's weights take once loaded for the back end `backend`, the routed experts aside."""
+        of_matrices = sum(_packed_bytes(part, target, backend, dtype) for part, target in self._matrices.items())
+        return of_matrices + sum(self._num_floats) * torch.float32.itemsize
+
+    def bytes_per_expert(self, layer: ExpertLayer, backend: str, dtype: torch.dtype) -> int:
+        return sum(_packed_bytes(part, self.rounds_to("expert"), backend, dtype) for part in layer.first)
 
     def check(self) -> None:
         """Fail by name on a tensor that is missing, misshapen or claimed by no layer."""
-        headers, folder = self.checkpoint.headers, self.checkpoint.folder
+        headers = self.checkpoint.headers
         if headers is None:
             return
+        folder = self.checkpoint.folder
         sources = self.sources
-        if missing := [source.name for source in sources if source.name not in headers]:
-            raise CheckpointError(f"{folder} lacks {_some(missing)}")
+        missing = [source.name for source in sources if source.name not in headers]
+        if missing:
+            raise CheckpointError(f"{folder} lacks {_name_some(missing)}")
         for source in sources:
-            if headers[source.name][1] != source.shape:
+            shape = headers[source.name].shape
+            if shape != source.shape:
                 raise CheckpointError(
-                    f"{source.name} has the shape {list(headers[source.name][1])}, "
-                    f"but config.json implies {list(source.shape)}"
+                    f"{source.name} has the shape {list(shape)}, but config.json implies {list(source.shape)}"
                 )
         unclaimed = headers.keys() - {source.name for source in sources}
-        if unclaimed := {name for name in unclaimed if not any(matches(name) for matches in self._ignored)}:
-            raise CheckpointError(f"{folder} holds {_some(sorted(unclaimed))}, which no layer of this model uses")
+        unexcused = sorted(name for name in unclaimed if not any(matches(name) for matches in self._ignored))
+        if unexcused:
+            raise CheckpointError(f"{folder} holds {_name_some(unexcused)}, which no layer of this model uses")
 
     def load_all_but_experts(self, loader: Loader) -> None:
         """The largest tensor goes first, so that its temporary copies do not add to the peak."""
@@ -261,46 +225,34 @@ class WeightPlan:
         largest = max((source.nbytes for weight in weights for source in weight.sources), default=0)
         weights.sort(key=lambda weight: all(source.nbytes < largest for source in weight.sources))
         for index, weight in enumerate(weights):
-            weight.value = weight.build(loader)
-            if index % _TRIM_WEIGHTS == 0:
-                _trim_heap()
-
-    def _stored_dtype(self, name: str, published: torch.dtype) -> torch.dtype:
-        header = (self.checkpoint.headers or {}).get(name)
-        return header[0] if header else published
-
-    def _scales(self, weight: str, shape: tuple[int, int], dtypes: tuple[torch.dtype, ...], size: float) -> Source:
-        names = [weight.removesuffix("weight") + suffix for suffix in (self.scale_style[0], "weight_scale_inv")]
-        name = next((name for name in names if name in (self.checkpoint.headers or ())), names[0])
-        dtype = self._stored_dtype(name, dtypes[0])
-        if dtype not in dtypes:
-            raise CheckpointError(f"{name} is stored as {dtype}, where {dtypes[0]} is expected")
-        return Source(name, shape, dtype, "constant", 2.0 ** round(math.log2(size)))
+            weight.load(loader)
+            if index % _WEIGHTS_PER_TRIM == 0:
+                trim_heap()
 
 
-def _trim_heap() -> None:
-    """glibc seldom reuses a freed aligned block, so each layer's temporary copies would stay resident."""
-    getattr(ctypes.CDLL(None), "malloc_trim", lambda spare_bytes: 0)(0)
+def _packed(loader: Loader, matrix: Matrix, target: Format, first_part: StoredMatrix) -> Matrix:
+    name = first_part.weight.name
+    return loader.prepare(quantize(matrix, target, name, loader.dtype), name)
 
 
-def _fp8_block(quantization: Any) -> tuple[int, int] | None:
-    match quantization:
-        case None:
-            return None
-        case {"quant_method": "fp8", "weight_block_size": [n, k]} if n in _FP8_BLOCKS and k in _FP8_BLOCKS:
-            return n, k
-    raise CheckpointError(f"this quantization_config is not supported; block FP8 is: {quantization}")
+def _packed_bytes(part: StoredMatrix, target: Format, backend: str, dtype: torch.dtype) -> int:
+    itemsize = min(part.weight.dtype.itemsize, dtype.itemsize)
+    if part.format == "dense" and target != "dense":
+        return matrix_bytes(backend, target, part.n, part.k, (1, SCHEMES[target].block), itemsize)
+    return matrix_bytes(backend, part.format, part.n, part.k, part.cut_block, itemsize)
 
 
-def _of_one_format(parts: Sequence[StoredMatrix]) -> list[Source]:
+def _sources_of_one_format(parts: Sequence[StoredMatrix]) -> list[Source]:
+    first = parts[0].weight
     for part in parts:
-        if part.weight.dtype != parts[0].weight.dtype:
+        if part.weight.dtype != first.dtype:
             raise CheckpointError(
-                f"{part.weight.name} is {part.weight.dtype} but {parts[0].weight.name} is {parts[0].weight.dtype}; "
+                f"{part.weight.name} is {part.weight.dtype} but {first.name} is {first.dtype}; "
                 "they run in one kernel and need one type"
             )
     return [source for part in parts for source in part.sources]
 
 
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more tensors" if len(names) > 3 else "")
+def _name_some(names: Sequence[str]) -> str:
+    shown = ", ".join(names[:3])
+    return shown if len(names) <= 3 else f"{shown} and {len(names) - 3} more tensors"

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from lockstep.ops.types import Format
-from lockstep.weights.checkpoint import Source
+from lockstep.weights.checkpoint import Index, Source
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,11 +25,29 @@ class StoredMatrix:
         return [self.weight] if self.scales is None else [self.weight, self.scales]
 
     def cut(self, rows: range | None = None, columns: range | None = None) -> "StoredMatrix":
-        rows, columns = rows or range(self.n), columns or range(self.k)
-        origin = self.origin[0] + rows.start, self.origin[1] + columns.start
-        return replace(self, n=len(rows), k=len(columns), origin=origin)
+        rows = rows or range(self.n)
+        columns = columns or range(self.k)
+        top, left = self.origin
+        return replace(self, n=len(rows), k=len(columns), origin=(top + rows.start, left + columns.start))
 
     @property
     def cut_block(self) -> tuple[int, int]:
         """The grid of this part's scales. A cut inside a block refines the checkpoint's grid."""
-        return math.gcd(self.block[0], self.origin[0]), math.gcd(self.block[1], self.origin[1])
+        top, left = self.origin
+        return math.gcd(self.block[0], top), math.gcd(self.block[1], left)
+
+    def weight_index(self, values_per_element: int = 1) -> Index:
+        """Where this part lies in `weight`."""
+        top, left = self.origin
+        rows = slice(top, top + self.n)
+        columns = slice(left // values_per_element, (left + self.k) // values_per_element)
+        return (rows, columns) if self.index is None else (self.index, rows, columns)
+
+    @property
+    def scales_index(self) -> Index:
+        """Where the blocks that this part touches lie in `scales`."""
+        top, left = self.origin
+        height, width = self.block
+        rows = slice(top // height, math.ceil((top + self.n) / height))
+        columns = slice(left // width, math.ceil((left + self.k) / width))
+        return rows, columns

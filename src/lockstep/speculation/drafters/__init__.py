@@ -1,16 +1,46 @@
 """The drafters, by `--speculative-algorithm`."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Protocol, runtime_checkable
 
+from lockstep.models import find_family
 from lockstep.models.base import Model
+from lockstep.models.drafting import Tappable
+from lockstep.protocol.errors import CheckpointError, SettingsError
 from lockstep.protocol.settings import Settings
 from lockstep.speculation.drafters.base import Drafter
 from lockstep.speculation.drafters.dspark import DsparkDrafter
 from lockstep.speculation.drafters.nextn import NextNDrafter
 from lockstep.speculation.drafters.ngram import Lookup, NgramDrafter
+from lockstep.speculation.drafters.request import DEFAULT_DEPTH, DrafterRequest
 from lockstep.speculation.drafters.standalone import StandaloneDrafter
 from lockstep.weights.checkpoint import Checkpoint
 from lockstep.weights.plan import WeightPlan
+
+
+@runtime_checkable
+class ReadsTaps(Protocol):
+    """A drafter that reads the target's state after some of its layers, from `tap_buffer`."""
+
+    taps: tuple[int, ...]
+
+
+def _lookup(settings: Settings, *, has_rival: bool) -> Lookup:
+    return Lookup(settings.speculative_ngram_min_match, settings.speculative_ngram_max_match, has_rival=has_rival)
+
+
+def _ngram_drafter(request: DrafterRequest) -> Drafter:
+    settings = request.settings
+    return NgramDrafter(settings.speculative_num_steps or DEFAULT_DEPTH, _lookup(settings, has_rival=False))
+
+
+DRAFTERS: dict[str, Callable[[DrafterRequest], Drafter]] = {
+    "DSPARK": DsparkDrafter,
+    "NEXTN": NextNDrafter,
+    "NGRAM": _ngram_drafter,
+    "STANDALONE": StandaloneDrafter,
+}
 
 
 def plan_drafter(
@@ -20,39 +50,32 @@ def plan_drafter(
 
     One that AUTO found, and whose depth adapts, is mixed with lookup.
     """
-    matches = settings.speculative_ngram_min_match, settings.speculative_ngram_max_match
-    lookup = Lookup(*matches, has_rival=True) if automatic and settings.speculative_adaptive else None
-    depth = settings.speculative_num_steps
-    chain = depth or (7 if settings.speculative_adaptive else 3)  # Each draft of a chain costs a pass.
-    match settings.speculative_algorithm:
-        case "AUTO":
-            raise AssertionError("see resolve_algorithm")
-        case "NONE":
-            return None
-        case "NGRAM":
-            return NgramDrafter(depth or 7, Lookup(*matches, has_rival=False))
-        case "NEXTN":
-            return NextNDrafter(plan, target, chain, lookup)
-        case "STANDALONE":
-            return StandaloneDrafter(plan, target, target_checkpoint, chain)
-        case "DSPARK":
-            return DsparkDrafter(plan, target, depth, lookup)
+    algorithm = settings.speculative_algorithm
+    assert algorithm != "AUTO", "see resolve_algorithm"
+    if algorithm == "NONE":
+        return None
+    if algorithm not in DRAFTERS:
+        choices = ", ".join(["AUTO", "NONE", *DRAFTERS])
+        raise SettingsError(f"--speculative-algorithm must be one of {choices}, not {algorithm!r}")
+    lookup = _lookup(settings, has_rival=True) if automatic and settings.speculative_adaptive else None
+    return DRAFTERS[algorithm](
+        DrafterRequest(settings=settings, plan=plan, target=target, target_checkpoint=target_checkpoint, lookup=lookup)
+    )
 
 
-def resolve_algorithm(settings: Settings, checkpoint: Checkpoint) -> Settings:
+def resolve_algorithm(settings: Settings, target: Model, checkpoint: Checkpoint) -> Settings:
     """AUTO is the checkpoint's own drafter, or else n-gram lookup. Its depth adapts unless one is given."""
     if settings.speculative_algorithm != "AUTO":
         return settings
-    config, names = checkpoint.stored_config, checkpoint.headers
+    algorithm = find_family(checkpoint).find_own_drafter(checkpoint, target.config) or "NGRAM"
     adaptive = settings.speculative_adaptive or settings.speculative_num_steps is None
-    settings = replace(settings, speculative_adaptive=adaptive, speculative_algorithm="NGRAM")
-    # Some copies of a model keep the config's word for a drafter but drop its tensors.
-    prefixes = "mtp.0.", f"model.layers.{config.get('num_hidden_layers')}."
-    if not config.get("num_nextn_predict_layers") or (
-        names is not None and not any(n.startswith(prefixes) for n in names)
-    ):
-        return settings
-    if not config.get("dspark_block_size"):
-        return replace(settings, speculative_algorithm="NEXTN")
-    whole = "num_hidden_layers" not in settings.json_model_override_args  # DSpark taps the last layers.
-    return replace(settings, speculative_algorithm="DSPARK") if whole else settings
+    return replace(settings, speculative_algorithm=algorithm, speculative_adaptive=adaptive)  # type: ignore[arg-type]
+
+
+def tap_target(target: Model, drafter: Drafter | None) -> Model:
+    """The model to run beside `drafter`: `target`, with the taps that the drafter declares."""
+    if not isinstance(drafter, ReadsTaps):
+        return target
+    if not isinstance(target, Tappable):
+        raise CheckpointError(f"the drafter reads inner layers, which {target.config.model_type} does not offer")
+    return target.with_taps(drafter.taps)

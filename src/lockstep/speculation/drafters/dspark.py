@@ -1,4 +1,4 @@
-"""DSpark: a few V4 blocks draft a whole block of tokens at once, and a Markov head chains them."""
+"""DSpark: a few blocks draft a whole run of tokens at once, and a Markov head chains them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,17 +6,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from lockstep.layers.basic import Embedding, Linear, RmsNorm
 from lockstep.layers.step import Array, Step
-from lockstep.models.base import Model
-from lockstep.models.deepseek_v4 import SCALE_STYLE, Block, DeepseekV4, Readout, run_blocks
-from lockstep.models.deepseek_v4_config import V4Config
+from lockstep.models.drafting import tap_buffer
 from lockstep.ops.types import Rows
 from lockstep.protocol.errors import CheckpointError
 from lockstep.speculation.drafters.base import Drafts, Observation, Stage
-from lockstep.weights.plan import WeightPlan
-
-_DEFAULT_NUM_STAGES = 3
+from lockstep.speculation.drafters.request import DrafterRequest
 
 
 class DsparkDrafter:
@@ -28,68 +23,51 @@ class DsparkDrafter:
     carry_width = 0
     observes = True
 
-    def __init__(self, plan: WeightPlan, target: Model, depth: int | None, lookup: Stage | None) -> None:
-        folder = plan.checkpoint.folder
-        if not isinstance(target, DeepseekV4):
+    def __init__(self, request: DrafterRequest) -> None:
+        target = request.target
+        build = request.target_family.build_dspark
+        if build is None:
             raise CheckpointError(f"DSpark is supported for DeepSeek-V4, not for {target.config.model_type}")
-        own, config = plan.checkpoint.parse_config(V4Config), target.config
-        if not own.dspark_block_size:
-            raise CheckpointError(f"{folder} has no DSpark drafter (no dspark_block_size): use NEXTN for its MTP layer")
-        taps = own.dspark_target_layer_ids
-        if not taps or not set(taps) <= set(range(config.num_hidden_layers)) or len(set(taps)) < len(taps):
-            raise CheckpointError(
-                f"{folder}: dspark_target_layer_ids {list(taps)} are not distinct layers of the model"
-            )
-        if own.dspark_noise_token_id >= config.vocab_size:
-            raise CheckpointError(f"{folder}: dspark_noise_token_id is outside the vocabulary")
-        target.tapped_layers = taps
-        self.lookup = lookup
-        self.depth = depth or own.dspark_block_size
-        self.num_rows = max(self.depth, own.dspark_block_size)
-        self._target, self._noise_token = target, own.dspark_noise_token_id
-
-        plan.scale_style = SCALE_STYLE
-        hidden, rank, mtp = config.hidden_size, own.dspark_markov_rank, plan.only("mtp")
-        stages = [mtp / index for index in range(own.n_mtp_layers or _DEFAULT_NUM_STAGES)]
-        self._main_proj = Linear(stages[0], len(taps) * hidden, {"main_proj": hidden})
-        self._main_norm = RmsNorm(stages[0], "main_norm", hidden, config.rms_norm_eps)
-        self._blocks = [Block(stage, config, target.rotary, block=self.num_rows) for stage in stages]
-        self._readout = Readout(stages[-1], config)
-        self._markov_w1 = Embedding(stages[-1], "markov_head.markov_w1", config.vocab_size, rank, replicated=True)
-        self._markov_w2 = Embedding(stages[-1], "markov_head.markov_w2", config.vocab_size, rank, replicated=True)
-        self._confidence = Linear(
-            stages[-1], hidden + rank, {"confidence_head.proj": 1}, published="dense", float32=True
-        )
+        depth = request.settings.speculative_num_steps
+        self._network = build(request.plan, request.read_config_for_target(), target, depth)
+        self._target = target
+        self.lookup = request.lookup
+        self.taps = self._network.taps
+        self.depth = depth or self._network.block_size
+        self.num_rows = self._network.num_rows
 
     def observe(self, step: Step, drafts: Drafts, seen: Observation) -> None:
-        context = self._main_norm(step, self._main_proj(step, self._target.taps(step).flatten(1)))
-        for block in self._blocks:
-            block.attention.remember(step, context)
+        self._network.remember(step, tap_buffer(step, len(self.taps), self._target.config.hidden_size))
 
     def stages(self) -> Sequence[Stage]:
         return [self._propose]
 
     def _propose(self, step: Step, drafts: Drafts) -> None:
-        num_slots, wide = len(step.rows), self._block_step(step)
-        streams = self._target.embed(wide)
-        run_blocks(wide, self._blocks, streams)
-        states = self._readout.mixed(wide, streams)
-        logits = self._target.logits(wide, self._readout.norm(wide, states), drafts.logits[: len(states)])
-        biased = drafts.logits[len(states) :][:num_slots]
-        states, logits = (tensor.view(num_slots, self.num_rows, -1) for tensor in (states, logits))
+        num_slots = len(step.rows)
+        block_step = self._block_step(step)
+        num_block_rows = len(block_step.rows)
+        states, normed = self._network.forward(block_step)
+        logits = self._target.logits(block_step, normed, drafts.logits[:num_block_rows])
+        biased = drafts.logits[num_block_rows : num_block_rows + num_slots]
+
+        states = states.view(num_slots, self.num_rows, -1)
+        logits = logits.view(num_slots, self.num_rows, -1)
         for index in range(self.depth):
             self._draw(step, drafts, states[:, index], logits[:, index], biased)
 
     def _block_step(self, step: Step) -> Step:
         """For each cursor, its token and then noise tokens."""
-        cursor, size = step.rows, self.num_rows
+        cursor = step.rows
+        size = self.num_rows
         fields = [step.scratch.take(f"dspark.rows.{i}", len(cursor) * size, (), torch.int32) for i in range(4)]
 
         def lay_out(_: Array, index: Array, slot: Array, position: Array, token: Array, *out: Array) -> None:
             slots, positions, tokens, offsets = out
-            slots[:], offsets[:] = slot, index * (slot >= 0)
+            slots[:] = slot
+            offsets[:] = index * (slot >= 0)
             positions[:] = position + offsets
-            tokens[:, :1], tokens[:, 1:] = token, self._noise_token
+            tokens[:, :1] = token
+            tokens[:, 1:] = self._network.noise_token
 
         columns = (field[:, None] for field in (cursor.slots, cursor.positions, cursor.tokens))
         index = torch.arange(size, device=cursor.slots.device)
@@ -97,14 +75,17 @@ class DsparkDrafter:
         return replace(step, rows=Rows(*fields))
 
     def _draw(self, step: Step, drafts: Drafts, state: Tensor, logits: Tensor, biased: Tensor) -> None:
-        hidden, rank = state.shape[1], self._markov_w1.width
+        """One draft for each slot, from its row's `logits` and the Markov head's bias for the token before."""
+        network = self._network
+        hidden = state.shape[1]
+        rank = network.markov_w1.width
         joined = step.buffer("dspark.joined", hidden + rank)
-        previous = self._markov_w1.look_up(step, step.buffer("dspark.previous", rank, dtype=torch.float32))
+        previous = network.markov_w1.look_up(step, step.buffer("dspark.previous", rank, dtype=torch.float32))
         step.copy(state, joined[:, :hidden])
-        self._markov_w2.project(step, step.copy(previous, joined[:, hidden:]), biased)
+        network.markov_w2.project(step, step.copy(previous, joined[:, hidden:]), biased)
 
         def add_logits() -> None:
             biased.add_(logits)
 
         step.ops.glue(add_logits)
-        drafts.draw(step, biased, self._confidence(step, joined)[:, 0])
+        drafts.draw(step, biased, network.confidence_head(step, joined)[:, 0])

@@ -1,17 +1,16 @@
 """A small model of the same vocabulary, drafting for a large one."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from torch import Tensor
 
 from lockstep.layers.step import Step
 from lockstep.models import plan_model
-from lockstep.models.base import Model
 from lockstep.protocol.errors import CheckpointError
 from lockstep.speculation.drafters.base import Drafts, Observation, Stage
+from lockstep.speculation.drafters.request import DrafterRequest
 from lockstep.system.hub import read_json
-from lockstep.weights.checkpoint import Checkpoint
-from lockstep.weights.plan import WeightPlan
 
 
 class StandaloneDrafter:
@@ -21,20 +20,11 @@ class StandaloneDrafter:
     observes = True
     lookup = None
 
-    def __init__(self, plan: WeightPlan, target: Model, target_checkpoint: Checkpoint, depth: int) -> None:
-        self._model = plan_model(plan)
-        self.depth = self.num_rows = depth
-        ours, theirs = self._model.config.vocab_size, target.config.vocab_size
-        difference = (
-            f"{ours} tokens against {theirs}"
-            if ours != theirs
-            else _first_difference(plan.checkpoint, target_checkpoint)
-        )
-        if difference:
-            raise CheckpointError(
-                f"the vocabulary of the drafter {plan.checkpoint.folder} is unlike that of {target_checkpoint.folder}: "
-                + difference
-            )
+    def __init__(self, request: DrafterRequest) -> None:
+        self._model = plan_model(request.plan)
+        self.depth = request.chain_depth
+        self.num_rows = self.depth
+        _check_vocabulary(request, self._model.config.vocab_size)
 
     def observe(self, step: Step, drafts: Drafts, seen: Observation) -> None:
         self._forward(step)
@@ -49,16 +39,28 @@ class StandaloneDrafter:
         return self._model.forward(step, step.buffer("standalone.hidden", self._model.config.hidden_size))
 
 
-def _first_difference(drafter: Checkpoint, target: Checkpoint) -> str:
-    """Compares the tokenizers' learned pieces. Added tokens may differ: those are markup, which drafters only guess."""
-    paths = [checkpoint.folder / "tokenizer.json" for checkpoint in (drafter, target)]
-    if not all(path.exists() for path in paths):
+def _check_vocabulary(request: DrafterRequest, vocab_size: int) -> None:
+    folder = request.plan.checkpoint.folder
+    target_folder = request.target_checkpoint.folder
+    target_size = request.target.config.vocab_size
+    if vocab_size != target_size:
+        difference = f"{vocab_size} tokens against {target_size}"
+    else:
+        difference = _compare_tokenizers(folder / "tokenizer.json", target_folder / "tokenizer.json")
+    if difference:
+        raise CheckpointError(f"the vocabulary of the drafter {folder} is unlike that of {target_folder}: {difference}")
+
+
+def _compare_tokenizers(drafter_file: Path, target_file: Path) -> str:
+    """How their learned pieces differ, if they do. Added tokens may: those are markup, which drafters only guess."""
+    if not drafter_file.exists() or not target_file.exists():
         return ""
-    ours, theirs = (read_json(path).get("model", {}).get("vocab", {}) for path in paths)
+    ours = read_json(drafter_file).get("model", {}).get("vocab", {})
+    theirs = read_json(target_file).get("model", {}).get("vocab", {})
     if ours == theirs:
         return ""
-    piece = next(
-        (piece for piece in theirs if piece not in ours or (isinstance(ours, dict) and ours[piece] != theirs[piece])),
-        None,
-    )
-    return "their tokenizers differ" + ("" if piece is None else f", first at {piece!r}")
+    if isinstance(ours, dict) and isinstance(theirs, dict):  # A unigram model's is a list.
+        for piece, token in theirs.items():
+            if ours.get(piece) != token:
+                return f"their tokenizers differ, first at {piece!r}"
+    return "their tokenizers differ"

@@ -19,7 +19,7 @@ from lockstep.ops.types import Matrix
 FORMATS = "dense", "fp8", "mxfp4"  # In product.cu's order.
 
 # MXFP4 codes are decoded to 2^-126 of their values. Scales make up for all of that but 2^32, which is left to the sums
-# so that a scale up to 2^33 still is a bfloat16. A larger one becomes infinite.
+# so that a scale up to `MAX_MXFP4_SCALE` still is a bfloat16. A larger one becomes infinite.
 _EXPONENT_GAIN = 126 - 32
 
 
