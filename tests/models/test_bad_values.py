@@ -12,6 +12,7 @@ from lockstep.weights.audit import Audit, Limit
 from tests.engine.driving import start
 from tests.models.test_loading import edited
 from tests.models.test_transformers import save_random_model
+from tests.server.process import Server
 
 NAN = float("nan")
 INF = float("inf")
@@ -62,6 +63,13 @@ def test_a_value_that_would_overflow(tmp_path, toy, name, value, dtype, cause):
         start(edited(tmp_path, toy, with_last_value(name, value)), dtype=dtype)
 
 
+@pytest.mark.gpu
+def test_a_value_that_is_not_finite_on_its_way_to_a_gpu(tmp_path):
+    name = "layers.2.ffn.experts.7.w2.scale"
+    with pytest.raises(CheckpointError, match=f"{name} holds a value that is not finite"):
+        start(edited(tmp_path, "deepseek-v4", with_last_value(name, 0xFF)), device="cuda")
+
+
 def test_values_that_fit_or_are_never_read_are_let_be(tmp_path):
     def change(tensors):
         with_last_value("head.weight", -1e5)(tensors)
@@ -80,6 +88,15 @@ def test_mxfp4_scales_that_are_stored_as_bytes_are_checked_too(tmp_path):
 
     with pytest.raises(CheckpointError, match=f"{name} holds a value that is not finite"):
         start(edited(tmp_path, "deepseek-v4", change))
+
+
+@pytest.mark.slow
+def test_a_value_that_only_the_last_rank_reads(tmp_path):
+    name = "model.layers.2.mlp.experts.15.gate_proj.weight"
+    folder = edited(tmp_path, "deepseek-v3", with_last_value(name, 0x7F))
+    with Server(str(folder), "--device", "cpu", "--skip-tokenizer-init", "--tp", "2", "--ep", "2") as server:
+        assert server.process.wait(120) == 1
+        assert f"{name} holds a value that is not finite" in server.log
 
 
 def test_quantising_at_load_blames_the_tensor_and_not_the_one_fused_with_it(tmp_path, monkeypatch):

@@ -18,7 +18,9 @@ from lockstep.startup.fingerprint import take_fingerprint
 from lockstep.startup.load import load_weights
 from lockstep.weights.audit import Audit, Limit
 from tests.engine.driving import TOYS, small, start
+from tests.evals.running import evaluate
 from tests.models.test_loading import edited
+from tests.server.process import SMALL, Server
 
 TOY = "deepseek-v4"
 
@@ -128,6 +130,20 @@ def test_a_digest_depends_on_every_byte_and_on_its_place():
             audit.add(str(index), (), variant, Limit())
     assert len(set(audit.digests.values())) == len(variants)
     assert audit.digests["0[]"] == audit.digests[f"{len(variants)}[]"]
+
+
+@pytest.mark.slow
+def test_an_evaluation_does_not_resume_on_other_weights(tmp_path, capsys):
+    problems = TOYS / "word_problems.jsonl"
+    flags = "--num-questions 4 --max-tokens 8"
+    with Server(str(TOYS / TOY), *SMALL) as server:
+        evaluate(server.ready(), "gsm8k", problems, flags, tmp_path / "run")
+    journal = tmp_path / "run" / "answers.jsonl"
+    journal.write_bytes(b"".join(journal.read_bytes().splitlines(keepends=True)[:-1]))
+    changed = copy_of(tmp_path / "model", flip_a_bit("layers.2.ffn.experts.11.w3.weight"))
+    with Server(str(changed), *SMALL) as server:
+        assert evaluate(server.ready(), "gsm8k", problems, flags, tmp_path / "run") != 0
+    assert "fingerprint was" in capsys.readouterr().err
 
 
 class Mailbox:

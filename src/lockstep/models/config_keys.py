@@ -39,6 +39,8 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     # Positions.
     "partial_rotary_factor": (1,),
     "rotary_pct": (1,),
+    "use_rope": (True,),
+    "rope_is_neox_style": (),
     "position_embedding_type": ("rope",),
     "llama_4_scaling": (),
     # Feed-forward layers.

@@ -26,7 +26,7 @@ class LlamaConfig(ModelConfig, frozen=True, kw_only=True):
     head_dim: Size | None = None
     attention_bias: bool = False
     sliding_window: int | None = None
-    use_sliding_window: bool | None = None  # False makes `sliding_window` a dead letter.
+    use_sliding_window: bool | None = None  # False turns `sliding_window` off.
 
     num_experts: Count = 0
     num_experts_per_tok: Size = 1
@@ -45,6 +45,8 @@ class LlamaConfig(ModelConfig, frozen=True, kw_only=True):
         super().respell(keys)
         rename(keys, "num_local_experts", "num_experts")
         take_layer_types(keys, "full_attention")
+        if keys.get("rope_is_neox_style") is True:  # As this family's always is.
+            del keys["rope_is_neox_style"]
 
     def __post_init__(self) -> None:
         require(not self.use_sliding_window, "use_sliding_window is not supported")

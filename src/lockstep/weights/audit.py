@@ -16,13 +16,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lockstep.ops.cores import available_cores
 from lockstep.protocol.errors import CheckpointError
 from lockstep.weights.checkpoint import Index
 
-_NUM_THREADS = 4
+_MAX_THREADS = 8
 _MIN_THREADED_BYTES = 64 << 10  # Less takes longer to hand to a thread than to read.
 _MAX_PENDING_BYTES = 64 << 20  # A tensor that waits for a thread keeps its pages in memory.
-_CHUNK_BYTES = 1 << 20  # Stays in the processor's cache from the digest to the search.
+_CHUNK_BYTES = 1 << 20  # Stays in the processor's cache from the digest to the search. Digests depend on it.
 _BLOCK_BYTES = 4096
 _KEYS = np.frombuffer(hashlib.shake_128(b"lockstep").digest(_BLOCK_BYTES), np.uint64)
 
@@ -40,7 +41,7 @@ class Audit:
 
     def __init__(self) -> None:
         self.digests: dict[str, bytes] = {}  # For each part that was read, such as "lm_head.weight[0:64, 0:128]".
-        self._threads = ThreadPoolExecutor(_NUM_THREADS, thread_name_prefix="audit")
+        self._threads = ThreadPoolExecutor(min(available_cores(), _MAX_THREADS), thread_name_prefix="audit")
         self._pending: deque[tuple[Future[None], int]] = deque()
         self._num_pending_bytes = 0
 
@@ -91,7 +92,7 @@ def _condense(chunk: NDArray[np.uint8]) -> bytes:
     num_whole_bytes = len(chunk) - len(chunk) % _BLOCK_BYTES
     words = chunk[:num_whole_bytes].view(np.uint64).reshape(-1, len(_KEYS))
     word_sums = np.einsum("bw,w->b", words, _KEYS)
-    upper_sums = np.einsum("bw,w->b", words >> np.uint64(32), _KEYS)
+    upper_sums = np.einsum("bw,w->b", words.view(np.uint32)[:, 1::2], _KEYS)
     return b"".join([word_sums.tobytes(), upper_sums.tobytes(), chunk[num_whole_bytes:].tobytes()])
 
 

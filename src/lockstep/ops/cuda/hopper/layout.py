@@ -58,26 +58,48 @@ def num_units(matrix: Matrix) -> int:
 
 
 def pack(matrix: Matrix) -> Matrix:
-    units, data, scales = num_units(matrix), matrix.data.view(torch.uint8), matrix.scales
+    scales: Tensor | None
     if matrix.format == "mxfp4":
-        assert scales is not None
-        # To (block, line, warp, g, t, word), a word being the pairs (c, h) for 16 inputs, as ptx.cuh numbers them.
-        pairs = _by_thread(matrix, data, units * 64).unflatten(4, (-1, 4, 2, 4)).permute(0, 4, 1, 2, 7, 5, 6, 3)
-        indices = pairs.to(torch.int32, memory_format=torch.contiguous_format).view(-1, 4)
-        table, starts = _mxfp4_bits(data.device)
-        data = table.index_select(0, indices.add_(starts).flatten()).view(-1, 4).sum(1, dtype=torch.int32)
-        exponents = _by_thread(matrix, scales.clamp(max=255 - _EXPONENT_GAIN) + _EXPONENT_GAIN, units * 4)
-        scales = exponents.unflatten(4, (-1, 2)).permute(0, 4, 1, 2, 5, 3).flatten()
+        data = _pack_mxfp4_codes(matrix)
+        scales = _pack_mxfp4_scales(matrix)
     else:
-        # To (block, unit, warp, h, g, chunk), with chunks swizzled as common.cuh says.
-        chunks = _by_thread(matrix, data, units * 128).view(torch.int64).unflatten(4, (-1, 8, 2))
-        lines, index = chunks.permute(0, 4, 1, 3, 2, 5, 6), torch.arange(8, device=data.device)
-        data = lines.gather(5, (index[:, None] ^ index)[:, :, None].expand(lines.shape)).contiguous()
-        if scales is not None:
-            of_rows = scales.repeat_interleave(matrix.block[0], dim=0)[: matrix.groups * matrix.n]
-            scales = _by_thread(matrix, of_rows, units)[:, :, 0].permute(0, 3, 1, 2).flatten()
+        data = _pack_values(matrix)
+        scales = _pack_fp8_scales(matrix) if matrix.format == "fp8" else None
     data = data.flatten().view(matrix.data.dtype)
     return replace(matrix, data=data, scales=scales, tiled=True, rounds_inputs=matrix.format == "fp8")
+
+
+def _pack_values(matrix: Matrix) -> Tensor:
+    """To (block, unit, warp, h, g, chunk), with chunks swizzled as common.cuh says."""
+    rows = _by_thread(matrix, matrix.data.view(torch.uint8), num_units(matrix) * 128)
+    chunks: Tensor = rows.view(torch.int64).unflatten(4, (-1, 8, 2))
+    lines = chunks.permute(0, 4, 1, 3, 2, 5, 6)
+    index = torch.arange(8, device=rows.device)
+    swizzle = index[:, None] ^ index
+    return lines.gather(5, swizzle[:, :, None].expand(lines.shape)).contiguous()
+
+
+def _pack_fp8_scales(matrix: Matrix) -> Tensor:
+    assert matrix.scales is not None
+    of_features = matrix.scales.repeat_interleave(matrix.block[0], dim=0)[: matrix.groups * matrix.n]
+    return _by_thread(matrix, of_features, num_units(matrix))[:, :, 0].permute(0, 3, 1, 2).flatten()
+
+
+def _pack_mxfp4_codes(matrix: Matrix) -> Tensor:
+    """To (block, line, warp, g, t, word), a word being the pairs (c, h) for 16 inputs, as ptx.cuh numbers them."""
+    rows = _by_thread(matrix, matrix.data.view(torch.uint8), num_units(matrix) * 64)
+    pairs = rows.unflatten(4, (-1, 4, 2, 4)).permute(0, 4, 1, 2, 7, 5, 6, 3)
+    indices = pairs.to(torch.int32, memory_format=torch.contiguous_format).view(-1, 4)
+    table, starts = _mxfp4_bits(rows.device)
+    return table.index_select(0, indices.add_(starts).flatten()).view(-1, 4).sum(1, dtype=torch.int32)
+
+
+def _pack_mxfp4_scales(matrix: Matrix) -> Tensor:
+    assert matrix.scales is not None
+    exponents = matrix.scales.clamp(max=255 - _EXPONENT_GAIN) + _EXPONENT_GAIN
+    rows = _by_thread(matrix, exponents, num_units(matrix) * 4)
+    pairs: Tensor = rows.unflatten(4, (-1, 2))
+    return pairs.permute(0, 4, 1, 2, 5, 3).flatten()
 
 
 def _by_thread(matrix: Matrix, rows: Tensor, width: int) -> Tensor:
@@ -85,8 +107,11 @@ def _by_thread(matrix: Matrix, rows: Tensor, width: int) -> Tensor:
     rows = rows.reshape(matrix.groups, matrix.n, -1)
     if matrix.gated:
         rows = rows.transpose(0, 1).flatten(0, 1)[None]
-    padding = 0, width - rows.shape[2], 0, -rows.shape[1] % 64
-    return (F.pad(rows, padding) if any(padding) else rows).reshape(-1, 4, 8, 2, width)
+    missing_columns = width - rows.shape[2]
+    missing_features = -rows.shape[1] % 64
+    if missing_columns or missing_features:
+        rows = F.pad(rows, (0, missing_columns, 0, missing_features))
+    return rows.reshape(-1, 4, 8, 2, width)
 
 
 @cache
@@ -94,8 +119,11 @@ def _mxfp4_bits(device: torch.device) -> tuple[Tensor, Tensor]:
     """Where `decode_mxfp4` looks for each of a word's four pairs, for each value of the pair's byte."""
 
     def placed(code: int, pair: int) -> int:
-        sign, size = code >> 3, code & 7
-        return (sign << 15 | size << 6) >> 3 * pair if pair < 3 else sign << 14 | size % 2 << 13 | size >> 1 << 10
+        sign = code >> 3
+        size = code & 7
+        if pair < 3:
+            return ((sign << 15) | (size << 6)) >> (3 * pair)
+        return (sign << 14) | ((size & 1) << 13) | ((size >> 1) << 10)
 
-    words = [placed(byte & 15, pair) | placed(byte >> 4, pair) << 16 for pair in range(4) for byte in range(256)]
+    words = [placed(byte & 15, pair) | (placed(byte >> 4, pair) << 16) for pair in range(4) for byte in range(256)]
     return torch.tensor(words).int().to(device), torch.arange(0, 1024, 256, dtype=torch.int32, device=device)
