@@ -187,6 +187,7 @@ def test_a_key_that_cannot_be_honoured_is_refused_by_name(tmp_path, config, chan
         (LLAMA, {"pretraining_tp": 2, "attention_dropout": 0.1, "partial_rotary_factor": 1.0, "hidden_act": "swish"}),
         (QWEN3, {"use_mrope": False, "max_window_layers": 2, "unsloth_fixed": True, "_attn_implementation": "eager"}),
         (QWEN3, {"rope_is_neox_style": True, "layer_types": ["full_attention"] * 3}),
+        (QWEN3, {"use_qk_norm": True, "qkv_bias": False, "shared_expert_intermediate_size": 0}),  # Qwen3-Coder's.
         (V3, {"aux_loss_alpha": 0.001, "seq_aux": True, "head_dim": 16, "index_topk": None, "mlp_bias": False}),
         (V3, {"quantization_config": FP8 | {"modules_to_not_convert": ["lm_head"], "scale_fmt": "float"}}),
         (V4, {"n_group": 8, "topk_group": 8, "output_router_logits": True, "router_aux_loss_coef": 0.01}),

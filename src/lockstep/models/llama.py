@@ -24,7 +24,9 @@ class LlamaConfig(ModelConfig, frozen=True, kw_only=True):
     intermediate_size: Size
     num_key_value_heads: Size | None = None
     head_dim: Size | None = None
-    attention_bias: bool = False
+    attention_bias: bool = False  # On all four projections.
+    qkv_bias: bool = False
+    use_qk_norm: bool = False
     sliding_window: int | None = None
     use_sliding_window: bool | None = None  # False turns `sliding_window` off.
 
@@ -80,12 +82,11 @@ class Attention:
         ranks = plan.layout.heads
         heads, kv_heads = share_heads(config.num_attention_heads, config.num_kv_heads, ranks.size, ranks.rank)
         widths = {"q_proj": heads * width, "k_proj": kv_heads * width, "v_proj": kv_heads * width}
-        is_qwen2 = config.model_type == "qwen2"  # Its biases are fixed.
-        self._qkv = Linear(plan, hidden, widths, bias=is_qwen2 or config.attention_bias)
-        self._o_proj = Linear(plan, heads * width, {"o_proj": hidden}, bias=config.attention_bias and not is_qwen2)
-        is_qwen3 = config.model_type in ("qwen3", "qwen3_moe")
-        self._q_norm = RmsNorm(plan, "q_norm", width, config.rms_norm_eps) if is_qwen3 else None
-        self._k_norm = RmsNorm(plan, "k_norm", width, config.rms_norm_eps) if is_qwen3 else None
+        self._qkv = Linear(plan, hidden, widths, bias=config.qkv_bias or config.attention_bias)
+        has_output_bias = config.attention_bias and config.model_type != "qwen2"  # Qwen2 never has one.
+        self._o_proj = Linear(plan, heads * width, {"o_proj": hidden}, bias=has_output_bias)
+        self._q_norm = RmsNorm(plan, "q_norm", width, config.rms_norm_eps) if config.use_qk_norm else None
+        self._k_norm = RmsNorm(plan, "k_norm", width, config.rms_norm_eps) if config.use_qk_norm else None
         self._keys = plan.stream(Stream(len(kv_heads) * width))
         self._values = plan.stream(Stream(len(kv_heads) * width))
         self._rotary = rotary
@@ -157,7 +158,9 @@ def _family(**defaults: Any) -> Family:
 
 
 LLAMA = _family()
-QWEN2 = _family(use_sliding_window=False)
-QWEN3 = _family(use_sliding_window=False, head_dim=128)
-QWEN3_MOE = _family(use_sliding_window=False, num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768)
+QWEN2 = _family(use_sliding_window=False, qkv_bias=True)
+QWEN3 = _family(use_sliding_window=False, use_qk_norm=True, head_dim=128)
+QWEN3_MOE = _family(
+    use_sliding_window=False, use_qk_norm=True, num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768
+)
 GRANITE_MOE = _family(attention_multiplier=1.0, num_experts=8, num_experts_per_tok=2, norm_topk_prob=True)
