@@ -5,6 +5,7 @@ from typing import Any
 
 from lockstep.protocol.errors import SettingsError
 from lockstep.protocol.settings import MAX_DEPTH, flag
+from lockstep.speculation.algorithms import check_algorithm
 
 _VLLM_METHODS = {
     "mtp": "NEXTN",
@@ -60,6 +61,7 @@ def _from_sglang(given: dict[str, Any]) -> dict[str, Any]:
             logger.warning("speculation is off, so these have no effect: %s", ", ".join(map(flag, numbers)))
         return given
     given["speculative_algorithm"] = "NEXTN" if algorithm == "EAGLE" else algorithm
+    check_algorithm(given["speculative_algorithm"])
     given["speculative_num_steps"] = _depth(algorithm, numbers)
     topk = numbers.get("speculative_eagle_topk", 1)
     if topk != 1:

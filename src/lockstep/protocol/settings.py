@@ -73,7 +73,7 @@ class Settings:
     random_seed: int | None = None
     skip_self_check: bool = False
 
-    speculative_algorithm: Literal["AUTO", "NONE", "NEXTN", "NGRAM", "DSPARK", "STANDALONE"] = "AUTO"
+    speculative_algorithm: str = "AUTO"  # Or NONE, or a name in speculation/algorithms.py.
     speculative_draft_model_path: str | None = None
     speculative_num_steps: int | None = None  # Drafts per verify pass, for every algorithm.
     speculative_adaptive: bool = False  # The depth is chosen for each request and step, up to the above.

@@ -1,5 +1,6 @@
-"""The drafters, by `--speculative-algorithm`."""
+"""Choosing a drafter and declaring it. `speculation/algorithms.py` lists them."""
 
+import pkgutil
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Protocol, runtime_checkable
@@ -7,14 +8,12 @@ from typing import Protocol, runtime_checkable
 from lockstep.models import find_family
 from lockstep.models.base import Model
 from lockstep.models.drafting import Tappable
-from lockstep.protocol.errors import CheckpointError, SettingsError
+from lockstep.protocol.errors import CheckpointError
 from lockstep.protocol.settings import Settings
+from lockstep.speculation.algorithms import DRAFTERS, check_algorithm
 from lockstep.speculation.drafters.base import Drafter
-from lockstep.speculation.drafters.dspark import DsparkDrafter
-from lockstep.speculation.drafters.nextn import NextNDrafter
 from lockstep.speculation.drafters.ngram import Lookup, NgramDrafter
 from lockstep.speculation.drafters.request import DEFAULT_DEPTH, DrafterRequest
-from lockstep.speculation.drafters.standalone import StandaloneDrafter
 from lockstep.weights.checkpoint import Checkpoint
 from lockstep.weights.plan import WeightPlan
 
@@ -30,17 +29,9 @@ def _lookup(settings: Settings, *, has_rival: bool) -> Lookup:
     return Lookup(settings.speculative_ngram_min_match, settings.speculative_ngram_max_match, has_rival=has_rival)
 
 
-def _ngram_drafter(request: DrafterRequest) -> Drafter:
+def build_ngram_drafter(request: DrafterRequest) -> Drafter:
     settings = request.settings
     return NgramDrafter(settings.speculative_num_steps or DEFAULT_DEPTH, _lookup(settings, has_rival=False))
-
-
-DRAFTERS: dict[str, Callable[[DrafterRequest], Drafter]] = {
-    "DSPARK": DsparkDrafter,
-    "NEXTN": NextNDrafter,
-    "NGRAM": _ngram_drafter,
-    "STANDALONE": StandaloneDrafter,
-}
 
 
 def plan_drafter(
@@ -54,11 +45,10 @@ def plan_drafter(
     assert algorithm != "AUTO", "see resolve_algorithm"
     if algorithm == "NONE":
         return None
-    if algorithm not in DRAFTERS:
-        choices = ", ".join(["AUTO", "NONE", *DRAFTERS])
-        raise SettingsError(f"--speculative-algorithm must be one of {choices}, not {algorithm!r}")
+    check_algorithm(algorithm)
+    build: Callable[[DrafterRequest], Drafter] = pkgutil.resolve_name(DRAFTERS[algorithm])
     lookup = _lookup(settings, has_rival=True) if automatic and settings.speculative_adaptive else None
-    return DRAFTERS[algorithm](
+    return build(
         DrafterRequest(settings=settings, plan=plan, target=target, target_checkpoint=target_checkpoint, lookup=lookup)
     )
 
@@ -69,7 +59,7 @@ def resolve_algorithm(settings: Settings, target: Model, checkpoint: Checkpoint)
         return settings
     algorithm = find_family(checkpoint).find_own_drafter(checkpoint, target.config) or "NGRAM"
     adaptive = settings.speculative_adaptive or settings.speculative_num_steps is None
-    return replace(settings, speculative_algorithm=algorithm, speculative_adaptive=adaptive)  # type: ignore[arg-type]
+    return replace(settings, speculative_algorithm=algorithm, speculative_adaptive=adaptive)
 
 
 def tap_target(target: Model, drafter: Drafter | None) -> Model:
