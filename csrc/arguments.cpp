@@ -185,6 +185,35 @@ SlotTable read_slot_table(Any table) {
           .bias_bans = member<int32_t>(table, "bias_bans", bias_tokens.shape)};
 }
 
+DraftTable read_draft_table(Any drafts, const SlotTable& table) {
+  const Index num_slots = table.tokens.size();
+  const auto sources = member<int32_t>(drafts, "sources", {num_slots, kAnySize});
+  return {.counts = member<int32_t>(drafts, "counts", {num_slots}),
+          .matches = member<int32_t>(drafts, "matches", {num_slots}),
+          .sources = sources,
+          .confidences = member<float>(drafts, "confidences", sources.shape),
+          .logprobs = member<float>(drafts, "logprobs", sources.shape)};
+}
+
+// [rows, groups, width], of which [rows, width] is the case of one group.
+View<float, 3> grouped_view(Any tensor, const char* name) {
+  if (field(tensor, "ndim") == 3) return view<float>(tensor, name, {kAnySize, kAnySize, kAnySize});
+  const auto rows = view<float>(tensor, name, {kAnySize, kAnySize});
+  return {rows.data, {rows.size(), 1, rows.width()}, {rows.strides[0], 0, 1}};
+}
+
+Copy read_copy(Any x, Any out, Any sources, Any targets) {
+  Copy op{};
+  op.x = grouped_view(x, "x");
+  op.out = grouped_view(out, "out");
+  require(op.x.shape[1] == op.out.shape[1] && op.x.width() == op.out.width(), "the rows of x and out differ in shape");
+  op.sources = optional_view<int32_t>(sources, "sources", {kAnySize});
+  op.targets = optional_view<int32_t>(targets, "targets", {kAnySize});
+  op.num_rows = sources.is_none() ? op.x.size() : op.sources.size();
+  require(op.num_rows == (targets.is_none() ? op.out.size() : op.targets.size()), "each row needs one place in out");
+  return op;
+}
+
 Attention read_queries(Any q, Any rows, float scale, Any out) {
   Attention op{};
   op.q = view<float>(q, "q", {kAnySize, kAnySize, kAnySize});
@@ -205,10 +234,10 @@ Op pack(Any rows, Index unit_bytes, Any out) {
   return Pack{source, unit_bytes, bytes(out, num_bytes)};
 }
 
-Op embed(Any table, Any tokens, Any out, float scale) {
+Op embed(Any table, Any tokens, Any out, float scale, std::optional<Index> first_token) {
   const Matrix matrix = read_matrix(table);
   const auto ids = view<int32_t>(tokens, "tokens", {kAnySize});
-  return Embed{matrix, ids, view<float>(out, "out", {ids.size(), matrix.k}), scale};
+  return Embed{matrix, ids, view<float>(out, "out", {ids.size(), matrix.k}), scale, first_token};
 }
 
 Op linear(Any x, Any weight, Any out, Any bias, float scale) {
@@ -280,6 +309,14 @@ Op experts(Any x, Any experts, Any ids, Any weights, Any out, Any add, std::opti
                  .limit = limit.value_or(kNoLimit)};
 }
 
+Op copy(Any x, Any out, Any sources, Any targets) { return read_copy(x, out, sources, targets); }
+
+Op add(Any x, Any out) {
+  Copy op = read_copy(x, out, nb::none(), nb::none());
+  op.adds = true;
+  return op;
+}
+
 Op rms_norm(Any x, Any norm, Any out, Any add, float scale) {
   const auto inputs = view<float>(x, "x", {kAnySize, kAnySize});
   return RmsNorm{inputs, read_norm(norm, inputs.width()), view<float>(out, "out", inputs.shape),
@@ -327,6 +364,11 @@ Op hyper_write(Any streams, Any update, Any mix) {
   const auto inputs = view<float>(streams, "streams", {kAnySize, kStreams, kAnySize});
   return HyperWrite{inputs, view<float>(update, "update", {inputs.size(), inputs.width()}),
                     view<float>(mix, "mix", {inputs.size(), kStreams * (1 + kStreams)})};
+}
+
+Op hyper_mean(Any streams, Any out) {
+  const auto inputs = view<float>(streams, "streams", {kAnySize, kStreams, kAnySize});
+  return HyperMean{inputs, view<float>(out, "out", {inputs.size(), inputs.width()})};
 }
 
 Op attention(Any q, Any keys, Any values, Any rows, float scale, Any out) {
@@ -395,6 +437,55 @@ Op pick(Any runs, Any rows, Any hidden, Any picks, Any out) {
 
 Op accept(Any runs, Any table, Any drawn) {
   return Accept{read_runs(runs), read_slot_table(table), view<int32_t>(drawn, "drawn", {kAnySize})};
+}
+
+Op expand_rows(Any rows, Any out, Index shift, Index filler) {
+  const ExpandRows op{read_rows(rows), read_rows(out), shift, filler};
+  require(op.rows.size() > 0 && op.out.size() % op.rows.size() == 0, "out must hold a run of one length for each row");
+  return op;
+}
+
+Op split_rows(Any rows, Any split) {
+  const Rows whole = read_rows(rows);
+  const Rows own = read_rows(split.attr("rows"));
+  const Index num_ranks = field(split, "num_ranks");
+  require(own.size() % 2 == 0 && own.size() * num_ranks >= whole.size(), "the ranks' shares must be even and hold all");
+  return SplitRows{.rows = whole,
+                   .rank = field(split, "rank"),
+                   .num_ranks = num_ranks,
+                   .interleaved = field<bool>(split, "interleaved"),
+                   .own = own,
+                   .sources = member<int32_t>(split, "sources", {own.size()}),
+                   .places = member<int32_t>(split, "places", {whole.size()})};
+}
+
+Op next_tokens(Any table, Any rows, Any out) {
+  const Rows inputs = read_rows(rows);
+  return NextTokens{read_slot_table(table), inputs, view<int32_t>(out, "out", {inputs.size()})};
+}
+
+Op begin_drafts(Any table, Any drafts, Any cursors) {
+  const SlotTable slots = read_slot_table(table);
+  return BeginDrafts{slots, read_draft_table(drafts, slots), read_rows(cursors)};
+}
+
+Op append_draft(Any table, Any drafts, Any cursors, Any logprobs, Any confidence_logits) {
+  const SlotTable slots = read_slot_table(table);
+  const Rows rows = read_rows(cursors);
+  return AppendDraft{slots, read_draft_table(drafts, slots), rows, view<float>(logprobs, "logprobs", {rows.size()}),
+                     optional_view<float>(confidence_logits, "confidence_logits", {rows.size()})};
+}
+
+Op append_lookup(Any table, Any drafts, Any slots, Any ends, Any sizes, Index min_match, Index max_match) {
+  const SlotTable slot_table = read_slot_table(table);
+  const auto inputs = view<int32_t>(slots, "slots", {kAnySize});
+  return AppendLookup{.table = slot_table,
+                      .drafts = read_draft_table(drafts, slot_table),
+                      .slots = inputs,
+                      .ends = view<int32_t>(ends, "ends", inputs.shape),
+                      .sizes = view<int32_t>(sizes, "sizes", inputs.shape),
+                      .min_match = min_match,
+                      .max_match = max_match};
 }
 
 }  // namespace lockstep::arguments

@@ -113,18 +113,21 @@ NB_MODULE(_native, module) {
              const Op op = read::pack(rows, unit_bytes, out);
              backend.run({&op, 1});
            })
-      .def("embed", method(read::embed), "table"_a, "tokens"_a, "out"_a, "scale"_a = 1.f)
+      .def("embed", method(read::embed), "table"_a, "tokens"_a, "out"_a, "scale"_a = 1.f, optional("first_token"))
       .def("linear", method(read::linear), "x"_a, "weight"_a, "out"_a, optional("bias"), "scale"_a = 1.f)
       .def("gated_linear", method(read::gated_linear), "x"_a, "gate_up"_a, "out"_a, optional("limit"))
       .def("route", method(read::route), "logits"_a, "routing"_a, "rows"_a, "ids"_a, "weights"_a)
       .def("experts", method(read::experts), "x"_a, "experts"_a, "ids"_a, "weights"_a, "out"_a, optional("add"),
            optional("limit"))
+      .def("copy", method(read::copy), "x"_a, "out"_a, optional("sources"), optional("targets"))
+      .def("add", method(read::add), "x"_a, "out"_a)
       .def("rms_norm", method(read::rms_norm), "x"_a, "norm"_a, "out"_a, optional("add"), "scale"_a = 1.f)
       .def("rotate", method(read::rotate), "x"_a, "rope"_a, "rows"_a, "out"_a, optional("norm"))
       .def("store", method(read::store), "x"_a, "cache"_a, "rows"_a, optional("norm"), optional("rope"))
       .def("compress", method(read::compress), "x"_a, "raw"_a, "ape"_a, "norm"_a, "rope"_a, "cache"_a, "rows"_a)
       .def("hyper_read", method(read::hyper_read), "streams"_a, "weights"_a, "out"_a, optional("mix"))
       .def("hyper_write", method(read::hyper_write), "streams"_a, "update"_a, "mix"_a)
+      .def("hyper_mean", method(read::hyper_mean), "streams"_a, "out"_a)
       .def("attention", method(read::attention), "q"_a, "keys"_a, "values"_a, "rows"_a, "scale"_a, "out"_a)
       .def("latent_attention", method(read::latent_attention), "q"_a, "cache"_a, "rows"_a, "scale"_a, "out"_a)
       .def("sparse_attention", method(read::sparse_attention), "q"_a, "rows"_a, "scale"_a, "out"_a, optional("window"),
@@ -135,5 +138,13 @@ NB_MODULE(_native, module) {
       .def("match_ngram", method(read::match_ngram), "table"_a, "slots"_a, "longest"_a, "ends"_a, "sizes"_a)
       .def("lay_out", method(read::lay_out), "runs"_a, "table"_a, "num_proposed"_a, "rows"_a)
       .def("pick", method(read::pick), "runs"_a, "rows"_a, "hidden"_a, "picks"_a, "out"_a)
-      .def("accept", method(read::accept), "runs"_a, "table"_a, "drawn"_a);
+      .def("accept", method(read::accept), "runs"_a, "table"_a, "drawn"_a)
+      .def("expand_rows", method(read::expand_rows), "rows"_a, "out"_a, "shift"_a = 0, "filler"_a = 0)
+      .def("split_rows", method(read::split_rows), "rows"_a, "split"_a)
+      .def("next_tokens", method(read::next_tokens), "table"_a, "rows"_a, "out"_a)
+      .def("begin_drafts", method(read::begin_drafts), "table"_a, "drafts"_a, "cursors"_a)
+      .def("append_draft", method(read::append_draft), "table"_a, "drafts"_a, "cursors"_a, "logprobs"_a,
+           optional("confidence_logits"))
+      .def("append_lookup", method(read::append_lookup), "table"_a, "drafts"_a, "slots"_a, "ends"_a, "sizes"_a,
+           "min_match"_a, "max_match"_a);
 }

@@ -1,6 +1,7 @@
 // A call of each op of lockstep/ops/interface.py as a value, so that a recording is a list of them.
 #pragma once
 
+#include <optional>
 #include <variant>
 
 #include "types.h"
@@ -19,6 +20,7 @@ struct Embed {
   View<int32_t> tokens;
   View<float, 2> out;
   float scale;
+  std::optional<Index> first_token;
 };
 
 struct Linear {
@@ -51,6 +53,14 @@ struct Experts {
   View<int32_t, 2> ids;
   View<float, 2> weights, out, add;
   float limit;
+};
+
+// Both `copy` and `add`.
+struct Copy {
+  View<float, 3> x, out;  // [rows, groups, width]
+  Index num_rows;
+  View<int32_t> sources, targets;
+  bool adds;
 };
 
 struct RmsNorm {
@@ -95,6 +105,11 @@ struct HyperRead {
 struct HyperWrite {
   View<float, 3> streams;
   View<float, 2> update, mix;
+};
+
+struct HyperMean {
+  View<float, 3> streams;
+  View<float, 2> out;
 };
 
 // Grouped-query, latent and sparse attention. For the last two, `keys` and `values` are one cache with one KV head.
@@ -159,7 +174,47 @@ struct Accept {
   View<int32_t> drawn;
 };
 
-using Op = std::variant<Pack, Embed, Linear, GatedLinear, Route, Experts, RmsNorm, Rotate, Store, Compress, HyperRead,
-                        HyperWrite, Attention, Select, Sample, Score, MatchNgram, LayOut, Pick, Accept>;
+struct ExpandRows {
+  Rows rows, out;
+  Index shift, filler;
+};
+
+struct SplitRows {
+  Rows rows;
+  Index rank, num_ranks;
+  bool interleaved;
+  Rows own;
+  View<int32_t> sources, places;
+};
+
+struct NextTokens {
+  SlotTable table;
+  Rows rows;
+  View<int32_t> out;
+};
+
+struct BeginDrafts {
+  SlotTable table;
+  DraftTable drafts;
+  Rows cursors;
+};
+
+struct AppendDraft {
+  SlotTable table;
+  DraftTable drafts;
+  Rows cursors;
+  View<float> logprobs, confidence_logits;
+};
+
+struct AppendLookup {
+  SlotTable table;
+  DraftTable drafts;
+  View<int32_t> slots, ends, sizes;
+  Index min_match, max_match;
+};
+
+using Op = std::variant<Pack, Embed, Linear, GatedLinear, Route, Experts, Copy, RmsNorm, Rotate, Store, Compress,
+                        HyperRead, HyperWrite, HyperMean, Attention, Select, Sample, Score, MatchNgram, LayOut, Pick,
+                        Accept, ExpandRows, SplitRows, NextTokens, BeginDrafts, AppendDraft, AppendLookup>;
 
 }  // namespace lockstep

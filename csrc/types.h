@@ -176,4 +176,12 @@ struct SlotTable {
   View<int32_t, 2> bias_bans;
 };
 
+struct DraftTable {
+  View<int32_t> counts, matches;
+  View<int32_t, 2> sources;
+  View<float, 2> confidences, logprobs;
+
+  Index depth() const { return sources.width(); }
+};
+
 }  // namespace lockstep

@@ -113,9 +113,15 @@ inline void run(const GatedLinear& op, Pool& pool) {
 inline void run(const Embed& op, Pool& pool) {
   const Matrix& table = op.table;
   pool.for_each(op.tokens.size(), table.k * kPanel, [&](Index row) {
-    const Index token = checked(op.tokens[row], table.groups * table.n, "token");
-    const Index column = token / table.n * table.num_strips() * kStrip + token % table.n;
     float* out = op.out.at(row);
+    const Index num_tokens = table.groups * table.n;
+    const Index token = op.tokens[row] - op.first_token.value_or(0);
+    if (op.first_token && (token < 0 || token >= num_tokens)) {
+      std::fill_n(out, table.k, 0.f);
+      return;
+    }
+    checked(token, num_tokens, "token");
+    const Index column = token / table.n * table.num_strips() * kStrip + token % table.n;
     Prefetcher idle(out);
     const auto own = [&](const Floats* vectors) { return vectors[column % kPanel / kLanes][column % kLanes]; };
     const auto put = [&](Index i, const Floats* weights) { out[i] = own(weights); };

@@ -67,7 +67,7 @@ def start(model, **settings):
 def poison(core):
     """Fill the caches and the scratch with NaN. The engine must be idle, with nothing cached."""
     tensors = [part for cache in core.runner.caches.streams.values() for part in cache.parts]
-    for tensor in [*tensors, *core.runner.scratch.buffers.values()]:
+    for tensor in [*tensors, *core.runner.scratch.memory]:
         if tensor.dtype != torch.int32:
             tensor.view(torch.uint8).fill_(0xFF)
 

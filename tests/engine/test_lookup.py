@@ -2,33 +2,27 @@
 
 import random
 from dataclasses import replace
+from functools import partial, partialmethod
 
 import pytest
 import torch
 
-from lockstep.layers.step import Scratch, Step
+from lockstep.ops import load_ops
+from lockstep.ops.cpu import CpuOps
 from lockstep.ops.reference import ReferenceOps
-from lockstep.ops.types import Rows
-from lockstep.parallel.layout import Layout
 from lockstep.protocol.messages import Sampling
 from lockstep.protocol.step_plan import Admission, Drafting
+from lockstep.runner.batch import view_as_draft_table
 from lockstep.runner.slots import Slots
 from lockstep.self_check.trial import drive
-from lockstep.speculation.drafters.base import Drafts
-from lockstep.speculation.drafters.ngram import Lookup
 from lockstep.speculation.policy import DepthPolicy
-from lockstep.speculation.proposals import DRAFTER, LOOKUP
+from lockstep.speculation.proposals import DRAFTER, LOOKUP, Proposals
 from lockstep.startup import resolve
 from tests.engine.driving import golden, request, run, start
 from tests.engine.test_promise import device, plain, workload  # noqa: F401
 from tests.parallel.threads import ranks
 
-CPU = torch.device("cpu")
 TEXT = [*range(10, 20), 0]  # Any end of 10 to 15 goes on with 16, 17, 18, 19.
-
-
-def glue_as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(Step, "glue", lambda step, work, *tensors: step.ops.glue(lambda: work(torch, *tensors)))
 
 
 @pytest.mark.parametrize(
@@ -42,18 +36,18 @@ def glue_as_on_a_gpu(monkeypatch):
         (6, [16, 1], 0.99, [16, 1], 2),
     ],
 )
-@pytest.mark.parametrize("library", ["numpy", "torch"])
-def test_which_proposal_stands(monkeypatch, library, match, own, sureness, expected, num_own):
-    if library == "torch":
-        glue_as_on_a_gpu(monkeypatch)
+@pytest.mark.parametrize("back_end", ["reference", "cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_which_proposal_stands(back_end, match, own, sureness, expected, num_own):
+    ops = load_ops(back_end, torch.device("cuda" if back_end == "cuda" else "cpu"), torch.float32, num_threads=1)
     tokens = TEXT + list(range(16 - match, 16))
-    slots = Slots(2, 32, 20, CPU)
+    slots = Slots(2, 32, 20, ops.device)
     slots.admit([Admission(1, Sampling(), 0, tokens + own, len(tokens), len(tokens) - 1)])
-    drafts = Drafts(slots.table, 4, 0, torch.empty(0))
+    drafts = view_as_draft_table(torch.zeros(Proposals.buffer_size(2, 4), dtype=torch.int32, device=ops.device), 2, 4)
     drafts.counts[1] = len(own)
     drafts.confidences[1] = sureness
-    rows = Rows(torch.tensor([1, -1], dtype=torch.int32), *torch.zeros((3, 2), dtype=torch.int32))
-    Lookup(3, 6, has_rival=True)(Step(ReferenceOps(CPU, torch.float32), rows, {}, Scratch(2, CPU), Layout()), drafts)
+    drafting, ends, sizes = torch.tensor([[1, -1], [0, 0], [0, 0]], dtype=torch.int32, device=ops.device)
+    ops.match_ngram(slots.table, drafting, 6, ends, sizes)
+    ops.append_lookup(slots.table, drafts, drafting, ends, sizes, 3, 6)
     count = int(drafts.counts[1])
     assert slots.table.tokens[1, : len(tokens) + count].tolist() == tokens + expected
     assert drafts.sources[1, :count].tolist() == [DRAFTER] * num_own + [LOOKUP] * (count - num_own)
@@ -87,15 +81,20 @@ def test_any_mix_keeps_the_promise(monkeypatch, toy, ahead, device):  # noqa: F8
     assert run(start(toy, device=device, speculative_algorithm="AUTO"), workload(toy)) == expected
 
 
+def run_reference(ops, name, *arguments):
+    ops.run_torch(partial(getattr(ReferenceOps, name), *arguments))
+
+
 @pytest.mark.parametrize("toy", ["deepseek-v3", "deepseek-v4-dspark"])
-def test_both_libraries_draft_alike(monkeypatch, toy):
+def test_the_reference_ops_draft_as_the_kernels_do(monkeypatch, toy):
     def verdicts():
         at_random(monkeypatch)
         replies = run(start(toy, speculative_algorithm="AUTO"), workload(toy, score_prompts=False)[:3])
         return [(reply.first_draft.ids, reply.num_drafts, reply.accepted) for reply in replies]
 
     expected = verdicts()
-    glue_as_on_a_gpu(monkeypatch)
+    for name in ("begin_drafts", "append_draft", "append_lookup", "expand_rows", "next_tokens"):
+        monkeypatch.setattr(CpuOps, name, partialmethod(run_reference, name), raising=False)
     assert verdicts() == expected
 
 

@@ -7,6 +7,7 @@ class BigramDrafter:
     num_rows = 0
     carry_width = 0
     observes = False
+    taps = ()
 
     def __init__(self, request):
         vocab_size = request.target.config.vocab_size

@@ -11,7 +11,7 @@ from lockstep.models import FAMILIES
 from lockstep.parallel.layout import Layout
 from lockstep.protocol.messages import LogprobQuery
 from lockstep.speculation.algorithms import DRAFTERS
-from lockstep.speculation.drafters import plan_drafter, tap_target
+from lockstep.speculation.drafters import plan_drafter
 from lockstep.startup.declare import declare_models
 from lockstep.weights.plan import WeightPlan
 from tests.engine.driving import request, run, small, start
@@ -91,6 +91,5 @@ def test_a_drafter_declares_its_taps_and_leaves_the_target_as_it_was():
     before = dict(vars(models.model))
     settings = small("deepseek-v4-dspark", speculative_algorithm="DSPARK")
     drafter = plan_drafter(settings, WeightPlan(checkpoint), models.model, checkpoint)
-    assert drafter.taps == (1, 2, 3)
-    assert tap_target(models.model, drafter) is not models.model
+    assert [tap.layers for tap in drafter.taps] == [(1, 2, 3)]
     assert vars(models.model) == before

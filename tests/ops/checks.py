@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import astuple
+from functools import partial
 from itertools import cycle
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lockstep.ops import Ops
+from lockstep.ops.observed import ObservedOps
 from lockstep.ops.types import Rows
 from tests.ops.inputs import BF16, F16, F32, FP8, PADDING, Inputs, Run, identities
 
@@ -66,27 +68,22 @@ def assert_same_bits(actual: Tensor, expected: Tensor, what: str = "") -> None:
     assert not wrong, f"the bits of {len(wrong)} of {len(actual)} rows differ, first {wrong[:8]}: {what}"
 
 
-class Replayed:
+class Replayed(ObservedOps):
     """A back end whose every op is recorded while its tensor arguments are zero, then replayed on their contents."""
 
     def __init__(self, ops: Ops) -> None:
-        self._ops, self.layout = ops, ops.layout
+        super().__init__(ops, self._record_and_replay)
 
-    def __getattr__(self, name: str) -> Callable[..., None]:
-        def replayed(*args, **kwargs) -> None:
-            def work() -> None:
-                getattr(self._ops, name)(*args, **kwargs)
-
-            saved = [(x, x.clone()) for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
-            work()
-            for x, _ in saved:
-                x.zero_()
-            replay = self._ops.record(work)
-            for x, contents in saved:
-                x.copy_(contents)
-            replay()
-
-        return replayed
+    def _record_and_replay(self, name: str, op: Callable[..., None], *args, **kwargs) -> None:
+        work = partial(op, *args, **kwargs)
+        saved = [(x, x.clone()) for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+        work()
+        for x, _ in saved:
+            x.zero_()
+        replay = self.record(work)
+        for x, contents in saved:
+            x.copy_(contents)
+        replay()
 
 
 def _outputs(inputs: Inputs, run: Callable[..., Outputs], *args: object) -> tuple[Tensor, ...]:

@@ -207,7 +207,7 @@ def test_a_replay_can_be_recorded_and_a_failed_recording_ends():
 
     def work():
         ops.linear(x, triple, y)
-        ops.glue(lambda: x.add_(y))
+        ops.run_torch(lambda: x.add_(y))
 
     with pytest.raises(RuntimeError, match="inside another"):
         ops.record(lambda: ops.record(work))

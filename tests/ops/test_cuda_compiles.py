@@ -15,6 +15,7 @@ import torch
 
 from benchmarks.op_timings.workloads import WORKLOADS, Inputs
 from lockstep.ops import load_ops
+from tests.ops.small_kernels import call_small_kernels
 
 SHARED_BYTES = 227 * 1024
 WARM_UP_ROWS = sorted({*range(1, 9), *(factor << shift for factor in (2, 3) for shift in range(2, 10))})
@@ -69,8 +70,10 @@ def compile_workloads():
         for name in names:
             for num_rows in (*WARM_UP_ROWS, *OTHER_ROWS):
                 WORKLOADS[name](Inputs(ops, num_rows)).call(0)
-    name, inputs = "embed", Inputs(ops, num_rows := 1)
-    ops.embed(inputs.matrices(1, "dense", 64, 64)[0], inputs.full(0, 1), inputs.per_row(64, dtype=torch.float32))
+    name = "small kernels"
+    ops = load_ops("cuda", torch.device("meta"), torch.bfloat16)
+    for num_rows in (1, *OTHER_ROWS):  # The first has to compile all that the others need.
+        call_small_kernels(Inputs(ops, num_rows))
     print(json.dumps(list(variants.values())))
 
 
@@ -91,9 +94,10 @@ def test_every_variant_waits_for_the_kernel_before_it(variants):
     assert [variant for variant in variants if not variant["waits"]] == []
 
 
-def test_nothing_starts_before_the_rows_are_laid_out(variants):
-    """Attention reads them before its own wait, and every pass begins with `embed`."""
-    assert [variant["starts_next_early"] for variant in variants if variant.get("kernel") == "_embed"] == [False]
+@pytest.mark.parametrize("kernel", ["_embed", "_copy"])
+def test_nothing_starts_before_the_rows_are_laid_out(variants, kernel):
+    """Attention reads them before its own wait. Every pass begins with `embed`, and `copy` follows `split_rows`."""
+    assert {variant["starts_next_early"] for variant in variants if variant.get("kernel") == kernel} == {False}
 
 
 def test_warming_up_compiles_every_variant(variants):

@@ -18,6 +18,7 @@ import torch
 from benchmarks.op_timings.workloads import WORKLOADS, Inputs
 from lockstep.ops import load_ops
 from lockstep.weights.reshape import to_fnuz
+from tests.ops.small_kernels import call_small_kernels
 
 triton = pytest.importorskip("triton")
 
@@ -68,17 +69,10 @@ def compile_workloads(jobs):
         if ops.fnuz:
             ops.pack = lambda matrix, pack=ops.pack: pack(to_fnuz(matrix) if matrix.format == "fp8" else matrix)
         if name == "other":
-            other_kernels(Inputs(ops, num_rows))
+            call_small_kernels(Inputs(ops, num_rows))
         else:
             WORKLOADS[name](Inputs(ops, num_rows)).call(0)
     print(json.dumps(launches))
-
-
-def other_kernels(inputs):
-    """Those that no workload times."""
-    out = inputs.per_row(7168)
-    inputs.ops.embed(inputs.matrices(1, "dense", 1024, 7168)[0], inputs.full(0, inputs.num_rows), out)
-    inputs.ops.add_up(inputs.floats(8, out.numel()), out.view(-1))
 
 
 def compile_and_check(jobs):

@@ -1,4 +1,4 @@
-"""Recording a sequence of ops and glue. `checks.Replayed` covers each op by itself."""
+"""Recording a sequence of ops and PyTorch calls. `checks.Replayed` covers each op by itself."""
 
 import torch
 
@@ -20,7 +20,7 @@ def test_a_recording_runs_only_when_replayed_and_reads_new_contents(inputs):
 
     def work():
         ops.linear(x, weight, hidden[:, 0])
-        ops.glue(between)
+        ops.run_torch(between)
         ops.store(hidden, cache, rows)
         ops.latent_attention(hidden, cache, rows, 0.1, out)
 

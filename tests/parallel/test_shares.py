@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lockstep.ops import load_ops
-from lockstep.ops.types import Rows
-from lockstep.parallel.context import Split, rows_per_rank
+from lockstep.ops.reference import ReferenceOps
+from lockstep.ops.types import Rows, RowSplit
+from lockstep.parallel.context import rows_per_rank
 from lockstep.parallel.group import Group
 from lockstep.parallel.layout import Layout
 from lockstep.parallel.share import Share, share_heads
@@ -50,13 +51,20 @@ def test_split_rows_keep_their_positions_and_come_back_in_order(run_lengths, num
     for rank in range(num_ranks):
         layout = Layout(context=Group(rank, num_ranks), cp_strategy=strategy)
         *own, taken = torch.zeros((5, rows_per_rank(layout, len(rows))), dtype=torch.int32)
-        split = Split(Rows(*own), taken, torch.zeros(len(rows), dtype=torch.int32))
-        split.fill(layout, whole)
+        split = RowSplit(
+            rank=rank,
+            num_ranks=num_ranks,
+            interleaved=strategy == "interleave",
+            rows=Rows(*own),
+            sources=taken,
+            places=torch.zeros(len(rows), dtype=torch.int32),
+        )
+        ReferenceOps.split_rows(whole, split)
         own = torch.stack(own).T.tolist()
         for index, (slot, position, _, offset) in enumerate(own):
             assert offset == 0 or (own[index - 1][:2] == [slot, position - 1] and own[index - 1][3] == offset - 1)
         dealt += own
-    assert [tuple(dealt[index][:3]) for index in split.returned.tolist()] == [row[:3] for row in rows]
+    assert [tuple(dealt[index][:3]) for index in split.places.tolist()] == [row[:3] for row in rows]
     assert sum(row[0] >= 0 for row in dealt) == len(rows)
 
 

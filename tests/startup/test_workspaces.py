@@ -43,7 +43,7 @@ def ops(request, monkeypatch):
 def load(models, ops, monkeypatch):
     """Packs every matrix and one expert of each layer. Returns the bytes that all weights would take."""
 
-    def read(loader, source, *index):
+    def read(loader, source, *index, **checks):
         return torch.empty(source.shape, dtype=source.dtype, device=META)[index]
 
     def experts(loader, read_expert, count):

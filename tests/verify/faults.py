@@ -1,6 +1,7 @@
 """Faults that other servers have shipped, each planted by patching the engine from outside."""
 
 import shutil
+import threading
 from dataclasses import replace
 
 import torch
@@ -9,8 +10,9 @@ from safetensors.torch import load_file, save_file
 from lockstep.layers import moe
 from lockstep.ops.cpu import CpuOps
 from lockstep.ops.types import Matrix
-from lockstep.parallel.context import Split
-from lockstep.runner.runner import Runner
+from lockstep.runner.drafting import DraftRunner
+from lockstep.runner.logprobs import ExtraLogprobs
+from lockstep.speculation.drafters.base import Drafts
 from lockstep.startup import start
 from lockstep.weights import loader
 from tests.engine.driving import TOYS
@@ -60,32 +62,33 @@ def fnuz_conversion_skipped(monkeypatch):
 
 def drafter_fed_early_positions(monkeypatch):
     """Its proposals begin one position early."""
-    run_stage = Runner._run_stage
+    begin = Drafts.begin
 
-    def shifted(runner, stage, num_slots):
-        run_stage(runner, stage, num_slots)
-        if stage.__name__ == "<lambda>":
-            runner.batch.cursors.positions.sub_(1).clamp_(min=0)
+    def begin_early(drafts, step):
+        begin(drafts, step)
+        step.rows.positions.sub_(1).clamp_(min=0)
 
-    monkeypatch.setattr(Runner, "_run_stage", shifted)
+    monkeypatch.setattr(Drafts, "begin", begin_early)
 
 
 def drafter_fed_unsplit_positions(monkeypatch):
     """Context parallelism deals out the drafter's rows, but leaves it the positions of the step's first rows."""
-    run_stage, fill, drafting = Runner._run_stage, Split.fill, set()
+    run_stage = DraftRunner._run_stage
+    split_rows = CpuOps.split_rows
+    this_rank = threading.local()  # Ranks are threads.
 
     def draft(runner, stage, num_slots):
-        drafting.add(id(runner._layout))
+        this_rank.is_drafting = True
         run_stage(runner, stage, num_slots)
-        drafting.remove(id(runner._layout))
+        this_rank.is_drafting = False
 
-    def fill_wrongly(split, layout, whole):
-        fill(split, layout, whole)
-        if id(layout) in drafting:
-            split.rows.positions.copy_(torch.minimum(split.rows.positions, whole.positions[: len(split.rows)]))
+    def split_wrongly(ops, rows, split):
+        split_rows(ops, rows, split)
+        if getattr(this_rank, "is_drafting", False):
+            split.rows.positions.copy_(torch.minimum(split.rows.positions, rows.positions[: len(split.rows)]))
 
-    monkeypatch.setattr(Runner, "_run_stage", draft)
-    monkeypatch.setattr(Split, "fill", fill_wrongly)
+    monkeypatch.setattr(DraftRunner, "_run_stage", draft)
+    monkeypatch.setattr(CpuOps, "split_rows", split_wrongly, raising=False)
 
 
 def drafter_scrambled_in_memory(monkeypatch, name):
@@ -109,15 +112,15 @@ def drafter_scrambled_on_disk(tmp_path):
 
 def scratch_overwritten(monkeypatch, when, value=0.5):
     """Something else writes over part of the last row's final state, in the steps whose runs satisfy `when`."""
-    score_prompts = Runner._score_prompts  # It comes between the target's pass and the verifier.
+    score_prompts = ExtraLogprobs.score_prompts  # It comes between the target's pass and the verifier.
 
-    def overwrite(runner, runs, extras):
+    def overwrite(logprobs, runs, extras):
         if when(runs):
-            last = sum(run.num_known for run in runs) + int(runner.batch.runs.num_drafts.sum()) - 1
-            runner._hidden[last, :2] = value
-        score_prompts(runner, runs, extras)
+            last = sum(run.num_known for run in runs) + int(logprobs._batch.runs.num_drafts.sum()) - 1
+            logprobs._hidden[last, :2] = value
+        score_prompts(logprobs, runs, extras)
 
-    monkeypatch.setattr(Runner, "_score_prompts", overwrite)
+    monkeypatch.setattr(ExtraLogprobs, "score_prompts", overwrite)
 
 
 def at_depth(depth):

@@ -142,6 +142,7 @@ def _serve(
     outputs: list[list[int]] = [[] for _ in prompts]
     num_sent = 0
     num_open = 0
+    num_in_prefill = 0
     num_tokens = 0
     seconds = 0.0
     while num_sent < len(prompts) or core.busy:
@@ -150,6 +151,9 @@ def _serve(
             core.submit(Request(id=str(num_sent), input_ids=prompts[num_sent], sampling=seeded, depth=trial.depth))
             num_sent += 1
             num_open += 1
+            num_in_prefill += 1
+        # Plain decoding pays nothing for the drafter. It still sees prompts, which later trials find in the cache.
+        _let_drafter_observe(core, observes=trial.depth != 0 or num_in_prefill > 0)
         began = time.perf_counter()
         updates = checked_step(core)
         ended = time.perf_counter()
@@ -162,10 +166,18 @@ def _serve(
             trial.num_drafts += update.num_drafts
             num_tokens += len(update.output)
         for update in updates:
+            if not outputs[int(update.id)]:
+                num_in_prefill -= 1
             outputs[int(update.id)] += [scored.token for scored in update.output]
             if update.finish is not None:
                 num_open -= 1
+    _let_drafter_observe(core, observes=True)
     if not num_tokens:
         raise SettingsError(f"the replies are too short for {concurrency} of them to be decoded at once")
     trial.seconds.append(seconds / num_tokens)
     return outputs
+
+
+def _let_drafter_observe(core: Core, *, observes: bool) -> None:
+    if core.runner.drafting:
+        core.runner.drafting.observes = observes

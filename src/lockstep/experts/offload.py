@@ -87,7 +87,7 @@ class Offload:
         with self._staging.fetched(experts, wanted=is_large_step) as found:
             # The experts' kernel may start early and read its address table before the kernel ahead of it has ended.
             # Counting here puts ordinary kernels between it and the one that writes the staged table.
-            ops.glue(count)
+            ops.run_torch(count)
             ops.experts(x, found, ids, weights, out, add, limit)
 
     def between_steps(self) -> None:

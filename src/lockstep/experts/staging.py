@@ -86,7 +86,7 @@ class Staging:
             is_on_host = (offsets >= 0) & (offsets < len(span))
             torch.where(is_on_host, in_buffer, layer.addresses, out=staged.addresses)
 
-        self._ops.glue(redirect)
+        self._ops.run_torch(redirect)
         return staged
 
     def _fetch(self, layer: HousedExperts, part: range) -> None:
@@ -101,4 +101,4 @@ class Staging:
             if not self.skips_copies or self._copier.is_recording:
                 self._copier.copy([(target, source)])
 
-        self._ops.glue(copy)
+        self._ops.run_torch(copy)

@@ -121,7 +121,7 @@ class Embedding:
     """A [vocabulary, width] matrix, as a lookup table or as an output head. Tied weights use one for both."""
 
     def __init__(self, plan: WeightPlan, name: str, vocab_size: int, width: int, *, replicated: bool = False) -> None:
-        self._ranks = Group() if replicated else plan.layout.world
+        self._ranks = Group() if replicated else plan.layout.vocabulary
         self._tokens_per_rank = math.ceil(vocab_size / self._ranks.size)
         if self._tokens_per_rank * (self._ranks.size - 1) >= vocab_size:
             raise SettingsError(f"a vocabulary of {vocab_size} is too small for --tp-size {self._ranks.size}")
@@ -133,20 +133,8 @@ class Embedding:
         if self._ranks.is_alone:
             step.ops.embed(self._weight.value, step.rows.tokens, out, scale)
             return out
-        tokens = step.rows.tokens
-        span = self._tokens.span
-        local = step.buffer("embed.local", dtype=torch.int32)
-
-        def localize() -> None:
-            torch.sub(tokens, span.start, out=local).clamp_(0, len(span) - 1)
-
-        def keep_own() -> None:
-            out.masked_fill_((local + span.start != tokens)[:, None], 0)
-
-        step.ops.glue(localize)
-        step.ops.embed(self._weight.value, local, out, scale)
-        step.ops.glue(keep_own)
-        return self._ranks.sum(step.ops, out)
+        step.ops.embed(self._weight.value, step.rows.tokens, out, scale, self._tokens.span.start)
+        return step.reduce(self._ranks, out)
 
     def project(self, step: Step, x: Tensor, out: Tensor, scale: float = 1.0) -> Tensor:
         if self._ranks.is_alone:
@@ -160,6 +148,6 @@ class Embedding:
         num_full_parts = len(parts) - 1
         last_start = num_full_parts * self._tokens_per_rank
         full_parts = out[:, :last_start].view(len(x), num_full_parts, self._tokens_per_rank)
-        step.copy(parts[:-1].transpose(0, 1), full_parts)
-        step.copy(parts[-1, :, : out.shape[1] - last_start], out[:, last_start:])
+        step.ops.copy(parts[:-1].transpose(0, 1), full_parts)
+        step.ops.copy(parts[-1, :, : out.shape[1] - last_start], out[:, last_start:])
         return out

@@ -47,7 +47,7 @@ class StoredMlp(NamedTuple):
 
 class Mlp:
     def __init__(self, plan: WeightPlan, stored: StoredMlp, limit: float | None = None) -> None:
-        self._share = plan.layout.world.share(stored.width, stored.cut_unit)
+        self._share = plan.layout.experts.share(stored.width, stored.cut_unit)
         own = stored.cut(self._share.span)
         self._gate_up = plan.matrix(own.gate, own.up, groups=2, reshape=as_gated)
         self._down = plan.matrix(own.down)
@@ -65,4 +65,4 @@ class Mlp:
 
     def __call__(self, step: Step, x: Tensor) -> Tensor:
         self.partial(step, x)
-        return step.layout.world.sum(step.ops, step.buffer("mlp", x.shape[1]), counts=self._share.counts)
+        return step.reduce(step.layout.experts, step.buffer("mlp", x.shape[1]), counts=self._share.counts)

@@ -64,7 +64,7 @@ class Moe:
             step.experts.compute(step.ops, x, self._experts.value, ids, weights, out, shared, self._limit)
         elif shared is not None:
             out = shared
-        return step.layout.world.sum(step.ops, out, counts=choice is not None or shared is not None)
+        return step.reduce(step.layout.experts, out, counts=choice is not None or shared is not None)
 
     def _choose(self, step: Step, x: Tensor) -> tuple[Tensor, Tensor] | None:
         """Each row's experts and their weights. None if this rank only holds a copy of another's part of them."""

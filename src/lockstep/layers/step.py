@@ -3,126 +3,124 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from lockstep.experts.store import DeviceExperts, ExpertStore
+from lockstep.layers.scratch import BufferKey, Scratch
 from lockstep.ops.interface import A, B, Ops
-from lockstep.ops.types import Paged, Rows
-from lockstep.parallel.context import MIN_ROWS_PER_RANK, Split, rows_per_rank
+from lockstep.ops.types import Paged, Rows, RowSplit
+from lockstep.parallel.context import rows_per_rank, splits_rows
+from lockstep.parallel.group import Group
 from lockstep.parallel.layout import Layout
 from lockstep.protocol.streams import Stream
 
-Array = Any  # Of either library that `Step.glue` may choose, or that library itself.
 T = TypeVar("T")
 
 
-class Scratch:
-    """Named buffers at fixed addresses, which is what lets a step be recorded.
+@dataclass(frozen=True)
+class Tap:
+    """An inner state of each row that a model offers, and that a drafter may declare that it reads."""
 
-    Layers of one kind share a name, so a result is valid until the next layer of that kind runs.
-    """
-
-    def __init__(self, max_rows: int, device: torch.device) -> None:
-        self._max_rows = max_rows
-        self._device = device
-        self.buffers: dict[tuple[str, tuple[int, ...], torch.dtype], Tensor] = {}
-        self.watchers: list[set[object]] = []  # Each gets the key of every buffer taken.
-
-    def take(self, name: str, num_rows: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        assert num_rows <= self._max_rows
-        key = name, shape, dtype
-        for watcher in self.watchers:
-            watcher.add(key)
-        if key not in self.buffers:
-            self.buffers[key] = torch.empty((self._max_rows, *shape), dtype=dtype, device=self._device)
-        return self.buffers[key][:num_rows]
+    name: str
+    shape: tuple[int, ...]  # Of one row.
+    dtype: torch.dtype | None = None  # None is the activations'.
+    layers: tuple[int, ...] = ()  # Those after which it is taken, if not after the last.
 
 
 @dataclass(frozen=True)
 class Step:
-    """Prefill, decode and verify differ only in `rows`. `caches` holds the running model's own streams alone."""
+    """Prefill, decode and verify differ only in `rows`.
+
+    `rows` are those that this rank holds between sublayers. In every layout so far that is all of the step's rows. A
+    sublayer takes its input for them, and `reduce` or `join_queries` returns its result for them.
+    """
 
     ops: Ops
     rows: Rows
-    caches: Mapping[Stream, Paged]
+    caches: Mapping[Stream, Paged]  # The running model's own streams alone.
     scratch: Scratch
     layout: Layout
     experts: ExpertStore = field(default_factory=DeviceExperts)
+    taps: Mapping[Tap, Tensor] = field(default_factory=dict)  # For the model to fill.
 
     def buffer(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """[rows, *shape], by default in the activations' dtype."""
         return self.scratch.take(name, len(self.rows), shape, dtype or self.ops.activation_dtype)
 
-    def glue(self, work: Callable[..., None], *tensors: Tensor) -> None:
-        """`work(library, *tensors)`, written for both PyTorch and NumPy, whose small calls take a fifth of the time."""
-        if all(tensor.is_cpu and tensor.dtype != torch.bfloat16 for tensor in tensors):
-            self.ops.glue(partial(work, np, *(tensor.numpy() for tensor in tensors)))
-        else:
-            self.ops.glue(partial(work, torch, *tensors))
-
     def both(self, first: Callable[[], A], second: Callable[[], B] | None) -> tuple[A, B | None]:
         """Run two branches, side by side where the back end can. They may not take the same buffer."""
         if second is None:
             return first(), None
-        taken: tuple[set[object], set[object]] = set(), set()
-
-        def watched(branch: Callable[[], T], keys: set[object]) -> T:
-            self.scratch.watchers.append(keys)
-            try:
-                return branch()
-            finally:
-                self.scratch.watchers.pop()
-
-        results = self.ops.both(lambda: watched(first, taken[0]), lambda: watched(second, taken[1]))
-        assert not taken[0] & taken[1], f"two branches share {taken[0] & taken[1]}"
+        taken_by_first: set[BufferKey] = set()
+        taken_by_second: set[BufferKey] = set()
+        results = self.ops.both(
+            partial(self._run_branch, first, taken_by_first), partial(self._run_branch, second, taken_by_second)
+        )
+        shared = taken_by_first & taken_by_second
+        assert not shared, f"two branches share {shared}"
         return results
 
-    def copy(self, source: Tensor, out: Tensor) -> Tensor:
-        """`out`, filled from `source` with broadcasting and rounding."""
+    def expanded(self, name: str, *, run_length: int = 1, shift: int = 0, filler: int = 0) -> "Step":
+        """A step in which each row has become a run, as `Ops.expand_rows` says. `name` is for its rows' buffers."""
+        rows = self._take_rows(name, len(self.rows) * run_length)
+        self.ops.expand_rows(self.rows, rows, shift, filler)
+        return replace(self, rows=rows)
 
-        def fill(_: Array, source: Array, out: Array) -> None:
-            out[...] = source
+    # Between ranks
 
-        self.glue(fill, source, out)
-        return out
+    def reduce(self, group: Group, term: Tensor, *, counts: bool = True) -> Tensor:
+        """A sublayer's result for the rows that this rank holds, from the `term` of each rank that `counts`."""
+        return group.sum(self.ops, term, counts=counts)
 
     def own_queries(self, *tensors: Tensor) -> "tuple[Step, list[Tensor]]":
         """The rows whose attention this rank computes, and those rows of `tensors`. `join_queries` undoes it."""
-        if (split := self._split) is None:
+        split = self._split
+        if split is None:
             return self, list(tensors)
         own = replace(self, rows=split.rows)
-        return own, [
-            self._take(tensor, split.taken, own.buffer(f"own.{index}", *tensor.shape[1:], dtype=tensor.dtype))
-            for index, tensor in enumerate(tensors)
-        ]
+        own_tensors = []
+        for index, tensor in enumerate(tensors):
+            out = own.buffer(f"own.{index}", *tensor.shape[1:], dtype=tensor.dtype)
+            self.ops.copy(tensor, out, sources=split.sources)
+            own_tensors.append(out)
+        return own, own_tensors
 
-    def join_queries(self, own: "Step", partial: Tensor, *, counts: bool) -> Tensor:
-        """Attention's result for every row, from this rank's heads' term for its `own` rows."""
-        total = self.layout.heads.sum(self.ops, partial, counts=counts)
+    def join_queries(self, own: "Step", term: Tensor, *, counts: bool) -> Tensor:
+        """Attention's result for the rows that this rank holds, from its heads' `term` for its `own` rows."""
+        total = own.reduce(self.layout.attention, term, counts=counts)
         if own is self or self._split is None:
             return total
-        parts = self.layout.context.gather(self.ops, total).flatten(0, 1)
-        return self._take(parts, self._split.returned, self.buffer("joined", total.shape[1]))
+        shares = self.layout.context.gather(self.ops, total)
+        joined = self.buffer("joined", total.shape[1])
+        self.ops.copy(shares.flatten(0, 1), joined, sources=self._split.places)
+        return joined
 
     @cached_property
-    def _split(self) -> Split | None:
+    def _split(self) -> RowSplit | None:
         """Derived from this step's own rows, so that positions cannot be left undivided."""
-        context = self.layout.context
-        if context.is_alone or len(self.rows) < MIN_ROWS_PER_RANK * context.size:
+        if not splits_rows(self.layout, len(self.rows)):
             return None
-        count = rows_per_rank(self.layout, len(self.rows))
-        *own, taken = (self.scratch.take(f"split.{index}", count, (), torch.int32) for index in range(5))
-        split = Split(Rows(*own), taken, self.buffer("split.returned", dtype=torch.int32))
-        self.ops.glue(lambda: split.fill(self.layout, self.rows))
+        num_own_rows = rows_per_rank(self.layout, len(self.rows))
+        split = RowSplit(
+            rank=self.layout.context.rank,
+            num_ranks=self.layout.context.size,
+            interleaved=self.layout.cp_strategy == "interleave",
+            rows=self._take_rows("split", num_own_rows),
+            sources=self.scratch.take("split.sources", num_own_rows, (), torch.int32),
+            places=self.buffer("split.places", dtype=torch.int32),
+        )
+        self.ops.split_rows(self.rows, split)
         return split
 
-    def _take(self, source: Tensor, index: Tensor, out: Tensor) -> Tensor:
-        def select() -> None:
-            torch.index_select(source, 0, index, out=out)
+    def _take_rows(self, name: str, num_rows: int) -> Rows:
+        def take(field_name: str) -> Tensor:
+            return self.scratch.take(f"{name}.{field_name}", num_rows, (), torch.int32)
 
-        self.ops.glue(select)
-        return out
+        return Rows(take("slots"), take("positions"), take("tokens"), take("offsets"))
+
+    def _run_branch(self, branch: Callable[[], T], taken: set[BufferKey]) -> T:
+        with self.scratch.noting(taken):
+            return branch()

@@ -11,7 +11,7 @@ from lockstep.layers.decoder import DecoderBlock, run_blocks
 from lockstep.layers.mlp import Mlp, StoredMlp
 from lockstep.layers.moe import Moe
 from lockstep.layers.rope import Positive, Rotary
-from lockstep.layers.step import Step
+from lockstep.layers.step import Step, Tap
 from lockstep.models.base import Decoder
 from lockstep.models.config import Count, EvenSize, ModelConfig, Size, require
 from lockstep.models.config_keys import Keys, rename, take_layer_types, take_num_leading
@@ -140,7 +140,7 @@ class Attention:
         nope = config.qk_nope_head_dim
         rope = config.qk_rope_head_dim
         value = config.v_head_dim
-        heads = plan.layout.heads.share(config.num_attention_heads)
+        heads = plan.layout.attention.share(config.num_attention_heads)
         q_width = heads * (nope + rope)
 
         def keys_transposed(kv_b: Matrix) -> Matrix:
@@ -261,9 +261,7 @@ class NextN:
         self._norm = RmsNorm(plan, "shared_head.norm", hidden, eps)
         self._embedding = target.embedding
         self.state_width = hidden
-
-    def target_state(self, step: Step, hidden: Tensor) -> Tensor:
-        return hidden
+        self.tap: Tap | None = None
 
     def state_buffer(self, step: Step) -> Tensor:
         return step.buffer("nextn.state", self.state_width)

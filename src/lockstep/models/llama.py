@@ -79,7 +79,7 @@ class Attention:
     def __init__(self, plan: WeightPlan, config: LlamaConfig, rotary: Rotary) -> None:
         hidden = config.hidden_size
         width = config.head_width
-        ranks = plan.layout.heads
+        ranks = plan.layout.attention
         heads, kv_heads = share_heads(config.num_attention_heads, config.num_kv_heads, ranks.size, ranks.rank)
         widths = {"q_proj": heads * width, "k_proj": kv_heads * width, "v_proj": kv_heads * width}
         self._qkv = Linear(plan, hidden, widths, bias=config.qkv_bias or config.attention_bias)

@@ -17,7 +17,21 @@ from typing import Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from lockstep.ops.types import Experts, HyperWeights, Matrix, Norm, Paged, Rope, Routing, Rows, Runs, SlotTable, Window
+from lockstep.ops.types import (
+    DraftTable,
+    Experts,
+    HyperWeights,
+    Matrix,
+    Norm,
+    Paged,
+    Rope,
+    Routing,
+    Rows,
+    RowSplit,
+    Runs,
+    SlotTable,
+    Window,
+)
 
 Work = Callable[[], None]
 A = TypeVar("A")
@@ -67,18 +81,26 @@ class Ops(Protocol):
         """A function that repeats the ops that `work` calls. `work` has run before, and is not run by recording it."""
 
     def compile(self, work: Work) -> None:
-        """Build, side by side, whatever kernels `work` needs, without running its ops or its glue."""
+        """Build, side by side, whatever kernels `work` needs, without running its ops or `run_torch`."""
 
-    def glue(self, work: Work) -> None:
-        """Run plain PyTorch between ops so that a recording repeats it. Only exact arithmetic belongs here."""
+    def run_torch(self, work: Work) -> None:
+        """Run PyTorch calls between ops so that a recording repeats them: collectives, and the moving of experts.
+
+        A model's arithmetic belongs in ops.
+        """
 
     def both(self, first: Callable[[], A], second: Callable[[], B]) -> tuple[A, B]:
         """Their results. A recording may run their ops side by side, so neither may touch what the other writes."""
 
     # Matrices. A dense matrix is in the model's dtype or, under float32, in any float dtype.
 
-    def embed(self, table: Matrix, tokens: Tensor, out: Tensor, scale: float = 1.0) -> None:
-        """out[r] = scale * table[tokens[r]], for a dense or int8 table. `out` is float32."""
+    def embed(
+        self, table: Matrix, tokens: Tensor, out: Tensor, scale: float = 1.0, first_token: int | None = None
+    ) -> None:
+        """out[r] = scale * table[tokens[r]], for a dense or int8 table. `out` is float32.
+
+        With `first_token`, the table holds only a part of the vocabulary, from that token on. Other tokens get zeros.
+        """
 
     def linear(self, x: Tensor, weight: Matrix, out: Tensor, bias: Tensor | None = None, scale: float = 1.0) -> None:
         """out = scale * (x @ weight.T + bias). `out` may be float32; `bias` is float32 [n].
@@ -114,6 +136,16 @@ class Ops(Protocol):
 
     # Rows
 
+    def copy(self, x: Tensor, out: Tensor, sources: Tensor | None = None, targets: Tensor | None = None) -> None:
+        """out[targets[r]] = x[sources[r]], rounded to the dtype of `out`. An absent index is r itself.
+
+        Both are [rows, width] or [rows, groups, width], and either may be float32. `x` may be a view from `expand`.
+        A row with a negative index is skipped; the other targets are distinct.
+        """
+
+    def add(self, x: Tensor, out: Tensor) -> None:
+        """out += x, for tensors as `copy` takes them."""
+
     def rms_norm(self, x: Tensor, norm: Norm, out: Tensor, add: Tensor | None = None, scale: float = 1.0) -> None:
         """out = norm(x), for [rows, width] and a norm with a weight and no bias. `x` may be float32.
 
@@ -145,6 +177,9 @@ class Ops(Protocol):
         self, streams: Tensor, update: Tensor | None, weights: HyperWeights, norm: Norm, out: Tensor, mix: Tensor
     ) -> None:
         """From one sublayer to the next: `hyper_write` if there is an `update`, then `hyper_read` and `rms_norm`."""
+
+    def hyper_mean(self, streams: Tensor, out: Tensor) -> None:
+        """out[r] = the sum, in order, of the four float32 streams[r], divided by 4."""
 
     # Attention. The step's own rows are already stored, and are read back from the cache like any others.
 
@@ -227,3 +262,52 @@ class Ops(Protocol):
 
     def accept(self, runs: Runs, table: SlotTable, drawn: Tensor) -> None:
         """Keep each run's drafts while they equal its picks' `drawn`, append the next draw, and advance its length."""
+
+    # Rows that derive from a step's rows. Call `embed` or `copy` between these ops and attention on their results.
+
+    def expand_rows(self, rows: Rows, out: Rows, shift: int = 0, filler: int = 0) -> None:
+        """Make each row a run of len(out) // len(rows) rows, which starts at max(its position + shift, 0).
+
+        A run's first token is the row's own, and the others are `filler`. Padding becomes padding.
+        """
+
+    def split_rows(self, rows: Rows, split: RowSplit) -> None:
+        """Fill `split` with its rank's share of `rows`."""
+
+    def next_tokens(self, table: SlotTable, rows: Rows, out: Tensor) -> None:
+        """out[r] = tokens[slot, position + 1], or 0 for padding."""
+
+    # Drafts. `cursors` have one row for each slot that drafts: its newest token. No op writes a committed token.
+
+    def begin_drafts(self, table: SlotTable, drafts: DraftTable, cursors: Rows) -> None:
+        """Zero every slot's count, match and sources. Put each of `cursors.slots` on tokens[slot, length]."""
+
+    def append_draft(
+        self,
+        table: SlotTable,
+        drafts: DraftTable,
+        cursors: Rows,
+        logprobs: Tensor,
+        confidence_logits: Tensor | None = None,
+    ) -> None:
+        """Append `cursors.tokens` to each proposal that is not full, and move the cursor's position on to that draft.
+
+        Its confidence is the sigmoid of `confidence_logits` or, without those, exp(logprob). Both are float32 [rows].
+        """
+
+    def append_lookup(
+        self,
+        table: SlotTable,
+        drafts: DraftTable,
+        slots: Tensor,
+        ends: Tensor,
+        sizes: Tensor,
+        min_match: int,
+        max_match: int,
+    ) -> None:
+        """Fill proposals with what followed `match_ngram`'s matches of at least `min_match` tokens, and note the sizes.
+
+        A continuation that runs into the present repeats itself. Its token i has the confidence 1 - 1 / (size + i + 1).
+        If it agrees with all of a slot's drafts, it lengthens them. Otherwise it replaces them from the first that
+        differs, but only if the match has `max_match` tokens and that draft's confidence is not higher.
+        """

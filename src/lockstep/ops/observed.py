@@ -34,7 +34,7 @@ class ObservedOps:
         def observed(name: str, op: Callable[P, T]) -> Callable[P, T]:
             return partial(observer, name, op)
 
-        self.glue = observed("glue", ops.glue)
+        self.run_torch = observed("run_torch", ops.run_torch)
         self.embed = observed("embed", ops.embed)
         self.linear = observed("linear", ops.linear)
         self.gated_linear = observed("gated_linear", ops.gated_linear)
@@ -58,6 +58,15 @@ class ObservedOps:
         self.lay_out = observed("lay_out", ops.lay_out)
         self.pick = observed("pick", ops.pick)
         self.accept = observed("accept", ops.accept)
+        self.copy = observed("copy", ops.copy)
+        self.add = observed("add", ops.add)
+        self.hyper_mean = observed("hyper_mean", ops.hyper_mean)
+        self.expand_rows = observed("expand_rows", ops.expand_rows)
+        self.split_rows = observed("split_rows", ops.split_rows)
+        self.next_tokens = observed("next_tokens", ops.next_tokens)
+        self.begin_drafts = observed("begin_drafts", ops.begin_drafts)
+        self.append_draft = observed("append_draft", ops.append_draft)
+        self.append_lookup = observed("append_lookup", ops.append_lookup)
 
     def both(self, first: Callable[[], A], second: Callable[[], B]) -> tuple[A, B]:
         results: tuple[A, B] = self._observer("both", self._ops.both, first, second)

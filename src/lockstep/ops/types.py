@@ -93,6 +93,23 @@ class Rows:
         return Rows(self.slots[:num_rows], self.positions[:num_rows], self.tokens[:num_rows], self.offsets[:num_rows])
 
 
+@dataclass(frozen=True, kw_only=True)
+class RowSplit:
+    """One rank's share of a step's rows. All shares have one even length, and what is left over is padding.
+
+    `interleaved` deals the rows out one by one. Otherwise they are cut into 2 * num_ranks blocks, and rank r gets
+    blocks r and 2 * num_ranks - 1 - r. Either way a run that is cut starts anew, with offset 0.
+    """
+
+    rank: int
+    num_ranks: int
+    interleaved: bool
+    # Written by `split_rows`:
+    rows: Rows
+    sources: Tensor  # For each of those, its index in the step; 0 for what is left over.
+    places: Tensor  # For each row of the step, its index in all ranks' shares, laid end to end.
+
+
 @dataclass(frozen=True)
 class Runs:
     """The runs of a step, each field int32 [runs]. They may end in padding, which is given slot -1 and otherwise 0.
@@ -261,3 +278,18 @@ class SlotTable:
     bias_tokens: Tensor  # int32 [slots, biases], distinct within a slot.
     bias_values: Tensor  # float32 [slots, biases]
     bias_bans: Tensor  # int32 [slots, biases]: the token cannot be drawn for a position below this.
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraftTable:
+    """Each slot's proposal, on the device. Its tokens lie in the slot table, from tokens[slot, length + 1] on."""
+
+    counts: Tensor  # int32 [slots]: the number of drafts.
+    matches: Tensor  # int32 [slots]: the number of tokens that lookup matched, or 0.
+    sources: Tensor  # Contiguous int32 [slots, depth]: 0 for a draft that was drawn, 1 for one that was looked up.
+    confidences: Tensor  # Contiguous float32 [slots, depth]
+    logprobs: Tensor  # Likewise, of the drafts that were drawn.
+
+    @property
+    def depth(self) -> int:
+        return self.sources.shape[1]

@@ -24,6 +24,13 @@ _HOPPER_LANES = 132 * 64  # Heads of rows that the Hopper attention kernel keeps
 _HOPPER_LANE_BYTES = 1056  # For each segment.
 
 
+def num_listed_entries(cache: Paged | None, selected: Tensor | None) -> int:
+    """The most entries of `cache` that one row attends to."""
+    if cache is None:
+        return 0
+    return cache.capacity if selected is None else selected.shape[1]
+
+
 class WorkspaceBounds:
     """An observer that runs no op. `lane_bytes` has an entry for each depth of `Ops.both`, which nests."""
 
@@ -108,7 +115,7 @@ def _sparse_attention(
     selected: Tensor | None = None,
     sinks: Tensor | None = None,
 ) -> int:
-    num_entries = 0 if cache is None else cache.capacity if selected is None else selected.shape[1]
+    num_entries = num_listed_entries(cache, selected)
     # Every third segment is one block of 64 entries longer, and a window is one segment more.
     num_segments = math.isqrt(6 * num_entries // 64) + 2
     on_hopper = _HOPPER_LANES * num_segments * _HOPPER_LANE_BYTES if out.shape[2] == 512 else 0

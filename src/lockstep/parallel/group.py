@@ -33,7 +33,9 @@ class Group:
     """Some ranks, as one of them sees them. Without a transport it is that rank alone."""
 
     def __init__(self, rank: int = 0, size: int = 1, transport: Transport | None = None) -> None:
-        self.rank, self.size, self._transport = rank, size, transport
+        self.rank = rank
+        self.size = size
+        self._transport = transport
         self._buffers: dict[tuple[str, str], list[Tensor]] = {}  # Outgrown ones stay, since recordings point into them.
         self._most_needed: dict[str, dict[str, int]] = {}  # Bytes, by kind of device and by role.
 
@@ -48,7 +50,7 @@ class Group:
         """Every rank's contiguous `part`, stacked. The result is valid until the group's next collective."""
         assert self._transport is not None
         out = self._take("gathered", part.dtype, part.device, self.size, *part.shape)
-        ops.glue(partial(self._transport.all_gather, part, out))
+        ops.run_torch(partial(self._transport.all_gather, part, out))
         return out
 
     def sum(self, ops: Ops, x: Tensor, *, counts: bool = True) -> Tensor:
@@ -57,8 +59,10 @@ class Group:
             return x
         flat = x.view(-1)
         if not counts:
-            ops.glue(partial(_clear, x))
-        num_sliced = 0 if x.nbytes <= _ONE_SHOT_BYTES else len(flat) - len(flat) % (_SLICE_UNIT * self.size)
+            ops.run_torch(partial(_clear, x))
+        num_sliced = 0
+        if x.nbytes > _ONE_SHOT_BYTES:
+            num_sliced = len(flat) - len(flat) % (_SLICE_UNIT * self.size)
         if num_sliced:
             self._sum_by_slices(ops, self._transport, flat[:num_sliced])
         if num_sliced < len(flat):
@@ -70,9 +74,9 @@ class Group:
         """Each rank adds one slice of all parts, and the slices are gathered."""
         parts = self._take("gathered", flat.dtype, flat.device, self.size, len(flat) // self.size)
         total = self.outgoing(flat.dtype, flat.device, parts.shape[1])
-        ops.glue(partial(transport.all_to_all, flat.view_as(parts), parts))
+        ops.run_torch(partial(transport.all_to_all, flat.view_as(parts), parts))
         ops.add_up(parts, total)
-        ops.glue(partial(transport.all_gather, total, flat.view_as(parts)))
+        ops.run_torch(partial(transport.all_gather, total, flat.view_as(parts)))
 
     def poll(self, device: torch.device, value: int) -> list[int]:
         """Every rank's `value`, at once and outside any step. It waits for them all."""
@@ -104,9 +108,9 @@ class Group:
         most_needed = self._most_needed.setdefault(device.type, {})
         most_needed[role] = max(most_needed.get(role, 0), num_bytes)
         buffers = self._buffers.setdefault((role, device.type), [])
-        if not buffers or len(buffers[-1]) < num_bytes:
-            size = max(num_bytes, 2 * len(buffers[-1]) if buffers else 0)
-            buffers.append(torch.empty(size, dtype=torch.uint8, device=device))
+        capacity = len(buffers[-1]) if buffers else 0
+        if not buffers or capacity < num_bytes:
+            buffers.append(torch.empty(max(num_bytes, 2 * capacity), dtype=torch.uint8, device=device))
         return buffers[-1][:num_bytes].view(dtype).view(shape)
 
 

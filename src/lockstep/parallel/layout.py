@@ -13,34 +13,38 @@ Connect = Callable[[str, list[int]], Transport]  # Joins the named group, of the
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """Every rank holds every row between sublayers. Within them:
+    """The groups that one rank belongs to. A layer names the group that it is cut over, and never `world`."""
 
-    - the vocabulary, dense MLPs and unfused shared experts are cut over `world`;
-    - attention's heads are cut over `heads`, and its query rows over `context`;
-    - routed experts are dealt whole to `ep_size` runs of consecutive ranks, and cut by width within a run.
-    """
-
-    world: Group = field(default_factory=Group)
-    heads: Group = field(default_factory=Group)
-    context: Group = field(default_factory=Group)
+    world: Group = field(default_factory=Group)  # Every process. Start-up uses it to make them agree.
+    attention: Group = field(default_factory=Group)  # Cuts attention's heads.
+    context: Group = field(default_factory=Group)  # Divides attention's query rows.
+    experts: Group = field(default_factory=Group)  # Cuts routed experts, shared experts and dense MLPs.
+    vocabulary: Group = field(default_factory=Group)  # Cuts the embedding and the output head.
     cp_strategy: Literal["zigzag", "interleave"] = "zigzag"
+    # Routed experts are dealt whole to so many teams of consecutive ranks of `experts`, and cut by width in a team.
     ep_size: int = 1
 
     @classmethod
     def of(cls, settings: Settings, rank: int, connect: Connect) -> "Layout":
-        size, width = settings.tp_size, settings.tp_size // settings.attn_cp_size
+        world_size = settings.tp_size
+        world = Group(rank, world_size, connect("world", list(range(world_size))))
 
-        def group(name: str, members: range) -> Group:
-            if len(members) == size:
+        def join(name: str, members: range) -> Group:
+            if len(members) == 1:
+                return Group()
+            if len(members) == world_size:
                 return world
-            return Group(members.index(rank), len(members), connect(name, list(members))) if members[1:] else Group()
+            return Group(members.index(rank), len(members), connect(name, list(members)))
 
-        world = Group(rank, size, connect("world", list(range(size))))
-        first = rank - rank % width
+        attention_size = settings.tp_size // settings.attn_cp_size
+        attention_rank = rank % attention_size
+        first = rank - attention_rank
         return cls(
             world=world,
-            heads=group(f"heads{first}", range(first, first + width)),
-            context=group(f"context{rank % width}", range(rank % width, size, width)) if width < size else Group(),
+            attention=join(f"attention{first}", range(first, first + attention_size)),
+            context=join(f"context{attention_rank}", range(attention_rank, world_size, attention_size)),
+            experts=world,
+            vocabulary=world,
             cp_strategy=settings.cp_strategy,
             ep_size=settings.ep_size,
         )
@@ -48,13 +52,19 @@ class Layout:
     @property
     def groups(self) -> list[Group]:
         """Each once: a group of all ranks is `world` itself."""
-        return list(dict.fromkeys((self.world, self.heads, self.context)))
+        return list(dict.fromkeys((self.world, self.attention, self.context, self.experts, self.vocabulary)))
 
     @property
     def ep_rank(self) -> int:
-        return self.world.rank // (self.world.size // self.ep_size)
+        """This rank's team."""
+        return self.experts.rank // self._team_size
 
     def share_experts(self, num_experts: int, width: int, unit: int) -> tuple[Share, Share]:
         """This rank's experts, and its part of each one's width."""
-        run = self.world.size // self.ep_size
-        return Share.of(num_experts, self.ep_size, self.ep_rank), Share.of(width, run, self.world.rank % run, unit)
+        own_experts = Share.of(num_experts, self.ep_size, self.ep_rank)
+        own_width = Share.of(width, self._team_size, self.experts.rank % self._team_size, unit)
+        return own_experts, own_width
+
+    @property
+    def _team_size(self) -> int:
+        return self.experts.size // self.ep_size

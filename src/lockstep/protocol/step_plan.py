@@ -65,7 +65,6 @@ class StepPlan(Struct, frozen=True, tag=True):
     admissions: list[Admission] = []
     table_writes: dict[tuple[int, int, int], int] = {}  # (pool, slot, page index) -> page
     drafting: Drafting | None = None  # Without one, the drafter alone drafts to each run's depth.
-    observed: bool = True  # False leaves the drafter out altogether, for comparisons with plain decoding.
 
 
 class Outcome(Struct, frozen=True):

@@ -10,42 +10,65 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lockstep.ops.footprint import round_up
 from lockstep.ops.transfer import download, upload
-from lockstep.ops.types import Rows, Runs
+from lockstep.ops.types import DraftTable, Rows, Runs
 from lockstep.protocol.step_plan import Run
 from lockstep.runner.readback import Results
+from lockstep.runner.shape import Shape
 from lockstep.speculation.proposals import Proposals
 
 _NO_SLOT = -1  # Marks padding, which kernels skip.
 
 
+def allocate_rows(num_rows: int, device: torch.device) -> Rows:
+    return Rows(*_zeros(4, num_rows, device))
+
+
+def view_as_draft_table(buffer: Tensor, num_slots: int, depth: int) -> DraftTable:
+    """`buffer` is laid out as `Proposals` reads it. The logprobs are seldom read back, so they lie apart."""
+    counts, matches, sources, confidences = torch.split(buffer, Proposals.field_sizes(num_slots, depth))
+    return DraftTable(
+        counts=counts,
+        matches=matches,
+        sources=sources.view(num_slots, depth),
+        confidences=confidences.view(torch.float32).view(num_slots, depth),
+        logprobs=torch.zeros((num_slots, depth), device=buffer.device),
+    )
+
+
+def _zeros(num_fields: int, size: int, device: torch.device) -> Tensor:
+    """Int32 [num_fields, at least size]. Each field starts on 16 bytes."""
+    return torch.zeros((num_fields, round_up(size, 4)), dtype=torch.int32, device=device)
+
+
 class Batch:
-    def __init__(self, max_runs: int, max_rows: int, max_picks: int, depth: int, device: torch.device) -> None:
-        def zeros(num_fields: int, size: int) -> Tensor:
-            """Each field starts on 16 bytes."""
-            return torch.zeros((num_fields, size + -size % 4), dtype=torch.int32, device=device)
+    def __init__(self, shape: Shape, depth: int, device: torch.device) -> None:
+        self._num_slots = shape.num_slots
+        self._depth = depth
 
         # All that the host writes lies in one tensor.
-        self._inputs = zeros(5, max_runs)
+        self._inputs = _zeros(5, shape.num_slots, device)
         self._loaded: list[tuple[int, int, int, bool]] | None = None
         slots, num_known, depths, samples, drafting_slots = self._inputs
-        self.cursors = Rows(drafting_slots, *zeros(3, max_runs))
-        self.rows = Rows(*zeros(4, max_rows))
-        self.picks = Rows(*zeros(4, max_picks))
+        self.cursors = Rows(drafting_slots, *_zeros(3, shape.num_slots, device))
+        self.rows = allocate_rows(shape.max_rows, device)
+        self.picks = allocate_rows(shape.max_picks, device)
 
         # So does all that it reads back, in the order of `Results`.
-        num_proposals = max_runs + 1  # The last takes what padding writes.
-        sizes = [len(slots), len(slots), len(self.picks), len(self.picks), Proposals.buffer_size(num_proposals, depth)]
+        proposals_size = Proposals.buffer_size(shape.num_slots, depth)
+        sizes = [len(slots), len(slots), len(self.picks), len(self.picks), proposals_size]
         self._parts = [slice(start, end) for start, end in pairwise(accumulate(sizes, initial=0))]
-        self._results = zeros(1, sum(sizes))[0]
+        self._results = _zeros(1, sum(sizes), device)[0]
         num_drafts, num_accepted, drawn, logprobs, proposals = (self._results[part] for part in self._parts)
         self.drawn = drawn
         self.logprobs = logprobs.view(torch.float32)
-        self.proposals = Proposals(proposals, num_proposals, depth, torch.float32)
+        self.proposals = view_as_draft_table(proposals, shape.num_slots, depth)
+        self._proposals_buffer = proposals
         # Once a step has emptied the CPU's caches, a call of NumPy takes a fraction of the time of one of PyTorch.
         self._results_array = self._results.numpy() if device.type == "cpu" else None
 
-        row_starts, pick_starts, last_rows = zeros(3, max_runs)
+        row_starts, pick_starts, last_rows = _zeros(3, shape.num_slots, device)
         self.runs = Runs(
             slots, num_known, depths, samples, num_drafts, row_starts, pick_starts, num_accepted, last_rows
         )
@@ -68,12 +91,12 @@ class Batch:
         """The results as they will be at this point of the device's queue. Read them after a `Fence`."""
         values = download(self._results).numpy() if self._results_array is None else self._results_array.copy()
         num_drafts, num_accepted, drawn, logprobs, buffer = [values[part] for part in self._parts]
-        proposals = Proposals(buffer, self.proposals.num_slots, self.proposals.depth)
+        proposals = Proposals(buffer, self._num_slots, self._depth)
         return Results(num_drafts, num_accepted, drawn, logprobs.view(np.float32), proposals)
 
     def proposals_on_host(self) -> Proposals:
         """The very memory of `proposals`, as NumPy arrays. Only the CPU has that."""
-        return Proposals(self.proposals.buffer.numpy(), self.proposals.num_slots, self.proposals.depth)
+        return Proposals(self._proposals_buffer.numpy(), self._num_slots, self._depth)
 
     def _padded(self, values: list[int], filler: int) -> list[int]:
         return values + [filler] * (len(self.runs) - len(values))

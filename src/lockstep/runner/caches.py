@@ -1,7 +1,9 @@
 """The storage and the page tables of every stream."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,25 +17,36 @@ _PART_ALIGNMENT_BYTES = 64  # Within a page that all pools share.
 _TABLE_ALIGNMENT = 16  # In entries.
 
 
+class _Part(NamedTuple):
+    num_channels: int
+    dtype: torch.dtype
+
+    @property
+    def entry_bytes(self) -> int:
+        return self.num_channels * self.dtype.itemsize
+
+
 @dataclass(frozen=True)
 class CacheFormat:
     dtype: torch.dtype
     fp8: bool = False
 
-    def parts(self, stream: Stream) -> dict[str, tuple[int, torch.dtype]]:
-        """The width and type of each tensor of a stream's `Paged`."""
-        coded = stream.fp8_channels if self.fp8 else 0
-        parts = {"data": (stream.width - coded, torch.float32 if stream.float32 else self.dtype)}
-        if coded:
-            parts |= {"codes": (coded, torch.float8_e4m3fn), "scales": (-(-coded // FP8_CACHE_GROUP), torch.uint8)}
+    def parts(self, stream: Stream) -> dict[str, _Part]:
+        """The tensors of a stream's `Paged`, by name."""
+        num_coded = stream.fp8_channels if self.fp8 else 0
+        parts = {"data": _Part(stream.width - num_coded, torch.float32 if stream.float32 else self.dtype)}
+        if num_coded:
+            parts["codes"] = _Part(num_coded, torch.float8_e4m3fn)
+            parts["scales"] = _Part(math.ceil(num_coded / FP8_CACHE_GROUP), torch.uint8)
         return parts
 
     def page_bytes(self, pool: Pool, alignment: int = 1) -> int:
-        return sum(
-            round_up(pool.page_tokens // stream.stride * width * dtype.itemsize, alignment)
-            for stream in pool.streams
-            for width, dtype in self.parts(stream).values()
-        )
+        total = 0
+        for stream in pool.streams:
+            num_entries = pool.page_tokens // stream.stride
+            for part in self.parts(stream).values():
+                total += round_up(num_entries * part.entry_bytes, alignment)
+        return total
 
 
 @dataclass(frozen=True)
@@ -81,27 +94,36 @@ class Caches:
         self._widths = layout.table_widths(max_positions)
         self._starts = [num_slots * sum(self._widths[:index]) for index in range(len(layout.pools))]
         self._tables = torch.zeros(num_slots * sum(self._widths), dtype=torch.int32, device=device)
+        self._layout = layout
+        self._num_pages = num_pages
         # Without windows, each stream has its pages side by side, which takes the fewest address translations.
-        has_windows = len(layout.pools) > 1
-        shared = torch.empty((num_pages, layout.page_bytes), dtype=torch.uint8, device=device) if has_windows else None
+        self._shared_pages = None
+        if len(layout.pools) > 1:
+            self._shared_pages = torch.empty((num_pages, layout.page_bytes), dtype=torch.uint8, device=device)
         self.streams: dict[Stream, Paged] = {}
         for pool, start, width in zip(layout.pools, self._starts, self._widths, strict=True):
-            table = self._tables[start : start + num_slots * width].view(num_slots, width)
-            offset_bytes = 0
-            for stream in pool.streams:
-                entries = pool.page_tokens // stream.stride
-                tensors: dict[str, Tensor] = {}
-                for name, (channels, dtype) in layout.format.parts(stream).items():
-                    if shared is None:
-                        tensors[name] = torch.empty((num_pages, entries, channels), dtype=dtype, device=device)
-                        continue
-                    part = shared[:, offset_bytes : offset_bytes + entries * channels * dtype.itemsize]
-                    tensors[name] = part.view(dtype).view(num_pages, entries, channels)
-                    offset_bytes += round_up(part.shape[1], _PART_ALIGNMENT_BYTES)
-                self.streams[stream] = Paged(table=table, stride=stream.stride, **tensors)
+            self._add_streams(pool, self._tables[start : start + num_slots * width].view(num_slots, width))
 
     def write_tables(self, writes: Mapping[tuple[int, int, int], int]) -> None:
-        if writes:
-            where = [self._starts[pool] + slot * self._widths[pool] + index for pool, slot, index in writes]
-            indices, pages = upload([where, list(writes.values())], torch.int64, self._tables.device)
-            self._tables[indices] = pages.int()
+        """`writes` maps a pool, a slot and an index in that slot's table to a page."""
+        if not writes:
+            return
+        cells = [self._starts[pool] + slot * self._widths[pool] + index for pool, slot, index in writes]
+        indices, pages = upload([cells, list(writes.values())], torch.int64, self._tables.device)
+        self._tables[indices] = pages.int()
+
+    def _add_streams(self, pool: Pool, table: Tensor) -> None:
+        offset_bytes = 0  # Within a shared page.
+        for stream in pool.streams:
+            num_entries = pool.page_tokens // stream.stride
+            tensors: dict[str, Tensor] = {}
+            for name, part in self._layout.format.parts(stream).items():
+                shape = (self._num_pages, num_entries, part.num_channels)
+                if self._shared_pages is None:
+                    tensors[name] = torch.empty(shape, dtype=part.dtype, device=table.device)
+                else:
+                    num_bytes = num_entries * part.entry_bytes
+                    own_bytes = self._shared_pages[:, offset_bytes : offset_bytes + num_bytes]
+                    tensors[name] = own_bytes.view(part.dtype).view(shape)
+                    offset_bytes += round_up(num_bytes, _PART_ALIGNMENT_BYTES)
+            self.streams[stream] = Paged(table=table, stride=stream.stride, **tensors)

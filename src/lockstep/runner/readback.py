@@ -15,7 +15,31 @@ from lockstep.protocol.step_plan import Outcome, StepPlan
 from lockstep.speculation.policy import Measurement
 from lockstep.speculation.proposals import LOOKUP, Proposals
 
-Details = tuple[Tensor, Tensor]  # From `describe`: tokens and logprobs, one row for each position.
+
+class Details(NamedTuple):
+    """For each position, the top tokens and then those that the request names."""
+
+    tokens: Tensor
+    logprobs: Tensor
+
+
+class ScoredRows(NamedTuple):
+    """Some consecutive tokens of a prompt."""
+
+    tokens: Tensor
+    logprobs: Tensor
+    details: Details | None
+
+
+class FetchedDrafts(NamedTuple):
+    """One run's proposal, to the full depth whatever its length."""
+
+    tokens: Tensor
+    logprobs: Tensor
+    confidences: Tensor
+
+    def first(self, count: int) -> Draft:
+        return Draft(self.tokens[:count].tolist(), self.logprobs[:count].tolist(), self.confidences[:count].tolist())
 
 
 class Results(NamedTuple):
@@ -33,8 +57,8 @@ class Extras:
     """What only some steps have. The dictionaries hold host tensors, by the index of the run that asked for them."""
 
     details: dict[int, Details] = field(default_factory=dict)
-    prompts: dict[int, list[tuple[Tensor, Tensor, Details | None]]] = field(default_factory=dict)
-    drafts: dict[int, tuple[Tensor, Tensor, Tensor]] = field(default_factory=dict)  # In the order of `Draft`.
+    prompts: dict[int, list[ScoredRows]] = field(default_factory=dict)
+    drafts: dict[int, FetchedDrafts] = field(default_factory=dict)
     proposed: bool = False
     mixed: bool = False  # Lookup ran, and may have stood in for a drafter with weights.
     # If the drafting is timed: before the drafter's stages, after them, and after the lookup and the cut.
@@ -56,12 +80,13 @@ class Readback:
         if self.extras.mixed:
             self._mark_lookups(outcomes)
         for index, chunks in self.extras.prompts.items():
+            query = self.plan.runs[index].logprobs
             prompt = []
-            for tokens, logprobs, details in chunks:
-                prompt += _scored(tokens.tolist(), logprobs.tolist(), details, self.plan.runs[index].logprobs)
+            for chunk in chunks:
+                prompt += _scored(chunk.tokens.tolist(), chunk.logprobs.tolist(), chunk.details, query)
             outcomes[index] = replace(outcomes[index], prompt=prompt)
-        for index, parts in self.extras.drafts.items():
-            draft = Draft(*(part[: outcomes[index].num_drafts].tolist() for part in parts))
+        for index, fetched in self.extras.drafts.items():
+            draft = fetched.first(outcomes[index].num_drafts)
             outcomes[index] = replace(outcomes[index], draft=draft)
         return outcomes
 
@@ -111,7 +136,8 @@ class Readback:
 def _scored(tokens: list[int], logprobs: list[float], details: Details | None, query: LogprobQuery) -> list[Scored]:
     if details is None:
         return list(map(Scored, tokens, logprobs))
-    detail_tokens, detail_logprobs = (part[: len(tokens)].tolist() for part in details)
+    detail_tokens = details.tokens[: len(tokens)].tolist()
+    detail_logprobs = details.logprobs[: len(tokens)].tolist()
     scored = []
     for index, token in enumerate(tokens):
         pairs = tuple(zip(detail_tokens[index], detail_logprobs[index], strict=True))

@@ -10,9 +10,14 @@ _FINE_SIZES = 640, 896, 1280, 1792, 2560, 3584
 
 
 def buckets(limit: int) -> list[int]:
-    """The sizes that steps are padded to: 1 to 8, then two to an octave or four, up to and including `limit`."""
-    halves = (factor << shift for shift in range(2, limit.bit_length()) for factor in (2, 3))
-    sizes = {*range(1, 8), *halves, *_FINE_SIZES}
+    """The sizes that steps are padded to, up to and including `limit`.
+
+    They are 1 to 8, the powers of two and the sizes halfway between them, and some finer ones among large steps.
+    """
+    sizes = {*range(1, 8), *_FINE_SIZES}
+    for exponent in range(3, limit.bit_length() + 1):
+        power = 2**exponent
+        sizes |= {power, power + power // 2}
     return [*sorted(size for size in sizes if size < limit), limit]
 
 
@@ -26,8 +31,10 @@ class Phase:
     def __init__(
         self, ops: Ops, work: Callable[[int], None], capacity: int, max_recorded: int, *, padded: bool
     ) -> None:
-        self._ops, self._work = ops, work
-        self._max_recorded, self._padded = min(max_recorded, capacity), padded
+        self._ops = ops
+        self._work = work
+        self._max_recorded = min(max_recorded, capacity)
+        self._padded = padded
         self._buckets = buckets(self._max_recorded) if self._max_recorded else []
         self.capacity = capacity
         self.replaying = True
@@ -46,14 +53,15 @@ class Phase:
 
     def __call__(self, size: int) -> None:
         if size > self._max_recorded or not self.replaying:
-            return self._work(size)
+            self._work(size)
+            return
         if self._padded and size:
             size = self._buckets[bisect_left(self._buckets, size)]
         if size in self._recordings:
-            return self._recordings[size]()
+            self._recordings[size]()
+            return
         self._work(size)
         self._recordings[size] = self._ops.record(lambda: self._work(size))
-        return None
 
     def warm_up(self) -> None:
         """Run, and so record, every size on padding. The largest goes first, so that the rest reuse its memory."""

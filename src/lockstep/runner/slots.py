@@ -21,26 +21,23 @@ _CHOICE_STRIDE = 0xD1342543DE82EF95  # Odd, and unrelated to the noise's stride 
 
 
 class Slots:
-    """The table has one row more than there are slots. Slot -1 indexes it, so padding needs no mask in PyTorch code."""
-
     def __init__(self, num_slots: int, max_positions: int, vocab_size: int, device: torch.device) -> None:
         def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
             return torch.zeros(shape, dtype=dtype, device=device)
 
-        num_rows = num_slots + 1
-        num_padded_rows = math.ceil(num_rows / 4) * 4  # Each field starts on 16 bytes.
-        self._integers = zeros(len(_INTEGER_FIELDS), num_padded_rows)
-        self._floats = zeros(len(_FLOAT_FIELDS), num_padded_rows, dtype=torch.float32)
+        num_padded_slots = math.ceil(num_slots / 4) * 4  # Each field starts on 16 bytes.
+        self._integers = zeros(len(_INTEGER_FIELDS), num_padded_slots)
+        self._floats = zeros(len(_FLOAT_FIELDS), num_padded_slots, dtype=torch.float32)
         self._vocab_size = vocab_size
         self._device = device
         self.table = SlotTable(
-            tokens=zeros(num_rows, max_positions),
-            seeds=zeros(num_rows, dtype=torch.int64),
-            bias_tokens=zeros(num_rows, MAX_BIASES),
-            bias_values=zeros(num_rows, MAX_BIASES, dtype=torch.float32),
-            bias_bans=zeros(num_rows, MAX_BIASES),
-            **dict(zip(_INTEGER_FIELDS, self._integers[:, :num_rows], strict=True)),
-            **dict(zip(_FLOAT_FIELDS, self._floats[:, :num_rows], strict=True)),
+            tokens=zeros(num_slots, max_positions),
+            seeds=zeros(num_slots, dtype=torch.int64),
+            bias_tokens=zeros(num_slots, MAX_BIASES),
+            bias_values=zeros(num_slots, MAX_BIASES, dtype=torch.float32),
+            bias_bans=zeros(num_slots, MAX_BIASES),
+            **dict(zip(_INTEGER_FIELDS, self._integers[:, :num_slots], strict=True)),
+            **dict(zip(_FLOAT_FIELDS, self._floats[:, :num_slots], strict=True)),
         )
 
     def admit(self, admissions: Sequence[Admission]) -> None:

@@ -38,7 +38,6 @@ class _NextStep:
 
     runs: list[Run]
     prefill_budget: int  # The prompt rows that it can still take.
-    observed: bool = False  # Whether any run needs the drafter to see it.
     preempted: bool = False
 
 
@@ -100,7 +99,7 @@ class Scheduler:
         self._num_steps += 1
         admissions = list(self._admissions.values())
         self._admissions.clear()
-        return StepPlan(step.runs, admissions, self.ledger.take_writes(), drafting, step.observed)
+        return StepPlan(step.runs, admissions, self.ledger.take_writes(), drafting)
 
     def commit(self, plan: StepPlan, outcomes: list[Outcome], measurement: Measurement | None = None) -> list[Update]:
         """Take the results of the oldest plan in flight."""
@@ -170,7 +169,6 @@ class Scheduler:
         state.send(run)
         step.runs.append(run)
         step.prefill_budget -= num_rows
-        step.observed = True
 
     def _plan_decode(self, step: _NextStep, sequence: Sequence, state: SlotState, max_depth: int) -> None:
         if state.samples_in_flight >= sequence.num_wanted:
@@ -198,8 +196,6 @@ class Scheduler:
         )
         state.send(run)
         step.runs.append(run)
-        if request.depth != 0:
-            step.observed = True
 
     # Admission and preemption
 

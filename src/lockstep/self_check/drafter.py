@@ -3,24 +3,24 @@
 Output cannot show a drafter's fault, and the accept length may hardly move, so logits are compared.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from lockstep.layers.step import Scratch, Step
+from lockstep.layers.scratch import Scratch
+from lockstep.layers.step import Step, Tap
 from lockstep.models import plan_model
 from lockstep.models.base import Model
 from lockstep.ops.interface import Ops
-from lockstep.ops.observed import ObservedOps
-from lockstep.ops.types import HyperWeights, Matrix, Norm, Routing, Rows
+from lockstep.ops.types import Matrix, Rows
 from lockstep.protocol.errors import SelfCheckError
 from lockstep.protocol.messages import LogprobQuery, Sampling
 from lockstep.protocol.step_plan import Admission, Run, StepPlan
 from lockstep.protocol.streams import Stream
+from lockstep.runner.batch import view_as_draft_table
 from lockstep.runner.caches import CacheFormat, CacheLayout, Caches
 from lockstep.runner.runner import Runner
 from lockstep.runner.shape import Shape
@@ -28,12 +28,16 @@ from lockstep.runner.slots import Slots
 from lockstep.sampling.grammar import Masks
 from lockstep.self_check.on_demand import NUM_TOKENS, OnDemandOps, OnDemandPlan
 from lockstep.self_check.reference import DecodingLoader, relative_errors
+from lockstep.self_check.watcher import ROUNDING_ERROR, Watcher, fixed_token
 from lockstep.speculation.drafters.base import Drafter, Drafts, Observation
+from lockstep.speculation.proposals import Proposals
 from lockstep.weights.plan import WeightPlan
 
 _LENGTHS = (3, 4, 5, 6)  # Unequal, so that rows dealt to the wrong rank get the wrong positions.
+_NUM_SLOTS = len(_LENGTHS)
 _NUM_DRAFTS = 2  # Every later draft is made as the second is.
-_ROUNDING_ERROR = 0.1  # Up to here, two routers' logits differ by rounding.
+
+PlanDrafter = Callable[[WeightPlan, Model], Drafter | None]
 
 
 @dataclass(frozen=True)
@@ -42,82 +46,37 @@ class _Tolerance:
     num_outliers: int  # Sequences that may exceed it: rounding is unlucky for some, but a fault hits them alike.
 
 
-_FLOAT32, _HALF = _Tolerance(0.01, 1), _Tolerance(0.05, len(_LENGTHS) - 1)
-_FP8_INPUTS = _Tolerance(_ROUNDING_ERROR, len(_LENGTHS) - 1)  # They put a sublayer off by about 0.05.
-_REQUANTIZED = _Tolerance(0.3, len(_LENGTHS) - 1)  # Shards that are quantised at load are rounded in other blocks.
+_FLOAT32 = _Tolerance(0.01, 1)
+_HALF = _Tolerance(0.05, _NUM_SLOTS - 1)
+_FP8_INPUTS = _Tolerance(ROUNDING_ERROR, _NUM_SLOTS - 1)  # They put a sublayer off by about 0.05.
+_REQUANTIZED = _Tolerance(0.3, _NUM_SLOTS - 1)  # Shards that are quantised at load are rounded in other blocks.
 
 
-class _Watched:
-    """Its `ops` keep every norm's result and all logits that are drawn from, and always draw the same tokens.
-
-    Where their own differ as little as rounding does, they go on with the `routers` and `norms` of another run:
-    rounding often tips a choice among hundreds of experts, and attention amplifies FP8's, which would move the logits
-    as far as a fault does. The residual is never replaced, so whatever a fault adds to it stays.
-    """
-
-    def __init__(
-        self,
-        ops: Ops,
-        num_tokens: int,
-        num_drawn: int = 0,
-        routers: Iterable[Tensor] = (),
-        norms: Iterable[Tensor] = (),
-    ) -> None:
-        self._ops, self._num_tokens, self._num_drawn = ops, num_tokens, num_drawn
-        self._routers, self._norms = iter(routers), iter(norms)
-        self.routers: list[Tensor] = []
-        self.norms: list[tuple[Norm, Tensor]] = []
-        self.logits: list[Tensor] = []
-        self.ops = ObservedOps(ops, self._observe)
-
-    def _observe(self, name: str, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        watchers: dict[str, Callable[..., None]] = {
-            "rms_norm": self._rms_norm,
-            "hyper_step": self._hyper_step,
-            "route": self._route,
-            "sample": self._sample,
-        }
-        watcher: Callable[..., Any] = watchers.get(name, op)
-        return watcher(*args, **kwargs)
-
-    def _rms_norm(self, x: Tensor, norm: Norm, out: Tensor, add: Tensor | None = None, scale: float = 1.0) -> None:
-        self._ops.rms_norm(x, norm, out, add, scale)
-        self._note(norm, out)
-
-    def _hyper_step(
-        self, streams: Tensor, update: Tensor | None, weights: HyperWeights, norm: Norm, out: Tensor, mix: Tensor
-    ) -> None:
-        self._ops.hyper_step(streams, update, weights, norm, out, mix)
-        self._note(norm, out)
-
-    def _note(self, norm: Norm, out: Tensor) -> None:
-        self.norms.append((norm, out.clone()))
-        if (other := next(self._norms, None)) is not None and other.shape == out.shape:
-            out.copy_(_rounded_like(other, out))
-
-    def _route(self, logits: Tensor, routing: Routing, rows: Rows, ids: Tensor, weights: Tensor) -> None:
-        self.routers.append(logits.clone())
-        if (other := next(self._routers, None)) is not None:
-            logits = _rounded_like(other, logits)
-        self._ops.route(logits, routing, rows, ids, weights)
-
-    def _sample(self, logits: Tensor, table: object, rows: Rows, out: Tensor, masks: object = None) -> None:
-        out.fill_(_drawn(self._num_drawn + len(self.logits), self._num_tokens))
-        self.logits.append(logits[:, : self._num_tokens].clone())
+@dataclass(frozen=True)
+class _Reference:
+    drafter: Drafter
+    plan: WeightPlan
 
 
-class _Tapped:
-    """A target that runs unwatched, and keeps what its first pass leaves for a drafter: final states and scratch."""
+class _UnwatchedTarget:
+    """A model that runs on `ops` whatever the step's, and keeps what its first pass leaves for a drafter."""
 
     def __init__(self, model: Model, ops: Ops) -> None:
-        self.config, self.logits, self._model, self._ops = model.config, model.logits, model, ops
-        self.passes: list[tuple[Tensor, dict[Any, Tensor]]] = []
+        self.config = model.config
+        self.hidden: Tensor | None = None
+        self.taps: dict[Tap, Tensor] = {}
+        self._model = model
+        self._ops = ops
 
     def forward(self, step: Step, out: Tensor) -> Tensor:
         self._model.forward(replace(step, ops=self._ops), out)
-        if not self.passes:
-            self.passes.append((out.clone(), {key: buffer.clone() for key, buffer in step.scratch.buffers.items()}))
+        if self.hidden is None:
+            self.hidden = out.clone()
+            self.taps = {tap: values.clone() for tap, values in step.taps.items()}
         return out
+
+    def logits(self, step: Step, hidden: Tensor, out: Tensor) -> Tensor:
+        return self._model.logits(step, hidden, out)
 
 
 class DrafterCheck:
@@ -126,15 +85,20 @@ class DrafterCheck:
     def __init__(
         self, target: WeightPlan, model: Model, draft: WeightPlan, drafter: Drafter, ops: Ops, cache_format: CacheFormat
     ) -> None:
-        self._target, self._model, self._draft, self._drafter = target, model, draft, drafter
-        self._ops, self._cache_format = ops, cache_format
+        self._target = target
+        self._model = model
+        self._draft = draft
+        self._drafter = drafter
+        self._ops = ops
+        self._cache_format = cache_format
         self._num_tokens = min(model.config.vocab_size, NUM_TOKENS)
         self._depth = min(drafter.depth, _NUM_DRAFTS)
         generator = torch.Generator().manual_seed(0)
         self._prompts = [torch.randint(self._num_tokens, (size,), generator=generator).tolist() for size in _LENGTHS]
+        self._first_token = fixed_token(0, self._num_tokens)  # What the target draws after each prompt.
         decode_rows = max(drafter.depth + 1, drafter.num_rows)
         self._shape = Shape(
-            num_slots=len(_LENGTHS),
+            num_slots=_NUM_SLOTS,
             max_positions=max(_LENGTHS) + 2 * decode_rows,
             chunk_tokens=sum(_LENGTHS),
             decode_rows=decode_rows,
@@ -142,123 +106,161 @@ class DrafterCheck:
             asynchronous=False,
         )
 
-    def run(self, plan_drafter: Callable[[WeightPlan, Model], Drafter | None]) -> None:
+    def run(self, plan_drafter: PlanDrafter) -> None:
         """Every rank calls this at once. `plan_drafter` declares the same drafter again, for the reference."""
         self._ops.compile(self._compile)
-        served, tapped = self._run_served()
+        target = _UnwatchedTarget(self._model, self._ops)
+        served = self._run_served(target)
         if self._target.layout.world.rank:  # The logits are the same on every rank.
             return
-        tolerance, norms = _FLOAT32 if self._ops.activation_dtype == torch.float32 else _HALF, []
-        matrices = (weight.value for weight in self._draft.weights if isinstance(weight.value, Matrix))
-        if any(matrix.format == "fp8" and matrix.rounds_inputs for matrix in matrices):
-            tolerance, norms = _FP8_INPUTS, [out for _, out in served.norms]
-        reference = self._run_reference(plan_drafter, served.routers, norms, *tapped.passes[0])
-        if self._draft.quantization != "none" and not self._target.layout.world.is_alone:
-            tolerance = _REQUANTIZED
+        reference = Watcher(
+            OnDemandOps(self._ops.device, self._ops.activation_dtype),
+            self._num_tokens,
+            num_draws_before=1,
+            routers=served.routers,
+            norms=served.norms if self._has_fp8_inputs() else (),
+        )
+        self._run_reference(self._plan_reference(plan_drafter), reference.ops, target)
+        self._compare(served, reference)
+
+    # The served drafter
+
+    def _compile(self) -> None:
+        self._run_served(_UnwatchedTarget(self._model, self._ops))
+
+    def _run_served(self, target: Model) -> Watcher:
+        """A prefill, then a step with drafts."""
+        watcher = Watcher(self._ops, self._num_tokens)
+        caches = self._caches(self._target.streams + self._draft.streams)
+        layout = self._target.layout
+        runner = Runner(watcher.ops, layout, target, self._drafter, caches, self._draft.streams, self._shape)
+        admissions = [
+            Admission(slot, Sampling(), seed=0, tokens=prompt, prompt_length=len(prompt), length=0)
+            for slot, prompt in enumerate(self._prompts)
+        ]
+        prefill = [Run("", slot, LogprobQuery(), num_known=length) for slot, length in enumerate(_LENGTHS)]
+        decode = [Run("", slot, LogprobQuery(), num_known=1, depth=self._depth) for slot in range(_NUM_SLOTS)]
+        runner.launch(StepPlan(prefill, admissions), _no_masks)
+        runner.launch(StepPlan(decode), _no_masks)
+        return watcher
+
+    def _caches(self, streams: Sequence[Stream]) -> Caches:
+        """Each slot has its own pages from the start."""
+        layout = CacheLayout.of(streams, self._cache_format)
+        max_positions = self._shape.max_positions
+        entries = [
+            (pool_index, slot, page_index)
+            for pool_index, pool in enumerate(layout.pools)
+            for slot in range(_NUM_SLOTS)
+            for page_index in range(pool.pages_for(max_positions))
+        ]
+        caches = Caches(layout, len(entries), _NUM_SLOTS, max_positions, self._ops.device)
+        caches.write_tables({entry: page for page, entry in enumerate(entries)})
+        return caches
+
+    # The reference. It gets the same prompts and tokens, in rows that are laid out here and not by the runner.
+
+    def _plan_reference(self, plan_drafter: PlanDrafter) -> _Reference:
+        ops = OnDemandOps(self._ops.device, self._ops.activation_dtype)
+
+        def on_demand(plan: WeightPlan) -> WeightPlan:
+            return OnDemandPlan(DecodingLoader(plan.checkpoint, ops, self._cache_format.dtype), plan.quantization)
+
+        plan = on_demand(self._draft)
+        drafter = plan_drafter(plan, plan_model(on_demand(self._target)))
+        assert drafter is not None
+        return _Reference(drafter, plan)
+
+    def _run_reference(self, reference: _Reference, ops: Ops, target: _UnwatchedTarget) -> None:
+        assert target.hidden is not None
+        drafter = reference.drafter
+        drafts = self._reference_drafts(drafter)
+        caches = self._caches(reference.plan.streams).streams
+        step = Step(ops, self._prompt_rows(), caches, Scratch(self._shape.max_rows, ops.device), reference.plan.layout)
+        next_tokens = [token for prompt in self._prompts for token in (*prompt[1:], self._first_token)]
+        drafter.observe(step, drafts, Observation(target.hidden, target.taps, self._integers(next_tokens)))
+        step = replace(step, rows=self._cursors())
+        for stage in drafter.stages()[: self._depth]:
+            stage(step, drafts)
+
+    def _reference_drafts(self, drafter: Drafter) -> Drafts:
+        device = self._ops.device
+        vocab_size = self._model.config.vocab_size
+        slots = Slots(_NUM_SLOTS, self._shape.max_positions, vocab_size, device)
+        for slot, prompt in enumerate(self._prompts):
+            tokens = [*prompt, self._first_token]
+            slots.admit([Admission(slot, Sampling(), 0, tokens, prompt_length=len(prompt), length=len(prompt))])
+        proposals = self._integers([0] * Proposals.buffer_size(_NUM_SLOTS, drafter.depth))
+        return Drafts(
+            slots.table,
+            view_as_draft_table(proposals, _NUM_SLOTS, drafter.depth),
+            cursors=self._cursors(),
+            run_slots=self._integers(range(_NUM_SLOTS)),
+            last_rows=self._integers([end - 1 for end in accumulate(_LENGTHS)]),
+            carry_width=drafter.carry_width,
+            logits=torch.zeros((self._shape.logit_rows, vocab_size), device=device),
+        )
+
+    def _prompt_rows(self) -> Rows:
+        positions = [position for length in _LENGTHS for position in range(length)]
+        return Rows(
+            slots=self._integers([slot for slot, length in enumerate(_LENGTHS) for _ in range(length)]),
+            positions=self._integers(positions),
+            tokens=self._integers([token for prompt in self._prompts for token in prompt]),
+            offsets=self._integers(positions),
+        )
+
+    def _cursors(self) -> Rows:
+        return Rows(
+            slots=self._integers(range(_NUM_SLOTS)),
+            positions=self._integers(_LENGTHS),
+            tokens=self._integers([self._first_token] * _NUM_SLOTS),
+            offsets=self._integers([0] * _NUM_SLOTS),
+        )
+
+    def _integers(self, values: Sequence[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self._ops.device)
+
+    # The comparison
+
+    def _compare(self, served: Watcher, reference: Watcher) -> None:
+        tolerance = self._tolerance()
+        served_logits = served.logits[1:]  # The first are the target's, from the prefill.
         for index in range(self._depth):
-            got, expected = (
-                x - x.mean(dim=1, keepdim=True) for x in (served.logits[1 + index], reference.logits[index])
-            )
-            errors = relative_errors(got, expected)
+            errors = relative_errors(_centered(served_logits[index]), _centered(reference.logits[index]))
             if not errors.isfinite().all() or (errors > tolerance.error).sum() > tolerance.num_outliers:
                 raise SelfCheckError(
                     f"self-check: the drafter's logits for draft {index + 1} are off by {float(errors.max()):.2g} of "
                     f"an unfused, unsharded reference's; {self._locate(served, reference, tolerance)}"
                 )
 
-    def _compile(self) -> None:
-        self._run_served()
+    def _tolerance(self) -> _Tolerance:
+        if self._draft.quantization != "none" and not self._target.layout.world.is_alone:
+            return _REQUANTIZED
+        if self._has_fp8_inputs():
+            return _FP8_INPUTS
+        return _FLOAT32 if self._ops.activation_dtype == torch.float32 else _HALF
 
-    def _run_served(self) -> tuple[_Watched, _Tapped]:
-        """A prefill, then a step with drafts."""
-        ops, model = _Watched(self._ops, self._num_tokens), _Tapped(self._model, self._ops)
-        caches = self._caches(self._target.streams + self._draft.streams)
-        layout, streams = self._target.layout, self._draft.streams
-        runner = Runner(ops.ops, layout, cast(Model, model), self._drafter, caches, streams, self._shape)
-        prefill = [Run("", slot, LogprobQuery(), size) for slot, size in enumerate(_LENGTHS)]
-        decode = [Run("", slot, LogprobQuery(), 1, self._depth) for slot in range(len(_LENGTHS))]
-        runner.launch(StepPlan(prefill, self._admissions()), _no_masks)
-        runner.launch(StepPlan(decode), _no_masks)
-        return ops, model
+    def _has_fp8_inputs(self) -> bool:
+        matrices = (weight.value for weight in self._draft.weights if isinstance(weight.value, Matrix))
+        return any(matrix.format == "fp8" and matrix.rounds_inputs for matrix in matrices)
 
-    def _run_reference(
-        self,
-        plan_drafter: Callable[[WeightPlan, Model], Drafter | None],
-        routers: list[Tensor],
-        norms: list[Tensor],
-        hidden: Tensor,
-        buffers: dict[Any, Tensor],
-    ) -> _Watched:
-        """The same prompts and tokens, in rows that are laid out here and not by the runner."""
-        device, shape, vocab_size = self._ops.device, self._shape, self._model.config.vocab_size
-        ops = OnDemandOps(device, self._ops.activation_dtype)
-        target, draft = (
-            OnDemandPlan(DecodingLoader(plan.checkpoint, ops, self._cache_format.dtype), plan.quantization)
-            for plan in (self._target, self._draft)
-        )
-        drafter = plan_drafter(draft, plan_model(target))
-        assert drafter is not None
-
-        def integers(*columns: Sequence[int]) -> list[Tensor]:
-            return [torch.tensor(column, dtype=torch.int32, device=device) for column in columns]
-
-        slots, every = Slots(shape.num_slots, shape.max_positions, vocab_size, device), range(shape.num_slots)
-        first = _drawn(0, self._num_tokens)
-        slots.admit([Admission(s, Sampling(), 0, [*p, first], len(p), len(p)) for s, p in enumerate(self._prompts)])
-        logits = torch.zeros((shape.logit_rows, vocab_size), device=device)
-        drafts = Drafts(slots.table, drafter.depth, drafter.carry_width, logits)
-        scratch, watched = (
-            Scratch(shape.max_rows, device),
-            _Watched(ops, self._num_tokens, num_drawn=1, routers=routers, norms=norms),
-        )
-        scratch.buffers.update(buffers)
-
-        cells = [(slot, at, token, at) for slot, prompt in enumerate(self._prompts) for at, token in enumerate(prompt)]
-        rows = Rows(*integers(*zip(*cells, strict=True)))
-        step = Step(watched.ops, rows, self._caches(draft.streams).streams, scratch, draft.layout)
-        drafter.observe(step, drafts, Observation(hidden, *integers(every, [end - 1 for end in accumulate(_LENGTHS)])))
-        step = replace(step, rows=Rows(*integers(every, _LENGTHS, [first] * len(every), [0] * len(every))))
-        for stage in drafter.stages():
-            if len(watched.logits) < self._depth:
-                stage(step, drafts)
-        return watched
-
-    def _locate(self, served: _Watched, reference: _Watched, tolerance: _Tolerance) -> str:
+    def _locate(self, served: Watcher, reference: Watcher, tolerance: _Tolerance) -> str:
         """Norms see whole rows on every rank, and stand before each sublayer."""
         names = {id(weight.value): weight.sources[0].name for weight in self._draft.weights if weight.sources}
-        before = "its input"
-        for (norm, got), (_, expected) in zip(served.norms, reference.norms, strict=False):
-            name = names[id(norm.weight)].removesuffix(".weight")
-            if got.shape == expected.shape:  # Context parallelism divides the rows of some.
-                if relative_errors(got, expected).mean() > tolerance.error:
-                    return f"they part between {before} and {name}"
-                before = name
-        return f"they part after {before}"
-
-    def _admissions(self) -> list[Admission]:
-        return [Admission(slot, Sampling(), 0, prompt, len(prompt), 0) for slot, prompt in enumerate(self._prompts)]
-
-    def _caches(self, streams: Sequence[Stream]) -> Caches:
-        """Each slot has its own pages from the start."""
-        layout = CacheLayout.of(streams, self._cache_format)
-        num_slots = self._shape.num_slots
-        entries = [
-            (index, slot, page)
-            for index, pool in enumerate(layout.pools)
-            for slot in range(num_slots)
-            for page in range(pool.pages_for(self._shape.max_positions))
-        ]
-        caches = Caches(layout, len(entries), num_slots, self._shape.max_positions, self._ops.device)
-        caches.write_tables({entry: page for page, entry in enumerate(entries)})
-        return caches
+        last_agreed = "its input"
+        for got, expected in zip(served.norms, reference.norms, strict=False):
+            if got.out.shape != expected.out.shape:  # Context parallelism divides the rows of some.
+                continue
+            name = names[id(got.norm.weight)].removesuffix(".weight")
+            if relative_errors(got.out, expected.out).mean() > tolerance.error:
+                return f"they part between {last_agreed} and {name}"
+            last_agreed = name
+        return f"they part after {last_agreed}"
 
 
-def _rounded_like(other: Tensor, own: Tensor) -> Tensor:
-    return torch.where((relative_errors(other, own) <= _ROUNDING_ERROR)[:, None], other, own)
-
-
-def _drawn(index: int, num_tokens: int) -> int:
-    return (101 + 37 * index) % num_tokens
+def _centered(logits: Tensor) -> Tensor:
+    return logits - logits.mean(dim=1, keepdim=True)
 
 
 def _no_masks(runs: Sequence[Run], drafts: list[list[int]]) -> Masks:

@@ -70,7 +70,8 @@ class OnDemandPlan(WeightPlan):
 
 class OnDemandOps(ReferenceOps):
     @staticmethod
-    def embed(table: Any, tokens: Tensor, out: Tensor, scale: float = 1.0) -> None:
+    def embed(table: Any, tokens: Tensor, out: Tensor, scale: float = 1.0, first_token: int | None = None) -> None:
+        assert first_token is None, "the reference is unsharded"
         ReferenceOps.embed(table, tokens.clamp(max=table.n - 1), out, scale)
         for token in set(tokens[tokens >= table.n].tolist()):
             row = torch.empty_like(out[:1])

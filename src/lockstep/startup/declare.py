@@ -9,7 +9,7 @@ from lockstep.models.config import ModelConfig
 from lockstep.parallel.layout import Layout
 from lockstep.protocol.errors import SettingsError
 from lockstep.protocol.settings import Settings
-from lockstep.speculation.drafters import plan_drafter, resolve_algorithm, tap_target
+from lockstep.speculation.drafters import plan_drafter, resolve_algorithm
 from lockstep.speculation.drafters.base import Drafter
 from lockstep.startup.resolve import resolve_sizes
 from lockstep.system.hub import find_model, is_folder
@@ -72,7 +72,7 @@ def _add_drafter(settings: Settings, target: WeightPlan, model: Model, *, downlo
     drafter = plan_drafter(settings, draft, model, target.checkpoint, automatic=automatic)
     if draft.weights:
         draft.check()
-    return Models(_resolve_formats(settings, target, model.config), target, tap_target(model, drafter), draft, drafter)
+    return Models(_resolve_formats(settings, target, model.config), target, model, draft, drafter)
 
 
 def _open(

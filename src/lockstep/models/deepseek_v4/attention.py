@@ -94,7 +94,7 @@ class Attention:
         q_rank = config.q_lora_rank
         nope = width - rotary.width
         heads_per_group = config.num_attention_heads // config.o_groups
-        groups = plan.layout.heads.share(config.o_groups)
+        groups = plan.layout.attention.share(config.o_groups)
         heads = groups * heads_per_group
 
         self._down = Linear(plan, hidden, {"wq_a": q_rank, "wkv": width})

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from lockstep.layers.basic import Embedding, Linear, RmsNorm
-from lockstep.layers.step import Step
+from lockstep.layers.step import Step, Tap
 from lockstep.models.deepseek_v4.blocks import (
     NUM_STREAMS,
     SCALE_STYLE,
@@ -14,7 +14,7 @@ from lockstep.models.deepseek_v4.blocks import (
     window_rotary,
 )
 from lockstep.models.deepseek_v4.config import V4Config
-from lockstep.models.deepseek_v4.model import DeepseekV4
+from lockstep.models.deepseek_v4.model import DeepseekV4, streams_buffer
 from lockstep.models.drafting import holds_tensors
 from lockstep.protocol.errors import CheckpointError
 from lockstep.weights.checkpoint import Checkpoint
@@ -52,38 +52,31 @@ class Mtp:
         self._readout = Readout(plan, config)
         self._target = target
         self.state_width = NUM_STREAMS * hidden
-
-    def target_state(self, step: Step, hidden: Tensor) -> Tensor:
-        return self._target.streams(step)
+        self.tap: Tap | None = target.streams_tap
 
     def state_buffer(self, step: Step) -> Tensor:
-        return self._target.streams(step)
+        return streams_buffer(step, self._target.config.hidden_size)
 
     def remember(self, step: Step, state: Tensor) -> None:
-        streams = self._join(step, state)
-        self._block.attention.remember(step, self._block.attention_input(step, streams, None))
+        self._join_in_place(step, state)
+        self._block.attention.remember(step, self._block.attention_input(step, state, None))
 
     def forward(self, step: Step, state: Tensor) -> Tensor:
-        streams = self._join(step, state)
-        run_hyper_blocks(step, [self._block], streams)
-        return streams
+        self._join_in_place(step, state)
+        run_hyper_blocks(step, [self._block], state)
+        return state
 
     def read_out(self, step: Step, state: Tensor) -> Tensor:
         return self._readout(step, state)
 
-    def _join(self, step: Step, state: Tensor) -> Tensor:
-        hidden = state.shape[2]
-        streams = self.state_buffer(step)
-        normed = self._hnorm(step, state.flatten(0, 1), step.buffer("mtp.normed", NUM_STREAMS, hidden).flatten(0, 1))
+    def _join_in_place(self, step: Step, streams: Tensor) -> None:
+        """Project each stream, and add the projection of the row's token."""
+        hidden = streams.shape[2]
+        normed = self._hnorm(step, streams.flatten(0, 1), step.buffer("mtp.normed", NUM_STREAMS, hidden).flatten(0, 1))
         self._h_proj(step, normed, streams.flatten(0, 1))
         embedded = self._target.embedding.look_up(step, step.buffer("embedded", hidden, dtype=torch.float32))
         projected = self._e_proj(step, self._enorm(step, embedded))
-
-        def add_to_each() -> None:
-            streams.add_(projected[:, None])
-
-        step.ops.glue(add_to_each)
-        return streams
+        step.ops.add(projected[:, None].expand_as(streams), streams)
 
 
 class Dspark:
@@ -101,7 +94,7 @@ class Dspark:
             )
         if config.dspark_noise_token_id is None or config.dspark_noise_token_id >= config.vocab_size:
             raise CheckpointError(f"{folder}: dspark_noise_token_id is missing, or is outside the vocabulary")
-        self.taps = taps
+        self.tap = target.means_tap(taps)
         self.block_size = config.dspark_block_size
         self.num_rows = max(depth or 0, self.block_size)
         self.noise_token = config.dspark_noise_token_id
@@ -131,7 +124,8 @@ class Dspark:
             block.attention.remember(step, context)
 
     def forward(self, step: Step) -> tuple[Tensor, Tensor]:
-        streams = self._target.embed(step)
+        streams = streams_buffer(step, self._target.config.hidden_size)
+        self._target.embed(step, streams)
         run_hyper_blocks(step, self._blocks, streams)
         states = self._readout.mixed(step, streams)
         return states, self._readout.norm(step, states)

@@ -1,13 +1,12 @@
 """DeepSeek-V4's forward pass."""
 
-from copy import copy
-from typing import Self
+from operator import itemgetter
 
 import torch
 from torch import Tensor
 
 from lockstep.layers.basic import Embedding
-from lockstep.layers.step import Array, Step
+from lockstep.layers.step import Step, Tap
 from lockstep.models.base import ignore_unused_layers
 from lockstep.models.deepseek_v4.blocks import (
     NUM_STREAMS,
@@ -19,7 +18,6 @@ from lockstep.models.deepseek_v4.blocks import (
     window_rotary,
 )
 from lockstep.models.deepseek_v4.config import V4Config
-from lockstep.models.drafting import tap_buffer
 from lockstep.weights.plan import WeightPlan
 
 
@@ -38,31 +36,32 @@ class DeepseekV4:
             self._blocks.append(HyperBlock(plan / "layers" / index, config, rotary, ratio=ratio, hashed=hashed))
         self._readout = Readout(plan, config)
         self._head = Embedding(plan, "head", config.vocab_size, config.hidden_size)
-        self._taps: tuple[int, ...] = ()
         plan.ignore(lambda name: name.startswith("mtp."))
         ignore_unused_layers(plan, "layers.", config)
 
-    def with_taps(self, layers: tuple[int, ...]) -> Self:
-        """A tap is the mean of the streams after that layer."""
-        tapped = copy(self)
-        tapped._taps = layers
-        return tapped
+    @property
+    def streams_tap(self) -> Tap:
+        """The residual streams after the last block."""
+        return Tap("streams", (NUM_STREAMS, self.config.hidden_size), torch.float32)
 
-    def streams(self, step: Step) -> Tensor:
-        """The float32 residual streams, [rows, 4, hidden]. After `forward` they are those of the last block."""
-        return step.buffer("streams", NUM_STREAMS, self.config.hidden_size, dtype=torch.float32)
+    def means_tap(self, layers: tuple[int, ...]) -> Tap:
+        """The mean of the streams after each of `layers`."""
+        return Tap("means", (len(layers), self.config.hidden_size), layers=layers)
 
-    def embed(self, step: Step) -> Tensor:
+    def embed(self, step: Step, streams: Tensor) -> None:
+        """Start every stream from the row's embedding."""
         embedded = self.embedding.look_up(step, step.buffer("embedded", self.config.hidden_size, dtype=torch.float32))
-        return step.copy(embedded[:, None], self.streams(step))
+        step.ops.copy(embedded[:, None].expand_as(streams), streams)
 
     def forward(self, step: Step, out: Tensor) -> Tensor:
-        streams = self.embed(step)
+        streams = step.taps.get(self.streams_tap)
+        if streams is None:
+            streams = streams_buffer(step, self.config.hidden_size)
+        self.embed(step, streams)
         num_done = 0
-        for layer in sorted(self._taps):
+        for layer, mean in _tapped_means(step):
             run_hyper_blocks(step, self._blocks[num_done : layer + 1], streams)
-            tapped = tap_buffer(step, len(self._taps), self.config.hidden_size)
-            _average(step, streams, tapped[:, self._taps.index(layer)])
+            step.ops.hyper_mean(streams, mean)
             num_done = layer + 1
         run_hyper_blocks(step, self._blocks[num_done:], streams)
         return self._readout(step, streams, out)
@@ -71,8 +70,12 @@ class DeepseekV4:
         return self._head.project(step, hidden, out)
 
 
-def _average(step: Step, streams: Tensor, out: Tensor) -> None:
-    def add_in_order(_: Array, streams: Array, out: Array) -> None:
-        out[:] = (streams[:, 0] + streams[:, 1] + streams[:, 2] + streams[:, 3]) / NUM_STREAMS
+def streams_buffer(step: Step, hidden_size: int) -> Tensor:
+    """The float32 residual streams, [rows, 4, hidden]."""
+    return step.buffer("streams", NUM_STREAMS, hidden_size, dtype=torch.float32)
 
-    step.glue(add_in_order, streams, out)
+
+def _tapped_means(step: Step) -> list[tuple[int, Tensor]]:
+    """Each tapped layer, in rising order, and where its mean goes."""
+    means = [(layer, out[:, index]) for tap, out in step.taps.items() for index, layer in enumerate(tap.layers)]
+    return sorted(means, key=itemgetter(0))

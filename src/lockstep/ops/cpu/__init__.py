@@ -53,12 +53,10 @@ class CpuOps(_native.Backend):
         )
 
     def add_up(self, parts: Tensor, out: Tensor) -> None:
-        def add_in_order() -> None:
-            out.copy_(parts[0])
-            for part in parts[1:]:
-                out.add_(part)
-
-        self.glue(add_in_order)
+        total = out.view(1, -1)
+        self.copy(parts[0].view(1, -1), total)
+        for part in parts[1:]:
+            self.add(part.view(1, -1), total)
 
     def hyper_step(
         self, streams: Tensor, update: Tensor | None, weights: HyperWeights, norm: Norm, out: Tensor, mix: Tensor
@@ -88,7 +86,7 @@ class CpuOps(_native.Backend):
             work()
         finally:
             self._recording = None
-            self._end_stretch(steps)
+            self._append_captured(steps)
 
         def replay() -> None:
             for step in steps:
@@ -102,14 +100,15 @@ class CpuOps(_native.Backend):
     def compile(self, work: Work) -> None:
         """Nothing is compiled at run time."""
 
-    def glue(self, work: Work) -> None:
+    def run_torch(self, work: Work) -> None:
         if self._recording is None:
             work()
             return
-        self._end_stretch(self._recording)
-        self._recording.append(partial(self.glue, work))
+        self._append_captured(self._recording)
+        self._recording.append(partial(self.run_torch, work))
         self._begin_capture()
 
-    def _end_stretch(self, steps: list[Work]) -> None:
-        if program := self._end_capture():
+    def _append_captured(self, steps: list[Work]) -> None:
+        program = self._end_capture()
+        if program:
             steps.append(partial(self._submit, program))

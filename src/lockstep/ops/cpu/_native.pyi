@@ -2,7 +2,21 @@
 
 from torch import Tensor
 
-from lockstep.ops.types import Experts, HyperWeights, Matrix, Norm, Paged, Rope, Routing, Rows, Runs, SlotTable, Window
+from lockstep.ops.types import (
+    DraftTable,
+    Experts,
+    HyperWeights,
+    Matrix,
+    Norm,
+    Paged,
+    Rope,
+    Routing,
+    Rows,
+    RowSplit,
+    Runs,
+    SlotTable,
+    Window,
+)
 
 LAYOUT: str
 STRIP: int
@@ -18,7 +32,9 @@ class Backend:
     def _end_capture(self) -> Program: ...
     def _submit(self, program: Program, /) -> None: ...
     def _pack(self, rows: Tensor, unit_bytes: int, out: Tensor, /) -> None: ...
-    def embed(self, table: Matrix, tokens: Tensor, out: Tensor, scale: float = 1.0) -> None: ...
+    def embed(
+        self, table: Matrix, tokens: Tensor, out: Tensor, scale: float = 1.0, first_token: int | None = None
+    ) -> None: ...
     def linear(
         self, x: Tensor, weight: Matrix, out: Tensor, bias: Tensor | None = None, scale: float = 1.0
     ) -> None: ...
@@ -66,3 +82,28 @@ class Backend:
     def lay_out(self, runs: Runs, table: SlotTable, num_proposed: Tensor, rows: Rows) -> None: ...
     def pick(self, runs: Runs, rows: Rows, hidden: Tensor, picks: Rows, out: Tensor) -> None: ...
     def accept(self, runs: Runs, table: SlotTable, drawn: Tensor) -> None: ...
+    def copy(self, x: Tensor, out: Tensor, sources: Tensor | None = None, targets: Tensor | None = None) -> None: ...
+    def add(self, x: Tensor, out: Tensor) -> None: ...
+    def hyper_mean(self, streams: Tensor, out: Tensor) -> None: ...
+    def expand_rows(self, rows: Rows, out: Rows, shift: int = 0, filler: int = 0) -> None: ...
+    def split_rows(self, rows: Rows, split: RowSplit) -> None: ...
+    def next_tokens(self, table: SlotTable, rows: Rows, out: Tensor) -> None: ...
+    def begin_drafts(self, table: SlotTable, drafts: DraftTable, cursors: Rows) -> None: ...
+    def append_draft(
+        self,
+        table: SlotTable,
+        drafts: DraftTable,
+        cursors: Rows,
+        logprobs: Tensor,
+        confidence_logits: Tensor | None = None,
+    ) -> None: ...
+    def append_lookup(
+        self,
+        table: SlotTable,
+        drafts: DraftTable,
+        slots: Tensor,
+        ends: Tensor,
+        sizes: Tensor,
+        min_match: int,
+        max_match: int,
+    ) -> None: ...

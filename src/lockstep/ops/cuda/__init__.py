@@ -18,6 +18,8 @@ from lockstep.ops.cores import available_cores
 from lockstep.ops.cuda import (
     attention,
     card,
+    copies,
+    drafts,
     hyper,
     indexer,
     interpreter,
@@ -25,6 +27,7 @@ from lockstep.ops.cuda import (
     moe,
     product,
     route,
+    rows,
     rowwise,
     runs,
     tokens,
@@ -34,7 +37,7 @@ from lockstep.ops.cuda.hopper import layout as tiling
 from lockstep.ops.cuda.lanes import Lanes
 from lockstep.ops.cuda.launch import Workspace, compilers
 from lockstep.ops.cuda.primitives import INTERPRETED
-from lockstep.ops.cuda.tokens import score as _score
+from lockstep.ops.cuda.tokens import score as score_tokens
 from lockstep.ops.interface import Work
 from lockstep.ops.types import Experts, HyperWeights, Matrix, Norm, Paged, Rows, SlotTable, Window
 
@@ -73,7 +76,8 @@ class CudaOps:
     ) -> None:
         if dtype not in (torch.bfloat16, torch.float16, torch.float32):
             raise ValueError(f"the cuda back end computes in bfloat16, float16 or float32, not {dtype}")
-        if (device.type == "cuda") == bool(INTERPRETED):
+        kernel_device = "cpu" if INTERPRETED else "cuda"
+        if device.type not in (kernel_device, "meta"):  # On "meta", kernels are only compiled or sized.
             raise ValueError("the cuda back end runs on a GPU, or with TRITON_INTERPRET=1 on the CPU")
         self.device = device
         self.activation_dtype = dtype
@@ -138,7 +142,7 @@ class CudaOps:
             finally:
                 compilers.reset(token)
 
-    def glue(self, work: Work) -> None:
+    def run_torch(self, work: Work) -> None:
         if not compilers.get():
             work()
 
@@ -192,7 +196,7 @@ class CudaOps:
         indexer.select(self._workspace, q, weights, keys, rows, out)
 
     def score(self, logits: Tensor, tokens: Tensor, logprobs: Tensor, normalizers: Tensor) -> None:
-        _score(self._workspace, logits, tokens, logprobs, normalizers)
+        score_tokens(self._workspace, logits, tokens, logprobs, normalizers)
 
     def sample(self, logits: Tensor, table: SlotTable, rows: Rows, out: Tensor, masks: Tensor | None = None) -> None:
         tokens.sample(self._workspace, logits, table, rows, out, masks)
@@ -209,3 +213,12 @@ class CudaOps:
     lay_out = staticmethod(runs.lay_out)
     pick = staticmethod(runs.pick)
     accept = staticmethod(runs.accept)
+    copy = staticmethod(copies.copy)
+    add = staticmethod(copies.add)
+    hyper_mean = staticmethod(copies.hyper_mean)
+    expand_rows = staticmethod(rows.expand_rows)
+    split_rows = staticmethod(rows.split_rows)
+    next_tokens = staticmethod(rows.next_tokens)
+    begin_drafts = staticmethod(drafts.begin_drafts)
+    append_draft = staticmethod(drafts.append_draft)
+    append_lookup = staticmethod(drafts.append_lookup)

@@ -21,7 +21,7 @@ from lockstep.ops.cuda.launch import Workspace, ceil_div, launch, padded
 from lockstep.ops.cuda.paged import Cache, find_cells, read
 from lockstep.ops.cuda.primitives import await_inputs, dot
 from lockstep.ops.types import Paged, Rows, Window
-from lockstep.ops.workspace import SPREAD_BYTES
+from lockstep.ops.workspace import SPREAD_BYTES, num_listed_entries
 
 _LOG2E = tl.constexpr(math.log2(math.e))
 _EMPTY = tl.constexpr(-1e30)  # The maximum of no logits. Being finite, it needs no special case.
@@ -330,6 +330,18 @@ def _merge(shape, sources, sinks, rows, out, out_strides, partials, CHANNELS: tl
     tl.store(pointers, result, channels < shape.value_width)
 
 
+def _sources(keys: Paged | None, values: Paged | None, selected: Tensor | None, window: Window | None) -> _Sources:
+    return _Sources(
+        keys=None if keys is None else Cache.of(keys),
+        value_cache=None if values is None else Cache.of(values),
+        selected=selected,
+        num_selected=tl.constexpr(0 if selected is None else selected.shape[1]),
+        window=None if window is None else Cache.of(window.cache),
+        window_size=tl.constexpr(0 if window is None else window.size),
+        window_block=tl.constexpr(0 if window is None else window.block),
+    )
+
+
 def attend(
     workspace: Workspace,
     q: Tensor,
@@ -343,21 +355,18 @@ def attend(
     selected: Tensor | None = None,
     sinks: Tensor | None = None,
 ) -> None:
-    (num_rows, num_heads, width), value_width = q.shape, out.shape[2]
+    num_rows, num_heads, width = q.shape
+    value_width = out.shape[2]
     group = num_heads if values is None else num_heads * width // values.width
-    body, tail = padded(value_width, 16), padded(width - value_width, 16) if width > value_width else 0
+    body = padded(value_width, 16)
+    tail = padded(width - value_width, 16) if width > value_width else 0
     shape = _Heads(*map(tl.constexpr, (num_heads, group, width, value_width, body, tail)))
-    streams = keys, values, None if window is None else window.cache
-    key_cache, value_cache, window_cache = (None if stream is None else Cache.of(stream) for stream in streams)
-    num_selected = 0 if selected is None else selected.shape[1]
-    extent = (0, 0) if window is None else (window.size, window.block)
-    sources = _Sources(
-        key_cache, value_cache, selected, tl.constexpr(num_selected), window_cache, *map(tl.constexpr, extent)
-    )
+    sources = _sources(keys, values, selected, window)
 
-    num_segments = _most_segments(0 if keys is None else num_selected or keys.capacity) + (window is not None)
+    num_segments = _most_segments(num_listed_entries(keys, selected)) + (0 if window is None else 1)
     cells = num_rows, num_heads, num_segments
-    spread = padded(num_rows) <= min(_SPREAD_ROWS.value, SPREAD_BYTES // (num_heads * num_segments * body * 4))
+    partial_bytes_per_row = num_heads * num_segments * body * 4
+    spread = padded(num_rows) <= min(_SPREAD_ROWS.value, SPREAD_BYTES // partial_bytes_per_row)
     tile = _tile(q.dtype, body, group, num_rows, spread)
     # Rows can share a tile only if they list the same entries.
     heads = min(padded(group), tile.lanes) if window is None and selected is None else tile.lanes
@@ -365,7 +374,9 @@ def attend(
     num_programs, partials = num_rows * head_tiles, None
     if spread:
         num_programs = min(num_programs * num_segments, card.current().num_sms * tile.residents)
-        tops, masses, accs = workspace.take(*((torch.float32, size) for size in (cells, cells, (*cells, body))))
+        tops, masses, accs = workspace.take(
+            (torch.float32, cells), (torch.float32, cells), (torch.float32, (*cells, body))
+        )
         partials = _Partials(tops, masses, accs, num_segments)
     step, out_strides = (rows.slots, rows.positions, rows.offsets), out.stride()[:2]
     # Left alone, the compiler takes nearly all the registers that three residents could have.

@@ -29,7 +29,9 @@ def current() -> Card:
     driver = triton.runtime.driver.active
     target = driver.get_current_target()
     if target.backend == "cuda":
-        arch, supported, has_e4m3fn = f"sm_{target.arch}", target.arch >= 80, target.arch >= 89
+        arch = f"sm_{target.arch}"
+        supported = target.arch >= 80
+        has_e4m3fn = target.arch >= 89
     else:
         arch, supported, has_e4m3fn = target.arch, target.arch in ("gfx942", "gfx950"), target.arch == "gfx950"
     if not supported:

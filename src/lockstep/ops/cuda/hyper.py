@@ -79,8 +79,9 @@ def _launch_read(
         HIDDEN=hidden, OUTPUTS=len(weights.fn), ROWS=_ROWS, SLICE=_SLICE,
         PRECISION="tf32x3" if card.current().is_hopper and dtype != torch.float32 else "ieee",
     )  # fmt: skip
+    num_programs = ceil_div(hidden, _BLOCK) + (0 if mix is None else 1)  # One more works out the mix.
     launch(
-        _read, (ceil_div(hidden, _BLOCK) + (mix is not None), num_rows),
+        _read, (num_programs, num_rows),
         streams, strides, partials, weights.base, weights.scale, float(weights.norm_eps), float(weights.eps),
         out, out.stride(0), mix, 0 if mix is None else mix.stride(0),
         HIDDEN=hidden, ITERATIONS=weights.iterations, NUM_SLICES=num_slices, SLICES=padded(num_slices), BLOCK=_BLOCK,

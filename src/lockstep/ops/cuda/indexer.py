@@ -96,7 +96,8 @@ def _keep(
 
 
 def select(workspace: Workspace, q: Tensor, weights: Tensor, keys: Paged, rows: Rows, out: Tensor) -> None:
-    (num_rows, num_heads, width), count = q.shape, out.shape[1]
+    num_rows, num_heads, width = q.shape
+    count = out.shape[1]
     if keys.capacity >= 2**21:
         raise ValueError(f"the indexer ranks fewer than {2**21} entries, but a slot can hold {keys.capacity}")
     stride = ceil_div(keys.capacity, 16) * 16
@@ -115,8 +116,9 @@ def select(workspace: Workspace, q: Tensor, weights: Tensor, keys: Paged, rows: 
         )  # fmt: skip
         if gpu.is_hopper and q.dtype == torch.bfloat16:
             threads = 1024 if padded(num_rows) <= 256 else 256
-            step = (part[first_row:] for part in (rows.slots, rows.positions, out))
-            driver.launch("keep", size, threads, 8500, (scores, *step, stride, count, keys.stride), THREADS=threads)
+            rest = slice(first_row, None)
+            fields = scores, rows.slots[rest], rows.positions[rest], out[rest], stride, count, keys.stride
+            driver.launch("keep", size, threads, 8500, fields, THREADS=threads)
             continue
         launch(
             _keep, (size,), scores, stride, rows.slots, rows.positions, first_row, out, count,

@@ -19,7 +19,7 @@ class _Lane:
 
 
 class Lanes:
-    """A step of few rows is a chain of kernels that each leave most of the card idle.
+    """CUDA streams for `Ops.both`. A step of few rows is a chain of kernels that leave most of the card idle.
 
     Each depth of nesting has one more stream with its own workspace. Branches that meet on a stream take turns.
     """

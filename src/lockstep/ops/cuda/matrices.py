@@ -86,7 +86,8 @@ def linear(
     if gated != weight.gated:
         raise ValueError("a matrix must be marked as gated, before it is packed, if and only if it is used so")
     if weight.tiled:
-        return hopper.linear(workspace, x, weight, out, bias=bias, scale=scale, limit=limit)
+        hopper.linear(workspace, x, weight, out, bias=bias, scale=scale, limit=limit)
+        return
     num_rows, num_groups = len(x), weight.groups if x.ndim == 3 else 1
     tile, part_inputs = tiles.linear_tile(weight, x.dtype, num_rows), tiles.split_inputs(weight)
     form = Form.of(weight, tile.inputs)
@@ -98,7 +99,8 @@ def linear(
     if num_parts > 1 and num_rows <= tiles.SPREAD_ROWS:
         assert num_groups * num_tiles <= MAX_SPLIT_TILES
         (partials,) = workspace.take((float32, (num_groups * num_tiles, num_parts, tile.rows, tile.features)))
-    x_strides, out_strides = ((t.stride(0), t.stride(1) if t.ndim == 3 else 0) for t in (x, out))
+    x_strides = _row_and_group_strides(x)
+    out_strides = _row_and_group_strides(out)
     prefetches = card.current().is_hopper and num_rows <= 32 and weight.k % 32 == 0
     launch(
         _linear, (num_tiles, num_groups, 1 if partials is None else num_parts),
@@ -108,15 +110,25 @@ def linear(
         GATED=gated, PARTS=min(num_parts, 2) if partials is None else num_parts,
         PREFETCH=_PREFETCH_BYTES if prefetches else 0, num_warps=tile.warps,
     )  # fmt: skip
-    return None
+
+
+def _row_and_group_strides(tensor: Tensor) -> tuple[int, int]:
+    return tensor.stride(0), tensor.stride(1) if tensor.ndim == 3 else 0
 
 
 @triton.jit
-def _embed(table, scales, form, tokens, out, out_stride, scale, TILED: tl.constexpr, BLOCK: tl.constexpr):
+def _embed(
+    table, scales, form, tokens, first_token, num_tokens, out, out_stride, scale,
+    TILED: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
     await_inputs(early=False)  # So that attention, which reads the rows as it starts, cannot start before they exist.
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     token, inside = tl.load(tokens + row).to(tl.int64), columns < form.k
+    if first_token is not None:
+        token -= first_token
+        is_held = (token >= 0) & (token < num_tokens)
+        token = tl.where(is_held, token, 0)
     if TILED:  # As hopper/layout.py has it.
         g = token % 16 // 2
         line = token // 64 * tl.cdiv(form.k, 128) * 128 + (token & 48 | token % 2 * 8 | g)
@@ -128,9 +140,14 @@ def _embed(table, scales, form, tokens, out, out_stride, scale, TILED: tl.conste
     values = tl.load(table + places, inside).to(tl.float32)
     if scales is not None:
         values *= tl.load(scales + token * tl.cdiv(form.k, form.block_k) + columns // form.block_k, inside)
-    tl.store(out + row * out_stride + columns, values * scale, inside)
+    values *= scale
+    if first_token is not None:
+        values = tl.where(is_held, values, 0.0)
+    tl.store(out + row * out_stride + columns, values, inside)
 
 
-def embed(table: Matrix, tokens: Tensor, out: Tensor, scale: float = 1.0) -> None:
-    form, grid = Form.of(table, 1), (len(tokens), ceil_div(table.k, 1024))
-    launch(_embed, grid, table.data, table.scales, form, tokens, out, out.stride(0), float(scale), table.tiled, 1024)
+def embed(table: Matrix, tokens: Tensor, out: Tensor, scale: float = 1.0, first_token: int | None = None) -> None:
+    launch(
+        _embed, (len(tokens), ceil_div(table.k, 1024)), table.data, table.scales, Form.of(table, 1), tokens,
+        first_token, table.groups * table.n, out, out.stride(0), float(scale), table.tiled, 1024,
+    )  # fmt: skip

@@ -7,10 +7,10 @@ from torch import Tensor, int32
 from lockstep.ops.cuda import tiles
 from lockstep.ops.cuda.fp8 import readable
 from lockstep.ops.cuda.hopper import product as hopper
-from lockstep.ops.cuda.launch import Workspace, ceil_div, launch
+from lockstep.ops.cuda.launch import Workspace, ceil_div, launch, padded
 from lockstep.ops.cuda.primitives import await_inputs
 from lockstep.ops.cuda.product import Form, product, store_tile, tile_features
-from lockstep.ops.types import Experts
+from lockstep.ops.types import Experts, Matrix
 
 _UNSORTED_PAIRS = tl.constexpr(128)  # Up to here a program finds its own pairs faster than a kernel could sort them.
 
@@ -110,34 +110,50 @@ def experts(
     add: Tensor | None,
     limit: float | None,
 ) -> None:
-    gate_up, down, num_experts = experts.gate_up[0], experts.down[0], len(experts.down)
+    gate_up = experts.gate_up[0]
+    down = experts.down[0]
     if not gate_up.gated:
         raise ValueError("an expert's first matrix must be marked as gated before it is packed")
-    (num_rows, num_chosen), num_pairs = ids.shape, ids.numel()
+    num_rows, num_chosen = ids.shape
+    num_pairs = ids.numel()
     inner, terms = workspace.take((x.dtype, (num_pairs, gate_up.n)), (x.dtype, (num_pairs, down.n)))
-    # A shard that cuts FP8 blocks can leave one product to each kernel.
+
+    # A shard that cuts FP8 blocks can leave one product to product.cu and the other to Triton. Each has its own sort.
     pairs = hopper.sort(workspace, experts, ids) if gate_up.tiled or down.tiled else None
-    tile, members = tiles.expert_tile(gate_up, x.dtype, num_rows, num_chosen / num_experts), None
-    if not (gate_up.tiled and down.tiled) and num_rows > 1 << (_UNSORTED_PAIRS.value // num_chosen).bit_length() - 1:
-        members = workspace.take_more(int32, (num_experts + num_pairs // tile.rows, tile.rows))
-        launch(_sort, (num_experts,), ids, members, num_pairs, M=tile.rows, BLOCK=2048, num_warps=8)
     places = pairs.places if pairs else None
-    for source, matrix, target in (x, gate_up, inner), (inner, down, terms):
+    tile = tiles.expert_tile(gate_up, x.dtype, num_rows, num_chosen / len(experts.down))
+    members = None
+    if not (gate_up.tiled and down.tiled) and padded(num_rows) * num_chosen > _UNSORTED_PAIRS.value:
+        members = _sorted_members(workspace, ids, len(experts.down), tile.rows)
+
+    def project(source: Tensor, matrix: Matrix, target: Tensor) -> None:
         if pairs and matrix.tiled:
             hopper.project(workspace, source, matrix, pairs, target, limit)
-            continue
+            return
         form = Form.of(matrix, tile.inputs)
-        parts = readable(matrix.data), matrix.scales
-        like = [None if part is None else x.new_empty(0, dtype=part.dtype) for part in parts]
+        num_pair_tiles = num_pairs if members is None else len(members)
+        # The kernel finds each expert through its address, and takes only the types from these.
+        data_like = x.new_empty(0, dtype=readable(matrix.data).dtype)
+        scales_like = None if matrix.scales is None else x.new_empty(0, dtype=matrix.scales.dtype)
         launch(
-            _project, ((num_pairs if members is None else len(members)) * ceil_div(form.num_features, tile.features),),
-            source, source.stride(0), experts.addresses, *like, form, ids, members, places, num_pairs,
+            _project, (num_pair_tiles * ceil_div(form.num_features, tile.features),),
+            source, source.stride(0), experts.addresses, data_like, scales_like, form, ids, members, places, num_pairs,
             None if limit is None else float(limit), target,
             M=tile.rows, N=tile.features, K=tile.inputs, STAGES=tile.stages, GATED=matrix.gated,
             CHOSEN=num_chosen, num_warps=tile.warps,
         )  # fmt: skip
+
+    project(x, gate_up, inner)
+    project(inner, down, terms)
     launch(
         _combine, (num_rows, ceil_div(down.n, 1024)),
         terms, ids, places, weights, weights.stride(0), add, 0 if add is None else add.stride(0), out, out.stride(0),
         down.n, CHOSEN=num_chosen, BLOCK=1024,
     )  # fmt: skip
+
+
+def _sorted_members(workspace: Workspace, ids: Tensor, num_experts: int, tile_rows: int) -> Tensor:
+    """[tiles, tile_rows]: the pairs of each tile."""
+    members = workspace.take_more(int32, (num_experts + ids.numel() // tile_rows, tile_rows))
+    launch(_sort, (num_experts,), ids, members, ids.numel(), M=tile_rows, BLOCK=2048, num_warps=8)
+    return members

@@ -29,9 +29,18 @@ class Cache(NamedTuple):
 
     @classmethod
     def of(cls, paged: Paged) -> "Cache":
-        data, codes, scales = (paged.data if part is None else part for part in (paged.data, paged.codes, paged.scales))
-        constants = page_bytes(paged), paged.page_entries, paged.stride, paged.num_coded, paged.width
-        return cls(data, readable(codes), scales, paged.table, paged.table.stride(0), *map(tl.constexpr, constants))
+        return cls(
+            data=paged.data,
+            codes=readable(paged.data if paged.codes is None else paged.codes),
+            scales=paged.data if paged.scales is None else paged.scales,
+            table=paged.table,
+            table_stride=paged.table.stride(0),
+            page_bytes=tl.constexpr(page_bytes(paged)),
+            page_entries=tl.constexpr(paged.page_entries),
+            stride=tl.constexpr(paged.stride),
+            coded=tl.constexpr(paged.num_coded),
+            width=tl.constexpr(paged.width),
+        )
 
 
 def page_bytes(*caches: Paged) -> int:

@@ -64,7 +64,9 @@ def linear_tile(weight: Matrix, dtype: torch.dtype, num_rows: int) -> Tile:
     for tile in _LINEAR[weight.format]:
         num_programs = rows // tile.rows * ceil_div(weight.groups * weight.n, tile.features)
         fits = num_parts == 1 or tile.rows * tile.features <= 128 * 128  # A split sum takes twice the registers.
-        if fits and num_programs * (num_parts if rows <= SPREAD_ROWS else 1) >= card.current().num_sms * 3 // 4:
+        if rows <= SPREAD_ROWS:
+            num_programs *= num_parts
+        if fits and num_programs >= card.current().num_sms * 3 // 4:
             break
     return tile
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from lockstep.ops.interface import Work, in_turn
-from lockstep.ops.reference import attention, matrices, rowwise, runs, tokens
+from lockstep.ops.reference import attention, copies, drafts, matrices, rows, rowwise, runs, tokens
 from lockstep.ops.types import Matrix
 
 
@@ -37,7 +37,7 @@ class ReferenceOps:
     def compile(self, work: Work) -> None:
         """Nothing is compiled at run time."""
 
-    def glue(self, work: Work) -> None:
+    def run_torch(self, work: Work) -> None:
         work()
 
     both = staticmethod(in_turn)
@@ -47,7 +47,7 @@ class ReferenceOps:
     route = staticmethod(matrices.route)
     experts = staticmethod(matrices.experts)
     rms_norm = staticmethod(rowwise.rms_norm)
-    add_up = staticmethod(rowwise.add_up)
+    add_up = staticmethod(copies.add_up)
     rotate = staticmethod(rowwise.rotate)
     store = staticmethod(rowwise.store)
     compress = staticmethod(rowwise.compress)
@@ -64,3 +64,12 @@ class ReferenceOps:
     lay_out = staticmethod(runs.lay_out)
     pick = staticmethod(runs.pick)
     accept = staticmethod(runs.accept)
+    copy = staticmethod(copies.copy)
+    add = staticmethod(copies.add)
+    hyper_mean = staticmethod(copies.hyper_mean)
+    expand_rows = staticmethod(rows.expand_rows)
+    split_rows = staticmethod(rows.split_rows)
+    next_tokens = staticmethod(rows.next_tokens)
+    begin_drafts = staticmethod(drafts.begin_drafts)
+    append_draft = staticmethod(drafts.append_draft)
+    append_lookup = staticmethod(drafts.append_lookup)

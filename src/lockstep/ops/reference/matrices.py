@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lockstep.ops.reference.paged import fp8_exponents
-from lockstep.ops.types import Experts, Matrix, Routing, Rows
+from lockstep.ops.types import Experts, Matrix, Placement, Routing, Rows
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
@@ -24,9 +24,16 @@ def dequantize(matrix: Matrix) -> Tensor:
     return matrix.data.float() * scales[: matrix.groups * matrix.n, : matrix.k]
 
 
-def embed(table: Matrix, tokens: Tensor, out: Tensor, scale: float = 1.0) -> None:
+def embed(table: Matrix, tokens: Tensor, out: Tensor, scale: float = 1.0, first_token: int | None = None) -> None:
+    if first_token is not None:
+        wanted = tokens - first_token
+        held = wanted.clamp(0, table.groups * table.n - 1)
+        embed(table, held, out, scale)
+        out[held != wanted] = 0
+        return
     scales = None if table.scales is None else table.scales[tokens]
-    out.copy_(dequantize(replace(table, n=len(tokens), groups=1, data=table.data[tokens], scales=scales)) * scale)
+    chosen = replace(table, n=len(tokens), groups=1, data=table.data[tokens], scales=scales)
+    out.copy_(dequantize(chosen) * scale)
 
 
 def _inputs(x: Tensor, weight: Matrix) -> Tensor:
@@ -55,31 +62,47 @@ def best(scores: Tensor, count: int) -> Tensor:
 
 
 def route(logits: Tensor, routing: Routing, rows: Rows, ids: Tensor, weights: Tensor) -> None:
-    match routing.scoring:
-        case "softmax":
-            scores = logits.softmax(dim=1)
-        case "sigmoid":
-            scores = logits.sigmoid()
-        case "sqrtsoftplus":
-            scores = F.softplus(logits).sqrt()
-    ranked = scores if routing.bias is None else scores + routing.bias
-    if routing.num_groups > 1:
-        grouped = ranked.unflatten(1, (routing.num_groups, -1))
-        top = best(grouped.topk(routing.group_terms).values.sum(dim=2), routing.top_groups)
-        kept = torch.zeros_like(grouped[:, :, 0], dtype=torch.bool).scatter_(1, top, True)
-        ranked = grouped.masked_fill(~kept[:, :, None], -torch.inf).flatten(1)
-    place = routing.placement
-    chosen = (
-        best(ranked, ids.shape[1] - place.num_shared) if routing.table is None else routing.table[rows.tokens].long()
-    )
+    num_shared = routing.placement.num_shared
+    scores = _expert_scores(logits, routing)
+    if routing.table is None:
+        chosen = best(_ranking(scores, routing), ids.shape[1] - num_shared)
+    else:
+        chosen = routing.table[rows.tokens].long()
     shares = scores.gather(1, chosen)
     if routing.normalize:
         shares = shares / (shares.sum(dim=1, keepdim=True) + 1e-20)
-    weights.copy_(F.pad(shares * routing.scale, (0, place.num_shared), value=1))
-    local = torch.where((chosen >= place.first) & (chosen < place.first + place.count), chosen - place.first, -1)
-    shared = place.count + torch.arange(place.num_shared, device=ids.device)
-    shared = torch.where(rows.positions[:, None] % place.num_turns == place.turn, shared, -1)
-    ids.copy_(torch.cat([local, shared], dim=1).masked_fill(rows.slots[:, None] < 0, -1))
+    weights.copy_(F.pad(shares * routing.scale, (0, num_shared), value=1))
+    ids.copy_(_local_ids(chosen, routing.placement, rows))
+
+
+def _expert_scores(logits: Tensor, routing: Routing) -> Tensor:
+    match routing.scoring:
+        case "softmax":
+            return logits.softmax(dim=1)
+        case "sigmoid":
+            return logits.sigmoid()
+        case "sqrtsoftplus":
+            return torch.sqrt(F.softplus(logits))
+
+
+def _ranking(scores: Tensor, routing: Routing) -> Tensor:
+    """What experts are ranked by: their biased scores, or -inf outside the best groups."""
+    biased = scores if routing.bias is None else scores + routing.bias
+    if routing.num_groups == 1:
+        return biased
+    grouped: Tensor = biased.unflatten(1, (routing.num_groups, -1))
+    best_groups = best(grouped.topk(routing.group_terms).values.sum(dim=2), routing.top_groups)
+    is_kept = torch.zeros_like(grouped[:, :, 0], dtype=torch.bool).scatter_(1, best_groups, True)
+    return grouped.masked_fill(~is_kept[:, :, None], -torch.inf).flatten(1)
+
+
+def _local_ids(chosen: Tensor, placement: Placement, rows: Rows) -> Tensor:
+    """The chosen experts and then the shared ones, as this rank numbers them; -1 for those that it leaves out."""
+    is_held = (chosen >= placement.first) & (chosen < placement.first + placement.count)
+    routed = torch.where(is_held, chosen - placement.first, -1)
+    has_turn = rows.positions[:, None] % placement.num_turns == placement.turn
+    shared = torch.where(has_turn, placement.count + torch.arange(placement.num_shared, device=chosen.device), -1)
+    return torch.cat([routed, shared], dim=1).masked_fill(rows.slots[:, None] < 0, -1)
 
 
 def experts(

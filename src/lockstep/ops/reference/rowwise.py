@@ -26,7 +26,10 @@ def _prepared(x: Tensor, positions: Tensor, norm: Norm | None, rope: Rope | None
         cos, sin = angles.cos() * rope.magnitude, angles.sin() * rope.magnitude
         part = y[..., rope.start : rope.start + 2 * len(rope.frequencies)]
         a, b = (part[..., 0::2], part[..., 1::2]) if rope.interleaved else part.chunk(2, dim=-1)
-        a[:], b[:] = a * cos - b * sin, a * sin + b * cos
+        turned_a = a * cos - b * sin
+        turned_b = a * sin + b * cos
+        a.copy_(turned_a)
+        b.copy_(turned_b)
     return y
 
 
@@ -34,10 +37,6 @@ def rms_norm(x: Tensor, norm: Norm, out: Tensor, add: Tensor | None = None, scal
     if add is not None:
         x += scale * add.float()
     out.copy_(_normalized(x, norm))
-
-
-def add_up(parts: Tensor, out: Tensor) -> None:
-    out.copy_(sum(parts[1:], start=parts[0].float()))
 
 
 def rotate(x: Tensor, rope: Rope, rows: Rows, out: Tensor, norm: Norm | None = None) -> None:
@@ -51,42 +50,58 @@ def store(x: Tensor, cache: Paged, rows: Rows, norm: Norm | None = None, rope: R
 
 
 def compress(x: Tensor, raw: Paged, ape: Tensor, norm: Norm, rope: Rope, cache: Paged, rows: Rows) -> None:
-    ratio, width = cache.stride, cache.width
+    ratio = cache.stride
     for row, (slot, position) in enumerate(zip(rows.slots.tolist(), rows.positions.tolist(), strict=True)):
         if slot < 0:
             continue
         if raw.table[slot, position // raw.page_entries] >= 0:
             paged.write(raw, slot, rows.positions[row : row + 1], x[row : row + 1])
-        if (position + 1) % ratio:
+        ends_group = (position + 1) % ratio == 0
+        if not ends_group:
             continue
-        overlaps = ape.shape[1] > width and position >= ratio
-        pool = torch.arange(position + 1 - (2 * ratio if overlaps else ratio), position + 1, device=ape.device)
-        num_own = min(int(rows.offsets[row]) + 1, len(pool))
-        inputs = torch.cat([paged.read(raw, slot, pool[:-num_own]), x[row + 1 - num_own : row + 1]])
-        group = pool[-ratio:]
-        u, z = inputs[-ratio:].chunk(2, dim=1)
-        u, z = u[:, -width:], (z + ape)[:, -width:]
-        if overlaps:
-            earlier_u, earlier_z = inputs[:ratio].chunk(2, dim=1)
-            u, z = torch.cat([earlier_u[:, :width], u]), torch.cat([(earlier_z + ape)[:, :width], z])
-        pooled = (z.softmax(dim=0) * u).sum(dim=0)
-        paged.write(cache, slot, group[:1] // ratio, _prepared(pooled[None, None], group[:1], norm, rope)[0])
+        overlaps = ape.shape[1] > cache.width and position >= ratio
+        num_pooled = 2 * ratio if overlaps else ratio
+        pooled_positions = torch.arange(position + 1 - num_pooled, position + 1, device=ape.device)
+        num_in_run = min(int(rows.offsets[row]) + 1, num_pooled)
+        earlier = paged.read(raw, slot, pooled_positions[:-num_in_run])
+        entry = _pooled(torch.cat([earlier, x[row + 1 - num_in_run : row + 1]]), ape, cache.width)
+        group_start = pooled_positions[-ratio:][:1]
+        paged.write(cache, slot, group_start // ratio, _prepared(entry[None, None], group_start, norm, rope)[0])
+
+
+def _pooled(inputs: Tensor, ape: Tensor, width: int) -> Tensor:
+    """One entry from the [u | z] of one group's positions, or of two groups' where groups overlap."""
+    ratio = len(ape)
+    u, z = inputs[-ratio:].chunk(2, dim=1)
+    values = u[:, -width:]
+    logits = (z + ape)[:, -width:]
+    if len(inputs) > ratio:
+        earlier_u, earlier_z = inputs[:ratio].chunk(2, dim=1)
+        values = torch.cat([earlier_u[:, :width], values])
+        logits = torch.cat([(earlier_z + ape)[:, :width], logits])
+    return (logits.softmax(dim=0) * values).sum(dim=0)
 
 
 def hyper_read(streams: Tensor, weights: HyperWeights, out: Tensor, mix: Tensor | None = None) -> None:
-    flat, eps = streams.flatten(1), weights.eps
-    m = _normalized(flat, Norm(flat.shape[1], weights.norm_eps)) @ weights.fn.T
-    pre = torch.sigmoid(weights.scale[0] * m[:, :4] + weights.base[:4]) + eps
+    flat = streams.flatten(1)
+    projected = _normalized(flat, Norm(flat.shape[1], weights.norm_eps)) @ weights.fn.T
+    pre = torch.sigmoid(weights.scale[0] * projected[:, :4] + weights.base[:4]) + weights.eps
     out.copy_((pre[:, :, None] * streams).sum(dim=1))
     if mix is None:
         return
-    mix[:, :4] = 2 * torch.sigmoid(weights.scale[1] * m[:, 4:8] + weights.base[4:8])
-    c = (weights.scale[2] * m[:, 8:] + weights.base[8:]).view(-1, 4, 4).softmax(dim=2) + eps
-    c = c / (c.sum(dim=1, keepdim=True) + eps)
-    for _ in range(weights.iterations - 1):
-        c = c / (c.sum(dim=2, keepdim=True) + eps)
-        c = c / (c.sum(dim=1, keepdim=True) + eps)
-    mix[:, 4:] = c.flatten(1)
+    mix[:, :4] = 2 * torch.sigmoid(weights.scale[1] * projected[:, 4:8] + weights.base[4:8])
+    logits = (weights.scale[2] * projected[:, 8:] + weights.base[8:]).view(-1, 4, 4)
+    mix[:, 4:] = _sinkhorn(logits, weights.eps, weights.iterations).flatten(1)
+
+
+def _sinkhorn(logits: Tensor, eps: float, iterations: int) -> Tensor:
+    """Matrices whose rows and columns are normalised in turn. The first turn of the rows is a softmax."""
+    matrices = logits.softmax(dim=2) + eps
+    matrices = matrices / (matrices.sum(dim=1, keepdim=True) + eps)
+    for _ in range(iterations - 1):
+        matrices = matrices / (matrices.sum(dim=2, keepdim=True) + eps)
+        matrices = matrices / (matrices.sum(dim=1, keepdim=True) + eps)
+    return matrices
 
 
 def hyper_write(streams: Tensor, update: Tensor, mix: Tensor) -> None:
@@ -99,5 +114,6 @@ def hyper_step(
 ) -> None:
     if update is not None:
         hyper_write(streams, update, mix)
-    hyper_read(streams, weights, mixed := torch.empty_like(streams[:, 0]), mix)
+    mixed = torch.empty_like(streams[:, 0])
+    hyper_read(streams, weights, mixed, mix)
     rms_norm(mixed, norm, out)

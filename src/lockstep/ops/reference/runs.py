@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from lockstep.ops.reference.rows import fill_with_padding
 from lockstep.ops.types import Rows, Runs, SlotTable
 
 
@@ -10,8 +11,7 @@ def _spread(runs: Runs, counts: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
     """Give each run `counts` adjacent rows, and pad the rest. Returns the run and the offset of each that is given."""
     owners = torch.repeat_interleave(counts)
     offsets = torch.arange(len(owners), device=counts.device) - (counts.cumsum(dim=0) - counts)[owners]
-    for field, filler in ((rows.slots, -1), (rows.positions, 0), (rows.tokens, 0), (rows.offsets, 0)):
-        field.fill_(filler)
+    fill_with_padding(rows)
     rows.slots[: len(owners)], rows.offsets[: len(owners)] = runs.slots[owners], offsets
     return owners, offsets
 
@@ -37,10 +37,14 @@ def pick(runs: Runs, rows: Rows, hidden: Tensor, picks: Rows, out: Tensor) -> No
 def accept(runs: Runs, table: SlotTable, drawn: Tensor) -> None:
     runs.num_accepted.zero_()
     for run in (runs.slots >= 0).nonzero().flatten().tolist():
-        slot, count, draws = int(runs.slots[run]), int(runs.num_drafts[run]), drawn[int(runs.pick_starts[run]) :]
-        first = int(table.lengths[slot] + runs.num_known[run])
-        accepted = int((draws[:count] == table.tokens[slot, first : first + count]).cumprod(dim=0).sum())
+        slot = int(runs.slots[run])
+        num_drafts = int(runs.num_drafts[run])
+        draws = drawn[int(runs.pick_starts[run]) :]
+        first_draft = int(table.lengths[slot] + runs.num_known[run])
+        drafts = table.tokens[slot, first_draft : first_draft + num_drafts]
+        num_accepted = int((draws[:num_drafts] == drafts).cumprod(dim=0).sum())
         if runs.samples[run]:
-            table.tokens[slot, first + accepted] = draws[accepted]
-        table.lengths[slot], runs.num_accepted[run] = first + accepted, accepted
+            table.tokens[slot, first_draft + num_accepted] = draws[num_accepted]
+        table.lengths[slot] = first_draft + num_accepted
+        runs.num_accepted[run] = num_accepted
     torch.add(runs.row_starts + runs.num_known - 1, runs.num_accepted, out=runs.last_rows)

@@ -1,114 +1,109 @@
-"""The one drafter interface, and the table into which drafters write what they propose."""
+"""The one drafter interface, and what a drafter is handed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from lockstep.layers.step import Array, Step
-from lockstep.ops.types import SlotTable
-from lockstep.speculation.proposals import Proposals
+from lockstep.layers.step import Step, Tap
+from lockstep.ops.types import DraftTable, Rows, SlotTable
 
 
 @dataclass(frozen=True)
 class Observation:
-    """What the target has just done. `slots` and `last_rows` are per run, and may end in padding."""
+    """What the target has just done, for each row. The target has finished with it, so a drafter may overwrite it."""
 
-    hidden: Tensor  # Each row's final state.
-    slots: Tensor
-    last_rows: Tensor  # The last row that was committed. Those after it will be written again.
+    hidden: Tensor  # The final state.
+    taps: Mapping[Tap, Tensor]  # Those that the drafter declares.
+    next_tokens: Tensor  # The token at the next position, after the verdict.
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """N-gram lookup, which proposes what followed the sequence's last few tokens when they occurred before.
+
+    `Ops.append_lookup` says how that combines with drafts that were drawn already.
+    """
+
+    min_match: int
+    max_match: int
 
 
 class Drafts:
-    """Each slot's proposal. Its tokens lie in the slot table, after the next token to run.
+    """A drafter's only way to a proposal. It gives logits, and never sees the slot table or writes a token itself.
 
-    A proposing step has one row per slot, the *cursor*: the newest token and its position. Like the slot table's, the
-    tensors here have a spare last row, which takes what padding writes.
+    A proposing step has one row for each slot, the *cursor*: the newest token and its position. The step's rows are a
+    copy of the cursors that are kept here.
     """
 
     def __init__(
-        self, table: SlotTable, depth: int, carry_width: int, logits: Tensor, proposals: Proposals | None = None
+        self,
+        table: SlotTable,
+        proposals: DraftTable,
+        *,
+        cursors: Rows,
+        run_slots: Tensor,
+        last_rows: Tensor,
+        carry_width: int,
+        logits: Tensor,
     ) -> None:
-        """Pass `proposals` to keep their summary in a buffer that the host reads back."""
-        num_slots = len(table.lengths)
-        device = table.lengths.device
-        if proposals is None:
-            buffer = torch.zeros(Proposals.buffer_size(num_slots, depth), dtype=torch.int32, device=device)
-            proposals = Proposals(buffer, num_slots, depth, torch.float32)
-        self.table = table
-        self.depth = depth
-        self.counts: Tensor = proposals.counts
-        self.matches: Tensor = proposals.matches
-        self.sources: Tensor = proposals.sources
-        self.confidences: Tensor = proposals.confidences
-        self._integers: Tensor = proposals.integers
-        self.logprobs = torch.zeros((num_slots, depth), device=device)
-        self.carried = torch.zeros((num_slots, carry_width), device=device)  # From `observe` to the next proposal.
+        """`run_slots` and `last_rows` are those of the `Runs` that the drafter observes."""
         self.logits = logits  # Lent to the drafter: `Drafter.num_rows` + 1 rows for each slot.
+        self.carried = torch.zeros((len(table.lengths), carry_width), device=logits.device)
+        self._table = table
+        self._proposals = proposals
+        self._cursors = cursors
+        self._run_slots = run_slots
+        self._last_rows = last_rows
 
     def begin(self, step: Step) -> None:
         """Empty the proposals, and put each cursor on its slot's next token."""
-        cursors = step.rows
-        table = self.table
-
-        def reset(
-            _: Array, slots: Array, positions: Array, newest: Array, lengths: Array, tokens: Array, integers: Array
-        ) -> None:
-            positions[:] = lengths[slots]
-            newest[:] = tokens[slots, positions]
-            integers[:] = 0
-
-        step.glue(reset, cursors.slots, cursors.positions, cursors.tokens, table.lengths, table.tokens, self._integers)
+        cursors = self._cursors.head(len(step.rows))
+        step.ops.begin_drafts(self._table, self._proposals, cursors)
+        step.ops.expand_rows(cursors, step.rows)
 
     def draw(self, step: Step, logits: Tensor, confidence_logits: Tensor | None = None) -> None:
         """Append one draft, drawn with the noise that the target will use, and move the cursor on to it.
 
         Its confidence is the sigmoid of `confidence_logits` or, without those, its own probability.
         """
-        cursors = step.rows
-        logprobs = step.buffer("draft.logprob", dtype=torch.float32)
-        normalizers = step.buffer("draft.normalizer", dtype=torch.float32)
-        step.ops.sample(logits, self.table, cursors, cursors.tokens)
+        cursors = self._cursors.head(len(step.rows))
+        logprobs = step.buffer("draft.logprobs", dtype=torch.float32)
+        normalizers = step.buffer("draft.normalizers", dtype=torch.float32)
+        step.ops.sample(logits, self._table, cursors, cursors.tokens)
         step.ops.score(logits, cursors.tokens, logprobs, normalizers)
-        tensors = [cursors.slots, cursors.positions, cursors.tokens, logprobs]
-        tensors += [self.table.tokens, self.counts, self.logprobs, self.confidences]
-        if confidence_logits is not None:
-            tensors.append(confidence_logits)
-        step.glue(_append_draft, *tensors)
+        step.ops.append_draft(self._table, self._proposals, cursors, logprobs, confidence_logits)
+        step.ops.expand_rows(cursors, step.rows)
 
+    def look_up(self, step: Step, lookup: Lookup) -> None:
+        """Lengthen or replace each proposal. This leaves the cursors behind, so it comes last."""
+        slots = self._cursors.slots[: len(step.rows)]
+        ends = step.buffer("lookup.ends", dtype=torch.int32)
+        sizes = step.buffer("lookup.sizes", dtype=torch.int32)
+        step.ops.match_ngram(self._table, slots, lookup.max_match, ends, sizes)
+        step.ops.append_lookup(self._table, self._proposals, slots, ends, sizes, lookup.min_match, lookup.max_match)
 
-def _append_draft(
-    xp: Array,
-    slots: Array,
-    positions: Array,
-    drawn: Array,
-    logprob: Array,
-    tokens: Array,
-    counts: Array,
-    logprobs: Array,
-    confidences: Array,
-    confidence_logit: Array = None,
-) -> None:
-    live = slots >= 0
-    slots = xp.asarray(slots, dtype=xp.int64)
-    count = counts[slots]
-    logprobs[slots, count] = logprob
-    if confidence_logit is None:
-        confidences[slots, count] = xp.exp(logprob)
-    else:
-        confidences[slots, count] = (1 + xp.tanh(confidence_logit / 2)) / 2  # NumPy has no sigmoid.
-    counts[slots] = count + live
-    positions += live
-    tokens[slots, positions] = drawn
+    def carry(self, step: Step, states: Tensor) -> None:
+        """While observing: of `states` [rows, carry_width], keep that of each slot's last committed row."""
+        max_runs = len(step.rows)
+        step.ops.copy(states, self.carried, sources=self._last_rows[:max_runs], targets=self._run_slots[:max_runs])
+
+    def restore(self, step: Step, out: Tensor) -> None:
+        """While proposing: write what `carry` last kept for each cursor's slot to `out`."""
+        step.ops.copy(self.carried, out, sources=self._cursors.slots[: len(step.rows)])
 
 
 Stage = Callable[[Step, Drafts], None]
 
 
 class Drafter(Protocol):
-    """A drafter is given its own streams alone, so a fault in it can cost speed but never change the output."""
+    """A fault in a drafter can cost speed, but it does not change the output.
+
+    The target reads none of the rows, buffers or states that a drafter is handed. Cache pages and their tables are
+    shared, so a drafter reaches its streams through ops alone, at the positions that `num_rows` allows.
+    """
 
     @property
     def depth(self) -> int:
@@ -120,21 +115,25 @@ class Drafter(Protocol):
 
     @property
     def carry_width(self) -> int:
-        """The width of `Drafts.carried`."""
+        """The width of what it gives to `Drafts.carry`."""
 
     @property
     def observes(self) -> bool:
         """Whether it has state that `observe` must keep current."""
 
     @property
-    def lookup(self) -> Stage | None:
-        """A stage that lengthens or replaces the proposal. It may run after any number of `stages`, or alone."""
+    def taps(self) -> Sequence[Tap]:
+        """The target's inner states that it wants in each `Observation`."""
+
+    @property
+    def lookup(self) -> Lookup | None:
+        """A lookup that may run after any number of `stages`, or alone."""
 
     def observe(self, step: Step, drafts: Drafts, seen: Observation) -> None:
-        """Catch up on the rows that the target has just run. The slot table already holds the verdict."""
+        """Catch up on the rows that the target has just run."""
 
     def stages(self) -> Sequence[Stage]:
-        """The stages that make a proposal after `Drafts.begin`. Each distinct one is recorded once and replayed.
+        """The stages that make a proposal. Each distinct one is recorded once and replayed.
 
-        The first k of them yield at least k drafts, if the drafter has any.
+        The first k of them yield at least k drafts, if the drafter has any. Scratch buffers last from one to the next.
         """

@@ -1,14 +1,11 @@
 """DSpark: a few blocks draft a whole run of tokens at once, and a Markov head chains them."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from lockstep.layers.step import Array, Step
-from lockstep.models.drafting import tap_buffer
-from lockstep.ops.types import Rows
+from lockstep.layers.step import Step
 from lockstep.protocol.errors import CheckpointError
 from lockstep.speculation.drafters.base import Drafts, Observation, Stage
 from lockstep.speculation.drafters.request import DrafterRequest
@@ -32,19 +29,19 @@ class DsparkDrafter:
         self._network = build(request.plan, request.read_config_for_target(), target, depth)
         self._target = target
         self.lookup = request.lookup
-        self.taps = self._network.taps
+        self.taps = [self._network.tap]
         self.depth = depth or self._network.block_size
         self.num_rows = self._network.num_rows
 
     def observe(self, step: Step, drafts: Drafts, seen: Observation) -> None:
-        self._network.remember(step, tap_buffer(step, len(self.taps), self._target.config.hidden_size))
+        self._network.remember(step, seen.taps[self._network.tap])
 
     def stages(self) -> Sequence[Stage]:
         return [self._propose]
 
     def _propose(self, step: Step, drafts: Drafts) -> None:
         num_slots = len(step.rows)
-        block_step = self._block_step(step)
+        block_step = step.expanded("dspark.rows", run_length=self.num_rows, filler=self._network.noise_token)
         num_block_rows = len(block_step.rows)
         states, normed = self._network.forward(block_step)
         logits = self._target.logits(block_step, normed, drafts.logits[:num_block_rows])
@@ -55,25 +52,6 @@ class DsparkDrafter:
         for index in range(self.depth):
             self._draw(step, drafts, states[:, index], logits[:, index], biased)
 
-    def _block_step(self, step: Step) -> Step:
-        """For each cursor, its token and then noise tokens."""
-        cursor = step.rows
-        size = self.num_rows
-        fields = [step.scratch.take(f"dspark.rows.{i}", len(cursor) * size, (), torch.int32) for i in range(4)]
-
-        def lay_out(_: Array, index: Array, slot: Array, position: Array, token: Array, *out: Array) -> None:
-            slots, positions, tokens, offsets = out
-            slots[:] = slot
-            offsets[:] = index * (slot >= 0)
-            positions[:] = position + offsets
-            tokens[:, :1] = token
-            tokens[:, 1:] = self._network.noise_token
-
-        columns = (field[:, None] for field in (cursor.slots, cursor.positions, cursor.tokens))
-        index = torch.arange(size, device=cursor.slots.device)
-        step.glue(lay_out, index, *columns, *(field.view(-1, size) for field in fields))
-        return replace(step, rows=Rows(*fields))
-
     def _draw(self, step: Step, drafts: Drafts, state: Tensor, logits: Tensor, biased: Tensor) -> None:
         """One draft for each slot, from its row's `logits` and the Markov head's bias for the token before."""
         network = self._network
@@ -81,11 +59,8 @@ class DsparkDrafter:
         rank = network.markov_w1.width
         joined = step.buffer("dspark.joined", hidden + rank)
         previous = network.markov_w1.look_up(step, step.buffer("dspark.previous", rank, dtype=torch.float32))
-        step.copy(state, joined[:, :hidden])
-        network.markov_w2.project(step, step.copy(previous, joined[:, hidden:]), biased)
-
-        def add_logits() -> None:
-            biased.add_(logits)
-
-        step.ops.glue(add_logits)
+        step.ops.copy(state, joined[:, :hidden])
+        step.ops.copy(previous, joined[:, hidden:])
+        network.markov_w2.project(step, joined[:, hidden:], biased)
+        step.ops.add(logits, biased)
         drafts.draw(step, biased, network.confidence_head(step, joined)[:, 0])

@@ -3,10 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import torch
-from torch import Tensor
-
-from lockstep.layers.step import Array, Step
+from lockstep.layers.step import Step
 from lockstep.models.drafting import NextNLayer
 from lockstep.protocol.errors import CheckpointError
 from lockstep.speculation.drafters.base import Drafts, Observation, Stage
@@ -25,47 +22,26 @@ class NextNDrafter:
         self.depth = request.chain_depth
         self.num_rows = self.depth
         self.carry_width = self._layer.state_width
+        self.taps = [self._layer.tap] if self._layer.tap else []
 
     def observe(self, step: Step, drafts: Drafts, seen: Observation) -> None:
-        rows = step.rows
-        following = step.buffer("nextn.tokens", dtype=torch.int32)
-        state = self._layer.target_state(step, seen.hidden)
-
-        def look_ahead(_: Array, out: Array, tokens: Array, slots: Array, positions: Array, *rest: Array) -> None:
-            carried, states, run_slots, last_rows = rest
-            out[:] = tokens[slots, positions + 1]
-            carried[run_slots] = states[last_rows]
-
-        carrying = self._carried(drafts, state), state.flatten(1), seen.slots, seen.last_rows
-        step.glue(look_ahead, following, drafts.table.tokens, rows.slots, rows.positions, *carrying)
-        self._layer.remember(replace(step, rows=replace(rows, tokens=following)), state)
+        state = seen.taps[self._layer.tap] if self._layer.tap else seen.hidden
+        drafts.carry(step, state.flatten(1))
+        self._layer.remember(replace(step, rows=replace(step.rows, tokens=seen.next_tokens)), state)
 
     def stages(self) -> Sequence[Stage]:
         return [self._first] + [self._further] * (self.depth - 1)
 
     def _first(self, step: Step, drafts: Drafts) -> None:
-        state = self._layer.state_buffer(step)
-
-        def restore(_: Array, out: Array, carried: Array, slots: Array) -> None:
-            out[:] = carried[slots]
-
-        step.glue(restore, state.flatten(1), self._carried(drafts, state), step.rows.slots)
+        drafts.restore(step, self._layer.state_buffer(step).flatten(1))
         self._further(step, drafts)
 
     def _further(self, step: Step, drafts: Drafts) -> None:
-        positions = step.buffer("nextn.positions", dtype=torch.int32)
-
-        def step_back(_: Array, out: Array, positions: Array) -> None:
-            out[:] = positions - 1 + (positions == 0)
-
-        step.glue(step_back, positions, step.rows.positions)
-        shifted = replace(step, rows=replace(step.rows, positions=positions))
+        """The layer takes the cursor's token at the position before it."""
+        shifted = step.expanded("nextn.rows", shift=-1)
         state = self._layer.forward(shifted, self._layer.state_buffer(step))
         hidden = self._layer.read_out(step, state)
         drafts.draw(step, self._target.logits(step, hidden, drafts.logits[: len(state)]))
-
-    def _carried(self, drafts: Drafts, state: Tensor) -> Tensor:
-        return drafts.carried.view(state.dtype)[:, : self.carry_width]
 
 
 def _plan_layer(request: DrafterRequest) -> NextNLayer:

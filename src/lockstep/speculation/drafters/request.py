@@ -8,7 +8,7 @@ from lockstep.models.config import ModelConfig
 from lockstep.models.family import Family
 from lockstep.protocol.errors import CheckpointError
 from lockstep.protocol.settings import Settings
-from lockstep.speculation.drafters.base import Stage
+from lockstep.speculation.drafters.base import Lookup
 from lockstep.weights.checkpoint import Checkpoint
 from lockstep.weights.plan import WeightPlan
 
@@ -22,7 +22,7 @@ class DrafterRequest:
     plan: WeightPlan  # For the drafter's weights and streams. Its checkpoint may be the target's.
     target: Model
     target_checkpoint: Checkpoint
-    lookup: Stage | None  # To mix with its own proposals.
+    lookup: Lookup | None  # To mix with its own proposals.
 
     @property
     def chain_depth(self) -> int:

@@ -19,6 +19,7 @@ class StandaloneDrafter:
     carry_width = 0
     observes = True
     lookup = None
+    taps = ()
 
     def __init__(self, request: DrafterRequest) -> None:
         self._model = plan_model(request.plan)

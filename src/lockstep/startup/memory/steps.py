@@ -8,7 +8,8 @@ from lockstep.ops.observed import ObservedOps
 from lockstep.ops.reference import ReferenceOps
 from lockstep.ops.workspace import WorkspaceBounds
 from lockstep.runner.caches import CacheLayout, Caches
-from lockstep.runner.runner import DESCRIBED_ROWS, Runner
+from lockstep.runner.logprobs import DESCRIBED_ROWS
+from lockstep.runner.runner import Runner
 from lockstep.runner.shape import Shape
 from lockstep.startup.declare import Models
 

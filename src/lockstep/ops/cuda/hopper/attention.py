@@ -15,9 +15,10 @@ from lockstep.ops.cuda.hopper import driver
 from lockstep.ops.cuda.launch import Workspace, ceil_div, padded
 from lockstep.ops.cuda.paged import page_bytes
 from lockstep.ops.types import FP8_CACHE_GROUP, Paged, Rows, Window
-from lockstep.ops.workspace import SPREAD_BYTES
+from lockstep.ops.workspace import SPREAD_BYTES, num_listed_entries
 
-_BLOCK_ENTRIES = _TILE_LANES = 64
+_BLOCK_ENTRIES = 64
+_TILE_LANES = 64  # A lane is one head of one row.
 _THREADS = 512
 _GROWTH = 3  # After this many segments, they get one block longer. This affects the bits.
 _SPREAD_LANES = 8192
@@ -26,16 +27,21 @@ _NARROW_TILES = 16
 
 def _first_blocks(num_heads: int, window: Window | None, selected: Tensor | None) -> int:
     """This affects the bits. Short segments cut a lone row's latency, but each costs a full tile 4 us."""
-    return 2 if num_heads <= 16 or window is not None else 4 if num_heads <= 64 or selected is not None else 32
+    if num_heads <= 16 or window is not None:
+        return 2
+    if num_heads <= 64 or selected is not None:
+        return 4
+    return 32
 
 
 def _schedule(num_heads: int, keys: Paged | None, window: Window | None, selected: Tensor | None) -> dict[str, int]:
     """The constants of segments.cuh. A window is the first segment, and selected entries count by their place."""
     num_selected = 0 if selected is None else selected.shape[1]
     first_blocks = _first_blocks(num_heads, window, selected)
-    num_segments, left = 0, 0 if keys is None else num_selected or keys.capacity
-    while left > 0:
-        left -= (first_blocks + num_segments // _GROWTH) * _BLOCK_ENTRIES
+    num_segments = 0
+    num_entries_left = num_listed_entries(keys, selected)
+    while num_entries_left > 0:
+        num_entries_left -= (first_blocks + num_segments // _GROWTH) * _BLOCK_ENTRIES
         num_segments += 1
     return {
         "HEADS": num_heads,
@@ -45,7 +51,7 @@ def _schedule(num_heads: int, keys: Paged | None, window: Window | None, selecte
         "SELECTED": num_selected,  # 0 if a row reads all that it sees.
         "FIRST_BLOCKS": first_blocks,
         "GROWTH": _GROWTH,
-        "MAX_SEGMENTS": num_segments + (window is not None),
+        "MAX_SEGMENTS": num_segments + (0 if window is None else 1),
     }
 
 
@@ -63,6 +69,10 @@ def suits(q: Tensor, out: Tensor, keys: Paged | None, window: Window | None) -> 
         and len(coded) == 1
         and coded <= set(range(0, 513, FP8_CACHE_GROUP))
     )
+
+
+def _heads_are_aligned(tensor: Tensor) -> bool:
+    return all(size % 8 == 0 for size in (tensor.storage_offset(), *tensor.stride()[:2]))
 
 
 def _source(cache: Paged | None) -> tuple[Tensor | int | None, ...]:
@@ -84,7 +94,7 @@ def attend(
     sinks: Tensor | None = None,
 ) -> None:
     num_rows, num_heads, width = q.shape
-    if any(size % 8 for x in (q, out) for size in (x.storage_offset(), *x.stride()[:2])):
+    if not (_heads_are_aligned(q) and _heads_are_aligned(out)):
         raise ValueError("each head's query and output must start at a multiple of 16 bytes")
     schedule, recent = _schedule(num_heads, keys, window, selected), None if window is None else window.cache
     num_segments, num_lanes = schedule["MAX_SEGMENTS"], padded(num_rows) * num_heads

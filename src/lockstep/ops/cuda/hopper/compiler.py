@@ -62,7 +62,8 @@ def cubin(variant: Variant) -> bytes:
 def build(variant: Variant) -> tuple[bytes, str]:
     """The machine code, and the compiler's report."""
     nvrtc, headers = _nvrtc(), _headers()
-    texts, names = ([text.encode() for text in part] for part in (headers.values(), headers))
+    names = [name.encode() for name in headers]
+    texts = [text.encode() for text in headers.values()]
     _, program = nvrtc.nvrtcCreateProgram(variant.source.encode(), variant.name.encode(), len(names), texts, names)
     try:
         options = [option.encode() for option in variant.options]

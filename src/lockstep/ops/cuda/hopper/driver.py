@@ -31,8 +31,10 @@ class TensorMap(NamedTuple):
     @classmethod
     def of(cls, tensor: Tensor, box_rows: int) -> "TensorMap":
         """`tensor` is [rows, groups, width], and every row starts at a multiple of 16 bytes."""
-        (num_rows, num_groups, width), size = tensor.shape, tensor.element_size()
-        strides = tensor.stride(0) * size, tensor.stride(int(num_groups > 1)) * size
+        num_rows, num_groups, width = tensor.shape
+        size = tensor.element_size()
+        group_stride = tensor.stride(1) if num_groups > 1 else tensor.stride(0)
+        strides = tensor.stride(0) * size, group_stride * size
         return cls(tensor.data_ptr(), (width * size, num_rows, num_groups), strides, box_rows)
 
 
@@ -47,14 +49,32 @@ def launch(
 ) -> None:
     """Queue the kernel of the file `name`, which must call `await_inputs`. Its `Args` are `maps`, then `args`."""
     variant = Variant(name, tuple(constants.items()))
-    if pool := compilers.get():
+    pool = compilers.get()
+    if pool:
         if variant not in _compiling:
             _compiling[variant] = pool.submit(compiler.cubin, variant)
         return
-    kinds = "".join("f" if isinstance(arg, float) else "i" if isinstance(arg, int) else "P" for arg in args)
-    fields = (arg.data_ptr() if isinstance(arg, Tensor) else 0 if arg is None else arg for arg in args)
-    packed = struct.pack(kinds + "0P", *fields)
-    run(variant, grid, threads, shared_bytes, maps, packed + bytes(-len(packed) % 64 if maps else 0))
+    packed = _packed(args)
+    if maps:  # They align the whole struct to 64 bytes.
+        packed += bytes(-len(packed) % 64)
+    run(variant, grid, threads, shared_bytes, maps, packed)
+
+
+def _packed(args: Sequence[Tensor | float | None]) -> bytes:
+    """As a C struct of floats, ints and pointers. None is a null pointer."""
+    kinds = ""
+    values: list[float] = []
+    for arg in args:
+        if isinstance(arg, float):
+            kinds += "f"
+            values.append(arg)
+        elif isinstance(arg, int):
+            kinds += "i"
+            values.append(arg)
+        else:
+            kinds += "P"
+            values.append(0 if arg is None else arg.data_ptr())
+    return struct.pack(kinds + "0P", *values)
 
 
 def run(variant: Variant, grid: int, threads: int, shared_bytes: int, maps: Sequence[TensorMap], packed: bytes) -> None:

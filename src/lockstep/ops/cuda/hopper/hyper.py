@@ -13,8 +13,8 @@ _RESIDENTS = 12  # Of hyper_project.cu, on an SM.
 
 def takes(streams: Tensor, out: Tensor) -> bool:
     """Whether channels can be moved four at a time."""
-    starts = (tensor.storage_offset() | tensor.stride(0) for tensor in (streams, out))
-    return all(size % 4 == 0 for size in (*starts, streams.stride(1), streams.shape[2]))
+    sizes = streams.storage_offset(), *streams.stride()[:2], streams.shape[2], out.storage_offset(), out.stride(0)
+    return all(size % 4 == 0 for size in sizes)
 
 
 def hyper_step(
@@ -26,7 +26,8 @@ def hyper_step(
     out: Tensor,
     mix: Tensor,
 ) -> None:
-    (num_rows, _, hidden), strides = streams.shape, streams.stride()[:2]
+    num_rows, _, hidden = streams.shape
+    strides = streams.stride()[:2]
     num_slices = ceil_div(hidden, 32)
     row_step = min(num_rows, max(card.current().num_sms * _RESIDENTS // num_slices, 1))
     (partials,) = workspace.take((float32, (num_rows, num_slices, 32)))

@@ -19,13 +19,15 @@ _EARLY_BYTES = 6 << 20  # About what the memory bus moves while pairs are sorted
 _JOB_UNITS = 16  # A job takes several tiles of features if one has fewer units than this.
 
 
-class Sorted(NamedTuple):
+class SortedPairs(NamedTuple):
     """A step's pairs, sorted by expert: see tile.cuh."""
 
     tiles: Tensor
     sources: Tensor  # Each place's row.
     places: Tensor  # Each pair's place.
-    sizes: tuple[int, int, int]  # The rows, the choices of each, and the experts.
+    num_rows: int
+    num_chosen: int
+    num_experts: int
 
 
 def linear(
@@ -49,29 +51,40 @@ def linear(
         _launch(schedule, operand(workspace, x, weight), weight, out, bias=bias, scale=scale, limit=limit)
 
 
-def sort(workspace: Workspace, experts: Experts, ids: Tensor) -> Sorted:
-    (num_rows, num_chosen), num_pairs, num_experts = ids.shape, ids.numel(), len(experts.down)
+def sort(workspace: Workspace, experts: Experts, ids: Tensor) -> SortedPairs:
+    num_rows, num_chosen = ids.shape
+    num_pairs = ids.numel()
+    num_experts = len(experts.down)
     if num_experts > _SORT_THREADS:
         raise EngineError(f"the GPU kernels take {_SORT_THREADS} experts on a rank, not {num_experts}: raise --ep-size")
     tile_rows = schedules.for_experts(experts.down[0], num_rows, num_chosen, num_experts).rows
     max_tiles = min(num_pairs, num_experts + num_pairs // tile_rows)
-    shapes = (max_tiles, _TILE_WORDS), (num_pairs,), (num_pairs,)
-    tiles, sources, places = (workspace.take_more(int32, shape) for shape in shapes)
+    tiles = workspace.take_more(int32, (max_tiles, _TILE_WORDS))
+    sources = workspace.take_more(int32, (num_pairs,))
+    places = workspace.take_more(int32, (num_pairs,))
     threads = _SORT_THREADS if num_rows > 64 else padded(num_experts, 32)
-    fields = ids, experts.addresses, tiles, sources, places, num_pairs, num_chosen, num_experts, tile_rows, max_tiles
-    first, early_pairs = experts.gate_up[0], min(num_pairs, 8)
-    num_blocks = layout.num_blocks(first)
-    block_bytes = first.data.nbytes // num_blocks
-    ahead = early_pairs, num_blocks, block_bytes, min(_EARLY_BYTES // (early_pairs * num_blocks), block_bytes)
-    num_readers = 8 * early_pairs if experts.resident and first.tiled and num_rows <= 32 else 0
-    driver.launch("sort", 1 + num_readers, threads, 8 * threads + 256, (*fields, *ahead), THREADS=threads)
-    return Sorted(tiles, sources, places, (num_rows, num_chosen, num_experts))
+    sorting = ids, experts.addresses, tiles, sources, places, num_pairs, num_chosen, num_experts, tile_rows, max_tiles
+
+    # While one CUDA block sorts, others prefetch the start of the weights that the first pairs have chosen.
+    gate_up = experts.gate_up[0]
+    num_early_pairs = min(num_pairs, 8)
+    num_blocks = layout.num_blocks(gate_up)
+    block_bytes = gate_up.data.nbytes // num_blocks
+    early_block_bytes = min(_EARLY_BYTES // (num_early_pairs * num_blocks), block_bytes)
+    prefetching = num_early_pairs, num_blocks, block_bytes, early_block_bytes
+    num_readers = 8 * num_early_pairs if experts.resident and gate_up.tiled and num_rows <= 32 else 0
+
+    driver.launch("sort", 1 + num_readers, threads, 8 * threads + 256, (*sorting, *prefetching), THREADS=threads)
+    return SortedPairs(tiles, sources, places, num_rows, num_chosen, num_experts)
 
 
-def project(workspace: Workspace, x: Tensor, like: Matrix, pairs: Sorted, out: Tensor, limit: float | None) -> None:
+def project(
+    workspace: Workspace, x: Tensor, like: Matrix, pairs: SortedPairs, out: Tensor, limit: float | None
+) -> None:
     """One of the experts' two products. `out`, and `x` for the second, have a row for each place."""
     inputs = operand(workspace, x[:, None], like, after_sort=like.gated)
-    _launch(schedules.for_experts(like, *pairs.sizes), inputs, like, out[:, None], pairs=pairs, limit=limit)
+    schedule = schedules.for_experts(like, pairs.num_rows, pairs.num_chosen, pairs.num_experts)
+    _launch(schedule, inputs, like, out[:, None], pairs=pairs, limit=limit)
 
 
 def _launch(
@@ -80,14 +93,15 @@ def _launch(
     weight: Matrix,
     out: Tensor,
     *,
-    pairs: Sorted | None = None,
+    pairs: SortedPairs | None = None,
     bias: Tensor | None = None,
     scale: float = 1.0,
     limit: float | None = None,
 ) -> None:
     num_rows, num_groups, width = x.values.shape
     num_blocks, num_units = layout.num_blocks(weight), layout.num_units(weight)
-    tiles, sources = pairs[:2] if pairs else (None, None)
+    tiles = pairs.tiles if pairs else None
+    sources = pairs.sources if pairs else None
     num_row_tiles = len(pairs.tiles) if pairs else ceil_div(num_rows, schedule.rows)
     schedule = schedule.fitted(weight)
     stages, job_blocks = schedule.stages(weight), schedule.tile_blocks

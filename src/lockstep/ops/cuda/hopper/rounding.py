@@ -42,11 +42,12 @@ def operand(workspace: Workspace, x: Tensor, weight: Matrix, *, after_sort: bool
         shape = *x.shape[:2], layout.num_units(weight)
         codes = workspace.take_more(float8_e4m3fn, (*shape, 128)).flatten(2)
         scales = workspace.take_more(float32, shape)
-        count, (_, num_groups, k) = scales.numel(), x.shape
+        _, num_groups, k = x.shape
+        count = scales.numel()
         grid = (ceil_div(count, _BLOCK.value),)
         launch(_round, grid, x, x.stride()[:2], codes, scales, count, k, num_groups, not after_sort)
         return Operand(codes, scales)
-    if (x.data_ptr() // 2 | x.stride(0) | x.stride(1)) % 8 == 0:
+    if x.data_ptr() % 16 == 0 and x.stride(0) % 8 == 0 and x.stride(1) % 8 == 0:
         return Operand(x)
     aligned = workspace.take_more(x.dtype, x.shape)  # Rows must start at multiples of 16 bytes.
     return Operand(aligned if compilers.get() else aligned.copy_(x))

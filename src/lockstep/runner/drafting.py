@@ -1,0 +1,148 @@
+"""Running a drafter: its proposals before the target's pass, and its catching up afterwards."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from lockstep.layers.step import Step, Tap
+from lockstep.ops.transfer import Fence, download, upload
+from lockstep.ops.types import Paged, Rows, SlotTable
+from lockstep.protocol.step_plan import Drafting, Run, StepPlan
+from lockstep.protocol.streams import Stream
+from lockstep.runner.batch import Batch, allocate_rows
+from lockstep.runner.readback import Extras, FetchedDrafts
+from lockstep.runner.replay import Phase
+from lockstep.runner.shape import Shape
+from lockstep.speculation.drafters.base import Drafter, Drafts, Observation, Stage
+from lockstep.speculation.policy import Cutter
+
+
+class DraftRunner:
+    """The drafter gets caches and scratch of its own, and of the target's memory only what it has finished with."""
+
+    def __init__(
+        self,
+        drafter: Drafter,
+        caches: Mapping[Stream, Paged],
+        *,
+        table: SlotTable,
+        batch: Batch,
+        shape: Shape,
+        hidden: Tensor,
+        logits: Tensor,
+        target_step: Callable[[Rows], Step],
+        add_phase: Callable[[Callable[[int], None], int], Phase],
+    ) -> None:
+        """`hidden` and `logits` are the target's buffers. `add_phase` takes some work and the most rows that it has."""
+        self.observes = True  # While false, the drafter falls behind on every row, and costs nothing.
+        self._drafter = drafter
+        self._caches = caches
+        self._table = table
+        self._batch = batch
+        self._hidden = hidden
+        self._target_step = target_step
+        self._device = hidden.device
+        self._cursors = allocate_rows(shape.num_slots, self._device)  # The drafter's copy.
+        self._drafts = Drafts(
+            table,
+            batch.proposals,
+            cursors=batch.cursors,
+            run_slots=batch.runs.slots,
+            last_rows=batch.runs.last_rows,
+            carry_width=drafter.carry_width,
+            logits=logits,
+        )
+        self._taps = {
+            tap: hidden.new_empty((shape.max_rows, *tap.shape), dtype=tap.dtype or hidden.dtype) for tap in drafter.taps
+        }
+        target_scratch = target_step(batch.rows).scratch
+        self._observing_scratch = target_scratch.for_another_owner(shape.max_rows)
+        self._proposing_scratch = target_scratch.for_another_owner(shape.max_picks)
+
+        # Only there does the host see proposals before they are verified, with no wait.
+        sees_proposals = self._device.type == "cpu" and not shape.asynchronous
+        self._cutter = Cutter(batch.proposals_on_host()) if sees_proposals else None
+
+        self._observe = add_phase(self._run_observer, shape.max_rows) if drafter.observes else None
+        self._begin = add_phase(self._run_begin, shape.num_slots)
+        stages = drafter.stages()
+        phases = {stage: add_phase(partial(self._run_stage, stage), shape.num_slots) for stage in dict.fromkeys(stages)}
+        self._stages = [phases[stage] for stage in stages]
+        self._look_up = add_phase(self._run_lookup, shape.num_slots) if drafter.lookup else None
+
+    @property
+    def buffer_bytes(self) -> int:
+        return self._drafts.carried.nbytes + sum(buffer.nbytes for buffer in self._taps.values())
+
+    def taps(self, num_rows: int) -> dict[Tap, Tensor]:
+        """The buffers that the target's pass is to fill for the drafter."""
+        return {tap: buffer[:num_rows] for tap, buffer in self._taps.items()}
+
+    def propose(self, plan: StepPlan, extras: Extras) -> int:
+        """Returns the number of drafts to verify, or its upper bound where the host does not see them."""
+        runs = [run for run in plan.runs if run.depth]
+        if not runs:
+            return 0
+        drafting = plan.drafting or Drafting(max(run.depth for run in runs), looks_up=not self._stages)
+
+        def mark_time() -> None:
+            if drafting.timed:
+                extras.drafting_fences.append(Fence(self._device))
+
+        mark_time()
+        self._begin(len(runs))
+        for stage in self._stages[: drafting.num_stages]:
+            stage(len(runs))
+        mark_time()
+        if drafting.looks_up and self._look_up:
+            self._look_up(len(runs))
+            extras.mixed = bool(self._stages)
+        num_drafts = self._cutter.apply(runs, drafting.cut) if self._cutter else sum(run.depth for run in runs)
+        mark_time()
+        extras.proposed = True
+        return num_drafts
+
+    def fetch_drafts(self, runs: Sequence[Run], extras: Extras) -> None:
+        """Start to download the proposals that a reply shows or a grammar has to see."""
+        indices = [index for index, run in enumerate(runs) if run.wants_draft or run.masked]
+        if not indices:
+            return
+        proposals = self._batch.proposals
+        slots = upload([runs[index].slot for index in indices], torch.int64, self._device)
+        positions = self._table.lengths[slots, None] + 1 + torch.arange(proposals.depth, device=self._device)
+        tokens = download(self._table.tokens[slots[:, None], positions])
+        logprobs = download(proposals.logprobs[slots])
+        confidences = download(proposals.confidences[slots])
+        for place, index in enumerate(indices):
+            extras.drafts[index] = FetchedDrafts(tokens[place], logprobs[place], confidences[place])
+
+    def observe(self, num_rows: int) -> None:
+        if self._observe and self.observes:
+            self._observe(num_rows)
+
+    # The recorded phases
+
+    def _proposing_step(self, num_slots: int) -> Step:
+        step = self._target_step(self._cursors.head(num_slots))
+        return replace(step, caches=self._caches, scratch=self._proposing_scratch)
+
+    def _run_begin(self, num_slots: int) -> None:
+        self._drafts.begin(self._proposing_step(num_slots))
+
+    def _run_stage(self, stage: Stage, num_slots: int) -> None:
+        stage(self._proposing_step(num_slots), self._drafts)
+
+    def _run_lookup(self, num_slots: int) -> None:
+        assert self._drafter.lookup is not None
+        self._drafts.look_up(self._proposing_step(num_slots), self._drafter.lookup)
+
+    def _run_observer(self, num_rows: int) -> None:
+        step = self._target_step(self._batch.rows.head(num_rows))
+        step = replace(step, caches=self._caches, scratch=self._observing_scratch)
+        next_tokens = step.buffer("observation.next_tokens", dtype=torch.int32)
+        step.ops.next_tokens(self._table, step.rows, next_tokens)
+        seen = Observation(self._hidden[:num_rows], self.taps(num_rows), next_tokens)
+        self._drafter.observe(step, self._drafts, seen)

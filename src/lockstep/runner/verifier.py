@@ -1,0 +1,54 @@
+"""From the target's final states to tokens: project the rows that sample, draw, and keep the drafts that match."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from lockstep.layers.step import Step
+from lockstep.models.base import Model
+from lockstep.ops.types import Rows, SlotTable
+from lockstep.runner.batch import Batch
+
+
+class Verifier:
+    """It owns the buffer of logits, which always holds those of its latest call."""
+
+    def __init__(
+        self,
+        model: Model,
+        table: SlotTable,
+        batch: Batch,
+        hidden: Tensor,
+        num_logit_rows: int,
+        target_step: Callable[[Rows], Step],
+    ) -> None:
+        self.logits = torch.empty((num_logit_rows, model.config.vocab_size), device=hidden.device)
+        self.normalizers = torch.empty(num_logit_rows, device=hidden.device)
+        self._model = model
+        self._table = table
+        self._batch = batch
+        self._hidden = hidden
+        self._target_step = target_step
+
+    def verify(self, num_picks: int, masks: Tensor | None = None) -> None:
+        batch = self._batch
+        step = self._target_step(batch.picks.head(num_picks))
+        if num_picks:
+            picked = step.buffer("picked", self._hidden.shape[1])
+            step.ops.pick(batch.runs, batch.rows.head(len(self._hidden)), self._hidden, step.rows, picked)
+            logits = self._model.logits(step, picked, self.logits[:num_picks])
+            drawn = batch.drawn[:num_picks]
+            step.ops.sample(logits, self._table, step.rows, drawn, masks)
+            step.ops.score(logits, drawn, batch.logprobs[:num_picks], self.normalizers[:num_picks])
+        step.ops.accept(batch.runs, self._table, batch.drawn)
+
+    def project(self, hidden: Tensor) -> Tensor:
+        """The logits of some final states."""
+        step = self._target_step(self._batch.rows.head(len(hidden)))
+        return self._model.logits(step, hidden, self.logits[: len(hidden)])
+
+    def score(self, hidden: Tensor, tokens: Tensor, logprobs: Tensor) -> None:
+        """Write the logprobs of given tokens, each after one of the final states `hidden`."""
+        ops = self._target_step(self._batch.rows).ops
+        ops.score(self.project(hidden), tokens, logprobs, self.normalizers[: len(hidden)])

@@ -1,0 +1,58 @@
+"""Calls of the ops that no benchmark times, for the tests that compile every kernel."""
+
+import torch
+
+from lockstep.ops.types import Rows, RowSplit, Runs
+from lockstep.runner.batch import view_as_draft_table
+from lockstep.runner.slots import Slots
+from lockstep.speculation.proposals import Proposals
+
+HIDDEN = 7168
+NUM_SLOTS = 256
+DEPTH = 7
+
+
+def call_small_kernels(inputs):
+    """`inputs` are the benchmark's."""
+    _call_copies(inputs)
+    _call_bookkeeping(inputs)
+
+
+def _call_copies(inputs):
+    ops = inputs.ops
+    index = inputs.full(0, inputs.num_rows)
+    narrow = inputs.per_row(HIDDEN)
+    streams = inputs.per_row(4, HIDDEN, dtype=torch.float32)
+    for first_token in (None, 1024):
+        ops.embed(inputs.matrices(1, "dense", 1024, HIDDEN)[0], index, streams[:, 0], 1.0, first_token)
+    ops.add_up(inputs.floats(8, narrow.numel()), narrow.view(-1))
+    ops.hyper_mean(streams, narrow)
+    ops.add(streams, streams)
+    ops.copy(streams[:, 0], narrow, sources=index)
+    ops.copy(narrow, streams[:, 0], sources=index, targets=index)
+    # As the ranks' logits are joined: the strides follow the number of rows.
+    parts = inputs.floats(3, inputs.num_rows, 1001, dtype=torch.float32)
+    ops.copy(parts.transpose(0, 1), inputs.per_row(3, 1001, dtype=torch.float32))
+
+
+def _call_bookkeeping(inputs):
+    ops = inputs.ops
+    index = inputs.full(0, inputs.num_rows)
+    floats = inputs.per_row(dtype=torch.float32)
+    rows = Rows(index, index, index, index)
+    table = Slots(NUM_SLOTS, 64, 1024, ops.device).table
+    drafts = view_as_draft_table(inputs.full(0, Proposals.buffer_size(NUM_SLOTS, DEPTH)), NUM_SLOTS, DEPTH)
+    runs = Runs(*[inputs.full(0, NUM_SLOTS)] * 9)
+    ops.lay_out(runs, table, drafts.counts, rows)
+    ops.pick(runs, rows, inputs.per_row(HIDDEN), rows, inputs.per_row(HIDDEN))
+    ops.accept(runs, table, index)
+    ops.expand_rows(rows, rows, shift=-1)
+    for interleaved in (False, True):
+        ops.split_rows(
+            rows, RowSplit(rank=1, num_ranks=2, interleaved=interleaved, rows=rows, sources=index, places=index)
+        )
+    ops.next_tokens(table, rows, index)
+    ops.begin_drafts(table, drafts, rows)
+    ops.append_draft(table, drafts, rows, floats)
+    ops.append_draft(table, drafts, rows, floats, floats)
+    ops.append_lookup(table, drafts, index, index, index, 2, 12)
