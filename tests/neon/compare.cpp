@@ -96,9 +96,10 @@ void check_attention(const std::string& name, Format format) {
   std::iota(positions.begin(), positions.end(), 120);  // Across the end of a segment.
   Paged cache;
   cache.format = format;
-  cache.data = {data.data(), {kCells, kEntry}, {entry_bytes, 1}};
   cache.table = {table.data(), {1, 5}, {5, 1}};
+  cache.num_pages = 5;
   cache.page_entries = kCells / 5;
+  cache.data.bytes = {data.data(), {5, cache.page_entries, kEntry}, {cache.page_entries * entry_bytes, entry_bytes, 1}};
   cache.width = kEntry;
   std::vector<float> q = normal(kRows * kOut);
   check("attention " + name, kOut, [&](Dispatch* dispatch, Pool& pool, Index first, Index count, float* out) {

@@ -86,7 +86,7 @@ def test_attention_reads_an_fp8_cache_in_short_blocks(inputs, old_card, monkeypa
     spread, walked, expected = (inputs.output(len(rows), 4, 32) for _ in range(3))
     inputs.reference.latent_attention(q, cache, rows, 0.3, expected)
     inputs.ops.latent_attention(q, cache, rows, 0.3, spread)
-    monkeypatch.setattr("lockstep.ops.cuda.attention._SPREAD_BYTES", 0)
+    monkeypatch.setattr("lockstep.ops.cuda.attention.SPREAD_BYTES", 0)
     inputs.ops.latent_attention(q, cache, rows, 0.3, walked)
     assert_close(spread, expected, TOLERANCE[F32])
     assert_same_bits(walked, spread)

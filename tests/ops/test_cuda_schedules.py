@@ -45,7 +45,7 @@ def test_walking_the_segments_equals_spreading_them(inputs, case, monkeypatch):
         sources |= {"window": Window(cache, 20), "selected": selected, "sinks": inputs.uniform(0, 6, 4)}
     spread, walked = (inputs.output(len(rows), 4, 32) for _ in range(2))
     inputs.ops.sparse_attention(q, rows, 0.3, spread, **sources)
-    monkeypatch.setattr("lockstep.ops.cuda.attention._SPREAD_BYTES", 0)
+    monkeypatch.setattr("lockstep.ops.cuda.attention.SPREAD_BYTES", 0)
     inputs.ops.sparse_attention(q, rows, 0.3, walked, **sources)
     assert spread[rows.slots >= 0].isfinite().all()
     assert_same_bits(walked[rows.slots >= 0], spread[rows.slots >= 0])
@@ -68,7 +68,7 @@ def test_merging_a_tile_in_place_equals_spreading_it(inputs, case, monkeypatch):
     spread, walked, expected = (inputs.output(len(rows), heads, 512) for _ in range(3))
     inputs.reference.sparse_attention(q, rows, 0.08, expected, **sources)
     inputs.ops.sparse_attention(q, rows, 0.08, spread, **sources)
-    monkeypatch.setattr("lockstep.ops.cuda.hopper.attention._SPREAD_BYTES", 0)
+    monkeypatch.setattr("lockstep.ops.cuda.hopper.attention.SPREAD_BYTES", 0)
     inputs.ops.sparse_attention(q, rows, 0.08, walked, **sources)
     live = rows.slots >= 0
     assert_close(spread[live], expected[live], TOLERANCE[inputs.dtype])
@@ -82,7 +82,7 @@ def test_select_takes_rows_in_batches(inputs, monkeypatch):
     q, weights = inputs.normal(len(rows), 8, 32), inputs.normal(len(rows), 8, dtype=F32)
     together, in_twos = (inputs.output(len(rows), 16, dtype=torch.int32) for _ in range(2))
     inputs.ops.select(q, weights, keys, rows, together)
-    monkeypatch.setattr("lockstep.ops.cuda.indexer._SCORE_BYTES", 2 * 80 * 4)
+    monkeypatch.setattr("lockstep.ops.cuda.indexer.SCORE_BYTES", 2 * 80 * 4)
     inputs.ops.select(q, weights, keys, rows, in_twos)
     assert in_twos.tolist() == together.tolist()
 
