@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from lockstep.bench.steps import checked_step
+from lockstep.bench.steps import checked_step, let_drafter_observe
 from lockstep.engine.core import Core
 from lockstep.protocol.errors import EngineError, SettingsError
 from lockstep.protocol.messages import Request, Sampling
@@ -153,7 +153,7 @@ def _serve(
             num_open += 1
             num_in_prefill += 1
         # Plain decoding pays nothing for the drafter. It still sees prompts, which later trials find in the cache.
-        _let_drafter_observe(core, observes=trial.depth != 0 or num_in_prefill > 0)
+        let_drafter_observe(core, observes=trial.depth != 0 or num_in_prefill > 0)
         began = time.perf_counter()
         updates = checked_step(core)
         ended = time.perf_counter()
@@ -171,13 +171,8 @@ def _serve(
             outputs[int(update.id)] += [scored.token for scored in update.output]
             if update.finish is not None:
                 num_open -= 1
-    _let_drafter_observe(core, observes=True)
+    let_drafter_observe(core, observes=True)
     if not num_tokens:
         raise SettingsError(f"the replies are too short for {concurrency} of them to be decoded at once")
     trial.seconds.append(seconds / num_tokens)
     return outputs
-
-
-def _let_drafter_observe(core: Core, *, observes: bool) -> None:
-    if core.runner.drafting:
-        core.runner.drafting.observes = observes

@@ -72,10 +72,10 @@ class StepCounts:
 def start(settings: Settings) -> tuple[Core, Echo]:
     """The engine, or with --tp-size its first rank alone."""
     echo = Echo()
-    if settings.tp_size == 1:
+    if settings.world_size == 1:
         return Core(settings), echo
     # The rank has this machine to itself, and its output means nothing, so no self-check could pass.
-    alone = replace(settings, nnodes=settings.tp_size, dist_init_addr="localhost:1", skip_self_check=True)
+    alone = replace(settings, nnodes=settings.world_size, dist_init_addr="localhost:1", skip_self_check=True)
     return Core(alone, join=echo), echo
 
 
@@ -106,7 +106,9 @@ class DirectDriver:
 
         while len(step()) < load.batch_size:
             pass
+        let_drafter_observe(core, observes=load.depth != 0)
         yield step
+        let_drafter_observe(core, observes=True)
         for request in requests:
             core.abort(request.id)
         while core.busy:
@@ -122,6 +124,12 @@ class DirectDriver:
                 times.append(time.perf_counter())
         seconds = statistics.median(end - begin for begin, end in pairwise(times))
         return StepTiming(seconds, 1 + num_drafts / (load.batch_size * load.num_steps))
+
+
+def let_drafter_observe(core: Core, *, observes: bool) -> None:
+    """Plain decoding is timed without the cost of keeping a drafter's cache current."""
+    if core.runner.drafting:
+        core.runner.drafting.observes = observes
 
 
 def batch_too_large(load: Load) -> EngineError:

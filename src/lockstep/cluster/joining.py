@@ -116,7 +116,7 @@ class Reception:
         self._settings = settings
         self._listener = listener
         self._welcome = welcome
-        self._expected = range(settings.ranks_per_node, settings.tp_size)
+        self._expected = range(settings.ranks_per_node, settings.world_size)
         self._selector = selectors.DefaultSelector()
         self._callers: dict[socket.socket, _Caller] = {}  # The oldest first.
         self._joined: dict[int, Channel] = {}

@@ -39,7 +39,7 @@ class StartWatchdog:
     """
 
     def __init__(self, settings: Settings, watchdog_seconds: float) -> None:
-        self._has_peers = settings.tp_size > 1
+        self._has_peers = settings.world_size > 1
         asked_seconds = min(watchdog_seconds, settings.dist_timeout) if self._has_peers else watchdog_seconds
         self._long_deadline = max(asked_seconds, MIN_DEADLINE_SECONDS)
         self._short_deadline = max(asked_seconds * _SHORT_DEADLINE_SHARE, MIN_DEADLINE_SECONDS)

@@ -25,7 +25,7 @@ class Core:
 
     def __init__(self, settings: Settings, leader: Leader | None = None, join: Join | None = None) -> None:
         """With several ranks, `leader` holds the others. `join` stands in for them, to run one rank's shard alone."""
-        assert leader or join or settings.tp_size == 1
+        assert leader or join or settings.world_size == 1
         parts = start(settings, leader.rendezvous if leader else join)
         self.info = replace(parts.info, tokenizer_checksum=parts.grammars.tokenizer_checksum)
         self.runner = parts.runner

@@ -144,7 +144,7 @@ class Worker:
         watchdog = StartWatchdog(settings, start.watchdog_seconds)
         with watchdog.running(on_hang=self._fail, on_tick=self._reassure_front_end):
             prepare_rank_process(settings)
-            if settings.tp_size > 1:
+            if settings.world_size > 1:
                 self._leader = Leader(settings, self._fail, watchdog)
             core = Core(settings, self._leader)
             check_decoding(core)

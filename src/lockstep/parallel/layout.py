@@ -26,7 +26,7 @@ class Layout:
 
     @classmethod
     def of(cls, settings: Settings, rank: int, connect: Connect) -> "Layout":
-        world_size = settings.tp_size
+        world_size = settings.world_size
         world = Group(rank, world_size, connect("world", list(range(world_size))))
 
         def join(name: str, members: range) -> Group:

@@ -88,8 +88,13 @@ class Settings:
         self._check_ranks()
 
     @property
+    def world_size(self) -> int:
+        """The number of ranks over all nodes, each of which is a process."""
+        return self.tp_size
+
+    @property
     def ranks_per_node(self) -> int:
-        return self.tp_size // self.nnodes
+        return self.world_size // self.nnodes
 
     @property
     def first_node(self) -> tuple[str, int]:

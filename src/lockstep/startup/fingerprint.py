@@ -84,9 +84,9 @@ def _describe_toolchain(ops: Ops) -> list[object]:
 
         toolchain += [triton.__version__, card.current().arch, card.current().num_sms]  # Some sums split by SMs.
         if ops.device.type == "cuda" and card.current().is_hopper and ops.activation_dtype == torch.bfloat16:
-            from lockstep.ops.cuda.hopper.compiler import _nvrtc
+            from lockstep.ops.cuda.hopper.compiler import nvrtc_version
 
-            toolchain.append(list(_nvrtc().nvrtcVersion()[1:]))
+            toolchain.append(nvrtc_version())
     return toolchain
 
 

@@ -38,7 +38,7 @@ def resolve_fp8_format(settings: Settings, device: torch.device) -> Settings:
 
 
 def moves_data_through_host(settings: Settings) -> bool:
-    return settings.device == "cuda" and settings.dist_backend == "gloo" and settings.tp_size > 1
+    return settings.device == "cuda" and settings.dist_backend == "gloo" and settings.world_size > 1
 
 
 def resolve_sizes(settings: Settings, config: ModelConfig, drafter: Drafter | None) -> tuple[Limits, Shape]:

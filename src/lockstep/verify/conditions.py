@@ -49,7 +49,7 @@ def sweep(settings: Settings) -> list[Conditions]:
     max_batch = min(settings.max_running_requests or 1, _LARGEST_BATCH)
     has_prefix_cache = not settings.disable_radix_cache
     # Replay cannot be turned off on one rank alone, so with several ranks it is not a condition that varies.
-    as_served = Conditions(replay=settings.tp_size == 1 and not settings.disable_cuda_graph)
+    as_served = Conditions(replay=settings.world_size == 1 and not settings.disable_cuda_graph)
     deepest = replace(as_served, depth=max_depth)
     own_depth = replace(as_served, depth=None) if max_depth else as_served
 

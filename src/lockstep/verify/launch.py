@@ -34,7 +34,7 @@ def verify(settings: Settings, frontend: FrontendSettings, prompts: Sequence[str
     try:
         with watchdog.running(on_hang=_give_up, on_tick=lambda: None):
             prepare_rank_process(settings)
-            if settings.tp_size > 1:
+            if settings.world_size > 1:
                 leader = Leader(settings, _give_up, watchdog)
             core = Core(settings, leader)
             if leader:

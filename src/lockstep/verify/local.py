@@ -147,7 +147,7 @@ class Verifier:
         """Run every probe. If the last batch is not full, the first probes run again to fill it."""
         runner = self._core.runner
         num_probes = len(self._probes)
-        is_eager = self._core.info.settings.tp_size == 1 and not conditions.replay
+        is_eager = self._core.info.settings.world_size == 1 and not conditions.replay
         replies: Replies = []
         with runner.through(runner.ops) if is_eager else nullcontext():
             for start in range(0, num_probes, conditions.batch):

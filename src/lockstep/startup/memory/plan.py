@@ -72,7 +72,7 @@ class MemoryPlan:
         """Each slot's tokens, page tables and biases."""
         positions = self.shape.max_positions
         num_words = positions + sum(self.cache.table_widths(positions)) + 3 * MAX_BIASES
-        return 4 * (self.limits.num_slots + 1) * num_words
+        return 4 * self.limits.num_slots * num_words
 
     @property
     def margin_bytes(self) -> int:

@@ -45,7 +45,7 @@ class Variant(NamedTuple):
 
 def cubin(variant: Variant) -> bytes:
     """From the user's cache folder, if it was compiled before."""
-    identity = repr((variant.source, _headers(), variant.options, _nvrtc().nvrtcVersion()))
+    identity = repr((variant.source, _headers(), variant.options, nvrtc_version()))
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lockstep" / "kernels"
     path = folder / f"{variant.name}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.cubin"
     with suppress(OSError):
@@ -78,6 +78,11 @@ def build(variant: Variant) -> tuple[bytes, str]:
         return bytes(binary), report
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def nvrtc_version() -> tuple[int, int]:
+    _, major, minor = _nvrtc().nvrtcVersion()
+    return major, minor
 
 
 @cache
