@@ -41,9 +41,11 @@ class Share:
 
 def share_heads(num_heads: int, num_kv_heads: int, num_ranks: int, rank: int) -> tuple[Share, Share]:
     """A rank's query heads and key-value heads. Ranks that hold the same key-value head divide its queries."""
-    kv, group = Share.of(num_kv_heads, num_ranks, rank), num_heads // num_kv_heads
+    kv = Share.of(num_kv_heads, num_ranks, rank)
+    group = num_heads // num_kv_heads
     if num_kv_heads >= num_ranks:
         return kv * group, kv
     holders = [other for other in range(num_ranks) if Share.of(num_kv_heads, num_ranks, other).span == kv.span]
-    within, first = Share.of(group, len(holders), holders.index(rank)), kv.span.start * group
+    within = Share.of(group, len(holders), holders.index(rank))
+    first = kv.span.start * group
     return Share(num_heads, range(first + within.span.start, first + within.span.stop), within.counts), kv

@@ -27,8 +27,10 @@ class Arena:
         size = num_bytes + -num_bytes % mmap.PAGESIZE
         with self._lock:
             if self._chunk is None or self._used_bytes + size > len(self._chunk):
-                self._chunk, self._used_bytes = _map(max(size, _CHUNK_BYTES)), 0
-            chunk, start = self._chunk, self._used_bytes
+                self._chunk = _map(max(size, _CHUNK_BYTES))
+                self._used_bytes = 0
+            chunk = self._chunk
+            start = self._used_bytes
             self._used_bytes += size
         buffer = memoryview(chunk)[start : start + num_bytes]
         weakref.finalize(buffer, chunk.madvise, mmap.MADV_DONTNEED, start, size).atexit = False

@@ -81,7 +81,8 @@ class CudaOps:
             raise ValueError("the cuda back end runs on a GPU, or with TRITON_INTERPRET=1 on the CPU")
         self.device = device
         self.activation_dtype = dtype
-        self.fnuz, self._fp8_inputs = fnuz, fp8_inputs
+        self.fnuz = fnuz
+        self._fp8_inputs = fp8_inputs
         self.hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "Triton's interpreter"
         self._lanes = Lanes(device)
         self.both = self._lanes.both
@@ -119,7 +120,8 @@ class CudaOps:
     def record(self, work: Work) -> Work:
         if INTERPRETED:
             return work
-        graph, pool = torch.cuda.CUDAGraph(), None if self._latest_graph is None else self._latest_graph.pool()
+        graph = torch.cuda.CUDAGraph()
+        pool = None if self._latest_graph is None else self._latest_graph.pool()
         # On ROCm, a collective that is still pending makes its watchdog query an event, which breaks the capture.
         torch.cuda.synchronize(self.device)
         # `torch.cuda.graph` would also empty the allocator's cache, for each of hundreds of graphs.

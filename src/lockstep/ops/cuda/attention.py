@@ -134,7 +134,8 @@ def _empty(CHANNELS: tl.constexpr, LANES: tl.constexpr):
 @triton.jit
 def _merged(first, second):
     top = tl.maximum(first[0], second[0])
-    a, b = tl.exp2(first[0] - top), tl.exp2(second[0] - top)
+    a = tl.exp2(first[0] - top)
+    b = tl.exp2(second[0] - top)
     return top, tl.fma(second[1], b, first[1] * a), tl.fma(second[2], b[None, :], first[2] * a[None, :])
 
 
@@ -164,7 +165,8 @@ def _absorb(
     """
     q_body, q_tail = queries
     top, mass, acc = _empty(shape.body, q_body.shape[1])
-    nearest, segment = tl.min(limits), 1
+    nearest = tl.min(limits)
+    segment = 1
     for block in tl.range(start, stop, ENTRIES, num_stages=STAGES):
         index = block + tl.arange(0, ENTRIES)
         entries = tl.minimum(index, stop - 1)  # Cells past the end may hold NaN, so the last entry stands in for them.
@@ -183,7 +185,8 @@ def _absorb(
         if block + ENTRIES > nearest:  # The branch also keeps Triton from giving every warpgroup all of `logits`.
             logits = tl.where(index[:, None] < limits[None, :], logits, -float("inf"))
         new_top = tl.maximum(top, tl.max(logits, 0))
-        shares, decay = tl.exp2(logits - new_top[None, :]), tl.exp2(top - new_top)
+        shares = tl.exp2(logits - new_top[None, :])
+        decay = tl.exp2(top - new_top)
         mass = tl.fma(mass, decay, _exact_sum(shares))
         acc = dot(v.trans(), shares.to(v.dtype), acc * decay[None, :])
         top = new_top
@@ -202,7 +205,8 @@ def _attend_tile(
 ):  # fmt: skip
     """A share of 0 does not hide a NaN or infinite value, so a tile that meets one is redone without its last row."""
     offsets = rows[2]
-    height, offset = 1, tl.load(offsets + leader)
+    height = 1
+    offset = tl.load(offsets + leader)
     for i in tl.static_range(1, ROWS):
         height += (tl.load(offsets + leader + i, leader + i < num_rows, -1) == offset + i).to(tl.int32)
     while height > 0:
@@ -224,8 +228,11 @@ def _attend_rows(
     WALK: tl.constexpr = segment is None
     GROUP_TILES: tl.constexpr = (shape.group + HEADS - 1) // HEADS
     slots, positions, offsets = rows
-    slot, position, offset = tl.load(slots + leader), tl.load(positions + leader), tl.load(offsets + leader)
-    lanes, body = tl.arange(0, ROWS * HEADS), tl.arange(0, shape.body)[:, None]
+    slot = tl.load(slots + leader)
+    position = tl.load(positions + leader)
+    offset = tl.load(offsets + leader)
+    lanes = tl.arange(0, ROWS * HEADS)
+    body = tl.arange(0, shape.body)[:, None]
     lane_rows = (leader + lanes // HEADS).to(tl.int64)
     members = head_tile % GROUP_TILES * HEADS + lanes % HEADS
     heads = head_tile // GROUP_TILES * shape.group + members
@@ -250,9 +257,11 @@ def _attend_rows(
     if sources.keys is not None:
         FIRST: tl.constexpr = 0 if sources.window is None else 1
         if WALK or segment >= FIRST:
-            start, stop = 0, _num_entries(sources, position + height - 1)
+            start = 0
+            stop = _num_entries(sources, position + height - 1)
             if not WALK:
-                start, stop = _segment_start(segment - FIRST), tl.minimum(_segment_start(segment - FIRST + 1), stop)
+                start = _segment_start(segment - FIRST)
+                stop = tl.minimum(_segment_start(segment - FIRST + 1), stop)
             total = _absorb(
                 total, (q_body, q_tail), shape, sources.keys, sources.value_cache,
                 None if sources.selected is None else sources.selected + leader * sources.num_selected,
@@ -312,15 +321,18 @@ def _merge(shape, sources, sinks, rows, out, out_strides, partials, CHANNELS: tl
     """Grid: (rows, heads, blocks of channels). `UNROLL` segments are loaded at once; missing ones count as empty."""
     await_inputs()
     slots, positions, _ = rows
-    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1) + tl.arange(0, 1)
+    row = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) + tl.arange(0, 1)
     count = tl.where(tl.load(slots + row) < 0, 0, _num_segments(sources, tl.load(positions + row)))
     channels = tl.program_id(2) * CHANNELS + tl.arange(0, CHANNELS)[:, None]
     total = _empty(CHANNELS, 1)
     for start in range(0, count, UNROLL):
         segments = ()
         for i in tl.static_range(UNROLL):
-            cell, present = (row * shape.num_heads + head) * partials.num_segments + start + i, start + i < count
-            top, mass = tl.load(partials.tops + cell, present, _EMPTY), tl.load(partials.masses + cell, present, 0.0)
+            cell = (row * shape.num_heads + head) * partials.num_segments + start + i
+            present = start + i < count
+            top = tl.load(partials.tops + cell, present, _EMPTY)
+            mass = tl.load(partials.masses + cell, present, 0.0)
             acc = tl.load(partials.accs + cell[None, :] * shape.body + channels, present, 0.0)
             segments += (top, mass, acc)  # type: ignore[assignment]
         for i in tl.static_range(UNROLL):
@@ -371,14 +383,16 @@ def attend(
     # Rows can share a tile only if they list the same entries.
     heads = min(padded(group), tile.lanes) if window is None and selected is None else tile.lanes
     head_tiles = num_heads // group * ceil_div(group, heads)
-    num_programs, partials = num_rows * head_tiles, None
+    num_programs = num_rows * head_tiles
+    partials = None
     if spread:
         num_programs = min(num_programs * num_segments, card.current().num_sms * tile.residents)
         tops, masses, accs = workspace.take(
             (torch.float32, cells), (torch.float32, cells), (torch.float32, (*cells, body))
         )
         partials = _Partials(tops, masses, accs, num_segments)
-    step, out_strides = (rows.slots, rows.positions, rows.offsets), out.stride()[:2]
+    step = (rows.slots, rows.positions, rows.offsets)
+    out_strides = out.stride()[:2]
     # Left alone, the compiler takes nearly all the registers that three residents could have.
     limits = {"maxnreg": 128} if tile.residents > 2 else {}
     launch(

@@ -33,7 +33,9 @@ def current() -> Card:
         supported = target.arch >= 80
         has_e4m3fn = target.arch >= 89
     else:
-        arch, supported, has_e4m3fn = target.arch, target.arch in ("gfx942", "gfx950"), target.arch == "gfx950"
+        arch = target.arch
+        supported = target.arch in ("gfx942", "gfx950")
+        has_e4m3fn = target.arch == "gfx950"
     if not supported:
         raise EngineError(f"the GPU kernels need compute capability 8.0 or above, gfx942 or gfx950, not {arch}")
     if arch == "sm_90":

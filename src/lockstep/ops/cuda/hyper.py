@@ -24,7 +24,8 @@ def _project(
     HIDDEN: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr, SLICE: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """Grid: (slices of the flattened streams, tiles of rows). One row keeps as many SMs busy as there are slices."""
-    inputs, outputs = tl.program_id(0) * SLICE + tl.arange(0, SLICE), tl.arange(0, _SUMS)[None, :]
+    inputs = tl.program_id(0) * SLICE + tl.arange(0, SLICE)
+    outputs = tl.arange(0, _SUMS)[None, :]
     inside = inputs < 4 * HIDDEN
     await_inputs()
     weights = tl.load(fn + outputs * (4 * HIDDEN) + inputs[:, None], (outputs < OUTPUTS) & inside[:, None], 0.0)
@@ -45,7 +46,8 @@ def _read(
     """Grid: (blocks of channels, rows). With `mix`, one more program for each row runs the Sinkhorn iteration."""
     await_inputs()
     row = tl.program_id(1).to(tl.int64)
-    slices, four = tl.arange(0, SLICES)[:, None], tl.arange(0, 4)
+    slices = tl.arange(0, SLICES)[:, None]
+    four = tl.arange(0, 4)
     channels = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     x = tl.load(streams + row * strides[0] + four[:, None] * strides[1] + channels, (channels < HIDDEN)[None, :], 0.0)
     cells = partials + (row * NUM_SLICES + slices) * _SUMS + tl.arange(0, _SUMS)[None, :]
@@ -72,7 +74,8 @@ def _launch_read(
     workspace: Workspace, streams: Tensor, weights: HyperWeights, out: Tensor, mix: Tensor | None, dtype: torch.dtype
 ) -> None:
     num_rows, _, hidden = streams.shape
-    num_slices, strides = ceil_div(4 * hidden, _SLICE), streams.stride()[:2]
+    num_slices = ceil_div(4 * hidden, _SLICE)
+    strides = streams.stride()[:2]
     partials = workspace.take_more(torch.float32, (num_rows, num_slices, _SUMS.value))
     launch(
         _project, (num_slices, ceil_div(num_rows, _ROWS)), streams, strides, weights.fn, partials, num_rows,
@@ -99,7 +102,8 @@ def hyper_read(
 def _write(streams, strides, update, update_stride, mix, mix_stride, hidden, BLOCK: tl.constexpr):
     await_inputs()
     row = tl.program_id(1).to(tl.int64)
-    channels, four = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :], tl.arange(0, 4)[:, None]
+    channels = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    four = tl.arange(0, 4)[:, None]
     streams += row * strides[0] + channels
     mix += row * mix_stride + four
     total = tl.load(mix) * tl.load(update + row * update_stride + channels, channels < hidden).to(tl.float32)

@@ -27,10 +27,12 @@ def _score(
     """Grid: (rows, programs), which take turns at a row's blocks of entries. Scores are stored as ordered keys."""
     await_inputs()
     row = (first_row + tl.program_id(0)).to(tl.int64)
-    slot, visible = tl.load(slots + row), _num_visible(slots, positions, row, keys.stride)
+    slot = tl.load(slots + row)
+    visible = _num_visible(slots, positions, row, keys.stride)
     if (visible <= count) | (visible <= tl.program_id(1) * ENTRIES):
         return
-    heads, channels = tl.arange(0, HEADS)[None, :], tl.arange(0, CHANNELS)[:, None]
+    heads = tl.arange(0, HEADS)[None, :]
+    channels = tl.arange(0, CHANNELS)[:, None]
     mask = (heads < NUM_HEADS) & (channels < keys.width)
     queries = tl.load(q + row * q_strides[0] + heads * q_strides[1] + channels, mask, 0.0)
     shares = tl.load(weights + row * weights_stride + heads, heads < NUM_HEADS, 0.0)
@@ -67,7 +69,10 @@ def _keep(
         return
 
     # `reaching` >= count scores are at least `floor`, and `beyond` < count of them are at least floor + 4 * step.
-    floor, step, reaching, beyond = tl.full((), LOWEST, tl.int32), 1 << 30, visible, 0
+    floor = tl.full((), LOWEST, tl.int32)
+    step = 1 << 30
+    reaching = visible
+    beyond = 0
     while (step > 0) & (reaching > count):
         tallies = tl.zeros((BLOCK,), tl.int64)  # Three counts of 21 bits.
         for start in tl.range(0, visible, BLOCK, num_stages=4):
@@ -89,7 +94,8 @@ def _keep(
         keys = _load_scores(scores, entries, visible)
         marks = (keys > floor).to(tl.int64) + ((keys == floor).to(tl.int64) << 32)
         running = seen + tl.cumsum(marks, 0)
-        above, ties = running.to(tl.int32), (running >> 32).to(tl.int32)
+        above = running.to(tl.int32)
+        ties = (running >> 32).to(tl.int32)
         kept = (keys > floor) | ((keys == floor) & (ties <= num_ties))
         tl.store(out + above + tl.minimum(ties, num_ties) - 1, entries, kept)
         seen += tl.sum(marks)

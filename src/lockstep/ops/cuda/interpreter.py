@@ -22,7 +22,8 @@ def _widened(operand: Any) -> Any:
 
 @cache
 def repair() -> None:
-    patch_tensor, convert_float = interpreter._patch_lang_tensor, interpreter._convert_float
+    patch_tensor = interpreter._patch_lang_tensor
+    convert_float = interpreter._convert_float
     patch_core = interpreter._patch_lang_core
 
     def patch_types(language: Any, scope: Any) -> None:
@@ -47,7 +48,9 @@ def repair() -> None:
 
     def dot(builder: Any, a: Any, b: Any, acc: Any, *precision: object) -> Any:
         """NumPy's order of summation follows the shapes. A tensor core adds 16 products at a time under any tiling."""
-        left, right, total = _widened(a), _widened(b), acc.data
+        left = _widened(a)
+        right = _widened(b)
+        total = acc.data
         for k in range(0, len(right), 16):
             total = (total + left[:, k : k + 16] @ right[k : k + 16]).astype(np.float32)
         return interpreter.TensorHandle(total, tl.float32)

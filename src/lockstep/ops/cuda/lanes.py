@@ -11,7 +11,8 @@ from lockstep.ops.interface import A, B
 
 class _Lane:
     def __init__(self, device: torch.device) -> None:
-        self.workspace, self._device = Workspace(device), device
+        self.workspace = Workspace(device)
+        self._device = device
 
     @cached_property
     def stream(self) -> torch.cuda.Stream:
@@ -25,7 +26,8 @@ class Lanes:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._depth = device, 0
+        self._device = device
+        self._depth = 0
         self.all = [_Lane(device)]
         self.current = self.all[0]
 

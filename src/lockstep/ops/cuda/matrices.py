@@ -35,9 +35,11 @@ def _linear(
     """Grid: (tiles, groups, parts). With `partials` a program sums one part, and the last to end adds them up."""
     row_tiles = (num_rows + M - 1) // M
     band_tiles = tl.num_programs(0) // row_tiles * _BAND
-    band, within = tl.program_id(0) // band_tiles * _BAND, tl.program_id(0) % band_tiles
+    band = tl.program_id(0) // band_tiles * _BAND
+    within = tl.program_id(0) % band_tiles
     height = tl.minimum(row_tiles - band, _BAND)
-    tile, group = within // height, tl.program_id(1)
+    tile = within // height
+    group = tl.program_id(1)
     rows = ((band + within % height) * M + tl.arange(0, M)).to(tl.int64)
     live = rows < num_rows
     features = group * form.n + tile_features(form, tile, N, GATED)
@@ -88,8 +90,10 @@ def linear(
     if weight.tiled:
         hopper.linear(workspace, x, weight, out, bias=bias, scale=scale, limit=limit)
         return
-    num_rows, num_groups = len(x), weight.groups if x.ndim == 3 else 1
-    tile, part_inputs = tiles.linear_tile(weight, x.dtype, num_rows), tiles.split_inputs(weight)
+    num_rows = len(x)
+    num_groups = weight.groups if x.ndim == 3 else 1
+    tile = tiles.linear_tile(weight, x.dtype, num_rows)
+    part_inputs = tiles.split_inputs(weight)
     form = Form.of(weight, tile.inputs)
     if x.ndim == 2 and not gated:
         form = form._replace(n=form.num_features)
@@ -124,7 +128,8 @@ def _embed(
     await_inputs(early=False)  # So that attention, which reads the rows as it starts, cannot start before they exist.
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    token, inside = tl.load(tokens + row).to(tl.int64), columns < form.k
+    token = tl.load(tokens + row).to(tl.int64)
+    inside = columns < form.k
     if first_token is not None:
         token -= first_token
         is_held = (token >= 0) & (token < num_tokens)

@@ -55,7 +55,8 @@ def _project(
     """Grid: (tiles of pairs * tiles of features). Without `members`, every M-th pair of an expert leads a tile."""
     await_inputs(early=False)  # The second product, if it is product.cu's, reads the sorted pairs as it starts.
     feature_tiles = (form.num_features + N - 1) // N
-    index, tile = tl.program_id(0) // feature_tiles, tl.program_id(0) % feature_tiles
+    index = tl.program_id(0) // feature_tiles
+    tile = tl.program_id(0) % feature_tiles
     if members is None:
         everyone = tl.arange(0, _UNSORTED_PAIRS)
         expert = tl.load(ids + index)

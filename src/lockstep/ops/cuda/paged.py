@@ -74,7 +74,8 @@ def locate(cache, part, cells, WIDTH: tl.constexpr):
         starts = part + cells.to(tl.int64) * WIDTH
     else:
         PAGE: tl.constexpr = cache.page_bytes // (part.dtype.element_ty.primitive_bitwidth // 8)
-        pages, within = cells // cache.page_entries, cells % cache.page_entries
+        pages = cells // cache.page_entries
+        within = cells % cache.page_entries
         starts = part + (pages.to(tl.int64) * PAGE + within.to(tl.int64) * WIDTH)
     return starts
 

@@ -63,7 +63,8 @@ def log1p(x):
 def cos_sin(angles):
     """For angles up to millions. On Hopper two fused steps take off whole turns, and the hardware does the rest."""
     if not on_hopper():
-        cos, sin = tl.cos(angles), tl.sin(angles)
+        cos = tl.cos(angles)
+        sin = tl.sin(angles)
     else:
         turns = tl.floor(angles * 0.15915494309189535 + 0.5)
         rest = tl.fma(turns, 1.7484555314695172e-07, tl.fma(turns, -6.2831854820251465, angles))

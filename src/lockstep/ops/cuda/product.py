@@ -25,14 +25,17 @@ def pack(matrix: Matrix) -> Matrix:
     """Dense data is unchanged. Quantised rows are padded with zeros to a multiple of 128 inputs, then reordered."""
     if matrix.scales is None:
         return replace(matrix, data=matrix.data.contiguous(), layout=LAYOUT)
-    data, scales = matrix.data.view(torch.uint8), matrix.scales
-    num_features, padding = len(data), -matrix.k % 128
+    data = matrix.data.view(torch.uint8)
+    scales = matrix.scales
+    num_features = len(data)
+    padding = -matrix.k % 128
     if matrix.format != "mxfp4":
         data = F.pad(data, (0, padding)).view(num_features, -1, 8, 4, 2).transpose(2, 3)
     else:
         # A word holds 4 pairs under one scale: their first values in its low half, their second in its high half.
         pairs = F.pad(data, (0, padding // 2)).view(num_features, -1, 16, 4).transpose(2, 3).unflatten(3, (4, 2, 2))
-        even, odd = pairs[..., 0], pairs[..., 1]
+        even = pairs[..., 0]
+        odd = pairs[..., 1]
         data = torch.cat([even & 15 | odd << 4, even >> 4 | odd & 240], dim=-1)
         scales = F.pad(scales, (0, padding // 32)).view(num_features, -1, 4).transpose(0, 1)  # [k / 128, N, 4]
     data = data.reshape(num_features, -1).view(matrix.data.dtype)
@@ -119,7 +122,8 @@ def _mxfp4_tile(starts, scales, form, features, k, K: tl.constexpr, DTYPE: tl.co
     # From (span, thread, word, pair, half) to (span, word, pair, thread, half).
     halves = tl.join(bits, bits >> 16).reshape(N, K // 128, 4, 16, 2).permute(0, 1, 3, 2, 4).reshape(N, K)
     if DTYPE.is_bf16() and on_hopper():
-        tiny, factors = halves.to(tl.int16), repeat((exponents << 7).to(tl.int16), 32)
+        tiny = halves.to(tl.int16)
+        factors = repeat((exponents << 7).to(tl.int16), 32)
         values = _times(tiny.to(DTYPE, bitcast=True), tl.full((N, K), 2.0**126, DTYPE))
         values = _times(values, factors.to(DTYPE, bitcast=True))
     else:

@@ -14,7 +14,8 @@ from lockstep.ops.types import Routing, Rows
 @triton.jit
 def _best_groups(keys, COUNT: tl.constexpr, TOP: tl.constexpr, TERMS: tl.constexpr):
     """Which rows of [groups, members] `keys` compete."""
-    groups, members = tl.arange(0, keys.shape[0]), tl.arange(0, keys.shape[1])[None, :]
+    groups = tl.arange(0, keys.shape[0])
+    members = tl.arange(0, keys.shape[1])[None, :]
     first = tl.max(keys, 1)
     merit = first
     if TERMS == 2:
@@ -33,13 +34,15 @@ def _route(
     TOP_GROUPS: tl.constexpr, TERMS: tl.constexpr, CHOSEN: tl.constexpr,
     GROUPS: tl.constexpr, MEMBERS: tl.constexpr, PLACES: tl.constexpr,
 ):  # fmt: skip
-    lanes, places = tl.arange(0, GROUPS * MEMBERS), tl.arange(0, PLACES)
+    lanes = tl.arange(0, GROUPS * MEMBERS)
+    places = tl.arange(0, PLACES)
     experts = lanes // MEMBERS * GROUP_SIZE + lanes % MEMBERS
     real = (lanes // MEMBERS < NUM_GROUPS) & (lanes % MEMBERS < GROUP_SIZE)
     biases = 0.0 if bias is None else tl.load(bias + experts, real)
     await_inputs()
     row = tl.program_id(0).to(tl.int64)
-    slot, position = tl.load(slots + row), tl.load(positions + row)
+    slot = tl.load(slots + row)
+    position = tl.load(positions + row)
     x = tl.load(logits + row * stride + experts, real, -float("inf"))
     if SCORING == "softmax":
         scores = tl.exp(x - tl.max(x))
@@ -77,7 +80,8 @@ def _route(
 
 
 def route(logits: Tensor, routing: Routing, rows: Rows, ids: Tensor, weights: Tensor) -> None:
-    group_size, num_chosen = logits.shape[1] // routing.num_groups, ids.shape[1] - routing.placement.num_shared
+    group_size = logits.shape[1] // routing.num_groups
+    num_chosen = ids.shape[1] - routing.placement.num_shared
     launch(
         _route, (len(rows),),
         logits, logits.stride(0), routing.bias, routing.table, rows.slots, rows.positions, rows.tokens, ids, weights,

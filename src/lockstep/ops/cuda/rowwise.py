@@ -82,7 +82,8 @@ def _rotated(x, rope, frequencies, position):
     BLOCK: tl.constexpr = x.shape[1]
     DISTANCE: tl.constexpr = 1 if rope.interleaved else rope.pairs
     index = tl.arange(0, BLOCK)[None, :] - rope.start
-    inside, leads = (index >= 0) & (index < 2 * rope.pairs), index // DISTANCE % 2 == 0
+    inside = (index >= 0) & (index < 2 * rope.pairs)
+    leads = index // DISTANCE % 2 == 0
     cos, sin = cos_sin(position.to(tl.float32) * frequencies)
     if BLOCK % DISTANCE == 0 and rope.start % (2 * DISTANCE) == 0:  # Every published model; a gather is far slower.
         first, second = x.reshape(HEADS, BLOCK // (2 * DISTANCE), 2, DISTANCE).permute(0, 1, 3, 2).split()
@@ -124,10 +125,12 @@ def _prepare(
     NUM_HEADS: tl.constexpr, WIDTH: tl.constexpr, HEADS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Grid: (rows, blocks of heads). Normalise and rotate, into `out` or into `cache`."""
-    gains, frequencies = _gains(norm, BLOCK), _frequencies(rope, BLOCK)
+    gains = _gains(norm, BLOCK)
+    frequencies = _frequencies(rope, BLOCK)
     await_inputs()
     row = tl.program_id(0).to(tl.int64)
-    heads, channels = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None], tl.arange(0, BLOCK)[None, :]
+    heads = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
+    channels = tl.arange(0, BLOCK)[None, :]
     mask = (heads < NUM_HEADS) & (channels < WIDTH)
     values = tl.load(x + row * x_strides[0] + heads * x_strides[1] + channels, mask, 0.0).to(tl.float32)
     position = tl.load(positions + row)
@@ -168,14 +171,17 @@ def store(x: Tensor, cache: Paged, rows: Rows, norm: Norm | None = None, rope: R
 @triton.jit
 def _compress(x, x_stride, raw, ape, norm, rope, cache, rows, BLOCK: tl.constexpr, STEP: tl.constexpr):
     """Grid: (rows). A running softmax over the pool, `STEP` positions at a time."""
-    gains, frequencies = _gains(norm, BLOCK), _frequencies(rope, BLOCK)
+    gains = _gains(norm, BLOCK)
+    frequencies = _frequencies(rope, BLOCK)
     await_inputs()
     RATIO: tl.constexpr = cache.stride
     HALF: tl.constexpr = raw.width // 2
     POOL: tl.constexpr = RATIO * HALF // cache.width
     slots, positions, offsets = rows
     row = tl.program_id(0).to(tl.int64)
-    slot, stop, offset = tl.load(slots + row), tl.load(positions + row) + 1, tl.load(offsets + row)
+    slot = tl.load(slots + row)
+    stop = tl.load(positions + row) + 1
+    offset = tl.load(offsets + row)
     if slot < 0:
         return
     own_row = x + row * x_stride
@@ -187,7 +193,8 @@ def _compress(x, x_stride, raw, ape, norm, rope, cache, rows, BLOCK: tl.constexp
         return
     channels = tl.arange(0, BLOCK)[None, :]
     top = tl.full((1, BLOCK), -1e30, tl.float32)
-    mass, pooled = tl.zeros((1, BLOCK), tl.float32), tl.zeros((1, BLOCK), tl.float32)
+    mass = tl.zeros((1, BLOCK), tl.float32)
+    pooled = tl.zeros((1, BLOCK), tl.float32)
     for start in range(0, POOL, STEP):
         members = start + tl.arange(0, STEP)[:, None]
         present = (members < POOL) & (stop - POOL + members >= 0)
@@ -198,7 +205,8 @@ def _compress(x, x_stride, raw, ape, norm, rope, cache, rows, BLOCK: tl.constexp
         u = tl.where(back > offset, earlier, own_row - back * x_stride) + columns
         z = tl.load(u + HALF, mask, -float("inf")) + tl.load(ape + members % RATIO * HALF + columns, mask, 0.0)
         new_top = tl.maximum(top, tl.max(z, 0)[None, :])
-        shares, decay = tl.exp(z - new_top), tl.exp(top - new_top)
+        shares = tl.exp(z - new_top)
+        decay = tl.exp(top - new_top)
         pooled = pooled * decay + tl.sum(shares * tl.load(u, mask, 0.0), 0)[None, :]
         mass = mass * decay + tl.sum(shares, 0)[None, :]
         top = new_top
@@ -218,7 +226,8 @@ def compress(x: Tensor, raw: Paged, ape: Tensor, norm: Norm, rope: Rope, cache: 
 @triton.jit(do_not_specialize=["size"])
 def _add_up(parts, out, size, COUNT: tl.constexpr, UNIT: tl.constexpr, BLOCK: tl.constexpr):
     await_inputs()
-    index, stride = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK), size.to(tl.int64) * UNIT
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    stride = size.to(tl.int64) * UNIT
     total = tl.load(parts + index, index < stride).to(tl.float32)
     for part in tl.static_range(1, COUNT):
         total += tl.load(parts + part * stride + index, index < stride).to(tl.float32)

@@ -23,8 +23,10 @@ def _lay_out(
     run_slots = tl.load(slots + runs, runs < num_runs, -1)
     live = run_slots >= 0
     drafts = tl.minimum(tl.load(depths + runs, live, 0), tl.load(num_proposed + run_slots, live, 0))
-    counts, picks = tl.load(num_known + runs, live, 0) + drafts, tl.load(samples + runs, live, 0) + drafts
-    ends, writes = tl.cumsum(counts, 0), (runs < num_runs) & (tl.program_id(0) == 0)
+    counts = tl.load(num_known + runs, live, 0) + drafts
+    picks = tl.load(samples + runs, live, 0) + drafts
+    ends = tl.cumsum(counts, 0)
+    writes = (runs < num_runs) & (tl.program_id(0) == 0)
     tl.store(num_drafts + runs, drafts, writes)
     tl.store(row_starts + runs, ends - counts, writes)
     tl.store(pick_starts + runs, tl.cumsum(picks, 0) - picks, writes)
@@ -59,7 +61,8 @@ def _pick(
 ):  # fmt: skip
     """Grid: (picks)."""
     await_inputs()
-    pick, runs = tl.program_id(0), tl.arange(0, RUNS)
+    pick = tl.program_id(0)
+    runs = tl.arange(0, RUNS)
     exists = runs < num_runs
     places = pick - tl.load(pick_starts + runs, exists, 0)
     owns = (places >= 0) & (places < tl.load(samples + runs, exists, 0) + tl.load(num_drafts + runs, exists, 0))
@@ -94,9 +97,11 @@ def _accept(
     runs = tl.program_id(0) * RUNS + tl.arange(0, RUNS)
     slot = tl.load(slots + runs, runs < num_runs, -1)
     live = slot >= 0
-    known, drafts = tl.load(num_known + runs, live, 0), tl.load(num_drafts + runs, live, 0)
+    known = tl.load(num_known + runs, live, 0)
+    drafts = tl.load(num_drafts + runs, live, 0)
     first = tl.load(lengths + slot, live, 0) + known
-    proposal, draws = tokens + slot.to(tl.int64) * stride + first, drawn + tl.load(pick_starts + runs, live, 0)
+    proposal = tokens + slot.to(tl.int64) * stride + first
+    draws = drawn + tl.load(pick_starts + runs, live, 0)
     accepted = tl.zeros((RUNS,), tl.int32)
     for i in range(tl.max(drafts)):
         judged = (accepted == i) & (i < drafts)

@@ -38,7 +38,9 @@ _EXPERTS = {
     "fp8": [Tile(16, 64, 256, 4, 3), Tile(32, 128, 128, 4, 3), Tile(64, 128, 128, 8, 3), Tile(128, 128, 64, 4, 3)],
     "mxfp4": [Tile(16, 64, 256, 4, 3), Tile(32, 128, 128, 4, 3), Tile(64, 128, 128, 8, 3), Tile(128, 256, 128, 8, 3)],
 }
-_LINEAR["int8"], _LINEAR_FEW["int8"], _EXPERTS["int8"] = _LINEAR["fp8"], _LINEAR_FEW["fp8"], _EXPERTS["fp8"]
+_LINEAR["int8"] = _LINEAR["fp8"]
+_LINEAR_FEW["int8"] = _LINEAR_FEW["fp8"]
+_EXPERTS["int8"] = _EXPERTS["fp8"]
 
 
 def split_inputs(weight: Matrix) -> int:
@@ -60,7 +62,8 @@ def linear_tile(weight: Matrix, dtype: torch.dtype, num_rows: int) -> Tile:
         return _PORTABLE
     if num_rows <= 16:
         return _LINEAR_FEW[weight.format]
-    rows, num_parts = padded(num_rows), ceil_div(weight.k, split_inputs(weight))
+    rows = padded(num_rows)
+    num_parts = ceil_div(weight.k, split_inputs(weight))
     for tile in _LINEAR[weight.format]:
         num_programs = rows // tile.rows * ceil_div(weight.groups * weight.n, tile.features)
         fits = num_parts == 1 or tile.rows * tile.features <= 128 * 128  # A split sum takes twice the registers.

@@ -66,18 +66,23 @@ def _load_best(pairs, row, num_chunks, CHUNKS: tl.constexpr):
 def _adjust(logits, stride, vocab_size, table, table_strides, slots, positions, masks, masks_stride, scratch):
     """Grid: (rows, chunks). Apply penalties, biases and masks."""
     await_inputs()
-    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * _CHUNK
+    row = tl.program_id(0).to(tl.int64)
+    first = tl.program_id(1) * _CHUNK
     lanes = tl.arange(0, _CHUNK)
     tokens = first + lanes
     x = tl.load(logits + row * stride + tokens, tokens < vocab_size, -float("inf"))
-    slot, position = tl.load(slots + row).to(tl.int64), tl.load(positions + row)
+    slot = tl.load(slots + row).to(tl.int64)
+    position = tl.load(positions + row)
     if slot < 0:
         return
     chunk = row * tl.num_programs(1) + tl.program_id(1)
-    adjusted, counts = scratch.adjusted + chunk * _CHUNK, scratch.draws + chunk * _CHUNK
+    adjusted = scratch.adjusted + chunk * _CHUNK
+    counts = scratch.draws + chunk * _CHUNK
 
-    repetition, num_biases = tl.load(table.repetition_penalty + slot), tl.load(table.num_biases + slot)
-    frequency, presence = tl.load(table.frequency_penalty + slot), tl.load(table.presence_penalty + slot)
+    repetition = tl.load(table.repetition_penalty + slot)
+    num_biases = tl.load(table.num_biases + slot)
+    frequency = tl.load(table.frequency_penalty + slot)
+    presence = tl.load(table.presence_penalty + slot)
     if (repetition != 1.0) | (frequency != 0.0) | (presence != 0.0):
         tl.store(counts + lanes, 0)
         tl.debug_barrier()
@@ -95,7 +100,8 @@ def _adjust(logits, stride, vocab_size, table, table_strides, slots, positions, 
         tl.store(adjusted + lanes, x)
         tl.debug_barrier()
         for start in range(0, num_biases, _CHUNK):
-            cells, present = slot * table_strides[1] + start + lanes, start + lanes < num_biases
+            cells = slot * table_strides[1] + start + lanes
+            present = start + lanes < num_biases
             biased = tl.load(table.bias_tokens + cells, present, -1) - first
             present &= (biased >= 0) & (biased < _CHUNK)
             banned = position + 1 < tl.load(table.bias_bans + cells, present, 0)
@@ -120,7 +126,8 @@ def _draw(vocab_size, table, slots, positions, scratch, CHUNKS: tl.constexpr):
     temperature = tl.load(table.temperature + slot, slot >= 0, 0.0)
     if temperature == 0.0:
         return
-    chunk, lanes = row * tl.num_programs(1) + tl.program_id(1), tl.arange(0, _CHUNK)
+    chunk = row * tl.num_programs(1) + tl.program_id(1)
+    lanes = tl.arange(0, _CHUNK)
     tokens = tl.program_id(1) * _CHUNK + lanes
     top, _ = _load_best(scratch.tops, row, tl.num_programs(1), CHUNKS)
     scaled = tl.div_rn(tl.load(scratch.adjusted + chunk * _CHUNK + lanes) - unordered(top), temperature)
@@ -141,24 +148,32 @@ def _choose(vocab_size, table, slots, scratch, num_chunks, out, CHUNKS: tl.const
     top, token = _load_best(scratch.tops, row, num_chunks, CHUNKS)
     temperature = tl.load(table.temperature + slot, slot >= 0, 0.0)
     if temperature != 0.0:
-        chunks, lanes, favourite = tl.arange(0, CHUNKS), tl.arange(0, _CHUNK), token
-        top_k, top_p = tl.load(table.top_k + slot), tl.load(table.top_p + slot)
+        chunks = tl.arange(0, CHUNKS)
+        lanes = tl.arange(0, _CHUNK)
+        favourite = token
+        top_k = tl.load(table.top_k + slot)
+        top_p = tl.load(table.top_p + slot)
         whole = tl.sum(tl.load(scratch.masses + row * num_chunks + chunks, chunks < num_chunks, 0.0))
-        adjusted, draws = scratch.adjusted + row * num_chunks * _CHUNK, scratch.draws + row * num_chunks * _CHUNK
+        adjusted = scratch.adjusted + row * num_chunks * _CHUNK
+        draws = scratch.draws + row * num_chunks * _CHUNK
         _draw_key, token = _load_best(scratch.winners, row, num_chunks, CHUNKS)
         doubtful = ((top_k < vocab_size) | (top_p < 1.0)) & (token != favourite)
         while doubtful:
             key = ordered(tl.load(adjusted + token))
-            count, mass = tl.zeros((_CHUNK,), tl.int32), tl.zeros((_CHUNK,), tl.float32)
-            leading, leaders = tl.full((_CHUNK,), LOWEST, tl.int32), tl.zeros((_CHUNK,), tl.int32) + favourite
+            count = tl.zeros((_CHUNK,), tl.int32)
+            mass = tl.zeros((_CHUNK,), tl.float32)
+            leading = tl.full((_CHUNK,), LOWEST, tl.int32)
+            leaders = tl.zeros((_CHUNK,), tl.int32) + favourite
             for chunk in tl.range(num_chunks, num_stages=4):
                 tokens = chunk * _CHUNK + lanes
-                x, draw = tl.load(adjusted + tokens), tl.load(draws + tokens)
+                x = tl.load(adjusted + tokens)
+                draw = tl.load(draws + tokens)
                 above = (ordered(x) > key) | ((ordered(x) == key) & (tokens < token))
                 count += above.to(tl.int32)
                 mass += tl.where(above, tl.exp((x - unordered(top)) * (1.0 / temperature)), 0.0)
                 better = above & (draw > leading)
-                leading, leaders = tl.where(better, draw, leading), tl.where(better, tokens, leaders)
+                leading = tl.where(better, draw, leading)
+                leaders = tl.where(better, tokens, leaders)
             refused = (tl.sum(count) >= top_k) | ((top_p < 1.0) & (tl.sum(mass) >= top_p * whole))
             _next_key, following = best(leading, leaders)
             token = tl.where(refused, following, token)
@@ -174,9 +189,11 @@ def sample(
     parameters = _Table(*(getattr(table, field.name) for field in fields(table)))
     for start in range(0, len(rows), SAMPLED_ROWS):
         batch = slice(start, start + SAMPLED_ROWS)
-        slots, positions = rows.slots[batch], rows.positions[batch]
+        slots = rows.slots[batch]
+        positions = rows.positions[batch]
         grid = len(slots), num_chunks
-        per_token, pairs = (*grid, _CHUNK.value), (torch.int32, (*grid, 2))
+        per_token = (*grid, _CHUNK.value)
+        pairs = (torch.int32, (*grid, 2))
         scratch = _Scratch(
             *workspace.take((torch.float32, per_token), (torch.int32, per_token), pairs, pairs, (torch.float32, grid))
         )
@@ -195,9 +212,11 @@ def sample(
 def _sum_chunks(logits, stride, vocab_size, sums):
     """Grid: (rows, chunks). The chunk's largest logit, and its sum of exp(logit - that)."""
     await_inputs()
-    row, tokens = tl.program_id(0).to(tl.int64), tl.program_id(1) * _CHUNK + tl.arange(0, _CHUNK)
+    row = tl.program_id(0).to(tl.int64)
+    tokens = tl.program_id(1) * _CHUNK + tl.arange(0, _CHUNK)
     x = tl.load(logits + row * stride + tokens, tokens < vocab_size, -float("inf"))
-    top, pair = tl.maximum(tl.max(x), -1e30), sums + (row * tl.num_programs(1) + tl.program_id(1)) * 2
+    top = tl.maximum(tl.max(x), -1e30)
+    pair = sums + (row * tl.num_programs(1) + tl.program_id(1)) * 2
     tl.store(pair, top)
     tl.store(pair + 1, tl.sum(tl.exp(x - top)))
 
@@ -205,9 +224,12 @@ def _sum_chunks(logits, stride, vocab_size, sums):
 @triton.jit
 def _score(logits, stride, sums, num_chunks, tokens, logprobs, normalizers, CHUNKS: tl.constexpr):
     await_inputs()
-    row, chunks = tl.program_id(0).to(tl.int64), tl.arange(0, CHUNKS)
-    logit, pairs = tl.load(logits + row * stride + tl.load(tokens + row)), sums + (row * num_chunks + chunks) * 2
-    tops, masses = tl.load(pairs, chunks < num_chunks, -1e30), tl.load(pairs + 1, chunks < num_chunks, 0.0)
+    row = tl.program_id(0).to(tl.int64)
+    chunks = tl.arange(0, CHUNKS)
+    logit = tl.load(logits + row * stride + tl.load(tokens + row))
+    pairs = sums + (row * num_chunks + chunks) * 2
+    tops = tl.load(pairs, chunks < num_chunks, -1e30)
+    masses = tl.load(pairs + 1, chunks < num_chunks, 0.0)
     top = tl.max(tops)
     normalizer = top + tl.log(tl.sum(masses * tl.exp(tops - top)))
     tl.store(normalizers + row, normalizer)
@@ -215,7 +237,8 @@ def _score(logits, stride, sums, num_chunks, tokens, logprobs, normalizers, CHUN
 
 
 def score(workspace: Workspace, logits: Tensor, tokens: Tensor, logprobs: Tensor, normalizers: Tensor) -> None:
-    (num_rows, vocab_size), stride = logits.shape, logits.stride(0)
+    (num_rows, vocab_size) = logits.shape
+    stride = logits.stride(0)
     num_chunks = ceil_div(vocab_size, _CHUNK.value)
     (sums,) = workspace.take((torch.float32, (num_rows, num_chunks, 2)))
     launch(_sum_chunks, (num_rows, num_chunks), logits, stride, vocab_size, sums)
@@ -234,7 +257,8 @@ def _match_ngram(tokens, stride, lengths, slots, longest, ends, sizes, BLOCK: tl
     matches = tl.zeros((BLOCK,), tl.int64)  # The size above the end, so that the largest is the longest, then latest.
     for start in range(0, length, BLOCK):
         candidates = start + tl.arange(0, BLOCK)
-        alive, size = candidates < length, tl.zeros((BLOCK,), tl.int64)
+        alive = candidates < length
+        size = tl.zeros((BLOCK,), tl.int64)
         for back in range(tl.minimum(longest, length)):
             alive &= tl.load(tokens + candidates - back, alive & (candidates >= back), -1) == tl.load(
                 tokens + length - back

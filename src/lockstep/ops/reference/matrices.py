@@ -44,7 +44,8 @@ def _inputs(x: Tensor, weight: Matrix) -> Tensor:
 
 
 def linear(x: Tensor, weight: Matrix, out: Tensor, bias: Tensor | None = None, scale: float = 1.0) -> None:
-    x, w = _inputs(x, weight), dequantize(weight)
+    x = _inputs(x, weight)
+    w = dequantize(weight)
     y = x @ w.T if x.ndim == 2 else torch.einsum("rgk,gnk->rgn", x, w.view(-1, weight.n, weight.k))
     out.copy_((y if bias is None else y + bias) * scale)
 
@@ -52,7 +53,8 @@ def linear(x: Tensor, weight: Matrix, out: Tensor, bias: Tensor | None = None, s
 def gated_linear(x: Tensor, gate_up: Matrix, out: Tensor, limit: float | None = None) -> None:
     gate, up = (_inputs(x, gate_up) @ dequantize(gate_up).T).chunk(2, dim=1)
     if limit is not None:
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        gate = gate.clamp(max=limit)
+        up = up.clamp(-limit, limit)
     out.copy_(F.silu(gate) * up)
 
 

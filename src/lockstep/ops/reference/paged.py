@@ -36,7 +36,8 @@ def write(cache: Paged, slots: Tensor | int, entries: Tensor, values: Tensor) ->
     cells = _cells(cache, slots, entries)
     if cache.codes is not None and cache.scales is not None:
         width = cache.num_coded
-        leading, values = values[:, :width], values[:, width:]
+        leading = values[:, :width]
+        values = values[:, width:]
         exponents = fp8_exponents(leading, FP8_CACHE_GROUP)
         cache.scales[cells] = (exponents + 127).to(torch.uint8)
         codes = (leading / _spread(exponents, width)).to(cache.codes.dtype)

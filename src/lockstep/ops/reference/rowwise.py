@@ -23,7 +23,8 @@ def _prepared(x: Tensor, positions: Tensor, norm: Norm | None, rope: Rope | None
     y = x.to(torch.float32, copy=True) if norm is None else _normalized(x, norm)
     if rope is not None:
         angles = positions[:, None, None].float() * rope.frequencies
-        cos, sin = angles.cos() * rope.magnitude, angles.sin() * rope.magnitude
+        cos = angles.cos() * rope.magnitude
+        sin = angles.sin() * rope.magnitude
         part = y[..., rope.start : rope.start + 2 * len(rope.frequencies)]
         a, b = (part[..., 0::2], part[..., 1::2]) if rope.interleaved else part.chunk(2, dim=-1)
         turned_a = a * cos - b * sin

@@ -12,25 +12,29 @@ def _spread(runs: Runs, counts: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
     owners = torch.repeat_interleave(counts)
     offsets = torch.arange(len(owners), device=counts.device) - (counts.cumsum(dim=0) - counts)[owners]
     fill_with_padding(rows)
-    rows.slots[: len(owners)], rows.offsets[: len(owners)] = runs.slots[owners], offsets
+    rows.slots[: len(owners)] = runs.slots[owners]
+    rows.offsets[: len(owners)] = offsets
     return owners, offsets
 
 
 def lay_out(runs: Runs, table: SlotTable, num_proposed: Tensor, rows: Rows) -> None:
     torch.minimum(runs.depths, num_proposed[runs.slots], out=runs.num_drafts)
-    num_rows, num_picks = runs.num_known + runs.num_drafts, runs.samples + runs.num_drafts
+    num_rows = runs.num_known + runs.num_drafts
+    num_picks = runs.samples + runs.num_drafts
     runs.row_starts.copy_(num_rows.cumsum(dim=0) - num_rows)
     runs.pick_starts.copy_(num_picks.cumsum(dim=0) - num_picks)
     owners, offsets = _spread(runs, num_rows, rows)
     slots = runs.slots[owners]
     positions = table.lengths[slots] + offsets
-    rows.positions[: len(owners)], rows.tokens[: len(owners)] = positions, table.tokens[slots, positions]
+    rows.positions[: len(owners)] = positions
+    rows.tokens[: len(owners)] = table.tokens[slots, positions]
 
 
 def pick(runs: Runs, rows: Rows, hidden: Tensor, picks: Rows, out: Tensor) -> None:
     owners, offsets = _spread(runs, runs.samples + runs.num_drafts, picks)
     where = (runs.row_starts + runs.num_known - 1)[owners] + offsets
-    picks.positions[: len(where)], picks.tokens[: len(where)] = rows.positions[where], rows.tokens[where]
+    picks.positions[: len(where)] = rows.positions[where]
+    picks.tokens[: len(where)] = rows.tokens[where]
     out[: len(where)] = hidden[where]
 
 

@@ -81,4 +81,5 @@ def match_ngram(table: SlotTable, slots: Tensor, longest: int, ends: Tensor, siz
             starts = (history[:-1].unfold(0, size, 1) == history[-size:]).all(dim=1).nonzero()
             if not len(starts):
                 break
-            ends[i], sizes[i] = starts[-1, 0] + size - 1, size
+            ends[i] = starts[-1, 0] + size - 1
+            sizes[i] = size

@@ -96,15 +96,19 @@ def attend(
     num_rows, num_heads, width = q.shape
     if not (_heads_are_aligned(q) and _heads_are_aligned(out)):
         raise ValueError("each head's query and output must start at a multiple of 16 bytes")
-    schedule, recent = _schedule(num_heads, keys, window, selected), None if window is None else window.cache
-    num_segments, num_lanes = schedule["MAX_SEGMENTS"], padded(num_rows) * num_heads
+    schedule = _schedule(num_heads, keys, window, selected)
+    recent = None if window is None else window.cache
+    num_segments = schedule["MAX_SEGMENTS"]
+    num_lanes = padded(num_rows) * num_heads
     if window is None and selected is None and schedule["STRIDE"] == 1:
         # Rows can share a tile, since each sees one entry more than the one before.
         tile_heads = min(padded(num_heads, 8), _TILE_LANES)
         tile_rows = _TILE_LANES // tile_heads
     else:  # With SMs to spare, narrow tiles each move fewer queries and results.
-        tile_rows, tile_heads = 1, min(max(padded(num_lanes) // _NARROW_TILES, 16), _TILE_LANES)
-    head_tiles, num_sms = ceil_div(num_heads, tile_heads), card.current().num_sms
+        tile_rows = 1
+        tile_heads = min(max(padded(num_lanes) // _NARROW_TILES, 16), _TILE_LANES)
+    head_tiles = ceil_div(num_heads, tile_heads)
+    num_sms = card.current().num_sms
     octet_bytes = 2 * (4096 * num_segments + 128 * ceil_div(num_segments, 4))  # Two of segments.cuh's `Partial`.
     # Rows that select are all about as long, so they fill the card evenly as soon as each SM has a tile.
     spread_lanes = min(_SPREAD_LANES if selected is None else _SPREAD_LANES // 2, 8 * SPREAD_BYTES // octet_bytes)

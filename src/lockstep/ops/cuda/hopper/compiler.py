@@ -61,7 +61,8 @@ def cubin(variant: Variant) -> bytes:
 
 def build(variant: Variant) -> tuple[bytes, str]:
     """The machine code, and the compiler's report."""
-    nvrtc, headers = _nvrtc(), _headers()
+    nvrtc = _nvrtc()
+    headers = _headers()
     names = [name.encode() for name in headers]
     texts = [text.encode() for text in headers.values()]
     _, program = nvrtc.nvrtcCreateProgram(variant.source.encode(), variant.name.encode(), len(names), texts, names)
@@ -108,7 +109,8 @@ def _mma_functions(width: int) -> str:
     """The functions that ptx.cuh describes. Inline assembly must name each accumulator, so no template can do this."""
     count = width // 2
     slots = [f"%{index}" for index in range(count + 8)]
-    results, outputs = ", ".join(slots[:count]), ", ".join(f'"+f"(d[{index}])' for index in range(count))
+    results = ", ".join(slots[:count])
+    outputs = ", ".join(f'"+f"(d[{index}])' for index in range(count))
 
     def function(head: str, a: str, shape: str, operands: str, inputs: str) -> str:
         operands = operands.format(*slots[count + 1 :])

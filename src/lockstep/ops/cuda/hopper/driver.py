@@ -78,7 +78,8 @@ def _packed(args: Sequence[Tensor | float | None]) -> bytes:
 
 
 def run(variant: Variant, grid: int, threads: int, shared_bytes: int, maps: Sequence[TensorMap], packed: bytes) -> None:
-    cuda, config = _cuda(), _config(grid, threads, shared_bytes)
+    cuda = _cuda()
+    config = _config(grid, threads, shared_bytes)
     config.hStream = cuda.CUstream(torch.cuda.current_stream().cuda_stream)
     buffer = ctypes.create_string_buffer(b"".join(map(_encoded, maps)) + packed)
     pointer = ctypes.c_void_p(ctypes.addressof(buffer))
@@ -123,7 +124,8 @@ def _encoded(map: TensorMap) -> bytes:
 
 @cache
 def _function(variant: Variant) -> Any:
-    cuda, binary = _cuda(), _compiling[variant].result() if variant in _compiling else compiler.cubin(variant)
+    cuda = _cuda()
+    binary = _compiling[variant].result() if variant in _compiling else compiler.cubin(variant)
     module = _checked(cuda.cuModuleLoadData(binary), variant)
     function = _checked(cuda.cuModuleGetFunction(module, variant.symbol.encode()), variant)
     limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -133,10 +135,14 @@ def _function(variant: Variant) -> Any:
 
 def _config(grid: int, threads: int, shared_bytes: int) -> Any:
     cuda = _cuda()
-    config, overlap = cuda.CUlaunchConfig(), cuda.CUlaunchAttribute()
+    config = cuda.CUlaunchConfig()
+    overlap = cuda.CUlaunchAttribute()
     overlap.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     overlap.value.programmaticStreamSerializationAllowed = 1
-    config.gridDimX, config.blockDimX, config.sharedMemBytes = grid, threads, shared_bytes
+    config.gridDimX = grid
+    config.blockDimX = threads
+    config.sharedMemBytes = shared_bytes
     config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-    config.attrs, config.numAttrs = [overlap], 1
+    config.attrs = [overlap]
+    config.numAttrs = 1
     return config

@@ -99,16 +99,19 @@ def _launch(
     limit: float | None = None,
 ) -> None:
     num_rows, num_groups, width = x.values.shape
-    num_blocks, num_units = layout.num_blocks(weight), layout.num_units(weight)
+    num_blocks = layout.num_blocks(weight)
+    num_units = layout.num_units(weight)
     tiles = pairs.tiles if pairs else None
     sources = pairs.sources if pairs else None
     num_row_tiles = len(pairs.tiles) if pairs else ceil_div(num_rows, schedule.rows)
     schedule = schedule.fitted(weight)
-    stages, job_blocks = schedule.stages(weight), schedule.tile_blocks
+    stages = schedule.stages(weight)
+    job_blocks = schedule.tile_blocks
     tiles_per_sm = num_row_tiles * num_groups * num_blocks // job_blocks // card.current().num_sms
     job_blocks *= max(min(_JOB_UNITS // num_units, tiles_per_sm // 8), 1)
     jobs_per_group = ceil_div(num_blocks, job_blocks)
-    num_jobs, per_chunk = num_row_tiles * num_groups * jobs_per_group, 16 // x.values.element_size()
+    num_jobs = num_row_tiles * num_groups * jobs_per_group
+    per_chunk = 16 // x.values.element_size()
     fields = (
         x.values, x.scales, weight.data, weight.scales, tiles, sources, bias, out,
         x.values.stride(0) // per_chunk, x.values.stride(1) // per_chunk, width // per_chunk, *out.stride()[:2],

@@ -26,7 +26,8 @@ class Operand(NamedTuple):
 def _round(x, strides, codes, scales, count, K: tl.constexpr, GROUPS: tl.constexpr, EARLY: tl.constexpr):
     await_inputs(early=EARLY)
     UNITS: tl.constexpr = (K + 127) // 128
-    units, lanes = tl.program_id(0) * _BLOCK + tl.arange(0, _BLOCK)[:, None], tl.arange(0, 128)[None, :]
+    units = tl.program_id(0) * _BLOCK + tl.arange(0, _BLOCK)[:, None]
+    lanes = tl.arange(0, 128)[None, :]
     starts = x + (units // (GROUPS * UNITS)).to(tl.int64) * strides[0] + units // UNITS % GROUPS * strides[1]
     inputs = units % UNITS * 128 + lanes
     values = tl.load(starts + inputs, (units < count) & (inputs < K), 0.0).to(tl.float32)

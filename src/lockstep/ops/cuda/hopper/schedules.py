@@ -59,7 +59,8 @@ _TALL = [
 def for_linear(matrix: Matrix, num_rows: int, *, may_be_wide: bool) -> Schedule | wide.Tiling:
     """It changes only above the sizes at which the engine warms up: powers of two, and halfway between."""
     rows = padded(num_rows, 8)
-    num_blocks, num_groups = layout.num_blocks(matrix), layout.num_groups(matrix)
+    num_blocks = layout.num_blocks(matrix)
+    num_groups = layout.num_groups(matrix)
     if rows <= 32:
         return _narrow(matrix, rows, num_blocks * num_groups)
     rows = rows * 3 // 4 if num_rows <= rows * 3 // 4 else rows
@@ -100,7 +101,8 @@ def for_experts(matrix: Matrix, num_rows: int, num_chosen: int, num_experts: int
 
 def _narrow(matrix: Matrix, rows: int, num_blocks: int) -> Schedule:
     """For rows so few that only the weights' bytes count. Half of an SM's memory lets the next kernel start early."""
-    teams, loaders = ceil_div(num_blocks, card.current().num_sms), 1 if rows <= 16 else 3
+    teams = ceil_div(num_blocks, card.current().num_sms)
+    loaders = 1 if rows <= 16 else 3
     if matrix.format == "mxfp4" and rows == 8:  # It takes three teams to decode as fast as weights arrive.
         return Schedule(rows, min(teams, 3), kilobytes=112, loaders=loaders)
     if matrix.format != "mxfp4" and rows <= 16 and layout.num_units(matrix) >= 16:

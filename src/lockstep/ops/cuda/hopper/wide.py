@@ -14,7 +14,8 @@ from lockstep.ops.types import Matrix
 
 ROWS = 128
 _THREADS = 384
-_STRIPS, _STRIP_BYTES = 2, ROWS * 128  # For all warps.
+_STRIPS = 2
+_STRIP_BYTES = ROWS * 128  # For all warps.
 
 
 class Tiling(NamedTuple):
