@@ -6,13 +6,18 @@ from dataclasses import replace
 import pytest
 import torch
 
+from lockstep.experts.cells import cell_bytes
+from lockstep.ops import load_ops
 from lockstep.ops.types import Experts, Matrix
+from lockstep.parallel.layout import Layout
 from lockstep.runner.caches import Caches
 from lockstep.runner.replay import buckets
 from lockstep.runner.runner import Runner
+from lockstep.startup.declare import declare_models
 from lockstep.startup.memory.budget import parse_gpu_bytes
 from lockstep.startup.memory.forecast import forecast
 from lockstep.weights.loader import Loader
+from tests.engine.driving import small
 from tests.startup.published import LINES, settings_of
 
 pytest.importorskip("triton")
@@ -106,6 +111,16 @@ def test_no_step_takes_more_than_was_planned(ops, line, tmp_path, monkeypatch):
     assert max(taken_bytes) > max(plan.steps.lane_bytes) * 0.7  # So the bounds waste little.
     assert runner.buffer_bytes == plan.steps.scratch_bytes
     assert tuple(group.pop_buffer_sizes(META) for group in layout.groups) == plan.steps.group_buffers
+
+
+@pytest.mark.parametrize("toy", ["deepseek-v3", "deepseek-v4"])
+@pytest.mark.parametrize("backend", ["cuda", "cpu"])
+def test_an_expert_takes_the_bytes_that_were_planned(toy, backend):
+    """So that --cpu-offload-gb is met in real bytes, even where experts are too small to fill their alignment."""
+    plan = declare_models(small(toy, kernel_backend=backend), Layout()).target
+    layer = plan.expert_layers[0]
+    loader = Loader(plan.checkpoint, load_ops(backend, torch.device("cpu"), torch.bfloat16), torch.bfloat16)
+    assert plan.bytes_per_expert(layer, backend, torch.bfloat16) == cell_bytes(layer.read(loader, 0))
 
 
 def test_a_workspace_without_a_plan_does_not_keep_a_copy_for_each_part():

@@ -12,7 +12,7 @@ from lockstep.ops.types import Experts, Matrix
 
 Expert = tuple[Matrix, Matrix]  # gate_up and down
 
-_ALIGNMENT_BYTES = 256
+CELL_ALIGNMENT_BYTES = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,4 +84,4 @@ def _copy_into(cell: Tensor, expert: Expert) -> list[Matrix]:
 
 
 def _aligned_bytes(tensor: Tensor) -> int:
-    return round_up(tensor.nbytes, _ALIGNMENT_BYTES)
+    return round_up(tensor.nbytes, CELL_ALIGNMENT_BYTES)

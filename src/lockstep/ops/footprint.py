@@ -1,5 +1,7 @@
 """How much memory a packed matrix takes, known without packing it and without the back end's libraries."""
 
+from typing import NamedTuple
+
 from lockstep.ops.types import Format
 
 _VALUE_BITS = {"fp8": 8, "int8": 8, "mxfp4": 4}
@@ -12,13 +14,20 @@ def round_up(size: int, unit: int) -> int:
     return size + -size % unit
 
 
-def matrix_bytes(backend: str, format: Format, n: int, k: int, block: tuple[int, int], dense_itemsize: int) -> int:
+class MatrixBytes(NamedTuple):
+    data: int
+    scales: int = 0
+
+
+def matrix_bytes(
+    backend: str, format: Format, n: int, k: int, block: tuple[int, int], dense_itemsize: int
+) -> MatrixBytes:
     """Of an [n, k] matrix with one scale for each `block`, as the back end `backend` packs it."""
     if backend == "cuda":
         n = round_up(n, _CUDA_TILE[0])
         k = round_up(k, _CUDA_TILE[1])
     if format == "dense":
-        return n * k * dense_itemsize
+        return MatrixBytes(n * k * dense_itemsize)
     scale_rows = min(block[0], _FP8_SCALE_ROWS.get(backend, block[0]))
     num_scales = -(-n // scale_rows) * -(-k // block[1])
-    return n * k * _VALUE_BITS[format] // 8 + num_scales * _SCALE_BYTES[format]
+    return MatrixBytes(n * k * _VALUE_BITS[format] // 8, num_scales * _SCALE_BYTES[format])

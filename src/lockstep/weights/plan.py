@@ -9,8 +9,8 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor
 
-from lockstep.experts.cells import Expert
-from lockstep.ops.footprint import matrix_bytes
+from lockstep.experts.cells import CELL_ALIGNMENT_BYTES, Expert
+from lockstep.ops.footprint import MatrixBytes, matrix_bytes, round_up
 from lockstep.ops.types import Experts, Format, Matrix
 from lockstep.parallel.layout import Layout
 from lockstep.parallel.share import Share
@@ -191,11 +191,15 @@ class WeightPlan:
 
     def bytes_without_experts(self, backend: str, dtype: torch.dtype) -> int:
         """What this rank's weights take once loaded for the back end `backend`, the routed experts aside."""
-        of_matrices = sum(_packed_bytes(part, target, backend, dtype) for part, target in self._matrices.items())
+        sizes = [_packed_bytes(part, target, backend, dtype) for part, target in self._matrices.items()]
+        of_matrices = sum(size.data + size.scales for size in sizes)
         return of_matrices + sum(self._num_floats) * torch.float32.itemsize
 
     def bytes_per_expert(self, layer: ExpertLayer, backend: str, dtype: torch.dtype) -> int:
-        return sum(_packed_bytes(part, self.rounds_to("expert"), backend, dtype) for part in layer.first)
+        """Of its cell, where the gate and up projections are one matrix, and each tensor is aligned."""
+        gate, up, down = (_packed_bytes(part, self.rounds_to("expert"), backend, dtype) for part in layer.first)
+        tensors = gate.data + up.data, gate.scales + up.scales, down.data, down.scales
+        return sum(round_up(num_bytes, CELL_ALIGNMENT_BYTES) for num_bytes in tensors)
 
     def check(self) -> None:
         """Fail by name on a tensor that is missing, misshapen or claimed by no layer."""
@@ -235,7 +239,7 @@ def _packed(loader: Loader, matrix: Matrix, target: Format, first_part: StoredMa
     return loader.prepare(quantize(matrix, target, name, loader.dtype), name)
 
 
-def _packed_bytes(part: StoredMatrix, target: Format, backend: str, dtype: torch.dtype) -> int:
+def _packed_bytes(part: StoredMatrix, target: Format, backend: str, dtype: torch.dtype) -> MatrixBytes:
     itemsize = min(part.weight.dtype.itemsize, dtype.itemsize)
     if part.format == "dense" and target != "dense":
         return matrix_bytes(backend, target, part.n, part.k, (1, SCHEMES[target].block), itemsize)
