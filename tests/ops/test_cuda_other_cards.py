@@ -31,7 +31,7 @@ CARDS = {
 }
 QUICK = {
     "gfx942": ["v3/experts-tp8", "mla/16-heads-4k-fp8"],
-    "gfx950": ["v4/hyper"],
+    "gfx950": ["v4/hyper", "v4/compress"],
     "sm_80": ["gemm/fp8-7168x2112", "v4/compress"],
     "sm_120": ["v4/experts"],
 }

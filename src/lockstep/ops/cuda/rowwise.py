@@ -169,6 +169,12 @@ def store(x: Tensor, cache: Paged, rows: Rows, norm: Norm | None = None, rope: R
 
 
 @triton.jit
+def _load_either(takes_first, first, second, mask, other):
+    """AMD's compiler cannot choose between pointers into different tensors, so this chooses between the values."""
+    return tl.where(takes_first, tl.load(first, mask & takes_first, other), tl.load(second, mask & ~takes_first, other))
+
+
+@triton.jit
 def _compress(x, x_stride, raw, ape, norm, rope, cache, rows, BLOCK: tl.constexpr, STEP: tl.constexpr):
     """Grid: (rows). A running softmax over the pool, `STEP` positions at a time."""
     gains = _gains(norm, BLOCK)
@@ -201,13 +207,17 @@ def _compress(x, x_stride, raw, ape, norm, rope, cache, rows, BLOCK: tl.constexp
         mask = present & (channels < cache.width)
         columns = members // RATIO * cache.width + channels
         back = POOL - 1 - members
-        earlier = locate(raw, raw.data, find_cells(raw, slot, stop - 1 - back, present & (back > offset)), raw.width)
-        u = tl.where(back > offset, earlier, own_row - back * x_stride) + columns
-        z = tl.load(u + HALF, mask, -float("inf")) + tl.load(ape + members % RATIO * HALF + columns, mask, 0.0)
+        is_cached = back > offset
+        cells = find_cells(raw, slot, stop - 1 - back, present & is_cached)
+        cached = locate(raw, raw.data, cells, raw.width) + columns
+        own = own_row - back * x_stride + columns
+        u = _load_either(is_cached, cached, own, mask, 0.0)
+        z = _load_either(is_cached, cached + HALF, own + HALF, mask, -float("inf"))
+        z += tl.load(ape + members % RATIO * HALF + columns, mask, 0.0)
         new_top = tl.maximum(top, tl.max(z, 0)[None, :])
         shares = tl.exp(z - new_top)
         decay = tl.exp(top - new_top)
-        pooled = pooled * decay + tl.sum(shares * tl.load(u, mask, 0.0), 0)[None, :]
+        pooled = pooled * decay + tl.sum(shares * u, 0)[None, :]
         mass = mass * decay + tl.sum(shares, 0)[None, :]
         top = new_top
     entry = _normalized(pooled / tl.where(channels < cache.width, mass, 1.0), norm, gains)
