@@ -58,6 +58,10 @@ def test_a_model_that_does_not_fit_gets_a_layout(plan):
     assert "With --tp 2, all of it fits" in text
 
 
+def test_several_nodes_are_planned_without_an_address(plan):
+    assert plan("v2-lite", "--gpu 16GB --tp 16 --nnodes 2 --json")["num_host_experts"] == 0
+
+
 def test_slots_stay_while_a_cache_fits_beside_them(plan):
     report = plan("v2-lite", "--gpu 33GB --json")
     assert (report["chunked_prefill_size"], report["max_running_requests"]) == (2048, 32)

@@ -39,6 +39,7 @@ def run(arguments: list[str]) -> int:
     )
     parser.add_argument("--json", action="store_true", help="Print one JSON object in place of the table.")
     fields = read_fields(parser, arguments, os.environ)
+    fields.setdefault("dist_init_addr", "node0:20000")  # Several nodes need an address to start, but not to be planned.
     settings = build(Settings, fields)
 
     from lockstep.startup.memory.budget import parse_gpu_bytes  # These import PyTorch, which `--help` does not need.

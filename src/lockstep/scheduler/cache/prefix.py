@@ -116,7 +116,8 @@ class PrefixTree:
         """Drop whatever is worth least, a node or a node's windows. False if nothing is left to drop."""
         if len(self._passed) <= self._max_passed and self.evict_node():
             return True
-        if victims := self._passed or self._landmarks:
+        victims = self._passed or self._landmarks
+        if victims:
             self._drop_windows(next(iter(victims)))
             return True
         return False
