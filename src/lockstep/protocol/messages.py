@@ -25,6 +25,14 @@ class Grammar(Struct, frozen=True):
     after_token: int | None = None  # The output is free until it has held this token.
 
 
+class ThinkingBudget(Struct, frozen=True):
+    """Limits the reasoning. Once it has `max_tokens` tokens, `end_token` is the only token that may follow."""
+
+    max_tokens: int
+    end_token: int
+    start_token: int | None = None  # The reasoning begins after this token. None: the prompt has already begun it.
+
+
 class SamplerFields(Struct, frozen=True, kw_only=True):
     """How to choose a token. A field that is declared here reaches every route, `SamplingParams` and the step loop.
 
@@ -48,6 +56,7 @@ class Sampling(SamplerFields, frozen=True, kw_only=True):
     min_new_tokens: int = 0
     stop_token_ids: tuple[int, ...] = ()  # All of them: the front end adds the end-of-sequence tokens.
     grammar: Grammar | None = None
+    thinking_budget: ThinkingBudget | None = None
     seed: int | None = None
     choice: int = 0  # Which of a request's `n` choices this is; it keys the noise together with `seed`.
 
@@ -74,6 +83,8 @@ class Request(Struct, frozen=True, kw_only=True):
     sampling: Sampling = Sampling()
     logprobs: LogprobQuery = LogprobQuery()
     return_first_draft: bool = False
+    priority: int = 0  # A higher one is served first.
+    cache_salt: str = ""  # Only requests with the same salt share cached prefixes.
 
     # The last two are for checking the promise within one engine. Neither changes the reply.
     # `depth` fixes the number of drafts to verify, up to the engine's depth. At depth 0 the drafter may skip the
