@@ -42,16 +42,19 @@ class Core:
     def busy(self) -> bool:
         return bool(len(self.scheduler) or self._in_flight or self._aborted)
 
-    def submit(self, request: Request) -> None:
-        check_request(request, self.info)
-        if request.id in self.scheduler:
-            raise RequestError(f"a request with the id {request.id!r} is already in flight")
-        seed = request.sampling.seed
-        if seed is None:
-            seed = self._seeds.getrandbits(64)
-        self.scheduler.add(request, seed)
-        if request.sampling.grammar is not None:
-            self._constraints.add(request)
+    def submit(self, *choices: Request, group: str | None = None) -> None:
+        """Take all the choices of one prompt, or none. See `wire.Submit`."""
+        check_request(choices[0], self.info)
+        for request in choices:
+            if request.id in self.scheduler:
+                raise RequestError(f"a request with the id {request.id!r} is already in flight")
+        for request in choices:
+            seed = request.sampling.seed
+            if seed is None:
+                seed = self._seeds.getrandbits(64)
+            self.scheduler.add(request, seed)
+            if request.sampling.grammar is not None:
+                self._constraints.add(request)
 
     def abort(self, request_id: str) -> None:
         if request_id in self.scheduler:

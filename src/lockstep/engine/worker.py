@@ -82,11 +82,13 @@ class Link:
 def handle_command(command: wire.Command, core: "Core", link: Link, leader: "Leader | None" = None) -> None:
     """Carry out one of the front end's commands, between two steps."""
     match command:
-        case wire.Submit(request):
+        case wire.Submit(group=group):
+            choices = command.choices()
             try:
-                core.submit(request)
+                core.submit(*choices, group=group)
             except RequestError as error:
-                link.send(wire.Stepped([Update(id=request.id, finish=Finish.of(error))], core.stats()))
+                refusals = [Update(id=request.id, finish=Finish.of(error)) for request in choices]
+                link.send(wire.Stepped(refusals, core.stats()))
         case wire.Abort(id):
             core.abort(id)
         case wire.Call(id, operation):

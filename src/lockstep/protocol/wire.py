@@ -6,6 +6,7 @@ from typing import Generic, Self, TypeVar
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from lockstep.protocol import errors
 from lockstep.protocol.errors import EngineError, LockstepError
@@ -30,7 +31,19 @@ class Start(_Message, frozen=True):
 
 
 class Submit(_Message, frozen=True):
-    request: Request
+    """One prompt with all its choices, so that its tokens are sent and held once."""
+
+    request: Request  # The first choice.
+    other_ids: list[str] = []  # Of the choices after it, which differ only in their ids and in `Sampling.choice`.
+    group: str | None = None  # The same for all prompts of one client request. None is a group of its own.
+
+    def choices(self) -> list[Request]:
+        """They share one list of tokens."""
+        first = self.request
+        requests = [first]
+        for choice, id in enumerate(self.other_ids, start=first.sampling.choice + 1):
+            requests.append(replace(first, id=id, sampling=replace(first.sampling, choice=choice)))
+        return requests
 
 
 class Abort(_Message, frozen=True):
