@@ -17,6 +17,7 @@ class SamplingParams(SamplerFields, frozen=True, kw_only=True, forbid_unknown_fi
 
     max_new_tokens: int | None = 128  # None runs until the context is full; 0 only reads the prompt.
     min_new_tokens: int = 0
+    max_thinking_tokens: int | None = None  # After this many tokens of reasoning, the model must answer.
     sampling_seed: int | None = None
 
     stop: str | list[str] = []  # noqa: RUF012

@@ -1,12 +1,14 @@
 """From a prompt or a conversation to a checked `Job`. The slow parts run on threads, off the event loop."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
+
+import msgspec
 
 from lockstep.chat.formats import Conversation, Prompt, ThinkState
 from lockstep.chat.formats.markers import THINK, THINK_END
@@ -15,7 +17,10 @@ from lockstep.chat.grammar_checker import GrammarChecker
 from lockstep.chat.parsers import ReasoningFormat, ToolFormat
 from lockstep.chat.stops import Stops
 from lockstep.frontend import limits
+from lockstep.frontend.context import ContextOverflowError
 from lockstep.frontend.params import SamplingParams, as_list
+from lockstep.frontend.query import ChatQuery
+from lockstep.frontend.query import ToolChoice as ToolChoice
 from lockstep.frontend.reply import Job, Thinking
 from lockstep.frontend.text import TextModel
 from lockstep.protocol.errors import RequestError
@@ -34,13 +39,6 @@ T = TypeVar("T")
 _LONG_TEXT_CHARS = 1 << 16
 _NUM_LONG_TEXT_THREADS = 2
 _NO_LOGPROBS = LogprobQuery()
-
-
-@dataclass(frozen=True)
-class ToolChoice:
-    mode: str = "auto"  # Or "none" or "required".
-    name: str | None = None  # The one tool that a required call must use.
-    parallel: bool = True
 
 
 @dataclass(frozen=True)
@@ -94,18 +92,30 @@ class Preparer:
             job = replace(job, thinking=self._thinking(is_open=True))
         return job
 
-    async def chat(
-        self,
-        conversation: Conversation,
-        params: SamplingParams,
-        choice: ToolChoice,
-        logprobs: LogprobQuery = _NO_LOGPROBS,
-        *,
-        separate_reasoning: bool = True,
-    ) -> ChatJob:
+    async def conversation(
+        self, messages: Sequence[Any], tools: Sequence[Any] | None = None, **options: Any
+    ) -> Conversation:
+        """`Dialect.read`, for messages and tools in OpenAI's shape."""
+        limits.at_most("the number of messages", len(messages), limits.MAX_MESSAGES)
+        return await asyncio.to_thread(self._text.dialect.read, messages, tools, **options)
+
+    async def chat_ids(self, conversation: Conversation, choice: ToolChoice) -> list[int]:
+        """The prompt of a chat, whether or not it fits the context."""
+        prompt = await asyncio.to_thread(self._text.dialect.render, _as_shown(conversation, choice))
+        limits.at_most("the number of characters in the prompt", prompt.num_chars, limits.MAX_PROMPT_CHARS)
+        return await self.on_thread(prompt.num_chars, lambda: self._text.dialect.tokenize(prompt))
+
+    async def chat(self, query: Any, *older: Any) -> ChatJob:
+        if older:
+            query = ChatQuery(conversation=query, params=older[0], tool_choice=older[1])
+        params = query.params
+        choice = query.tool_choice
+        conversation = _as_shown(query.conversation, choice)
         params.check_sizes()
         dialect = self._text.dialect
         grammars = params.grammars()
+        if query.answer_format:
+            grammars = {"json_schema": query.answer_format.schema}
         if choice.mode == "required":
             if grammars:
                 raise RequestError(f"a forced tool_choice cannot be combined with {next(iter(grammars))}")
@@ -119,12 +129,17 @@ class Preparer:
             thinks = dialect.reasoning.expects_reasoning(prompt.think_state)
             thinking = self._thinking(is_open=dialect.reasoning.starts_inside(prompt.think_state))
         grammar = await self._grammar(grammars, thinks)
-        job = await asyncio.to_thread(self._job, ids, params, logprobs, grammar)
+        num_free_tokens = self._info.max_request_tokens - len(ids)
+        if num_free_tokens < 1 and not self._truncate:
+            raise ContextOverflowError(self._info, len(ids))
+        if params.max_new_tokens is not None and params.max_new_tokens > num_free_tokens:
+            params = msgspec.structs.replace(params, max_new_tokens=None)
+        job = await asyncio.to_thread(self._job, ids, params, query.logprobs, grammar)
 
         may_call = bool(conversation.all_tools) and choice.mode != "none"
         return ChatJob(
             job=replace(job, skipped=job.skipped - dialect.marker_ids, thinking=thinking),
-            reasoning=dialect.reasoning if separate_reasoning else None,
+            reasoning=dialect.reasoning if query.separate_reasoning else None,
             tools=dialect.tools if may_call else None,
             think_state=prompt.think_state,
             parallel_calls=choice.parallel,
@@ -166,7 +181,8 @@ class Preparer:
         if tool_format is None:
             raise RequestError("a forced tool_choice needs a server started with --tool-call-parser")
         token_id = self._text.tokenizer.token_id
-        return tool_format.grammar(conversation.all_tools, token_id, name=choice.name, parallel=choice.parallel)
+        name = choice.allowed[0] if choice.allowed else None
+        return tool_format.grammar(conversation.all_tools, token_id, name=name, parallel=choice.parallel)
 
     async def _grammar(self, grammars: Mapping[str, str | dict[str, Any]], thinks: bool) -> Grammar | None:
         """`grammars` has at most one entry, under the name of the request's field."""
@@ -226,3 +242,8 @@ class Preparer:
             grammar=grammar,
             seed=params.sampling_seed,
         )
+
+
+def _as_shown(conversation: Conversation, choice: ToolChoice) -> Conversation:
+    """A model that is shown tools calls them."""
+    return replace(conversation, tools=()) if choice.mode == "none" else conversation

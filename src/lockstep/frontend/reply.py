@@ -11,6 +11,7 @@ from typing import Literal
 from lockstep.chat.stops import Stops, StopScanner
 from lockstep.chat.tokenizer import Detokenizer, Tokenizer
 from lockstep.frontend.acceptance import Acceptance
+from lockstep.frontend.context import Truncation
 from lockstep.protocol.errors import LockstepError
 from lockstep.protocol.messages import Draft, Finish, Request, Scored, Update
 
@@ -34,6 +35,7 @@ class Job:
     stops: Stops
     skipped: frozenset[int]  # Tokens that leave no text.
     thinking: Thinking | None = None
+    truncation: Truncation | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +100,11 @@ class Reply:
     @property
     def prompt_tokens(self) -> int:
         return len(self.job.request.input_ids)
+
+    @property
+    def seed(self) -> int | None:
+        """A request with this seed gets this reply as its first choice."""
+        return self.job.request.sampling.seed
 
     @property
     def num_unread_tokens(self) -> int:

@@ -12,7 +12,7 @@ from lockstep.chat.formats.conversation import ROLES
 from lockstep.chat.parsers import CallDelta
 from lockstep.frontend import limits
 from lockstep.frontend.events import ReplyEvent, stream_events, whole_replies
-from lockstep.frontend.prepare import ToolChoice
+from lockstep.frontend.query import ChatQuery, ToolChoice
 from lockstep.protocol.messages import LogprobQuery, Scored
 from lockstep.server.body import UNBUILT
 from lockstep.server.endpoint import RequestContext
@@ -82,7 +82,7 @@ class ChatRequest(OpenAIRequest, kw_only=True):
     @property
     def chosen_tools(self) -> ToolChoice:
         if isinstance(self.tool_choice, NamedChoice):  # Exactly one call, as with OpenAI.
-            return ToolChoice("required", self.tool_choice.function.name, parallel=False)
+            return ToolChoice.named(self.tool_choice.function.name)
         return ToolChoice(self.tool_choice, None, self.parallel_tool_calls)
 
 
@@ -133,13 +133,14 @@ async def chat(context: RequestContext, body: ChatRequest) -> object:
     frontend = context.frontend
     group = context.admit(1, body.n, stream=body.stream)
     max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
-    chat_job = await frontend.prepare.chat(
-        await body.conversation(context),
-        body.sampling_params(max_tokens, defaults=frontend.text.chat_sampling),
-        body.chosen_tools,
-        LogprobQuery(num_top=body.top_logprobs),
+    query = ChatQuery(
+        conversation=await body.conversation(context),
+        params=body.sampling_params(max_tokens, defaults=frontend.text.chat_sampling),
+        tool_choice=body.chosen_tools,
+        logprobs=LogprobQuery(num_top=body.top_logprobs),
         separate_reasoning=body.separate_reasoning,
     )
+    chat_job = await frontend.prepare.chat(query)
     envelopes = EnvelopeWriter(context, body, group, "chat.completion.chunk" if body.stream else "chat.completion")
     frontend.submit(group, [chat_job.job], envelopes.rids(1))
     writer = _ChoiceWriter(context, body)
