@@ -1,7 +1,6 @@
 """What every route goes through: decoding, errors, streaming, and giving up when the client hangs up."""
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -13,21 +12,11 @@ from starlette.types import Receive, Scope, Send
 
 from lockstep.frontend.frontend import Frontend
 from lockstep.frontend.group import ReplyGroup
-from lockstep.protocol.errors import EngineError, LockstepError
 from lockstep.server.body import Body, read_body
-from lockstep.server.errors import Unavailable, status_of
+from lockstep.server.errors import Unavailable, presentable, status_of
 from lockstep.server.protocol import ApiProtocol, json_response
 from lockstep.server.service import Phase, Service
-
-MAX_READER_PAUSE_SECONDS = 300
-
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # Or nginx holds the events back.
-]
-
-logger = logging.getLogger(__name__)
+from lockstep.server.stream import StreamWriter
 
 
 @dataclass(frozen=True)
@@ -102,35 +91,10 @@ class BoundEndpoint:
             if isinstance(reply, Response):
                 await reply(request.scope, request.receive, send)
             else:
-                await self._stream(reply, send)
-
-    async def _stream(self, events: AsyncIterator[object], send: Send) -> None:
-        async def write(data: bytes, *, is_last: bool = False) -> None:
-            async with asyncio.timeout(MAX_READER_PAUSE_SECONDS):
-                await send({"type": "http.response.body", "body": data, "more_body": not is_last})
-
-        protocol = self.endpoint.protocol
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        try:
-            async for event in events:
-                await write(protocol.frame(event))
-        except TimeoutError:
-            logger.warning("dropping a stream that was not read for %d s", MAX_READER_PAUSE_SECONDS)
-            return  # The server closes the connection of an unfinished response.
-        except Exception as error:
-            await write(protocol.frame_error(_presentable(error)))
-        await write(protocol.end_of_stream, is_last=True)
+                await StreamWriter(self.endpoint.protocol, send, 10).write_all(reply)
 
     def _error_response(self, exception: Exception) -> Response:
-        error = _presentable(exception)
+        error = presentable(exception)
         status = status_of(error)
         headers = {"Retry-After": "1"} if status in (429, 503) else None
         return json_response(self.endpoint.protocol.error_body(error), status, headers)
-
-
-def _presentable(error: Exception) -> LockstepError:
-    """An error that was not raised on purpose goes to the log, and the client learns only its type."""
-    if isinstance(error, LockstepError):
-        return error
-    logger.error("a request failed", exc_info=error)
-    return EngineError(f"internal error ({type(error).__name__}); the server's log has the details")

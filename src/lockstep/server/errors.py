@@ -1,6 +1,10 @@
 """The errors that only HTTP has, and the status of every error. Each protocol gives them its own shape."""
 
+import logging
+
 from lockstep.protocol.errors import EngineError, LockstepError, OverloadError, RequestError
+
+logger = logging.getLogger(__name__)
 
 
 class HttpError(RequestError):
@@ -30,3 +34,11 @@ def status_of(error: LockstepError) -> int:
         case Unavailable():
             return 503
     return 500
+
+
+def presentable(error: Exception) -> LockstepError:
+    """An error that was not raised on purpose goes to the log, and the client learns only its type."""
+    if isinstance(error, LockstepError):
+        return error
+    logger.error("a request failed", exc_info=error)
+    return EngineError(f"internal error ({type(error).__name__}); the server's log has the details")

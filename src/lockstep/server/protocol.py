@@ -8,11 +8,14 @@ from starlette.responses import Response
 
 from lockstep.protocol.errors import LockstepError
 
+SSE_COMMENT = b": keep-alive\n\n"
+
 
 class ApiProtocol(Protocol):
     """Where an API's clients put their key, how its errors look, and how it frames a stream."""
 
     end_of_stream: bytes  # Follows the last event, or an error.
+    keep_alive: bytes  # A whole frame that clients skip. It may come before the first event, or between any two.
 
     def read_key(self, headers: Headers) -> str | None: ...
 

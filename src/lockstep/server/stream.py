@@ -1,0 +1,62 @@
+"""Writing a streamed reply: its events, its end, and signs of life while there is nothing to say."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator
+
+from starlette.types import Send
+
+from lockstep.server.errors import presentable
+from lockstep.server.protocol import ApiProtocol
+
+MAX_READER_PAUSE_SECONDS = 300
+
+_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # Or nginx holds the events back.
+]
+
+logger = logging.getLogger(__name__)
+
+
+class StreamWriter:
+    """Sends the protocol's keep-alive whenever it has sent nothing for `keep_alive_seconds`, unless that is 0."""
+
+    def __init__(self, protocol: ApiProtocol, send: Send, keep_alive_seconds: float) -> None:
+        self._protocol = protocol
+        self._send = send
+        self._keep_alive_seconds = keep_alive_seconds
+        self._last_write_at = time.monotonic()
+
+    async def write_all(self, events: AsyncIterator[object]) -> None:
+        await self._send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
+        keeping_alive = asyncio.create_task(self._keep_alive())
+        ending = self._protocol.end_of_stream
+        try:
+            async for event in events:
+                if frame := self._protocol.frame(event):
+                    async with asyncio.timeout(MAX_READER_PAUSE_SECONDS):
+                        await self._write(frame)
+        except TimeoutError:
+            logger.warning("dropping a stream that was not read for %d s", MAX_READER_PAUSE_SECONDS)
+            return  # The server closes the connection of an unfinished response.
+        except Exception as error:
+            ending = self._protocol.frame_error(presentable(error)) + ending
+        finally:
+            keeping_alive.cancel()
+        await self._write(ending, is_last=True)
+
+    async def _keep_alive(self) -> None:
+        """Each write is a whole frame, so a keep-alive never lands inside an event."""
+        while self._keep_alive_seconds:
+            seconds_left = self._last_write_at + self._keep_alive_seconds - time.monotonic()
+            if seconds_left > 0:
+                await asyncio.sleep(seconds_left)
+            else:
+                await self._write(self._protocol.keep_alive)
+
+    async def _write(self, data: bytes, *, is_last: bool = False) -> None:
+        await self._send({"type": "http.response.body", "body": data, "more_body": not is_last})
+        self._last_write_at = time.monotonic()
