@@ -8,6 +8,8 @@ from typing import Any
 from lockstep.chat import formats, parsers, template
 from lockstep.chat.formats import ChatFormat, Conversation, Prompt
 from lockstep.chat.formats.escaping import token_pattern
+from lockstep.chat.grammar import grammar_text
+from lockstep.chat.reply_grammar import AnswerFormat, ToolChoice
 from lockstep.chat.tokenizer import Tokenizer
 from lockstep.protocol.errors import RequestError, SettingsError
 
@@ -75,6 +77,8 @@ class Dialect:
         messages: Sequence[Any],
         tools: Sequence[Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        *,
+        note_new_images: bool = False,
         **options: Any,
     ) -> Conversation:
         """`read_conversation`, with the server's defaults below whatever the request says."""
@@ -93,6 +97,20 @@ class Dialect:
         if self._format is None:
             raise RequestError("the model has no chat template: start the server with --chat-template")
         return self._format.encode(conversation)
+
+    def grammar(
+        self, conversation: Conversation, choice: ToolChoice, answer: AnswerFormat | None = None
+    ) -> tuple[str, str] | None:
+        """The arguments of `GrammarCompiler.compile` for a reply, or None if the reply is free."""
+        if choice.mode != "required":
+            return ("json_schema", grammar_text(answer.field, answer.schema)) if answer else None
+        if not conversation.all_tools:
+            raise RequestError("a forced tool_choice needs tools")
+        if self.tools is None:
+            raise RequestError("a forced tool_choice needs a server started with --tool-call-parser")
+        tools = [tool for tool in conversation.all_tools if choice.allowed is None or tool.name in choice.allowed]
+        source = self.tools.grammar(tools, self.tokenizer.token_id, name=choice.name, parallel=choice.parallel)
+        return "tool_choice", grammar_text("tool_choice", source)
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         """Added tokens count only where the format wrote them. Where a client did, they stay text."""

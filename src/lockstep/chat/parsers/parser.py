@@ -1,8 +1,8 @@
 """Splits a model's output into reasoning, content and tool calls."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from lockstep.chat.formats import ThinkState
+from lockstep.chat.formats import ThinkState, Tool
 from lockstep.chat.parsers import deepseek_v3, dsml, qwen
 from lockstep.chat.parsers.reasoning import ReasoningFormat
 from lockstep.chat.parsers.reply import Delta, Writer
@@ -27,16 +27,34 @@ class ReplyParser:
     turns out not to be a call is content, and a call that is cut short keeps the arguments that it got to.
     """
 
-    def __init__(self, reasoning: ReasoningFormat | None, tools: ToolFormat | None, think_state: ThinkState) -> None:
+    def __init__(
+        self,
+        reasoning: ReasoningFormat | None,
+        tool_format: ToolFormat | None,
+        think_state: ThinkState,
+        tools: Sequence[Tool] = (),
+        *,
+        single_call: bool = False,
+    ) -> None:
         self._scanner = Scanner()
         self._out = Writer()
-        self._reading = _read(self._scanner, self._out, reasoning, tools, think_state)
+        self._reading = _read(self._scanner, self._out, reasoning, tool_format, think_state)
+        next(self._reading)
 
     @property
     def num_calls(self) -> int:
         return self._out.num_calls
 
-    def feed(self, text: str, *, final: bool = False) -> Delta:
+    @property
+    def num_closed_calls(self) -> int:
+        return self._out.num_closed_calls
+
+    @property
+    def in_reasoning(self) -> bool:
+        """Whether the text that comes next belongs to the reasoning."""
+        return self._out.in_reasoning
+
+    def feed(self, text: str, *, final: bool = False, cut_short: bool = False) -> Delta:
         """Take the next text. The last feed is `final`, and a whole reply is one final feed."""
         self._scanner.extend(text, ended=final)
         next(self._reading, None)

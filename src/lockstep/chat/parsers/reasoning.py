@@ -28,9 +28,11 @@ class ReasoningFormat:
 
     def read(self, scanner: Scanner, out: Writer, state: ThinkState) -> Reading[None]:
         """Read up to the start of the content. A block that is never closed is all reasoning."""
+        out.in_reasoning = self.starts_inside(state)
         spaces: list[str] = []
         yield from scanner.spaces(spaces.append)
         if (yield from scanner.accept(THINK)):
+            out.in_reasoning = True
             yield from self._skip_padding(scanner)
         elif self.starts_inside(state):
             out.reasoning("".join(spaces))
@@ -38,6 +40,7 @@ class ReasoningFormat:
             scanner.put_back("".join(spaces))
             return
         yield from scanner.until(out.reasoning, THINK_END)
+        out.in_reasoning = False
         yield from self._skip_padding(scanner)
 
     def _skip_padding(self, scanner: Scanner) -> Reading[None]:

@@ -49,6 +49,8 @@ class Writer:
     """
 
     num_calls: int = 0
+    num_closed_calls: int = 0
+    in_reasoning: bool = False
     _deltas: list[Delta] = field(default_factory=list)
     _held: list[str] = field(default_factory=list)
 

@@ -42,6 +42,7 @@ class ToolFormat:
         """Read on from a call's opener, for as long as one call follows another."""
         followers = [marker for marker in (self.call, self.block_end) if marker]
         while (yield from self.read_call(scanner, out)):
+            out.num_closed_calls += 1
             marker = yield from hold_next(scanner, out, *followers)
             if marker == self.call:
                 continue
