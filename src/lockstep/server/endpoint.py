@@ -16,7 +16,7 @@ from lockstep.server.body import Body, read_body
 from lockstep.server.errors import Unavailable, presentable, status_of
 from lockstep.server.protocol import ApiProtocol, json_response
 from lockstep.server.service import Phase, Service
-from lockstep.server.stream import StreamWriter
+from lockstep.server.stream import EventStream, StreamWriter
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Endpoint:
     """A route.
 
     `handler` takes a `RequestContext` and the body, if there is one. It returns a `Response`, a value to send as JSON,
-    or an async iterator of events for the protocol to frame. Its docstring goes into the OpenAPI document.
+    an `EventStream`, or just the async iterator of one. Its docstring goes into the OpenAPI document.
     """
 
     protocol: ApiProtocol
@@ -84,7 +84,9 @@ class BoundEndpoint:
                 if self.service.phase not in self.endpoint.phases:
                     raise Unavailable(f"the server is {self.service.phase}")
                 reply = await self.endpoint.handler(RequestContext(self.service, request, cleanup), *arguments)
-                if not isinstance(reply, Response | AsyncIterator):
+                if isinstance(reply, AsyncIterator):
+                    reply = EventStream(reply)
+                elif not isinstance(reply, Response | EventStream):
                     reply = json_response(reply)
             except Exception as error:
                 reply = self._error_response(error)

@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
 
 from starlette.types import Send
 
@@ -21,8 +22,16 @@ _HEADERS = [
 logger = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class EventStream:
+    """Events for a protocol to frame. `keep_alive` makes an event to send in place of the protocol's fixed frame."""
+
+    events: AsyncIterator[object]
+    keep_alive: Callable[[], object] | None = None
+
+
 class StreamWriter:
-    """Sends the protocol's keep-alive whenever it has sent nothing for `keep_alive_seconds`, unless that is 0."""
+    """Sends a keep-alive whenever it has sent nothing for `keep_alive_seconds`, unless that is 0."""
 
     def __init__(self, protocol: ApiProtocol, send: Send, keep_alive_seconds: float) -> None:
         self._protocol = protocol
@@ -30,12 +39,12 @@ class StreamWriter:
         self._keep_alive_seconds = keep_alive_seconds
         self._last_write_at = time.monotonic()
 
-    async def write_all(self, events: AsyncIterator[object]) -> None:
+    async def write_all(self, stream: EventStream) -> None:
         await self._send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
-        keeping_alive = asyncio.create_task(self._keep_alive())
+        keeping_alive = asyncio.create_task(self._keep_alive(stream))
         ending = self._protocol.end_of_stream
         try:
-            async for event in events:
+            async for event in stream.events:
                 if frame := self._protocol.frame(event):
                     async with asyncio.timeout(MAX_READER_PAUSE_SECONDS):
                         await self._write(frame)
@@ -48,12 +57,14 @@ class StreamWriter:
             keeping_alive.cancel()
         await self._write(ending, is_last=True)
 
-    async def _keep_alive(self) -> None:
+    async def _keep_alive(self, stream: EventStream) -> None:
         """Each write is a whole frame, so a keep-alive never lands inside an event."""
         while self._keep_alive_seconds:
             seconds_left = self._last_write_at + self._keep_alive_seconds - time.monotonic()
             if seconds_left > 0:
                 await asyncio.sleep(seconds_left)
+            elif stream.keep_alive:
+                await self._write(self._protocol.frame(stream.keep_alive()))
             else:
                 await self._write(self._protocol.keep_alive)
 
