@@ -97,6 +97,8 @@ class Server:
             for data in response.iter_bytes():
                 *events, pending = (pending + data).split(b"\n\n")
                 for event in events:
+                    if event.startswith(b":"):  # A keep-alive.
+                        continue
                     assert event.startswith(b"data: ")
                     if event == b"data: [DONE]":
                         return

@@ -41,6 +41,8 @@ class Parser(CommandParser):
             text = flag.help.replace("`", "")
             if flag.parse is None:
                 group.add_argument(*flag.names, action="store_true", help=text)
+            elif flag.is_list:
+                group.add_argument(*flag.names, type=flag.parse, action="extend", nargs="+", metavar="VALUE", help=text)
             else:
                 group.add_argument(*flag.names, type=flag.parse, metavar="VALUE", help=text)
 

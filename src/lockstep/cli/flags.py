@@ -21,6 +21,7 @@ class Flag:
     spellings: str  # Separated by spaces. The first is the flag's name.
     parse: Callable[[str], Any] | None  # None is a switch.
     help: str
+    is_list: bool = False
 
     @property
     def names(self) -> list[str]:
@@ -148,11 +149,18 @@ SERVER_FLAGS = {
         Flag("--port", int, "The port to listen on; 0 picks a free one and logs it."),
         Flag("--api-key", str, "The bearer token that every route needs, except health checks and `/metrics`."),
         Flag("--admin-api-key", str, "The bearer token that `/flush_cache` and `/abort_request` need instead."),
+        Flag("--cors-origins", str,
+             "The origins of other [web pages that may call](deployment.md#browsers). `*` stands for any text.",
+             is_list=True),
+        Flag("--allowed-hosts", str,
+             "The names under which a [proxy](deployment.md#proxies) passes requests on. `*` stands for any text.",
+             is_list=True),
         Flag("--served-model-name", str, "The model's name in the API and the metrics. Default: `--model-path`."),
         Flag("--weight-version", str, "Reported in replies."),
         Flag("--enable-metrics", None, "Serve `/metrics`."),
         Flag("--enable-cache-report", None, "Report cached prompt tokens in `usage`."),
         Flag("--stream-interval", int, "The fewest tokens in a streamed event, the first and last excepted."),
+        Flag("--stream-keep-alive", float, "Seconds of silence after which a stream gets a keep-alive; 0 sends none."),
         Flag("--incremental-streaming-output --stream-output", None, "`/generate` streams deltas instead of totals."),
         Flag("--drain-timeout", float, "Seconds that open requests get to finish after SIGTERM."),
         Flag("--log-level-http", str.lower, "`info` logs every request."),

@@ -72,10 +72,11 @@ def _sections() -> Iterator[str]:
     variables = (
         (quoted(resolve.THINKING_VARIABLES), "1 turns thinking on for chat requests that do not say."),
         (quoted(resolve.EFFORT_VARIABLES), "The reasoning effort of chat requests that name none."),
+        (quoted(resolve.KEY_VARIABLES.values()), "The keys, where `--api-key` and `--admin-api-key` are not given."),
     )
     yield "## Environment\n"
     yield _table(("Variable", "Meaning"), variables)
-    yield "`--default-chat-template-kwargs` overrides both. No other `SGLANG_` variable is read.\n"
+    yield "`--default-chat-template-kwargs` overrides the `SGLANG_` variables. No other `SGLANG_` variable is read.\n"
 
     first_flags: dict[str, str] = {}
     for refused in sglang_flags.REFUSED:

@@ -13,6 +13,7 @@ T = TypeVar("T")
 MAX_PREFILL_TOKENS = 16384
 THINKING_VARIABLES = ("SGLANG_ENABLE_THINKING", "SGLANG_DEFAULT_THINKING")
 EFFORT_VARIABLES = ("SGLANG_REASONING_EFFORT", "SGLANG_DSV4_REASONING_EFFORT")
+KEY_VARIABLES = {"api_key": "LOCKSTEP_API_KEY", "admin_api_key": "LOCKSTEP_ADMIN_API_KEY"}
 
 _TRUE = ("1", "true", "yes", "y")
 _FALSE = ("0", "false", "no", "n")
@@ -37,6 +38,17 @@ def resolve(given: Mapping[str, Any], environment: Mapping[str, str]) -> dict[st
     chat_defaults = fields.get("default_chat_template_kwargs", {})
     fields["default_chat_template_kwargs"] = _chat_defaults(environment) | chat_defaults
     return fields
+
+
+def keys_from(environment: Mapping[str, str]) -> dict[str, str]:
+    """The server's keys, by field name."""
+    keys = {}
+    for name, variable in KEY_VARIABLES.items():
+        if variable in environment:
+            keys[name] = environment[variable].strip()  # A secret that came from a file often ends in a newline.
+            if not keys[name]:  # A secret that failed to load must not leave the server open.
+                raise SettingsError(f"{variable} is empty: give it a key, or unset it")
+    return keys
 
 
 def build(kind: type[T], fields: Mapping[str, Any]) -> T:

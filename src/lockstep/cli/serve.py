@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from lockstep.cli import COMMANDS
 from lockstep.cli.arguments import Parser
 from lockstep.cli.flags import ENGINE_FLAGS, SERVER_FLAGS
-from lockstep.cli.resolve import build, resolve
+from lockstep.cli.resolve import build, keys_from, resolve
 from lockstep.cluster.node import run_node
 from lockstep.cluster.process import early_worker
 from lockstep.protocol.errors import SettingsError
@@ -51,7 +51,7 @@ def read_fields(parser: Parser, arguments: list[str], environment: Mapping[str, 
         given.setdefault("model_path", model)
         if given["model_path"] != model:
             raise SettingsError(f"unexpected argument {model!r}: --model-path is {given['model_path']!r}")
-    return resolve(given, environment)
+    return keys_from(environment) | resolve(given, environment)
 
 
 def _build_all(fields: dict[str, Any]) -> "tuple[Settings, FrontendSettings, ServerSettings]":

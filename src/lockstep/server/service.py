@@ -1,12 +1,14 @@
 """The server's settings, and the state that its routes share."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 from lockstep.frontend.frontend import Frontend
 from lockstep.protocol.errors import SettingsError
 from lockstep.protocol.settings import flag
+from lockstep.server import sites
 from lockstep.server.metrics import Metrics
 from lockstep.system.logs import LOG_LEVELS
 
@@ -17,11 +19,14 @@ class ServerSettings:
     port: int = 30000
     api_key: str | None = field(default=None, repr=False)
     admin_api_key: str | None = field(default=None, repr=False)
+    cors_origins: Sequence[str] | None = None
+    allowed_hosts: Sequence[str] | None = None
     served_model_name: str | None = None
     weight_version: str = "default"
     enable_metrics: bool = False
     enable_cache_report: bool = False
     stream_interval: int = 1
+    stream_keep_alive: float = 10.0
     incremental_streaming_output: bool = False
     drain_timeout: float = 120.0
     log_level_http: str = "warning"
@@ -33,6 +38,12 @@ class ServerSettings:
             key = getattr(self, name)
             if key is not None and not key.strip():  # An unset shell variable, most likely.
                 raise SettingsError(f"{flag(name)} must not be empty")
+            if key and (key != key.strip() or not key.isprintable()):
+                raise SettingsError(f"{flag(name)} has a control character or outer space, which no client can send")
+        sites.read_origins(self.cors_origins or ())
+        sites.read_hosts(self.allowed_hosts or ())
+        if not self.stream_keep_alive >= 0:
+            raise SettingsError(f"--stream-keep-alive must not be negative, not {self.stream_keep_alive}")
         if self.stream_interval < 1:
             raise SettingsError(f"--stream-interval must be at least 1, not {self.stream_interval}")
         if not self.drain_timeout >= 0:
