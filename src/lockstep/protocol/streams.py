@@ -31,6 +31,14 @@ class Retention:
         return max(0, aligned_length - self.back)
 
 
+@dataclass(frozen=True)
+class Fp4Rounding:
+    """How an FP4 cache rounds all of an entry's channels."""
+
+    group: int  # Channels that share a scale.
+    fp8_scales: bool  # Otherwise they are powers of two.
+
+
 @dataclass(frozen=True, eq=False)
 class Stream:
     width: int  # Channels per entry.
@@ -38,7 +46,12 @@ class Stream:
     retention: Retention | None = None  # None keeps everything.
     float32: bool = False  # Kept in float32 whatever the model's dtype.
     fp8_channels: int = 0  # The leading channels that an FP8 cache rounds.
+    fp8_group: int = 64  # So many of them share a scale.
+    fp4: Fp4Rounding | None = None  # Without it, an FP4 cache rounds this stream as an FP8 cache does.
     lookahead: int = 0  # The entry at position i depends on the tokens up to i + lookahead.
+    # Above 0 for the window of a *late layer*, which a prompt's rows may skip. The window is exact at a length if so
+    # many rows before it, its *tail*, have run the late layers.
+    tail_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -73,6 +86,11 @@ def group_streams(streams: Iterable[Stream], page_tokens: int | None) -> tuple[P
     if page_tokens % unit:
         raise SettingsError(f"--page-size must be a multiple of {unit} for this model, not {page_tokens}")
     return tuple(Pool(tuple(members), _longest_retention(members), page_tokens) for members in groups.values())
+
+
+def tail_tokens(pools: Iterable[Pool]) -> int:
+    """How many rows must run the late layers before every window is exact. 0 if no row may skip a layer."""
+    return max((stream.tail_tokens for pool in pools for stream in pool.streams), default=0)
 
 
 def _longest_retention(streams: Iterable[Stream]) -> Retention | None:
