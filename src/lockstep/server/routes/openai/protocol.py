@@ -8,11 +8,12 @@ from starlette.responses import Response
 
 from lockstep.protocol.errors import LockstepError
 from lockstep.server.errors import status_of
-from lockstep.server.protocol import json_response
+from lockstep.server.protocol import SSE_COMMENT, json_response
 
 
 class OpenAIProtocol:
     end_of_stream = b"data: [DONE]\n\n"
+    keep_alive = SSE_COMMENT
 
     def read_key(self, headers: Headers) -> str | None:
         scheme, _, key = headers.get("authorization", "").partition(" ")
