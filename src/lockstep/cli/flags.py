@@ -110,6 +110,17 @@ ENGINE_FLAGS = {
         Flag("--random-seed", int, "Fixes the seeds that are drawn for requests without one."),
         Flag("--watchdog-timeout", float, "Seconds without progress, even at start-up, after which the server exits."),
     ),
+    "Priority": (
+        Flag("--enable-priority-scheduling", None,
+             "Requests without a `priority` come last, not at 0. [Priorities](scheduling.md) hold without it too."),
+        Flag("--default-priority-value", int, "The priority of a request that names none."),
+        Flag("--schedule-low-priority-values-first", None, "A lower `priority` is served first."),
+        Flag("--priority-scheduling-preemption-threshold", int,
+             "A waiting request preempts running ones whose priority is worse by more than this."),
+        Flag("--disable-priority-preemption", None, "No request is preempted to let a higher priority start."),
+        Flag("--abort-on-priority-when-disabled", None,
+             "Without `--enable-priority-scheduling`, a request that names a priority gets a 503."),
+    ),
     "Speculation": (
         Flag("--speculative-algorithm --speculative-algo", str.upper,
              "`AUTO`, `NONE`, `NEXTN` (`EAGLE`), `DSPARK`, `NGRAM` or `STANDALONE`, in any letter case."),

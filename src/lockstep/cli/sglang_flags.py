@@ -126,10 +126,6 @@ _REFUSED = {
         --stream-response-default-include-usage --return-input-ids --return-output-ids
     """,
     "watermarking": "--enable-watermark --watermark-algorithm=gumbel --watermark-config=*",
-    "scheduling by priority": """
-        --enable-priority-scheduling --default-priority-value=* --abort-on-priority-when-disabled
-        --schedule-low-priority-values-first --priority-scheduling-preemption-threshold=10
-    """,
     "a second limit beside --max-running-requests": "--max-running-requests-cap=*",
     "fill-in-the-middle": "--completion-template=*",
     "choosing a chat template by name (use --chat-template)": "--hf-chat-template-name=*",
@@ -202,7 +198,7 @@ _IGNORED = {
         --tbo-token-distribution-threshold=*
     """,
     "The scheduler and the cache": """
-        --c128-page-size=* --disable-chunked-prefix-cache --disable-hybrid-swa-memory --disable-priority-preemption
+        --c128-page-size=* --disable-chunked-prefix-cache --disable-hybrid-swa-memory
         --enable-dynamic-chunking --enable-hierarchical-cache|--enable-hicache --enable-mixed-chunk
         --enable-page-major-kv-layout --enable-prefill-delayer --enable-session-radix-cache --enable-uniboost-gamma-ada
         --enable-unified-memory --hicache-host-memory-fraction=* --hicache-host-memory-mode=* --hicache-io-backend=*

@@ -21,6 +21,10 @@ class RequestError(LockstepError, ValueError):
     """A request is invalid. Other requests are unaffected."""
 
 
+class PriorityError(RequestError):
+    """A request names a priority, and the operator has ruled those out."""
+
+
 class EngineError(LockstepError):
     """The engine failed or has stopped."""
 

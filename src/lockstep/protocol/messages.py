@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from lockstep.protocol.errors import EngineError, LockstepError, RequestError
+from lockstep.protocol.errors import EngineError, LockstepError, PriorityError, RequestError
 from lockstep.protocol.settings import Settings
 
 MAX_BIASES = 1024  # Entries of `logit_bias` plus, while `min_new_tokens` holds, the stop tokens.
@@ -83,7 +83,7 @@ class Request(Struct, frozen=True, kw_only=True):
     sampling: Sampling = Sampling()
     logprobs: LogprobQuery = LogprobQuery()
     return_first_draft: bool = False
-    priority: int = 0  # A higher one is served first.
+    priority: int | None = None  # A higher one is served first, unless the settings say otherwise.
     cache_salt: str = ""  # Only requests with the same salt share cached prefixes.
 
     # The last two are for checking the promise within one engine. Neither changes the reply.
@@ -192,6 +192,8 @@ def check_request(request: Request, info: EngineInfo) -> None:
         )
     check_token_ids("input_ids", request.input_ids, info.vocab_size)
     _check_logprob_query(request.logprobs, num_prompt, info.vocab_size)
+    if request.priority is not None:
+        _check_priority(request.priority, info.settings)
     if request.depth is not None:
         _check_range("depth", request.depth, 0, info.settings.speculative_num_steps or 0)
     if request.chunk_tokens is not None:
@@ -221,12 +223,22 @@ def _check_sampling(sampling: Sampling, vocab_size: int) -> None:
     for bias in sampling.logit_bias.values():
         _check_range("a logit_bias value", bias, -_LARGEST_BIAS, _LARGEST_BIAS)
 
+    if budget := sampling.thinking_budget:
+        _check_range("the thinking budget", budget.max_tokens, 0, 2**63 - 1)
+        check_token_ids("the thinking budget", (budget.end_token, budget.start_token or 0), vocab_size)
+
     check_token_ids("stop_token_ids", sampling.stop_token_ids, vocab_size)
     check_token_ids("logit_bias", sampling.logit_bias, vocab_size)
     banned = set(sampling.stop_token_ids) if sampling.min_new_tokens else set()
     _check_range("the number of biased and stop tokens", len(banned.union(sampling.logit_bias)), 0, MAX_BIASES)
     if len(banned) == vocab_size:
         raise RequestError("min_new_tokens cannot be met: stop_token_ids covers the whole vocabulary")
+
+
+def _check_priority(priority: int, settings: Settings) -> None:
+    _check_range("priority", priority, -(2**63), 2**63 - 1)
+    if settings.abort_on_priority_when_disabled and not settings.enable_priority_scheduling:
+        raise PriorityError("this server takes no priority (--abort-on-priority-when-disabled): leave it out")
 
 
 def _check_logprob_query(query: LogprobQuery, num_prompt: int, vocab_size: int) -> None:

@@ -73,6 +73,13 @@ class Settings:
     random_seed: int | None = None
     skip_self_check: bool = False
 
+    enable_priority_scheduling: bool = False
+    default_priority_value: int | None = None
+    schedule_low_priority_values_first: bool = False
+    priority_scheduling_preemption_threshold: int = 10
+    disable_priority_preemption: bool = False
+    abort_on_priority_when_disabled: bool = False
+
     speculative_algorithm: str = "AUTO"  # Or NONE, or a name in speculation/algorithms.py.
     speculative_draft_model_path: str | None = None
     speculative_num_steps: int | None = None  # Drafts per verify pass, for every algorithm.
@@ -120,6 +127,8 @@ class Settings:
             value = getattr(self, name)
             if value is not None and (type(value) is not int or value < 1):
                 raise SettingsError(f"{flag(name)} must be a positive integer, not {value!r}")
+        if self.priority_scheduling_preemption_threshold < 0:
+            raise SettingsError("--priority-scheduling-preemption-threshold cannot be negative")
 
     def _check_memory(self) -> None:
         if self.mem_fraction_static is not None and not 0 < self.mem_fraction_static <= 1:
