@@ -37,7 +37,7 @@ class Settings:
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     json_model_override_args: dict[str, Any] = field(default_factory=dict)
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    kv_cache_dtype: Literal["auto", "bfloat16", "fp8_e4m3"] = "auto"
+    kv_cache_dtype: Literal["auto", "bfloat16", "fp8_e4m3", "fp4_e2m1"] = "auto"
     quantization: Literal["none", "int8", "fp8", "mxfp4"] = "none"
 
     device: Literal["auto", "cuda", "cpu"] = "auto"
@@ -70,6 +70,7 @@ class Settings:
     chunked_prefill_size: int | None = None
     page_size: int | None = None
     disable_radix_cache: bool = False
+    disable_prefill_skipping: bool = False
     random_seed: int | None = None
     skip_self_check: bool = False
 
