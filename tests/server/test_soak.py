@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import re
 import resource
 import sys
 from collections import Counter
@@ -47,7 +48,7 @@ async def send_one(port, rng, expected):
     if mode != "hang up":
         assert status == (b"400" if mode == "bad" else b"200"), payload
     if mode in ("whole", "stream"):
-        last = payload.split(b"\n\n")[-3].removeprefix(b"data: ") if mode == "stream" else payload
+        last = re.findall(rb"^data: (.*)", payload, re.MULTILINE)[-2] if mode == "stream" else payload
         assert outcome(json.loads(last)) == expected[number]
     return mode
 
