@@ -13,9 +13,11 @@ from lockstep.protocol import wire
 from lockstep.protocol.errors import EngineError, LockstepError, SettingsError
 from lockstep.protocol.messages import EngineInfo, EngineStats, Request, Update
 from lockstep.protocol.settings import Settings
+from lockstep.system.clock import RunningClock
 
 _READ_BYTES = 1 << 18
 _EXIT_SECONDS = 5
+_WATCH_SECONDS = 0.1
 
 
 class WorkerClient:
@@ -41,7 +43,8 @@ class WorkerClient:
         self._call_ids = itertools.count()
         self._open_calls: dict[int, asyncio.Future[bool]] = {}
         self._num_unfinished = 0
-        self._heard_at = time.monotonic()
+        self._clock = RunningClock(2 * _WATCH_SECONDS)  # While this process is paused, the worker most likely is too.
+        self._heard_at = self._clock.read()
 
     async def start(self, worker: WorkerHandle, settings: Settings) -> None:
         """Take the worker over. If it is our child, it goes on to load the model."""
@@ -89,7 +92,7 @@ class WorkerClient:
     @property
     def silent_seconds(self) -> float:
         """For how long the worker has owed a report and sent none."""
-        return time.monotonic() - self._heard_at if self._owes_report else 0.0
+        return self._clock.read() - self._heard_at if self._owes_report else 0.0
 
     async def close(self) -> None:
         """Fail whatever is still open, and wait until the worker has gone."""
@@ -116,13 +119,13 @@ class WorkerClient:
 
     def _expect_report(self) -> None:
         if not self._owes_report:
-            self._heard_at = time.monotonic()
+            self._heard_at = self._clock.read()
 
     async def _listen(self, reader: asyncio.StreamReader) -> None:
         unpacker = wire.Unpacker[wire.Report](wire.Report)
         try:
             while data := await reader.read(_READ_BYTES):
-                self._heard_at = time.monotonic()
+                self._heard_at = self._clock.read()
                 for report in unpacker.feed(data):
                     self._handle(report)
         except (ConnectionResetError, BrokenPipeError):
@@ -148,7 +151,7 @@ class WorkerClient:
                 for update in updates:
                     if update.finish:
                         self._num_unfinished -= 1
-                    self._on_update(update, self._heard_at - seconds)
+                    self._on_update(update, time.monotonic() - seconds)
             case wire.Reply(id, ok, stats):
                 self.stats = stats or self.stats
                 caller = self._open_calls.pop(id)
@@ -173,14 +176,14 @@ class WorkerClient:
 
     async def _watch_steps(self) -> EngineError:
         while self.silent_seconds < self._watchdog_seconds:
-            await asyncio.sleep(self._watchdog_seconds - self.silent_seconds)
+            await asyncio.sleep(_WATCH_SECONDS)
         return EngineError(f"the engine made no progress for {self._watchdog_seconds:g} s (--watchdog-timeout)")
 
     async def _reap(self) -> int:
         assert self._process
-        deadline = time.monotonic() + _EXIT_SECONDS
+        deadline = self._clock.read() + _EXIT_SECONDS
         while self._process.poll() is None:  # Polled: no thread can be started while Python exits.
-            if time.monotonic() > deadline:
+            if self._clock.read() > deadline:
                 self._process.kill()
             await asyncio.sleep(0.01)
         return self._process.returncode

@@ -17,6 +17,7 @@ from lockstep.protocol import wire
 from lockstep.protocol.errors import EngineError, SettingsError
 from lockstep.protocol.settings import Settings, flag
 from lockstep.system import sockets
+from lockstep.system.clock import RunningClock
 
 _POLL_SECONDS = 0.2
 _CONNECT_SECONDS = 5
@@ -55,18 +56,18 @@ class Hello(msgspec.Struct, frozen=True, tag=True):
 
 def join(settings: Settings, rank: int, check_signals: Callable[[], None]) -> tuple[Channel, Welcome]:
     """Call node 0 until it answers, since it may start later than this node. `check_signals` raises to give up."""
-    deadline = time.monotonic() + settings.dist_timeout
+    clock = RunningClock(_CONNECT_SECONDS + _POLL_SECONDS)
 
     def check_time() -> None:
         check_signals()
-        if time.monotonic() > deadline:
+        if clock.read() > settings.dist_timeout:
             raise TimeoutError("it does not answer")
 
     while True:
         try:
             return _call(settings, rank, check_time)
         except OSError as error:
-            if time.monotonic() > deadline:
+            if clock.read() > settings.dist_timeout:
                 raise EngineError(
                     f"rank {rank} cannot reach rank 0 at --dist-init-addr {settings.dist_init_addr} within "
                     f"--dist-timeout {settings.dist_timeout} s: {error}"
@@ -122,10 +123,11 @@ class Reception:
         self._joined: dict[int, Channel] = {}
         self._mismatches: dict[int, _Mismatch] = {}
         self._warnings: set[str] = set()
+        self._clock = RunningClock(2 * _POLL_SECONDS)
 
     def gather(self) -> dict[int, Channel]:
         """The channels to all ranks of the other nodes."""
-        deadline = time.monotonic() + self._settings.dist_timeout
+        deadline = self._clock.read() + self._settings.dist_timeout
         self._listener.setblocking(False)
         self._selector.register(self._listener, selectors.EVENT_READ)
         try:
@@ -148,9 +150,9 @@ class Reception:
 
     def _check_time(self, deadline: float) -> None:
         for mismatch in self._mismatches.values():
-            if time.monotonic() > min(mismatch.deadline, deadline):
+            if self._clock.read() > min(mismatch.deadline, deadline):
                 raise SettingsError(mismatch.reason)
-        if time.monotonic() > deadline:
+        if self._clock.read() > deadline:
             absent = ", ".join(f"rank {rank}" for rank in self._expected if rank not in self._joined)
             raise EngineError(f"{absent} did not join within --dist-timeout {self._settings.dist_timeout} s")
 
@@ -210,7 +212,8 @@ class Reception:
             reason = f"the node at {host} differs from node 0 in {', '.join(map(flag, differing))}"
             fits_layout = hello.rank in self._expected and not {"tp_size", "nnodes"}.intersection(differing)
             if fits_layout and not is_taken:
-                self._mismatches.setdefault(hello.rank, _Mismatch(reason, time.monotonic() + MISMATCH_GRACE_SECONDS))
+                deadline = self._clock.read() + MISMATCH_GRACE_SECONDS
+                self._mismatches.setdefault(hello.rank, _Mismatch(reason, deadline))
             return reason
         if hello.rank not in self._expected:
             return f"the node at {host} claims rank {hello.rank}, which no other node has"
