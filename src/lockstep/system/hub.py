@@ -1,15 +1,20 @@
 """Finding a model's files, in a folder or on the Hugging Face hub."""
 
 import json
+import logging
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from lockstep.protocol.errors import CheckpointError
+from lockstep.system.logs import reporting_progress
+from lockstep.system.memory import gigabytes
 
 # No Python and no pickles: nothing that a checkpoint ships is ever run.
 _SMALL_FILES = ["*.json", "*.jinja"]
 _WEIGHT_FILES = ["*.safetensors"]
+
+logger = logging.getLogger(__name__)
 
 
 def is_folder(path: str) -> bool:
@@ -44,7 +49,20 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     # The commit is that of the config, as in transformers, since a mirror's metadata may be ahead of its files.
     with suppress(EntryNotFoundError):  # A tokenizer's repository has none.
         revision = Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
-    return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
+    with reporting_progress(lambda: _log_download(name)):
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
+
+
+def _log_download(name: str) -> None:
+    """The hub client draws its bar of bytes only on a terminal, and most servers write to a log."""
+    from huggingface_hub import constants
+
+    blobs = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "blobs")
+    num_bytes = 0
+    for blob in blobs.glob("*"):
+        with suppress(FileNotFoundError):  # A file is renamed when it is complete.
+            num_bytes += blob.stat().st_size
+    logger.info("downloading %s: %s on disk so far", name, gigabytes(num_bytes))
 
 
 def read_json(path: Path) -> dict[str, Any]:
