@@ -21,7 +21,7 @@ def scrape(server):
     return {s.name.removeprefix("sglang:") + s.labels.get("position", ""): s.value for s in samples}
 
 
-@pytest.mark.parametrize("path", ["/health", "/health_generate", "/ready"])
+@pytest.mark.parametrize("path", ["/health", "/health_generate", "/ready", "/liveness"])
 def test_health(server, path):
     response = server.http.get(path)
     assert (response.status_code, response.content) == (200, b"")
@@ -79,7 +79,7 @@ def test_metrics_count_what_the_reply_says(server):
 
 @pytest.mark.parametrize(("method", "path"), [*ROUTES, ("GET", "/nothing"), ("GET", "/health/x"), ("GET", "/healthz")])
 def test_every_route_needs_the_key_unless_it_is_listed(v4, method, path):
-    is_open = path in ("/", "/health", "/health_generate", "/ready", "/metrics")
+    is_open = path in ("/", "/health", "/health_generate", "/ready", "/liveness", "/metrics")
     right, other = "user-key", "admin-key"
     if path in ("/flush_cache", "/abort_request"):
         right, other = other, right

@@ -1,10 +1,13 @@
+import json
 import shutil
 import signal
+import time
 
 import psutil
 import pytest
 
 from tests.server.process import CODE, ENDLESS, SMALL, STORY, V3, Server, wait_for
+from tests.server.raw_http import read_reply, request_large_reply
 
 
 def endless_stream(server, **params):
@@ -27,9 +30,11 @@ def test_a_server_is_unavailable_then_full_then_drains():
         (worker,) = server.workers
         worker.suspend()
         assert [server.http.get(path).status_code for path in ("/health", "/v1/models")] == [503, 503]
+        assert server.http.get("/liveness").status_code == 200
         worker.resume()
         server.ready()
 
+        slow_reader = request_large_reply(server.url)
         events = endless_stream(server, n=2, max_new_tokens=300)
         worker.suspend()
         full = server.http.post("/generate", json={"text": CODE})
@@ -43,6 +48,10 @@ def test_a_server_is_unavailable_then_full_then_drains():
         worker.resume()
         finished = [reason for event in events if (reason := event["meta_info"]["finish_reason"])]
         assert finished == [{"type": "length", "length": 300}] * 2
+
+        time.sleep(0.5)  # The engine is idle, but one client has yet to read its reply.
+        assert server.http.get("/liveness").status_code == 200
+        assert json.loads(read_reply(slow_reader))["text"].endswith("sentence｜>")
         assert server.process.wait(60) == 0
         assert is_gone(worker)
         assert "Traceback" not in server.log
@@ -58,6 +67,26 @@ def test_a_dead_or_stuck_engine_fails_its_requests_and_the_server(fault, cause):
         assert server.http.get("/health").status_code == 503
         assert server.process.wait(60) == 1
         assert cause in server.log.splitlines()[-1]
+
+
+def test_a_pause_of_every_process_is_no_fault_and_the_drain_has_an_end():
+    with Server(V3, *SMALL, "--watchdog-timeout", "3", "--drain-timeout", "0.1") as server:
+        events = endless_stream(server.ready())
+        (worker,) = server.workers
+        worker.suspend()
+        server.process.send_signal(signal.SIGSTOP)
+        time.sleep(4)
+        server.process.send_signal(signal.SIGCONT)
+        assert server.http.get("/health").status_code == 200  # The front end has woken first.
+        worker.resume()
+        assert server.generate(CODE, {"max_new_tokens": 2})["meta_info"]["completion_tokens"] == 2
+        events.close()
+
+        with request_large_reply(server.url):  # It is never read.
+            server.process.terminate()
+            assert server.process.wait(60) == 0
+        assert "cutting off 1 replies" in server.log
+        assert "Traceback" not in server.log
 
 
 def test_the_worker_ends_with_a_killed_front_end_that_never_loaded_torch():

@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from lockstep.server.protocol import ApiProtocol
 from lockstep.server.service import ServerSettings
 
-OPEN_PATHS = frozenset({"/", "/health", "/health_generate", "/ready", "/metrics"})
+OPEN_PATHS = frozenset({"/", "/health", "/health_generate", "/ready", "/liveness", "/metrics"})
 ADMIN_PATHS = frozenset({"/flush_cache", "/abort_request"})
 
 

@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 from lockstep.frontend.frontend import Frontend
 from lockstep.frontend.group import ReplyGroup
 from lockstep.server.body import Body, read_body
+from lockstep.server.connections import PacedUpload
 from lockstep.server.errors import Unavailable, presentable, status_of
 from lockstep.server.protocol import ApiProtocol, json_response
 from lockstep.server.service import Phase, Service
@@ -62,7 +63,7 @@ class BoundEndpoint:
     service: Service
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope, receive)
+        request = Request(scope, PacedUpload(receive))
         try:
             arguments = [await read_body(request, self.endpoint.body)] if self.endpoint.body else []
         except ClientDisconnect:
@@ -93,7 +94,8 @@ class BoundEndpoint:
             if isinstance(reply, Response):
                 await reply(request.scope, request.receive, send)
             else:
-                await StreamWriter(self.endpoint.protocol, send, 10).write_all(reply)
+                writer = StreamWriter(self.endpoint.protocol, send, self.service.settings.stream_keep_alive)
+                await writer.write_all(reply)
 
     def _error_response(self, exception: Exception) -> Response:
         error = presentable(exception)

@@ -5,11 +5,10 @@ import gc
 import logging
 import signal
 import socket
-import time
 from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import uvicorn
 
@@ -19,12 +18,15 @@ from lockstep.frontend.text import FrontendSettings
 from lockstep.protocol.errors import SettingsError
 from lockstep.protocol.settings import Settings
 from lockstep.server.app import build_app, endpoints
+from lockstep.server.connections import TICK_SECONDS, Connection
 from lockstep.server.service import ServerSettings, Service
 from lockstep.system import sockets
+from lockstep.system.clock import RunningClock
 
 _BACKLOG = 4096
 _KEEP_ALIVE_SECONDS = 75  # Longer than clients' and proxies', so that they are the ones to close an idle connection.
 _LAST_WRITES_SECONDS = 5
+_POLL_SECONDS = 0.05
 _FAILED_LINGER_SECONDS = 1  # In which health checks get a 503 rather than a refused connection.
 _REPORT_SECONDS = 10
 
@@ -46,32 +48,63 @@ def serve_on(listener: socket.socket, service: Service) -> None:
     asyncio.run(_serve(service, listener))
 
 
-class _HttpServer(uvicorn.Server):
+class HttpServer(uvicorn.Server):
+    def __init__(self, service: Service) -> None:
+        config = uvicorn.Config(
+            build_app(service, endpoints(with_metrics=service.settings.enable_metrics)),
+            http=Connection,
+            ws="none",
+            lifespan="off",
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=_LAST_WRITES_SECONDS,
+            log_config=None,
+            log_level=service.settings.log_level_http,
+            server_header=False,
+        )
+        super().__init__(config)
+
+    @property
+    def connections(self) -> list[Connection]:
+        return cast(list[Connection], list(self.server_state.connections))
+
+    @property
+    def num_owed_replies(self) -> int:
+        return sum(connection.owes_reply for connection in self.connections)
+
+    async def main_loop(self) -> None:
+        await _race(super().main_loop(), self._enforce_deadlines())
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Aborted requests get a moment to send their last events. Then every connection is closed."""
+        clock = RunningClock(TICK_SECONDS)
+        while self.num_owed_replies and not self.force_exit and clock.read() < _LAST_WRITES_SECONDS:
+            await asyncio.sleep(_POLL_SECONDS)
+        if self.num_owed_replies:
+            logger.warning("cutting off %d replies that their clients have not read", self.num_owed_replies)
+        for connection in self.connections:
+            connection.transport.abort()
+        await super().shutdown(sockets)
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # uvicorn would stop listening at once, and health checks must be answered while requests drain.
+
+    async def _enforce_deadlines(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            for connection in self.connections:
+                connection.tick()
 
 
 async def _serve(service: Service, listener: socket.socket) -> None:
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
-    config = uvicorn.Config(
-        build_app(service, endpoints(with_metrics=service.settings.enable_metrics)),
-        http="h11",  # Unlike httptools, it bounds the size of headers.
-        ws="none",
-        lifespan="off",
-        backlog=_BACKLOG,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=_LAST_WRITES_SECONDS,
-        log_config=None,
-        log_level=service.settings.log_level_http,
-        server_header=False,
-    )
-    http = _HttpServer(config)
+    http = HttpServer(service)
     listening = asyncio.create_task(http.serve([listener]))
     try:
-        await _race(_run_engine(service), _drain_on_signal(service, signals))
+        await _race(_run_engine(service), _drain_on_signal(service, http, signals))
     finally:
         service.phase = "stopping"
         await service.frontend.close()
@@ -103,14 +136,17 @@ async def _run_engine(service: Service) -> None:
     raise error
 
 
-async def _drain_on_signal(service: Service, signals: asyncio.Queue[None]) -> None:
+async def _drain_on_signal(service: Service, http: HttpServer, signals: asyncio.Queue[None]) -> None:
     await signals.get()
     if service.phase == "serving":
         service.phase = "draining"
         logger.info("draining %d open requests; a second signal aborts them", service.frontend.num_admitted)
-        deadline = time.monotonic() + service.settings.drain_timeout
-        while service.frontend.num_admitted and signals.empty() and time.monotonic() < deadline:
-            await asyncio.sleep(0.05)
+        clock = RunningClock(TICK_SECONDS)
+        while http.num_owed_replies and signals.empty() and service.phase == "draining":
+            if clock.read() >= service.settings.drain_timeout:
+                logger.warning("--drain-timeout has passed: ending %d unfinished replies", http.num_owed_replies)
+                break
+            await asyncio.sleep(_POLL_SECONDS)
     if service.phase == "stopping":  # The engine has died, and the exit status must say so.
         raise await service.frontend.wait_failed()
 

@@ -1,7 +1,6 @@
 """Writing a streamed reply: its events, its end, and signs of life while there is nothing to say."""
 
 import asyncio
-import logging
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
@@ -11,15 +10,11 @@ from starlette.types import Send
 from lockstep.server.errors import presentable
 from lockstep.server.protocol import ApiProtocol
 
-MAX_READER_PAUSE_SECONDS = 300
-
 _HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # Or nginx holds the events back.
 ]
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -46,11 +41,7 @@ class StreamWriter:
         try:
             async for event in stream.events:
                 if frame := self._protocol.frame(event):
-                    async with asyncio.timeout(MAX_READER_PAUSE_SECONDS):
-                        await self._write(frame)
-        except TimeoutError:
-            logger.warning("dropping a stream that was not read for %d s", MAX_READER_PAUSE_SECONDS)
-            return  # The server closes the connection of an unfinished response.
+                    await self._write(frame)
         except Exception as error:
             ending = self._protocol.frame_error(presentable(error)) + ending
         finally:

@@ -41,6 +41,7 @@ ENDPOINTS = [
         reply=dict[str, Any],
         phases=RUNNING_PHASES,
     ),
+    Endpoint(SGLANG, ["GET"], ["/liveness"], control.liveness, phases=ALL_PHASES),
     Endpoint(SGLANG, ["GET"], ["/health", "/ready"], control.health, phases=ALL_PHASES),
     Endpoint(SGLANG, ["GET"], ["/health_generate"], control.health_generate, phases=ALL_PHASES),
     Endpoint(SGLANG, ["GET", "POST"], ["/flush_cache"], control.flush_cache),

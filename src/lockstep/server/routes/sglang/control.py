@@ -23,6 +23,11 @@ class AbortRequest(Body, kw_only=True):
     abort_all: bool = False
 
 
+async def liveness(context: RequestContext) -> Response:
+    """200 for as long as the process answers, also while it loads or drains."""
+    return Response()
+
+
 async def health(context: RequestContext) -> Response:
     """200 if the step loop answers; 503 while starting or stopping, or after 20 s of silence."""
     is_up = context.service.phase == "serving" and await context.frontend.is_responsive(MAX_SILENT_SECONDS)
