@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Scope
 
 from lockstep.server import openapi
 from lockstep.server.access import KeyCheck
+from lockstep.server.browsers import BrowserCheck
 from lockstep.server.endpoint import BoundEndpoint, Endpoint, RequestContext
 from lockstep.server.errors import HttpError
 from lockstep.server.protocol import ApiProtocol, json_response
@@ -57,4 +58,4 @@ def build_app(service: Service, table: Sequence[Endpoint]) -> ASGIApp:
         return json_response(body, error.status, dict(exception.headers or {}))
 
     router = Starlette(routes=[route for route, _ in routes], exception_handlers={HTTPException: no_route})
-    return KeyCheck(router, service.settings, protocol_of)
+    return BrowserCheck(KeyCheck(router, service.settings, protocol_of), service.settings, protocol_of)
