@@ -14,7 +14,6 @@ from collections import deque
 from dataclasses import dataclass
 
 import httpx
-import uvicorn
 
 from lockstep.cluster.process import WorkerHandle, socket_pair
 from lockstep.frontend.frontend import Frontend
@@ -22,8 +21,7 @@ from lockstep.frontend.text import FrontendSettings, load_text_model
 from lockstep.protocol import wire
 from lockstep.protocol.messages import EngineInfo, EngineStats, Finish, Scored, Update
 from lockstep.protocol.settings import Settings
-from lockstep.server.app import build_app, endpoints
-from lockstep.server.run import listen
+from lockstep.server.run import HttpServer, listen
 from lockstep.server.service import ServerSettings, Service
 from tests.server.process import TOYS, wait_for
 
@@ -112,8 +110,7 @@ class StandIn:
         try:
             await frontend.start()
             self.service.phase = "serving"
-            app = build_app(self.service, endpoints(with_metrics=self._server_settings.enable_metrics))
-            self._uvicorn = uvicorn.Server(uvicorn.Config(app, ws="none", lifespan="off", log_config=None))
+            self._uvicorn = HttpServer(self.service)
             await self._uvicorn.serve([self._listener])
         finally:
             await frontend.close()
