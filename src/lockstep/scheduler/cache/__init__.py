@@ -1,1 +1,1 @@
-"""Which pages of the cache are held by whom, and the prefix tree that finds them again."""
+"""Which pages of the cache are held by whom, and how a prefix is found again: on the device, the host or the disk."""

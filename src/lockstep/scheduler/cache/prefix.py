@@ -1,10 +1,27 @@
-"""The prefix tree: committed pages, found again by the tokens that produced them."""
+"""The prefix tree: the committed pages on the device, found again by their keys."""
 
 from collections import OrderedDict
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import chain
 
 from lockstep.scheduler.cache.pages import Pages
+from lockstep.scheduler.cache.resume import Worth
+
+NO_TRANSFER = 0  # The ids of transfers start above it.
+
+
+@dataclass(eq=False, slots=True)
+class Windows:
+    """What a sequence needs beside the pages of tokens to resume at the end of one."""
+
+    pages: list[list[int]]  # For each windowed pool.
+    is_partial: bool  # Prefill skipped the late layers here, so it serves only a prompt that goes on for long enough.
+    transfer_id: int = NO_TRANSFER  # The last copy from or to these pages.
+
+    @property
+    def all_pages(self) -> list[int]:
+        return list(chain(*self.pages))
 
 
 @dataclass(eq=False, slots=True)
@@ -12,55 +29,41 @@ class Node:
     """One full page of the pool that keeps everything."""
 
     parent: "Node | None"
-    key: tuple[int, ...]
+    key: bytes
     page: int
-    children: dict[tuple[int, ...], "Node"] = field(default_factory=dict)
-    windows: list[list[int]] | None = None  # Per windowed pool, the pages needed to resume at this node's end.
+    num_children: int = 0
+    windows: Windows | None = None
+    worth: Worth = Worth.PASSED  # Of windows here, whether or not there are any.
+    num_ending: int = 0  # The running sequences for which it would be a landmark if they ended now.
+    transfer_id: int = NO_TRANSFER  # The last copy from or to `page`.
+    arrival_id: int = NO_TRANSFER  # The last copy to `page` or to the windows, before whose end no step may read them.
 
 
 class PrefixTree:
     """Holds one reference to each page in it. A sequence that holds a node's page holds its ancestors' too.
 
     A node's windows cost far more than its page, so they are evicted on their own. Those that a sequence merely passed
-    go first, until only `max_passed` are left. Idle nodes go next, with their windows. Last go the windows at
-    *landmarks*, the places where sequences have ended, branched or resumed.
+    go first, and then waypoints until only `max_waypoints` are left. Idle nodes go next, with their windows. Last go
+    the other windows of the nodes that are in use.
+
+    Before it lets go of a page, the tree calls `wait` with the id of that page's last copy.
     """
 
     def __init__(
-        self, token_pages: Pages, window_pages: Pages | None, page_tokens: int, lookahead: int, max_passed: int
+        self, token_pages: Pages, window_pages: Pages, max_waypoints: int, wait: Callable[[int], None]
     ) -> None:
         self._token_pages = token_pages
         self._window_pages = window_pages
-        self._page_tokens = page_tokens
-        self._lookahead = lookahead
-        self._max_passed = max_passed
-        self._root = Node(None, (), -1)
+        self._max_waypoints = max_waypoints
+        self._wait = wait
+        self.nodes: dict[bytes, Node] = {}
         # Held by no sequence. The oldest come first, and children come before their parents.
         self._idle: OrderedDict[Node, None] = OrderedDict()
-        self._passed: OrderedDict[Node, None] = OrderedDict()
-        self._landmarks: OrderedDict[Node, None] = OrderedDict()
+        self._with_windows: dict[Worth, OrderedDict[Node, None]] = {worth: OrderedDict() for worth in Worth}
 
     @property
     def num_idle(self) -> int:
         return len(self._idle)
-
-    def num_complete(self, tokens: list[int], length: int) -> int:
-        """How many pages lie within `length` and depend on `tokens` alone."""
-        return min(length, len(tokens) - self._lookahead) // self._page_tokens
-
-    def match(self, tokens: list[int], limit: int) -> list[Node]:
-        """The longest path within `limit` positions from whose end every stream can resume."""
-        path = []
-        node = self._root
-        for index in range(self.num_complete(tokens, limit)):
-            child = node.children.get(self._key(tokens, index))
-            if child is None:
-                break
-            path.append(child)
-            node = child
-        while path and self._window_pages and path[-1].windows is None:
-            path.pop()
-        return path
 
     def count_idle(self, path: list[Node]) -> int:
         return sum(node in self._idle for node in path)
@@ -76,34 +79,41 @@ class PrefixTree:
             if self._token_pages.num_holders(node.page) == 1:
                 self._idle[node] = None
 
-    def extend(self, path: list[Node], tokens: list[int], page: int, windows: list[list[int]]) -> Node:
-        """The node for the page after `path`, which the caller then holds in place of `page`.
+    def extend(self, parent: Node | None, key: bytes, page: int) -> Node:
+        """The node for the page after `parent`, which the caller then holds in place of `page`.
 
         If another sequence got there first its page is used and `page` is released: both hold the same bits.
         """
-        parent = path[-1] if path else self._root
-        key = self._key(tokens, len(path))
-        node = parent.children.get(key)
-        if node is None:
-            node = parent.children[key] = Node(parent, key, page)
-            self._token_pages.hold([page])
-            if len(parent.children) > 1:
-                self.mark(parent)
-        else:
+        node = self.nodes.get(key)
+        if node is not None:
+            self._wait(node.arrival_id)
             self.hold([node])
             self._token_pages.release([page])
-        if self._window_pages and node.windows is None:
-            node.windows = windows
-            self._passed[node] = None
-            self._window_pages.hold(chain(*windows))
+            return node
+        node = Node(parent, key, page)
+        self.nodes[key] = node
+        self._token_pages.hold([page])
+        if parent is not None:
+            parent.num_children += 1
         return node
 
-    def mark(self, node: Node) -> None:
-        """Note that a later sequence is likely to resume at the end of `node`."""
-        if node.windows is not None:
-            self._passed.pop(node, None)
-            self._landmarks[node] = None
-            self._landmarks.move_to_end(node)
+    def offer_windows(self, node: Node, windows: Windows) -> None:
+        """The node takes them unless those that it has are as good."""
+        if node.windows is not None and (windows.is_partial or not node.windows.is_partial):
+            return
+        self._drop_windows(node)
+        node.windows = windows
+        self._window_pages.hold(windows.all_pages)
+        self._refile(node)
+
+    def set_worth(self, node: Node, worth: Worth) -> None:
+        """The node's windows also count as just used."""
+        node.worth = worth
+        self._refile(node)
+
+    def count_ending(self, node: Node, change: int) -> None:
+        node.num_ending += change
+        self._refile(node)
 
     def evict_node(self) -> bool:
         """Drop the oldest idle node. False if there is none."""
@@ -114,30 +124,38 @@ class PrefixTree:
 
     def evict(self) -> bool:
         """Drop whatever is worth least, a node or a node's windows. False if nothing is left to drop."""
-        if len(self._passed) <= self._max_passed and self.evict_node():
+        passed, waypoints, landmarks = self._with_windows.values()
+        if not passed and len(waypoints) <= self._max_waypoints and self.evict_node():
             return True
-        victims = self._passed or self._landmarks
-        if victims:
-            self._drop_windows(next(iter(victims)))
-            return True
-        return False
+        victims = passed or waypoints or landmarks
+        if not victims:
+            return False
+        self._drop_windows(next(iter(victims)))
+        return True
 
     def clear(self) -> None:
         while self.evict_node():
             pass
 
-    def _key(self, tokens: list[int], index: int) -> tuple[int, ...]:
-        return tuple(tokens[index * self._page_tokens : (index + 1) * self._page_tokens + self._lookahead])
+    def _refile(self, node: Node) -> None:
+        for nodes in self._with_windows.values():
+            nodes.pop(node, None)
+        if node.windows is not None:
+            self._with_windows[Worth.LANDMARK if node.num_ending else node.worth][node] = None
 
     def _drop(self, node: Node) -> None:
-        assert node.parent is not None and not node.children
-        del self._idle[node], node.parent.children[node.key]
+        assert not node.num_children
+        self._wait(node.transfer_id)
+        del self._idle[node], self.nodes[node.key]
+        if node.parent is not None:
+            node.parent.num_children -= 1
         self._token_pages.release([node.page])
         self._drop_windows(node)
 
     def _drop_windows(self, node: Node) -> None:
-        if self._window_pages and node.windows is not None:
-            self._window_pages.release(chain(*node.windows))
-            node.windows = None
-            self._passed.pop(node, None)
-            self._landmarks.pop(node, None)
+        if node.windows is None:
+            return
+        self._wait(node.windows.transfer_id)
+        self._window_pages.release(node.windows.all_pages)
+        node.windows = None
+        self._refile(node)

@@ -22,6 +22,11 @@ def saved_window_pages(pools: Sequence[Pool]) -> int:
     return sum(pool.pages_for(pool.retention.back) for pool in pools if pool.retention)
 
 
+def window_indices(pools: Sequence[Pool], length: int) -> list[range]:
+    """For each windowed pool, the indices of the pages that a sequence needs to resume at `length`."""
+    return [range(pool.first_page(length), pool.pages_for(length)) for pool in pools[1:]]
+
+
 def decoding_window_pages(pools: Sequence[Pool], overshoot_tokens: int) -> int:
     """The most that the windows of a decoding sequence take."""
     return sum(_window_pages(pool, overshoot_tokens) for pool in pools[1:])
