@@ -1,6 +1,7 @@
 """What goes into the step loop and what comes out. Token ids only: text is the front end's business."""
 
 import math
+import struct
 from collections.abc import Collection
 from typing import Literal
 
@@ -12,6 +13,7 @@ from lockstep.protocol.settings import Settings
 MAX_BIASES = 1024  # Entries of `logit_bias` plus, while `min_new_tokens` holds, the stop tokens.
 MAX_TOP_LOGPROBS = 128
 MAX_TOKEN_IDS_LOGPROB = 1024
+LOGPROB_PAIR = struct.Struct("<if")  # A token and its logprob, as `Scored` packs them.
 
 # Logits are float32. These bounds keep a finite logit finite, so no penalty or bias leaves a row without a token.
 _LARGEST_BIAS = 1e9
@@ -93,13 +95,24 @@ class Request(Struct, frozen=True, kw_only=True):
     chunk_tokens: int | None = None  # Prefill at most this many tokens a step.
 
 
-class Scored(Struct, frozen=True, array_like=True):
-    """A token with its logprob, and the (token, logprob) pairs that the request's query asks for at its position."""
+class Scored(Struct, frozen=True, array_like=True, gc=False):
+    """A token with its logprob, and the (token, logprob) pairs that the request's query asks for at its position.
+
+    A position may have over a thousand pairs. They stay packed until they are read, at 8 bytes each instead of 120.
+    """
 
     token: int
     logprob: float
-    top: tuple[tuple[int, float], ...] = ()
-    asked: tuple[tuple[int, float], ...] = ()
+    packed_top: bytes = b""
+    packed_asked: bytes = b""
+
+    @property
+    def top(self) -> tuple[tuple[int, float], ...]:
+        return tuple(LOGPROB_PAIR.iter_unpack(self.packed_top))
+
+    @property
+    def asked(self) -> tuple[tuple[int, float], ...]:
+        return tuple(LOGPROB_PAIR.iter_unpack(self.packed_asked))
 
 
 class Draft(Struct, frozen=True):
