@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from lockstep.chat.stops import Stops
 from lockstep.chat.tokenizer import Tokenizer
-from lockstep.frontend.reply import Job, Reply, Thinking
+from lockstep.frontend.job import Job, Thinking
+from lockstep.frontend.reply import Reply
 from lockstep.protocol.errors import EngineError, RequestError
 from lockstep.protocol.messages import Finish, Request, Sampling, Scored, Update
 from tests.server.process import V3

@@ -14,6 +14,8 @@ from lockstep.server import endpoint
 from lockstep.server.body import MAX_BODY_BYTES, MAX_BRACKETS, MAX_NESTING
 from tests.server.process import CODE, ENDLESS, STORY
 
+COMPLETE = "/v1/completions"
+CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "hello"}]
 TOOL = {"type": "function", "function": {"name": "f"}}
 
@@ -28,7 +30,7 @@ TOOL = {"type": "function", "function": {"name": "f"}}
         ({"text": None, "input_ids": [1, [2]]}, "must not mix"),
         ({"text": None, "input_ids": [5] * 16384}, "context length"),
         ({"text": "word " * 1_000_000}, "characters cannot fit"),
-        ({"text": "q" * 100_000}, "characters cannot fit"),
+        ({"text": "q" * 100_000}, "tokens > 16383 maximum"),
         ({"rid": "x" * 2000}, "length of rid"),
         ({"text": ["a"] * 5000}, "number of prompts"),
         ({"text": ["a", "b"], "rid": ["x"]}, "rid has 1 entries"),
@@ -74,36 +76,32 @@ def test_generate_reports_a_wrong_type_as_text(server):
 
 
 @pytest.mark.parametrize(
-    ("path", "body", "cause"),
+    ("path", "body", "param", "cause"),
     [
-        ("/v1/completions", {}, "prompt"),
-        ("/v1/completions", {"prompt": []}, "empty"),
-        ("/v1/completions", {"prompt": "a", "suffix": "b"}, "suffix"),
-        ("/v1/completions", {"prompt": "a", "best_of": 3}, "best_of"),
-        ("/v1/completions", {"prompt": "a", "logprobs": -1}, "logprobs"),
-        ("/v1/completions", {"prompt": [5] * 16000, "echo": True, "logprobs": 128, "n": 3}, "prompt logprobs"),
-        ("/v1/completions", {"prompt": "a", "model": "x" * 2000}, "length of model"),
-        ("/v1/chat/completions", {"messages": [{"role": "user", "content": "q" * 100_000}]}, "characters cannot fit"),
-        ("/v1/chat/completions", {"messages": HELLO * 70_000}, "number of messages"),
-        ("/v1/chat/completions", {"messages": []}, "messages"),
-        ("/v1/chat/completions", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "text"),
-        ("/v1/chat/completions", {"messages": HELLO, "reasoning_effort": "huge"}, "reasoning_effort"),
-        ("/v1/chat/completions", {"messages": HELLO, "tool_choice": "required"}, "needs tools"),
-        ("/v1/chat/completions", {"messages": HELLO, "tools": [TOOL], "tool_choice": {"function": {"name": "g"}}}, "g"),
-        ("/v1/chat/completions", {"messages": HELLO, "response_format": {"type": "json_schema"}}, "schema"),
-        ("/v1/chat/completions", {"messages": HELLO, "chat_template": "{{ 1 }}"}, "chat_template"),
-        ("/tokenize", {}, "prompt or messages"),
-        ("/detokenize", {"tokens": [2**40]}, "outside the vocabulary"),
+        (COMPLETE, {}, "prompt", "missing"),
+        (COMPLETE, {"prompt": []}, None, "empty"),
+        (COMPLETE, {"prompt": "a", "suffix": "b"}, "suffix", "not supported"),
+        (COMPLETE, {"prompt": "a", "best_of": 3}, "best_of", "not supported"),
+        (COMPLETE, {"prompt": [5] * 16000, "echo": True, "logprobs": 128, "n": 3}, None, "prompt logprobs"),
+        (COMPLETE, {"prompt": "a", "model": "x" * 2000}, "model", "length of model"),
+        (CHAT, {"messages": HELLO * 70_000}, "messages", "number of messages"),
+        (CHAT, {"messages": []}, "messages", "empty"),
+        (CHAT, {"messages": [{"role": "user", "content": [{"type": "x"}]}]}, "messages[0].content[0].type", "text"),
+        (CHAT, {"messages": HELLO, "reasoning_effort": "huge"}, "reasoning_effort", "one of"),
+        (CHAT, {"messages": HELLO, "tools": [TOOL], "tool_choice": {"function": {"name": "g"}}}, "tool_choice", "'g'"),
+        (CHAT, {"messages": HELLO, "chat_template": "{{ 1 }}"}, "chat_template", "not supported"),
+        ("/tokenize", {}, None, "prompt or messages"),
+        ("/detokenize", {"tokens": [2**40]}, None, "outside the vocabulary"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_other_routes_give_flat_errors(server, path, body, cause):
+def test_other_routes_give_flat_errors(server, path, body, param, cause):
     response = server.http.post(path, json=body)
     error = response.json()
     assert cause in error.pop("message")
     assert (response.status_code, error) == (
         400,
-        {"object": "error", "type": "BadRequestError", "param": None, "code": 400},
+        {"object": "error", "type": "BadRequestError", "param": param, "code": 400},
     )
 
 

@@ -11,7 +11,7 @@ from lockstep.cli.flags import ENGINE_FLAGS, GENERATE_FLAGS
 from lockstep.cli.resolve import build, resolve
 from lockstep.frontend.frontend import Frontend
 from lockstep.frontend.params import SamplingParams
-from lockstep.frontend.prepare import ToolChoice
+from lockstep.frontend.query import ChatQuery
 from lockstep.frontend.text import FrontendSettings
 from lockstep.protocol.errors import SettingsError
 from lockstep.protocol.settings import Settings
@@ -38,8 +38,8 @@ async def _generate(frontend: Frontend, prompt: str, fields: dict[str, Any]) -> 
         await frontend.start()
         with frontend.admit(stream_interval=1) as batch:
             if fields.get("chat"):
-                conversation = frontend.text.dialect.read([{"role": "user", "content": prompt}])
-                job = (await frontend.prepare.chat(conversation, params, ToolChoice())).job
+                conversation = await frontend.prepare.conversation([{"role": "user", "content": prompt}])
+                job = await frontend.prepare.chat(ChatQuery(conversation=conversation, params=params))
             else:
                 job = await frontend.prepare.completion(prompt, params)
             frontend.submit(batch, [job], ["generate"])

@@ -10,13 +10,13 @@ from typing import Any, Literal, Self, overload
 
 import msgspec
 
-from lockstep.chat.formats import Conversation
 from lockstep.frontend.events import ReplyEvent, stream_events, whole_replies
 from lockstep.frontend.frontend import Frontend
 from lockstep.frontend.loop_thread import LoopThread
 from lockstep.frontend.params import SamplingParams
-from lockstep.frontend.prepare import ToolChoice
+from lockstep.frontend.query import ChatQuery, Query, ToolChoice, per_prompt
 from lockstep.frontend.text import FrontendSettings
+from lockstep.frontend.truncation import Truncation
 from lockstep.protocol.errors import EngineError, RequestError, SettingsError
 from lockstep.protocol.settings import Settings
 
@@ -40,6 +40,9 @@ class Completion:
     cached_tokens: int
     verify_passes: int
     accepted_drafts: int
+    seed: int  # As `sampling_seed`, it gives this reply again.
+    truncation: Truncation | None = None  # What `allow_auto_truncate` took out of the prompt.
+    reasoning_tokens: int = 0
     reasoning: str = ""  # This and `tool_calls` are filled by `chat`, and are then not part of `text`.
     tool_calls: tuple[ToolCall, ...] = ()
 
@@ -52,6 +55,8 @@ class Chunk:
     token_ids: list[int]
     logprobs: list[float]
     finish_reason: Literal["stop", "length"] | None  # Set on the last chunk.
+    seed: int
+    truncation: Truncation | None = None
 
 
 class Engine:
@@ -88,23 +93,51 @@ class Engine:
         return self._frontend.info.fingerprint
 
     @overload
-    def generate(self, prompt: str | list[int], params: SamplingParams | None = None) -> Completion: ...
+    def generate(
+        self,
+        prompt: str | list[int],
+        params: SamplingParams | None = None,
+        *,
+        priority: int | None = None,
+        cache_salt: str = "",
+    ) -> Completion: ...
 
     @overload
     def generate(
-        self, prompt: list[str] | list[list[int]], params: SamplingParams | None = None
+        self,
+        prompt: list[str] | list[list[int]],
+        params: SamplingParams | list[SamplingParams] | None = None,
+        *,
+        priority: int | None = None,
+        cache_salt: str = "",
     ) -> list[Completion]: ...
 
-    def generate(self, prompt: Any, params: SamplingParams | None = None) -> Completion | list[Completion]:
-        """Continue a text or a list of token ids, or each of a list of those."""
+    def generate(
+        self,
+        prompt: Any,
+        params: SamplingParams | list[SamplingParams] | None = None,
+        *,
+        priority: int | None = None,
+        cache_salt: str = "",
+    ) -> Completion | list[Completion]:
+        """Continue a text or a list of token ids, or each of a list of those. `params` may then be a list too."""
         is_batch = isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], str | list)
         prompts = _checked(prompt if is_batch else [prompt], list[str | list[int]], "prompt")
-        completions = self._loop.run(_generate(self._frontend, prompts, _checked_params(params)))
+        queries = [_query(entry, priority, cache_salt) for entry in per_prompt("params", params, len(prompts))]
+        completions = self._loop.run(_generate(self._frontend, prompts, queries))
         return completions if is_batch else completions[0]
 
-    def stream(self, prompt: str | list[int], params: SamplingParams | None = None) -> Generator[Chunk, None, None]:
+    def stream(
+        self,
+        prompt: str | list[int],
+        params: SamplingParams | None = None,
+        *,
+        priority: int | None = None,
+        cache_salt: str = "",
+    ) -> Generator[Chunk, None, None]:
         """`generate`, as the tokens come. Closing the generator aborts the request."""
-        chunks = _stream(self._frontend, _checked(prompt, str | list[int], "prompt"), _checked_params(params))
+        query = _query(params, priority, cache_salt)
+        chunks = _stream(self._frontend, _checked(prompt, str | list[int], "prompt"), query)
         try:
             while chunk := self._loop.run(_next(chunks)):
                 yield chunk
@@ -118,33 +151,47 @@ class Engine:
         params: SamplingParams | None = None,
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: Literal["auto", "none", "required"] = "auto",
+        allowed_tools: Sequence[str] | None = None,
+        parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        priority: int | None = None,
+        cache_salt: str = "",
     ) -> Completion:
         """Answer OpenAI-style messages. Without `params`, the model's sampling defaults apply, and no length limit."""
         text = self._frontend.text
-        conversation = text.dialect.read(list(messages), list(tools or ()), chat_template_kwargs)
         if params is None:
             params = SamplingParams(max_new_tokens=None, **text.chat_sampling)
-        return self._loop.run(_chat(self._frontend, conversation, _checked_params(params)))
+        choice = ToolChoice(
+            _checked(tool_choice, Literal["auto", "none", "required"], "tool_choice"),
+            allowed=_checked(allowed_tools, tuple[str, ...] | None, "allowed_tools"),
+            parallel=_checked(parallel_tool_calls, bool, "parallel_tool_calls"),
+        )
+        query = ChatQuery(
+            conversation=text.dialect.read(list(messages), list(tools or ()), chat_template_kwargs),
+            tool_choice=choice,
+            **vars(_query(params, priority, cache_salt)),
+        )
+        return self._loop.run(_chat(self._frontend, query))
 
 
-async def _generate(frontend: Frontend, prompts: list[str | list[int]], params: SamplingParams) -> list[Completion]:
+async def _generate(frontend: Frontend, prompts: list[str | list[int]], queries: list[Query]) -> list[Completion]:
     with frontend.admit(len(prompts)) as group:
-        frontend.submit(group, [await frontend.prepare.completion(prompt, params) for prompt in prompts])
+        jobs = [await frontend.prepare.completion(*pair) for pair in zip(prompts, queries, strict=True)]
+        frontend.submit(group, jobs)
         return await whole_replies(group, _completion)
 
 
-async def _chat(frontend: Frontend, conversation: Conversation, params: SamplingParams) -> Completion:
+async def _chat(frontend: Frontend, query: ChatQuery) -> Completion:
     with frontend.admit() as group:
-        chat = await frontend.prepare.chat(conversation, params, ToolChoice())
-        frontend.submit(group, [chat.job])
-        (completion,) = await whole_replies(group, _completion, chat)
+        frontend.submit(group, [await frontend.prepare.chat(query)])
+        (completion,) = await whole_replies(group, _completion)
         return completion
 
 
-async def _stream(frontend: Frontend, prompt: str | list[int], params: SamplingParams) -> AsyncGenerator[Chunk, None]:
+async def _stream(frontend: Frontend, prompt: str | list[int], query: Query) -> AsyncGenerator[Chunk, None]:
     with frontend.admit(stream_interval=1) as group:
-        frontend.submit(group, [await frontend.prepare.completion(prompt, params)])
+        frontend.submit(group, [await frontend.prepare.completion(prompt, query)])
         async for event in stream_events(group):
             assert event.finish_reason != "abort"  # Nobody else knows its rid, and a failure raises.
             yield Chunk(
@@ -152,6 +199,8 @@ async def _stream(frontend: Frontend, prompt: str | list[int], params: SamplingP
                 token_ids=[scored.token for scored in event.tokens],
                 logprobs=[scored.logprob for scored in event.tokens],
                 finish_reason=event.finish_reason,
+                seed=event.reply.seed,
+                truncation=event.reply.job.truncation,
             )
 
 
@@ -172,6 +221,9 @@ def _completion(event: ReplyEvent) -> Completion:
         cached_tokens=reply.cached_tokens,
         verify_passes=reply.acceptance.num_passes,
         accepted_drafts=reply.acceptance.num_accepted,
+        seed=reply.seed,
+        truncation=reply.job.truncation,
+        reasoning_tokens=reply.reasoning_tokens,
         reasoning=event.reasoning,
         tool_calls=tuple(ToolCall(name=call.name or "", arguments=call.arguments) for call in event.calls),
     )
@@ -189,9 +241,12 @@ def _split_settings(given: dict[str, Any]) -> tuple[Settings, FrontendSettings]:
         raise SettingsError(f"invalid settings: {error}") from error
 
 
-def _checked_params(params: SamplingParams | None) -> SamplingParams:
-    checked: SamplingParams = _checked(params or SamplingParams(), SamplingParams, "params")
-    return checked
+def _query(params: SamplingParams | None, priority: int | None, cache_salt: str) -> Query:
+    return Query(
+        params=_checked(params or SamplingParams(), SamplingParams, "params"),
+        priority=_checked(priority, int | None, "priority"),
+        cache_salt=_checked(cache_salt, str, "cache_salt"),
+    )
 
 
 def _checked(value: object, kind: Any, name: str) -> Any:

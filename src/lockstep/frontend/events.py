@@ -9,9 +9,8 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from lockstep.chat.parsers import CallDelta, Delta, ReplyParser
+from lockstep.chat.parsers import CallDelta, Delta
 from lockstep.frontend.group import ReplyGroup
-from lockstep.frontend.prepare import ChatJob
 from lockstep.frontend.reply import FinishReason, Reply
 from lockstep.protocol.messages import Scored
 
@@ -31,22 +30,23 @@ class ReplyEvent:
     content: str  # All of the text, unless the request is a chat.
     calls: tuple[CallDelta, ...]
     has_calls: bool  # The reply has made a tool call, in this event or before.
+    call_is_cut: bool  # The reply has ended within a call, whose arguments are therefore incomplete.
     finish_reason: FinishReason | None  # Set in the last event.
 
 
-async def stream_events(group: ReplyGroup, chat: ChatJob | None = None) -> AsyncIterator[ReplyEvent]:
+async def stream_events(group: ReplyGroup, chat: object = None) -> AsyncIterator[ReplyEvent]:
     """The events of all the replies as they come. Raises the error of a reply that fails."""
-    readers = [_EventReader(reply, chat) for reply in group.replies]
+    readers = [_EventReader(reply) for reply in group.replies]
     async for reply in group.changes():
         yield readers[reply.index].read()
 
 
-async def whole_replies(group: ReplyGroup, write: Callable[[ReplyEvent], T], chat: ChatJob | None = None) -> list[T]:
+async def whole_replies(group: ReplyGroup, write: Callable[[ReplyEvent], T], chat: object = None) -> list[T]:
     """Wait for every reply to finish, and `write` each as one event. Long replies are written on a thread."""
     replies = await group.finished()
 
     def write_all() -> list[T]:
-        return [write(_EventReader(reply, chat).read()) for reply in replies]
+        return [write(_EventReader(reply).read()) for reply in replies]
 
     if sum(map(_num_entries, replies)) > _INLINE_ENTRIES:
         return await asyncio.to_thread(write_all)
@@ -54,28 +54,30 @@ async def whole_replies(group: ReplyGroup, write: Callable[[ReplyEvent], T], cha
 
 
 class _EventReader:
-    def __init__(self, reply: Reply, chat: ChatJob | None) -> None:
+    def __init__(self, reply: Reply) -> None:
         self._reply = reply
-        self._parser = ReplyParser(chat.reasoning, chat.tools, chat.think_state) if chat else None
-        self._first_call_only = chat is not None and not chat.parallel_calls
+        self._parser = reply.job.parsing.new_parser() if reply.job.parsing else None
 
     def read(self) -> ReplyEvent:
         unread = self._reply.read()
+        is_last = unread.finish_reason is not None
+        is_cut_short = is_last and self._reply.is_cut_short
+        parts = Delta(content=unread.text)
+        num_calls = 0
+        num_closed_calls = 0
         if self._parser:
-            parts = self._parser.feed(unread.text, final=unread.finish_reason is not None)
-        else:
-            parts = Delta(content=unread.text)
-        calls = parts.calls
-        if self._first_call_only:
-            calls = tuple(call for call in calls if call.index == 0)
+            parts = self._parser.feed(unread.text, final=is_last, cut_short=is_cut_short)
+            num_calls = self._parser.num_calls
+            num_closed_calls = self._parser.num_closed_calls
         return ReplyEvent(
             reply=self._reply,
             is_first=unread.is_first,
             tokens=unread.tokens,
             reasoning=parts.reasoning,
             content=parts.content,
-            calls=calls,
-            has_calls=self._parser is not None and self._parser.num_calls > 0,
+            calls=parts.calls,
+            has_calls=num_calls > 0,
+            call_is_cut=is_cut_short and num_closed_calls < num_calls,
             finish_reason=unread.finish_reason,
         )
 

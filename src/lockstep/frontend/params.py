@@ -17,7 +17,7 @@ class SamplingParams(SamplerFields, frozen=True, kw_only=True, forbid_unknown_fi
 
     max_new_tokens: int | None = 128  # None runs until the context is full; 0 only reads the prompt.
     min_new_tokens: int = 0
-    max_thinking_tokens: int | None = None  # After this many tokens of reasoning, the model must answer.
+    max_thinking_tokens: int | None = None  # After so many tokens of reasoning, the model must answer. -1 is off.
     sampling_seed: int | None = None
 
     stop: str | list[str] = []  # noqa: RUF012
@@ -32,14 +32,23 @@ class SamplingParams(SamplerFields, frozen=True, kw_only=True, forbid_unknown_fi
     ebnf: str | None = None
     structural_tag: str | dict[str, Any] | None = None
 
+    @property
+    def thinking_budget(self) -> int | None:
+        return None if self.max_thinking_tokens == -1 else self.max_thinking_tokens
+
     def check_sizes(self) -> None:
         """What can be refused without looking at the prompt."""
         stops = as_list(self.stop)
         patterns = as_list(self.stop_regex)
-        limits.at_most("the number of stop strings", len(stops), limits.MAX_STOPS)
-        limits.at_most("the number of stop_regex patterns", len(patterns), limits.MAX_STOP_PATTERNS)
-        limits.at_most("the length of a stop", max(map(len, stops + patterns), default=0), limits.MAX_STOP_CHARS)
-        limits.at_most("the number of stop_token_ids", len(self.stop_token_ids), limits.MAX_STOP_TOKEN_IDS)
+        limits.at_most("stop: the number of stop strings", len(stops), limits.MAX_STOPS)
+        limits.at_most("stop_regex: the number of patterns", len(patterns), limits.MAX_STOP_PATTERNS)
+        limits.at_most("stop_token_ids: their number", len(self.stop_token_ids), limits.MAX_STOP_TOKEN_IDS)
+        for name, texts in {"stop": stops, "stop_regex": patterns}.items():
+            limits.at_most(f"{name}: the length of an entry", max(map(len, texts), default=0), limits.MAX_STOP_CHARS)
+            if "" in texts:
+                raise RequestError(f"{name} must not hold an empty string")
+        if self.thinking_budget is not None and self.thinking_budget < 0:
+            raise RequestError(f"max_thinking_tokens must be -1 (off) or at least 0, not {self.thinking_budget}")
         grammars = self.grammars()
         if len(grammars) > 1:
             raise RequestError(f"{' and '.join(grammars)} cannot be combined")

@@ -2,49 +2,66 @@
 
 with frontend.admit(num_choices=n) as group:
     conversation = await frontend.prepare.conversation(messages, tools, reasoning_effort=...)
-    chat = await frontend.prepare.chat(ChatQuery(conversation=conversation, params=...))
-    frontend.submit(group, [chat.job])
-    async for event in stream_events(group, chat): ...
+    job = await frontend.prepare.chat(ChatQuery(conversation=conversation, params=...))
+    frontend.submit(group, [job])
+    async for event in stream_events(group): ...
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TypeVar
 
 from lockstep.chat.formats import Conversation
+from lockstep.chat.reply_grammar import AnswerFormat as AnswerFormat
+from lockstep.chat.reply_grammar import ToolChoice as ToolChoice
+from lockstep.frontend import limits
+from lockstep.frontend.field_names import FieldNames
 from lockstep.frontend.params import SamplingParams
+from lockstep.protocol.errors import RequestError
 from lockstep.protocol.messages import LogprobQuery
 
-
-@dataclass(frozen=True)
-class ToolChoice:
-    mode: Literal["auto", "none", "required"] = "auto"  # "none" also keeps the tools out of the prompt.
-    allowed: tuple[str, ...] | None = None  # The names that a call may use. The prompt describes every tool even so.
-    parallel: bool = True  # Otherwise the reply ends after its first call.
-
-    @classmethod
-    def named(cls, name: str) -> "ToolChoice":
-        """Exactly one call, of this tool."""
-        return cls("required", (name,), parallel=False)
-
-
-@dataclass(frozen=True)
-class AnswerFormat:
-    """The JSON schema of the answer. It binds neither the reasoning nor tool calls."""
-
-    schema: Mapping[str, Any]
-    strict: bool = False  # Refuse a keyword that cannot be enforced, instead of enforcing the rest.
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ChatQuery:
-    conversation: Conversation
-    params: SamplingParams  # A `max_new_tokens` beyond what the context has left is lowered to that.
-    tool_choice: ToolChoice = ToolChoice()
+class Query:
+    """What any request may ask for, beside its prompt."""
+
+    params: SamplingParams
     answer_format: AnswerFormat | None = None
-    logprobs: LogprobQuery = LogprobQuery()  # noqa: RUF009
-    separate_reasoning: bool = True
-    priority: int = 0
+    logprobs: LogprobQuery = field(default_factory=LogprobQuery)
+    priority: int | None = None
     cache_salt: str = ""
-    # The client's names for the fields of this query and of `params`, where they differ. Errors use them.
-    field_names: Mapping[str, str] = field(default_factory=dict)
+    field_names: FieldNames = field(default_factory=dict)
+
+    def check(self) -> None:
+        """What can be refused without looking at the prompt."""
+        self.params.check_sizes()
+        limits.at_most("cache_salt: its length", len(self.cache_salt), limits.MAX_NAME_CHARS)
+        try:
+            self.cache_salt.encode()
+        except UnicodeEncodeError:
+            raise RequestError("cache_salt is not valid Unicode") from None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatQuery(Query):
+    """A `params.max_new_tokens` beyond what the context has left is lowered to that."""
+
+    conversation: Conversation
+    tool_choice: ToolChoice = field(default_factory=ToolChoice)
+    separate_reasoning: bool = True
+    truncate: bool | None = None  # Whether to shorten a conversation that does not fit. None leaves it to the flag.
+
+
+def joint_salt(cache_salt: str, extra_key: str) -> str:
+    """SGLang has two fields that partition the cache. Requests share prefixes only if they agree in both."""
+    return f"{len(cache_salt)}:{cache_salt}{extra_key}" if extra_key else cache_salt
+
+
+def per_prompt(name: str, value: T | list[T], num_prompts: int) -> list[T]:
+    """A batch's field, which has one value for all prompts or a list with one for each."""
+    if not isinstance(value, list):
+        return [value] * num_prompts
+    if len(value) != num_prompts:
+        raise RequestError(f"{name} has {len(value)} entries for {num_prompts} prompts")
+    return value

@@ -8,34 +8,17 @@ import time
 from dataclasses import dataclass
 from typing import Literal
 
-from lockstep.chat.stops import Stops, StopScanner
+from lockstep.chat.formats.markers import THINK_END
 from lockstep.chat.tokenizer import Detokenizer, Tokenizer
 from lockstep.frontend.acceptance import Acceptance
-from lockstep.frontend.context import Truncation
+from lockstep.frontend.endings import TextWatcher
+from lockstep.frontend.field_names import rename_fields
+from lockstep.frontend.job import Job as Job
+from lockstep.frontend.job import Thinking
 from lockstep.protocol.errors import LockstepError
-from lockstep.protocol.messages import Draft, Finish, Request, Scored, Update
+from lockstep.protocol.messages import Draft, Finish, Scored, Update
 
 FinishReason = Literal["stop", "length", "abort"]
-
-
-@dataclass(frozen=True)
-class Thinking:
-    """The tokens around a reply's reasoning."""
-
-    start: int | None
-    end: int
-    is_open: bool  # The reply begins inside the block.
-
-
-@dataclass(frozen=True, kw_only=True)
-class Job:
-    """A checked request, and how to turn its tokens into text."""
-
-    request: Request
-    stops: Stops
-    skipped: frozenset[int]  # Tokens that leave no text.
-    thinking: Thinking | None = None
-    truncation: Truncation | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +64,7 @@ class Reply:
 
         self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(tokenizer, job.skipped)
-        self._scanner = StopScanner(job.stops)
+        self._watcher = TextWatcher(job)
         self._is_thinking = bool(job.thinking and job.thinking.is_open)
         self._pieces: list[str] = []
         self._num_read_pieces = 0
@@ -102,9 +85,13 @@ class Reply:
         return len(self.job.request.input_ids)
 
     @property
-    def seed(self) -> int | None:
-        """A request with this seed gets this reply as its first choice."""
-        return self.job.request.sampling.seed
+    def seed(self) -> int:
+        return self.job.seed
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether the reply has ended before the model was done with it."""
+        return self.finish_reason in ("length", "abort") or isinstance(self.matched_stop, str)
 
     @property
     def num_unread_tokens(self) -> int:
@@ -151,21 +138,30 @@ class Reply:
         self.tokens.append(scored)
         token = scored.token
         sampling = self.job.request.sampling
+        was_thinking = self._is_thinking
         if self.job.thinking:
             self._count_reasoning(token, self.job.thinking)
+        ends_reasoning = was_thinking and not self._is_thinking
         may_stop = len(self.tokens) >= sampling.min_new_tokens
         if token in sampling.stop_token_ids:
             if self.job.stops.keep:
-                self._pieces += (self._scanner.flush(), self._detokenizer.push(token))
+                self._pieces += (self._watcher.flush(), self._detokenizer.push(token))
             self._finish("stop", token)
         elif self._tokenizer and token in self.job.skipped:
             spelling = self._tokenizer.token_text(token)  # It leaves no text, but may be a stop string.
-            if may_stop and spelling in self.job.stops.strings:
+            if may_stop and spelling in self.job.stops.strings and not self._watcher.in_reasoning:
                 self._finish("stop", spelling)
+        elif may_stop and ends_reasoning and THINK_END in self.job.stops.strings:  # A client wants the reasoning alone.
+            self._pieces.append(self._watcher.flush())
+            if self.job.stops.keep:
+                self._pieces.append(THINK_END)
+            self._finish("stop", THINK_END)
         else:
-            self._pieces.append(self._scanner.push(self._detokenizer.push(token), may_stop=may_stop))
-            if self._scanner.matched is not None:
-                self._finish("stop", self._scanner.matched)
+            self._pieces.append(self._watcher.push(self._detokenizer.push(token), may_stop=may_stop))
+            if self._watcher.matched_stop is not None:
+                self._finish("stop", self._watcher.matched_stop)
+            elif may_stop and self._watcher.has_made_its_call:
+                self._finish("stop")
 
     def _count_reasoning(self, token: int, thinking: Thinking) -> None:
         """Only reasoning that opens the reply counts."""
@@ -196,13 +192,15 @@ class Reply:
 
     def _finish_as_told(self, finish: Finish) -> None:
         if finish.reason == "error":
-            self.abort(finish.error())
+            error = finish.error()
+            rename_fields(error, self.job.field_names)
+            self.abort(error)
         else:
             self._finish(finish.reason)
 
     def _finish(self, reason: FinishReason, matched: str | int | None = None) -> None:
-        if self._scanner.matched is None:
-            self._pieces += (self._scanner.flush(), self._detokenizer.flush())
+        if self._watcher.matched_stop is None:
+            self._pieces += (self._watcher.flush(), self._detokenizer.flush())
         self.finish_reason = reason
         self.matched_stop = matched
         self.latency_seconds = time.monotonic() - self._arrived_at

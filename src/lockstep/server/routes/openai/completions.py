@@ -3,12 +3,15 @@
 import asyncio
 from collections.abc import AsyncIterator
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
+from msgspec.structs import replace
 
 from lockstep.chat.tokenizer import Detokenizer, Tokenizer
 from lockstep.frontend.events import ReplyEvent, stream_events, whole_replies
-from lockstep.frontend.params import SamplingParams
+from lockstep.frontend.job import Job
+from lockstep.frontend.query import Query, per_prompt
 from lockstep.frontend.reply import FinishReason, Reply
+from lockstep.frontend.truncation import Truncation
 from lockstep.protocol.messages import LogprobQuery, Scored
 from lockstep.server.body import read_prompts
 from lockstep.server.endpoint import RequestContext
@@ -21,6 +24,35 @@ class CompletionRequest(OpenAIRequest, kw_only=True):
     max_tokens: int = 16
     echo: bool = False
     logprobs: int | None = None
+    # A list has an entry for each prompt.
+    seed: int | list[int] | None = None  # type: ignore[assignment]
+    cache_salt: str | list[str] = ""  # type: ignore[assignment]
+    extra_key: str | list[str] = ""  # type: ignore[assignment]
+
+    def field_names(self) -> dict[str, str]:
+        return super().field_names() | {"input_ids": "prompt", "top_logprobs_num": "logprobs"}
+
+    def queries(self, num_prompts: int) -> list[Query]:
+        scores_prompt = self.echo and self.logprobs is not None
+        logprobs = LogprobQuery(prompt_start=0 if scores_prompt else None, num_top=self.logprobs or 0)
+        queries = []
+        for seed, cache_salt, extra_key in zip(
+            per_prompt("seed", self.seed, num_prompts),
+            per_prompt("cache_salt", self.cache_salt, num_prompts),
+            per_prompt("extra_key", self.extra_key, num_prompts),
+            strict=True,
+        ):
+            body = replace(self, seed=seed, cache_salt=cache_salt, extra_key=extra_key)
+            query = Query(
+                params=body.sampling_params(self.max_tokens, defaults={}),
+                answer_format=self.answer_format(),
+                logprobs=logprobs,
+                priority=self.priority,
+                cache_salt=body.salt,
+                field_names=body.field_names(),
+            )
+            queries.append(query)
+        return queries
 
 
 class Logprobs(Struct):
@@ -36,27 +68,36 @@ class CompletionChoice(Struct):
     logprobs: Logprobs | None
     finish_reason: FinishReason | None
     matched_stop: str | int | None
+    seed: int | UnsetType = UNSET  # With several choices or prompts: the seed that replays this choice alone.
+    truncation_details: Truncation | UnsetType = UNSET
 
 
 async def complete(context: RequestContext, body: CompletionRequest) -> object:
     """Continue a text or token ids, in OpenAI's shape."""
+    body.check()
     prompts, _ = read_prompts(body.prompt, "prompt")
     group = context.admit(len(prompts), body.n, stream=body.stream)
     tokenizer = context.frontend.text.tokenizer
-    params = body.sampling_params(body.max_tokens, defaults={})
-    with_logprobs = body.logprobs is not None
-    query = LogprobQuery(prompt_start=0 if body.echo and with_logprobs else None, num_top=body.logprobs or 0)
-    jobs = [await context.frontend.prepare.completion(prompt, params, query) for prompt in prompts]
-    echoes = [await _echo(prompt, tokenizer, params) if body.echo else "" for prompt in prompts]
+    jobs = []
+    echoes = []
+    for prompt, query in zip(prompts, body.queries(len(prompts)), strict=True):
+        job = await context.frontend.prepare.completion(prompt, query)
+        jobs.append(job)
+        echoes.append(await _echo(prompt, job, tokenizer) if body.echo else "")
 
     envelopes = EnvelopeWriter(context, body, group, "text_completion")
     context.frontend.submit(group, jobs, envelopes.rids(len(jobs)))
+    with_logprobs = body.logprobs is not None
     writers = [
         _ChoiceWriter(reply, tokenizer, echoes[group.prompt_index(reply)], with_logprobs) for reply in group.replies
     ]
 
     def write(event: ReplyEvent) -> CompletionChoice:
-        return writers[event.reply.index].write(event)
+        choice = writers[event.reply.index].write(event)
+        if event.finish_reason:
+            choice.seed = envelopes.own_seed(event.reply)
+            choice.truncation_details = event.reply.job.truncation or UNSET
+        return choice
 
     async def choices() -> AsyncIterator[CompletionChoice]:
         async for event in stream_events(group):
@@ -69,10 +110,11 @@ async def complete(context: RequestContext, body: CompletionRequest) -> object:
     return envelopes.whole(await whole_replies(group, write))
 
 
-async def _echo(prompt: str | list[int], tokenizer: Tokenizer, params: SamplingParams) -> str:
-    if isinstance(prompt, str):
+async def _echo(prompt: str | list[int], job: Job, tokenizer: Tokenizer) -> str:
+    """The prompt, as far as the model read it."""
+    if isinstance(prompt, str) and not job.truncation:
         return prompt
-    return await asyncio.to_thread(tokenizer.decode, prompt, skip_special_tokens=params.skip_special_tokens)
+    return await asyncio.to_thread(tokenizer.decode, job.request.input_ids, skip_special_tokens=bool(job.skipped))
 
 
 class _ChoiceWriter:

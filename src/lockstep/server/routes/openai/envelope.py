@@ -3,12 +3,13 @@
 import time
 import uuid
 from collections.abc import AsyncIterator
+from functools import cached_property
 from typing import Generic, TypeVar
 
 from msgspec import UNSET, Struct, UnsetType
 
-from lockstep.frontend import limits
 from lockstep.frontend.group import ReplyGroup
+from lockstep.frontend.reply import Reply
 from lockstep.server.endpoint import RequestContext
 from lockstep.server.meta_info import SpecDetails, spec_details
 from lockstep.server.routes.openai.request import OpenAIRequest, StreamOptions
@@ -22,6 +23,7 @@ class Usage(Struct):
     total_tokens: int
     reasoning_tokens: int
     prompt_tokens_details: dict[str, int] | None
+    completion_tokens_details: dict[str, int]
 
 
 class Extensions(Struct):
@@ -36,6 +38,7 @@ class Envelope(Struct, Generic[C], kw_only=True):
     created: int
     model: str
     system_fingerprint: str
+    seed: int | list[int]  # What a request must send to get these choices again. A list has one for each prompt.
     choices: list[C]
     usage: Usage | None = None
     metadata: dict[str, str] | UnsetType = UNSET
@@ -46,7 +49,6 @@ class EnvelopeWriter:
     """Wraps the choices of one request. `kind` is the value of the envelopes' `object` field."""
 
     def __init__(self, context: RequestContext, body: OpenAIRequest, group: ReplyGroup, kind: str) -> None:
-        limits.at_most("the length of model", len(body.model or ""), limits.MAX_NAME_CHARS)
         self._service = context.service
         self._body = body
         self._group = group
@@ -58,6 +60,10 @@ class EnvelopeWriter:
     def rids(self, num_prompts: int) -> list[str]:
         """Every sequence is named after the envelopes' id, so that a client can abort them by it."""
         return [self._id] * (num_prompts * self._group.num_choices)
+
+    def own_seed(self, reply: Reply) -> int | UnsetType:
+        """The seed that gives `reply` to a request for one choice of its prompt, unless this is such a request."""
+        return reply.seed if len(self._group.replies) > 1 else UNSET
 
     def whole(self, choices: list[C]) -> Envelope[C]:
         envelope = self._envelope(choices, self._usage())
@@ -81,22 +87,30 @@ class EnvelopeWriter:
             created=self._created,
             model=self._body.model or self._service.model_name,
             system_fingerprint=self._service.frontend.info.fingerprint,
+            seed=self._seed,
             choices=choices,
             usage=usage,
         )
+
+    @cached_property
+    def _seed(self) -> int | list[int]:
+        seeds = [reply.seed for reply in self._group.replies[:: self._group.num_choices]]
+        return seeds[0] if len(set(seeds)) == 1 else seeds
 
     def _usage(self) -> Usage:
         replies = self._group.replies
         first_choices = replies[:: self._group.num_choices]  # A prompt counts once, however many choices it has.
         prompt_tokens = sum(reply.prompt_tokens for reply in first_choices)
         completion_tokens = sum(len(reply.tokens) for reply in replies)
+        reasoning_tokens = sum(reply.reasoning_tokens for reply in replies)
         details = {"cached_tokens": sum(reply.cached_tokens for reply in first_choices)}
         return Usage(
             prompt_tokens=prompt_tokens,
             completion_tokens=completion_tokens,
             total_tokens=prompt_tokens + completion_tokens,
-            reasoning_tokens=sum(reply.reasoning_tokens for reply in replies),
+            reasoning_tokens=reasoning_tokens,
             prompt_tokens_details=details if self._service.settings.enable_cache_report else None,
+            completion_tokens_details={"reasoning_tokens": reasoning_tokens},
         )
 
     def _extensions(self) -> Extensions | UnsetType:
