@@ -14,6 +14,10 @@ def tool(name="f", parameters=None):
     return {"type": "function", "function": {"name": name, "description": "d", "parameters": parameters}}
 
 
+def system(content):
+    return {"role": "system", "content": content}
+
+
 def user(content, **fields):
     return {"role": "user", "content": content, **fields}
 

@@ -8,7 +8,7 @@ from lockstep.chat.formats.markers import ASSISTANT as A
 from lockstep.chat.formats.markers import BOS, EOS
 from lockstep.chat.formats.markers import USER as U
 from lockstep.protocol.errors import RequestError
-from tests.formats.samples import assistant, call, result, tool, user
+from tests.formats.samples import assistant, call, result, system, tool, user
 
 VECTORS = Path(__file__).parents[3] / "shared" / "compat" / "deepseek-chat-vectors"
 V32, V4 = DeepseekV32Format(), DeepseekV4Format()
@@ -52,9 +52,11 @@ def test_tools_keep_all_reasoning_in_v4_only():
 
 
 @both
-def test_system_and_developer_text_goes_first(chat_format):
-    messages = [{"role": "developer", "content": "a"}, user("u"), {"role": "system", "content": "b"}]
-    assert encode(chat_format, messages).text == f"{BOS}a\n\nb{U}u{A}</think>"
+def test_only_opening_system_text_goes_first(chat_format):
+    messages = [{"role": "developer", "content": "a"}, system("b"), user("u"), system("c")]
+    assert encode(chat_format, messages).text == f"{BOS}a\n\nb{U}u\n\nc{A}</think>"
+    moved = encode(chat_format, messages, chat_template_kwargs={"system_first": True})
+    assert moved.text == f"{BOS}a\n\nb\n\nc{U}u{A}</think>"
 
 
 def test_results_are_put_in_the_order_of_the_calls():

@@ -1,14 +1,14 @@
 import json
 
 import pytest
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from lockstep.chat.formats import TOOL_STYLES, TemplateFormat, read_conversation
+from lockstep.chat.formats import TOOL_STYLES, TemplateFormat, probe_template, read_conversation
 from lockstep.chat.formats import markers as m
 from lockstep.chat.formats.escaping import TokenEscaper
 from lockstep.chat.formats.markers import ASSISTANT as A
 from lockstep.chat.formats.markers import BOS, EOS
 from lockstep.chat.formats.markers import USER as U
+from lockstep.chat.template import Template
 from lockstep.protocol.errors import RequestError
 from tests.formats.samples import TOYS, assistant, call, result, tool, user
 
@@ -21,16 +21,14 @@ PASTING = """{{ bos_token }}{% for m in messages %}{% if m.role == 'user' %}<｜
 {%- for c in m.tool_calls %}{{ c['function']['arguments'] + ';' }}{% endfor %}
 {%- else %}{{ m.content }}{% endif %}{% endfor %}<｜Assistant｜><think>{{ '\\n' }}"""
 # Like Qwen's, this one does everything itself.
-COMPLETE = """{{ tools | tojson }}{% for m in messages %}{{ m.content | trim }}
+COMPLETE = """{{ tools | tojson if tools }}{% for m in messages %}{{ m.content | trim }}
 {%- for c in m.tool_calls %}{{ c.function.arguments | tojson }}{% endfor %}{% endfor %}{{ note }}
 {%- if enable_thinking is false %}<think></think>{{ '\\n\\n' }}{% endif %}"""
 
 
 def encode(source, messages, tools=None, style="deepseekv31", **options):
-    environment = ImmutableSandboxedEnvironment()
-    environment.filters["tojson"] = lambda value: json.dumps(value, ensure_ascii=False) if value else ""
-    template = environment.from_string(source, globals={"bos_token": BOS, "eos_token": EOS})
-    chat_format = TemplateFormat(source, template.render, TOKENS, TOOL_STYLES.get(style))
+    render = Template(source, {"bos_token": BOS, "eos_token": EOS}).render
+    chat_format = TemplateFormat(render, probe_template(render), TOKENS, TOOL_STYLES.get(style))
     return chat_format.encode(read_conversation(messages, tools, **options))
 
 

@@ -30,7 +30,7 @@ class ChatSettings:
         if self.reasoning_effort_scale not in formats.EFFORT_SCALES:
             raise SettingsError(f"--reasoning-effort-scale must be one of {', '.join(formats.EFFORT_SCALES)}")
         defaults = self.default_chat_template_kwargs
-        if defaults.get("reasoning_effort") not in (None, *formats.EFFORTS):
+        if defaults.get("reasoning_effort") not in (None, *formats.EFFORTS, *formats.NUMERIC_EFFORTS):
             raise SettingsError(f"the default reasoning effort must be one of {', '.join(formats.EFFORTS)}")
         if any(not isinstance(defaults.get(switch, False), bool) for switch in _THINKING_SWITCHES):
             raise SettingsError("--default-chat-template-kwargs: thinking must be true or false")
@@ -45,6 +45,7 @@ class Dialect:
         built_in_formats: dict[str | None, ChatFormat] = {
             "deepseek-v32": formats.DeepseekV32Format(),
             "deepseek-v4": formats.DeepseekV4Format(settings.reasoning_effort_scale),
+            "deepseek-v41": formats.DeepseekV41Format(),
         }
         given = settings.chat_template
         source = None
@@ -67,6 +68,9 @@ class Dialect:
         self._format = built_in_formats.get(given) or built_in_formats.get(self.selection.chat_format)
         if source and not self._format:
             self._format = self._template_format(source)
+        self._rules = self._format.rules if self._format else formats.DEFAULT_RULES
+        if isinstance(self._defaults.get("reasoning_effort"), int) and not self._rules.takes_numeric_effort:
+            raise SettingsError(f"this model's default reasoning effort must be one of {', '.join(formats.EFFORTS)}")
 
     @property
     def has_template(self) -> bool:
@@ -77,8 +81,6 @@ class Dialect:
         messages: Sequence[Any],
         tools: Sequence[Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        *,
-        note_new_images: bool = False,
         **options: Any,
     ) -> Conversation:
         """`read_conversation`, with the server's defaults below whatever the request says."""
@@ -89,6 +91,7 @@ class Dialect:
             tools,
             default_thinking=thinking[0] if thinking else None,
             default_effort=others.pop("reasoning_effort", None),
+            rules=self._rules,
             chat_template_kwargs={**others, **(chat_template_kwargs or {})},
             **options,
         )
@@ -149,4 +152,5 @@ class Dialect:
     def _template_format(self, source: str) -> ChatFormat:
         render = template.Template(source, self.tokenizer.named_tokens).render
         style = formats.TOOL_STYLES.get(self.selection.tool_call_parser or "")
-        return formats.TemplateFormat(source, render, self.tokenizer.added_tokens, style)
+        traits = formats.probe_template(lambda variables: render(self._defaults | variables))
+        return formats.TemplateFormat(render, traits, self.tokenizer.added_tokens, style)

@@ -1,42 +1,19 @@
 """A chat request's messages, tools and thinking switches, checked and put in one shape."""
 
-import json
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any, TypeVar
+from typing import Any
 
+from lockstep.chat.formats.content import read_content
+from lockstep.chat.formats.fields import check_choice, expect, optional
+from lockstep.chat.formats.tools import Call, Tool, read_call, read_tools
 from lockstep.protocol.errors import RequestError
-
-T = TypeVar("T")
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "latest_reminder")
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+NUMERIC_EFFORTS = range(1, 101)
 TASKS = ("action", "query", "authority", "domain", "title", "read_url")
-# No tool-call format has a way to escape these characters in a name.
-TOOL_NAME = re.compile(r'[^"<>\\\x00-\x1f\ud800-\udfff]{1,256}')
-
-
-@dataclass(frozen=True)
-class Tool:
-    name: str
-    function: Mapping[str, Any]  # As the client wrote it: the key order shows in the prompt.
-
-    @property
-    def parameters(self) -> Mapping[str, Any]:
-        """The JSON schema of the arguments."""
-        return self.function.get("parameters") or {"type": "object", "properties": {}}
-
-
-@dataclass(frozen=True)
-class Call:
-    """A tool call in an earlier turn."""
-
-    id: str | None
-    name: str
-    arguments: Mapping[str, Any]
-    arguments_json: str
 
 
 @dataclass(frozen=True)
@@ -49,24 +26,31 @@ class Message:
     name: str | None = None
     tools: tuple[Tool, ...] = ()  # Those of a developer message, which are described after its text.
     task: str | None = None  # V4's one-shot task, asked about this message.
+    attachment_error: str | None = None  # Names the first image or file that has become a note in `content`.
 
 
 @dataclass(frozen=True)
 class Conversation:
-    """Built by `read_conversation`. Tool results follow their calls, in the order of the calls."""
+    """Built by `read_conversation`. Tool results directly follow their calls, in the order of the calls."""
 
     messages: tuple[Message, ...]
     tools: tuple[Tool, ...] = ()  # Described after the system text.
+    deferred_tools: tuple[Tool, ...] = ()  # Described in the messages that refer to them.
     thinking: bool | None = None  # None is the format's default: off for DeepSeek's models.
-    effort: str | None = None
+    effort: str | int | None = None
     unfinished: Message | None = None  # The assistant's message to continue. It is not among `messages`.
     add_generation_prompt: bool = True
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
     @property
+    def listed_tools(self) -> tuple[Tool, ...]:
+        """Every tool that is not deferred."""
+        return self.tools + tuple(tool for message in self.messages for tool in message.tools)
+
+    @property
     def all_tools(self) -> tuple[Tool, ...]:
         """Every tool that the model may call."""
-        return self.tools + tuple(tool for message in self.messages for tool in message.tools)
+        return self.listed_tools + self.deferred_tools
 
     @property
     def reply_thinks(self) -> bool | None:
@@ -76,42 +60,66 @@ class Conversation:
         return self.thinking
 
 
+@dataclass(frozen=True, kw_only=True)
+class ReadingRules:
+    """Where models differ in how their requests are read."""
+
+    part_separator: str = " "  # Joins a message's text parts. The default is SGLang's.
+    takes_numeric_effort: bool = False
+    has_vision: bool = False  # The model could read images, so a client that sends one counts on that.
+
+
+DEFAULT_RULES = ReadingRules()
+
+
 def read_conversation(
     messages: Sequence[Any],
     tools: Sequence[Any] | None = None,
     *,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     thinking: Mapping[str, Any] | None = None,
-    reasoning_effort: str | None = None,
+    reasoning_effort: str | int | None = None,
     continue_final_message: bool = False,
     add_generation_prompt: bool = True,
+    note_new_images: bool = False,
     default_thinking: bool | None = None,
-    default_effort: str | None = None,
+    default_effort: str | int | None = None,
+    rules: ReadingRules = DEFAULT_RULES,
 ) -> Conversation:
     """Read the request fields of these names, given as decoded JSON. Raises RequestError naming a bad one.
 
     The two defaults are the server's. Without `add_generation_prompt` the prompt stops where the last message ends.
+    Images and files become notes. One in the newest user turn is refused instead, unless `note_new_images` is set and
+    the model has no vision.
     """
-    if not _expect(messages, list, "messages"):
+    if not expect(messages, list, "messages"):
         raise RequestError("messages must not be empty")
-    read = [_read_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
-    declared = _read_tools(tools, "tools")
+    declared = read_tools(tools, "tools")
+    by_name = {tool.name: tool for tool in declared}
+    read = [_read_message(message, f"messages[{index}]", by_name, rules) for index, message in enumerate(messages)]
     for index, message in enumerate(read):
         if message.role == "system":
-            declared += _read_tools(messages[index].get("tools"), f"messages[{index}].tools")
+            declared += read_tools(messages[index].get("tools"), f"messages[{index}].tools")
+    # A deferred tool is found by calling another. If there is no other, it has to be listed.
+    listed = tuple(tool for tool in declared if not tool.deferred) or declared
 
     unfinished = None
     if continue_final_message and read[-1].role == "assistant":
         unfinished = read.pop()
         if unfinished.calls:
             raise RequestError("continue_final_message cannot continue a message that has tool_calls")
+    if rules.has_vision or not note_new_images:
+        _refuse_new_attachments(read)
 
     kwargs = chat_template_kwargs or {}
-    effort = _optional(reasoning_effort or kwargs.get("reasoning_effort"), str, "reasoning_effort")
-    _check_choice(effort, EFFORTS, "reasoning_effort")
+    ordered = _order_results(read)
+    if optional(kwargs.get("system_first"), bool, "chat_template_kwargs.system_first"):
+        ordered.sort(key=lambda message: message.role != "system")
+    effort = _read_effort(kwargs.get("reasoning_effort") if reasoning_effort in (None, "") else reasoning_effort, rules)
     return Conversation(
-        messages=_order_results(read),
-        tools=declared,
+        messages=tuple(ordered),
+        tools=listed,
+        deferred_tools=tuple(tool for tool in declared if tool.deferred) if len(listed) < len(declared) else (),
         thinking=_decide_thinking(kwargs, thinking, effort, default_thinking),
         effort=effort or default_effort,
         unfinished=unfinished,
@@ -120,138 +128,100 @@ def read_conversation(
     )
 
 
-def to_json(value: Any) -> str:
-    """JSON as the models saw it in training."""
-    try:
-        return json.dumps(value, ensure_ascii=False)
-    except RecursionError:
-        raise RequestError("a tool's schema or arguments are nested too deeply") from None
+def _read_effort(effort: Any, rules: ReadingRules) -> str | int | None:
+    if effort is None or (isinstance(effort, str) and effort in EFFORTS):
+        return effort
+    if rules.takes_numeric_effort and type(effort) is int and effort in NUMERIC_EFFORTS:
+        return effort
+    numbers = ", or a whole number from 1 to 100" if rules.takes_numeric_effort else ""
+    raise RequestError(f"reasoning_effort must be one of: {', '.join(EFFORTS)}{numbers}")
 
 
 def _decide_thinking(
-    kwargs: Mapping[str, Any], thinking: Mapping[str, Any] | None, effort: str | None, default: bool | None
+    kwargs: Mapping[str, Any], thinking: Mapping[str, Any] | None, effort: str | int | None, default: bool | None
 ) -> bool | None:
     for key in ("thinking", "enable_thinking"):
-        switch = _optional(kwargs.get(key), bool, f"chat_template_kwargs.{key}")
+        switch = optional(kwargs.get(key), bool, f"chat_template_kwargs.{key}")
         if switch is not None:
             return switch
-    kind = (_optional(thinking, dict, "thinking") or {}).get("type")
+    kind = (optional(thinking, dict, "thinking") or {}).get("type")
     if kind is not None:
-        _check_choice(kind, ("enabled", "adaptive", "disabled"), "thinking.type")
+        check_choice(kind, ("enabled", "adaptive", "disabled"), "thinking.type")
         return bool(kind != "disabled")
     if effort is not None:
         return effort != "none"
     return default
 
 
-def _read_message(value: Any, where: str) -> Message:
-    message = _expect(value, dict, where)
+def _read_message(value: Any, where: str, declared: Mapping[str, Tool], rules: ReadingRules) -> Message:
+    message = expect(value, dict, where)
 
     def string(key: str) -> str | None:
-        return _optional(message.get(key), str, f"{where}.{key}")
+        return optional(message.get(key), str, f"{where}.{key}")
 
-    role = _expect(message.get("role"), str, f"{where}.role")
-    _check_choice(role, ROLES, f"{where}.role")
-    _check_choice(string("task"), TASKS, f"{where}.task")
+    role = expect(message.get("role"), str, f"{where}.role")
+    check_choice(role, ROLES, f"{where}.role")
+    check_choice(string("task"), TASKS, f"{where}.task")
     if message.get("content") is None and role == "user":
         raise RequestError(f"{where}.content is required in a user message")
-    calls = _optional(message.get("tool_calls"), list, f"{where}.tool_calls") or []
+    calls = optional(message.get("tool_calls"), list, f"{where}.tool_calls") or []
     if calls and role != "assistant":
         raise RequestError(f"{where}.tool_calls is allowed only in an assistant message")
     # With tools of its own, a developer message is DeepSeek's kind of user turn. Without, it is OpenAI's system text.
-    tools = _read_tools(message.get("tools"), f"{where}.tools") if role == "developer" else ()
+    tools = read_tools(message.get("tools"), f"{where}.tools") if role == "developer" else ()
+
+    # Some clients send the same reasoning or refusal both as a field and as a part.
+    content = read_content(message.get("content"), f"{where}.content", role, declared)
+    reasoning = string("reasoning_content") or string("reasoning")
+    if reasoning and reasoning != "".join(content.thoughts):
+        content.thoughts.insert(0, reasoning)
+    refusal = string("refusal")
+    if refusal and refusal not in content.texts:
+        content.texts.append(refusal)
     return Message(
         role="system" if role == "developer" and not tools else role,
-        content=_read_content(message.get("content"), f"{where}.content"),
-        reasoning=string("reasoning_content") or string("reasoning") or "",
-        calls=tuple(_read_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)),
+        content=rules.part_separator.join(content.texts),
+        reasoning="\n\n".join(content.thoughts),
+        calls=tuple(read_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)),
         call_id=string("tool_call_id"),
         name=string("name"),
         tools=tools,
         task=string("task"),
+        attachment_error=next(iter(content.refusals), None),
     )
 
 
-def _read_content(content: Any, where: str) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    if not isinstance(content, list):
-        raise RequestError(f"{where} must be a string or a list of text parts")
-    texts = []
-    for index, part in enumerate(content):
-        if _expect(part, dict, f"{where}[{index}]").get("type") != "text":
-            raise RequestError(f"{where}[{index}].type must be text: the model reads nothing else")
-        texts.append(_expect(part.get("text"), str, f"{where}[{index}].text"))
-    return " ".join(texts)  # As SGLang joins them.
+def _refuse_new_attachments(messages: Sequence[Message]) -> None:
+    """A turn with tool results is exempt: agents pass on a tool's image in a user message after its result."""
+    last_reply = max((index for index, message in enumerate(messages) if message.role == "assistant"), default=-1)
+    newest_turn = messages[last_reply + 1 :]
+    if any(message.role == "tool" for message in newest_turn):
+        return
+    for message in newest_turn:
+        if message.attachment_error:
+            raise RequestError(message.attachment_error)
 
 
-def _read_tools(value: Any, where: str) -> tuple[Tool, ...]:
-    tools = []
-    for index, tool in enumerate(_optional(value, list, where) or []):
-        name, function = _read_function(tool, f"{where}[{index}]")
-        _optional(function.get("description"), str, f"{where}[{index}].function.description")
-        _optional(function.get("parameters"), dict, f"{where}[{index}].function.parameters")
-        tools.append(Tool(name, {key: item for key, item in function.items() if item is not None}))
-    return tuple(tools)
-
-
-def _read_call(call: Any, where: str) -> Call:
-    name, function = _read_function(call, where)
-    given = function.get("arguments") or {}
-    try:
-        arguments = json.loads(given) if isinstance(given, str) else given
-    except (ValueError, RecursionError) as error:
-        raise RequestError(f"{where}.function.arguments is not valid JSON: {error}") from None
-    _expect(arguments, dict, f"{where}.function.arguments")
-    text = given if isinstance(given, str) else to_json(given)
-    return Call(_optional(call.get("id"), str, f"{where}.id"), name, arguments, text)
-
-
-def _read_function(value: Any, where: str) -> tuple[str, dict[str, Any]]:
-    _check_choice(_expect(value, dict, where).get("type"), ("function",), f"{where}.type")
-    function = _expect(value.get("function"), dict, f"{where}.function")
-    name = _expect(function.get("name"), str, f"{where}.function.name")
-    if not TOOL_NAME.fullmatch(name):
-        raise RequestError(f'{where}.function.name must be 1 to 256 printable characters other than " < > \\')
-    return name, function
-
-
-def _order_results(messages: Sequence[Message]) -> tuple[Message, ...]:
-    """Prompts carry no call ids, so only its place ties a result to its call."""
+def _order_results(messages: Sequence[Message]) -> list[Message]:
+    """Prompts carry no call ids, so only its place ties a result to its call. System messages make way for it."""
     ordered: list[Message] = []
-    for is_result, group in groupby(messages, key=lambda message: message.role == "tool"):
-        if is_result:
-            calls = ordered[-1].calls if ordered else ()
-            ordered += _in_order_of_calls(list(group), calls, first_index=len(ordered))
-        else:
-            ordered += group
-    return tuple(ordered)
+    for _, group in groupby(enumerate(messages), key=lambda item: item[1].role in ("tool", "system")):
+        run = dict(group)
+        results = {index: message for index, message in run.items() if message.role == "tool"}
+        if results:
+            ordered += _in_order_of_calls(results, ordered[-1].calls if ordered else ())
+        ordered += [message for index, message in run.items() if index not in results]
+    return ordered
 
 
-def _in_order_of_calls(results: list[Message], calls: Sequence[Call], first_index: int) -> list[Message]:
-    """Results stay as they are unless every call and every result has an id."""
+def _in_order_of_calls(results: Mapping[int, Message], calls: Sequence[Call]) -> list[Message]:
+    """`results` are keyed by their index in the request. They stay as they are unless all have ids, like the calls."""
     if not calls:
-        raise RequestError(f"messages[{first_index}] is a tool result, but follows no message with tool_calls")
-    if not all(call.id for call in calls) or not all(result.call_id for result in results):
-        return results
+        raise RequestError(f"messages[{min(results)}] is a tool result, but follows no message with tool_calls")
+    if not all(call.id for call in calls) or not all(result.call_id for result in results.values()):
+        return list(results.values())
     places = {call.id: place for place, call in enumerate(calls)}
-    for index, result in enumerate(results, first_index):
+    for index, result in results.items():
         if result.call_id not in places:
             raise RequestError(f"messages[{index}].tool_call_id matches none of the calls before it")
-    return sorted(results, key=lambda result: places[result.call_id])
-
-
-def _expect(value: Any, kind: type[T], where: str) -> T:
-    if not isinstance(value, kind):
-        names: dict[type, str] = {str: "a string", list: "a list", dict: "an object", bool: "true or false"}
-        raise RequestError(f"{where} must be {names[kind]}")
-    return value
-
-
-def _optional(value: Any, kind: type[T], where: str) -> T | None:
-    return None if value is None else _expect(value, kind, where)
-
-
-def _check_choice(value: Any, choices: Sequence[str], where: str) -> None:
-    if value is not None and value not in choices:
-        raise RequestError(f"{where} must be one of: {', '.join(choices)}")
+    return sorted(results.values(), key=lambda result: places[result.call_id])

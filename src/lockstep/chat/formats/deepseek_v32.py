@@ -2,22 +2,26 @@
 
 from itertools import groupby
 
-from lockstep.chat.formats.conversation import Conversation
+from lockstep.chat.formats.conversation import DEFAULT_RULES, Conversation
 from lockstep.chat.formats.markers import ASSISTANT, BOS, USER
 from lockstep.chat.formats.prompt import Prompt, markup, plain
+from lockstep.chat.formats.system_messages import fold_system, joined, split_system
 from lockstep.chat.formats.tool_styles import V32Style
-from lockstep.chat.formats.turns import assistant_turn, open_reply, system_text, tools_section
+from lockstep.chat.formats.turns import assistant_turn, open_reply, tools_section
 from lockstep.protocol.errors import RequestError
 
 
 class DeepseekV32Format:
     """Reasoning is kept after the last user message. The assistant's turn runs on through tool results."""
 
+    rules = DEFAULT_RULES
+
     def encode(self, conversation: Conversation) -> Prompt:
         style = V32Style()
-        turns = [message for message in conversation.messages if message.role != "system"]
+        system, turns = split_system(conversation.messages)
+        turns = fold_system(turns)
         last_user = max((index for index, turn in enumerate(turns) if turn.role in ("user", "developer")), default=-1)
-        pieces = [markup(BOS), *system_text(conversation, style)]
+        pieces = [markup(BOS), plain(joined(system)), *tools_section(conversation.tools, style)]
         lead_in = ASSISTANT
         for is_result, run in groupby(enumerate(turns), key=lambda item: item[1].role == "tool"):
             if is_result:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal, NamedTuple, Protocol, Self
 
-from lockstep.chat.formats.conversation import Conversation, Message
+from lockstep.chat.formats.conversation import Conversation, Message, ReadingRules
 from lockstep.chat.formats.markers import THINK, THINK_END
 from lockstep.protocol.errors import RequestError
 
@@ -78,6 +78,9 @@ class Prompt:
 
 
 class ChatFormat(Protocol):
+    @property
+    def rules(self) -> ReadingRules: ...
+
     def encode(self, conversation: Conversation) -> Prompt:
         """Raises RequestError for a conversation that the format cannot express."""
         ...

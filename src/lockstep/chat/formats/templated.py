@@ -1,37 +1,38 @@
-"""A prompt from a Jinja chat template, with what the templates of V3, R1 and V3.1 leave out."""
+"""A prompt from a Jinja chat template, with whatever the template would leave out written for it."""
 
-import re
-from collections.abc import Callable, Collection, Iterable, Sequence
-from itertools import groupby
+from collections.abc import Collection, Iterable, Sequence
+from itertools import groupby, takewhile
 from typing import Any
 
-from lockstep.chat.formats.conversation import Call, Conversation, Message
+from lockstep.chat.formats.conversation import DEFAULT_RULES, Conversation, Message
 from lockstep.chat.formats.escaping import TokenEscaper
-from lockstep.chat.formats.markers import CALLS, THINK, THINK_END
+from lockstep.chat.formats.markers import THINK, THINK_END
 from lockstep.chat.formats.prompt import Piece, Prompt, ThinkState, markup, plain
+from lockstep.chat.formats.system_messages import fold_system, joined, split_system
+from lockstep.chat.formats.template_traits import CallForm, Render, TemplateTraits, TurnShape
 from lockstep.chat.formats.tool_styles import ToolStyle
+from lockstep.chat.formats.tools import Call
 from lockstep.protocol.errors import RequestError
-
-Render = Callable[[dict[str, Any]], str]
 
 
 class TemplateFormat:
     """Feeds a template and marks which parts of its output the client wrote.
 
-    `render` runs the template `source` on the given variables, adding `bos_token` and the like. `added_tokens` are
-    the texts of all the tokenizer's added tokens. `style` writes whatever the template ignores of tools.
+    `render` runs the template on the given variables, adding `bos_token` and the like. `added_tokens` are the texts
+    of all the tokenizer's added tokens. `style` writes whatever the template ignores of tools.
     """
 
-    def __init__(self, source: str, render: Render, added_tokens: Collection[str], style: ToolStyle | None) -> None:
+    rules = DEFAULT_RULES
+
+    def __init__(
+        self, render: Render, traits: TemplateTraits, added_tokens: Collection[str], style: ToolStyle | None
+    ) -> None:
         self._render = render
+        self._traits = traits
         self._escaper = TokenEscaper(added_tokens)
         self._style = style
-        self._describes_tools = bool(re.search(r"\btools\b", source))
-        self._writes_calls = "tool_calls" in source
-        self._cuts_reasoning = bool(re.search(r"""split\(\s*['"]</think>""", source))
-        # DeepSeek's templates paste the arguments in as a string, and tell a bare call by its null content.
-        self._pastes_arguments = bool(re.search(r"""\[['"]arguments['"]\]\s*\+""", source))
-        self._no_content = None if CALLS in source else ""
+        # A template that knows nothing of tools may still print any role, but its model has never seen that one.
+        self._takes_results = traits.shows_results and (traits.describes_tools or bool(traits.call_forms))
 
     def encode(self, conversation: Conversation) -> Prompt:
         if any(message.task or message.role == "latest_reminder" for message in conversation.messages):
@@ -48,9 +49,9 @@ class TemplateFormat:
     def _variables(self, conversation: Conversation) -> dict[str, Any]:
         variables: dict[str, Any] = self._escaper.escape_json(dict(conversation.template_kwargs))
         variables.pop("tools", None)
-        messages = self._messages(conversation.messages)
-        tools = conversation.all_tools
-        if tools and self._describes_tools:
+        messages = self._messages(self._place_system(conversation.messages))
+        tools = conversation.listed_tools
+        if tools and self._traits.describes_tools:
             functions = [self._escaper.escape_json(tool.function) for tool in tools]
             variables["tools"] = [{"type": "function", "function": function} for function in functions]
         elif tools:
@@ -62,10 +63,16 @@ class TemplateFormat:
             variables["reasoning_effort"] = conversation.effort
         return variables | {"messages": messages, "add_generation_prompt": conversation.add_generation_prompt}
 
+    def _place_system(self, messages: Sequence[Message]) -> list[Message]:
+        system, turns = split_system(messages)
+        if len(system) > 1 and not self._traits.keeps_all_opening_system:
+            system = [Message("system", joined(system))]
+        return system + (turns if self._traits.keeps_late_system else fold_system(turns))
+
     def _messages(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
         written = []
         for is_result, run in groupby(messages, key=lambda message: message.role == "tool"):
-            if is_result and not self._writes_calls:  # The template would drop them without a word.
+            if is_result and not self._takes_results:
                 results = self._tool_style().results([message.content for message in run])
                 written.append({"role": "user", "content": self._escape(results)})
             else:
@@ -74,7 +81,7 @@ class TemplateFormat:
 
     def _message(self, message: Message) -> dict[str, Any]:
         content = [plain(message.content)]
-        if message.role == "assistant" and self._cuts_reasoning:  # The template must see the tag that it cuts at.
+        if message.role == "assistant" and self._traits.cuts_reasoning:  # It must see the tag that it cuts at.
             reasoning, tag, rest = message.content.rpartition(THINK_END)
             content = [plain(reasoning), markup(tag), plain(rest)]
         fields: dict[str, Any] = {
@@ -82,19 +89,20 @@ class TemplateFormat:
             "reasoning_content": message.reasoning,
             "tool_call_id": message.call_id,
         }
-        if self._writes_calls:
-            fields["tool_calls"] = [self._call(call) for call in message.calls]
-        elif message.calls:
-            content += self._tool_style().calls(message.calls)
+        empty_content: str | None = ""
+        if message.calls:
+            shape = TurnShape(has_text=bool(message.content), has_several_calls=len(message.calls) > 1)
+            form = self._traits.call_forms.get(shape)
+            if form is None:
+                content += self._tool_style().calls(message.calls)
+            else:
+                fields["tool_calls"] = [_call(call, form) for call in message.calls]
+                empty_content = form.empty_content
         return {
             "role": "user" if message.role == "developer" else message.role,
-            "content": self._escape(content) or (self._no_content if message.calls else ""),
+            "content": self._escape(content) or empty_content,
             **{key: self._escaper.escape_json(value) for key, value in fields.items() if value},
         }
-
-    def _call(self, call: Call) -> dict[str, Any]:
-        arguments = call.arguments_json if self._pastes_arguments else call.arguments
-        return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
     def _escape(self, pieces: Iterable[Piece]) -> str:
         return "".join(piece.text if piece.is_markup else self._escaper.escape(piece.text) for piece in pieces)
@@ -105,10 +113,15 @@ class TemplateFormat:
         return self._style
 
 
+def _call(call: Call, form: CallForm) -> dict[str, Any]:
+    arguments = call.arguments_json if form.arguments_as_text else call.arguments
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+
+
 def _append_system_text(messages: list[dict[str, Any]], text: str) -> None:
-    """Add `text` to the last system message, or to a new one at the start."""
-    for message in reversed(messages):
-        if message["role"] == "system":
-            message["content"] += text
-            return
-    messages.insert(0, {"role": "system", "content": text})
+    """Add `text` to the system messages that open the conversation, or to a new one."""
+    opening = list(takewhile(lambda message: message["role"] == "system", messages))
+    if opening:
+        opening[-1]["content"] += text
+    else:
+        messages.insert(0, {"role": "system", "content": text})

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol
 
 from lockstep.chat.formats import markers, wording
-from lockstep.chat.formats.conversation import Call, Tool, to_json
+from lockstep.chat.formats.fields import to_json
 from lockstep.chat.formats.prompt import Piece, markup, plain, separated
+from lockstep.chat.formats.tools import Call, Tool
 
 
 class ToolStyle(Protocol):
@@ -63,7 +64,7 @@ class V32Style:
         return _between(wording.V32_BEFORE_TOOLS, schemas, wording.V32_AFTER_TOOLS)
 
     def calls(self, calls: Sequence[Call]) -> Iterator[Piece]:
-        return _dsml_block("function_calls", calls)
+        return _dsml_block(markers.V32_TAGS, calls)
 
     def results(self, results: Sequence[str]) -> Iterator[Piece]:
         yield markup("\n\n<function_results>\n")
@@ -77,23 +78,55 @@ class V4Style:
         return _between(wording.V4_BEFORE_TOOLS, schemas, wording.V4_AFTER_TOOLS)
 
     def calls(self, calls: Sequence[Call]) -> Iterator[Piece]:
-        return _dsml_block("tool_calls", calls)
+        return _dsml_block(markers.V4_TAGS, calls)
 
     def results(self, results: Sequence[str]) -> Iterator[Piece]:
         return _each_between("<tool_result>", results, "</tool_result>", "\n\n")
 
 
-class QwenStyle:
+class V41Style(V4Style):
     def describe(self, tools: Sequence[Tool]) -> Iterator[Piece]:
-        schemas = "\n".join(to_json({"type": "function", "function": tool.function}) for tool in tools)
-        return _between(wording.QWEN_BEFORE_TOOLS, schemas, wording.QWEN_AFTER_TOOLS)
+        """Every tool shows the same three keys, as in DeepSeek's own encoder."""
+        defaults = {"name": "", "description": "", "parameters": {}}
+        functions = [{key: tool.function.get(key, default) for key, default in defaults.items()} for tool in tools]
+        return _between(wording.V41_BEFORE_TOOLS, "\n".join(map(to_json, functions)), wording.V4_AFTER_TOOLS)
 
     def calls(self, calls: Sequence[Call]) -> Iterator[Piece]:
-        bodies = [f'{{"name": "{call.name}", "arguments": {call.arguments_json}}}' for call in calls]
+        return _dsml_block(markers.V41_TAGS, calls)
+
+
+class QwenStyle:
+    def describe(self, tools: Sequence[Tool]) -> Iterator[Piece]:
+        return _between(wording.QWEN_BEFORE_TOOLS, _openai_schemas(tools), wording.QWEN_AFTER_TOOLS)
+
+    def calls(self, calls: Sequence[Call]) -> Iterator[Piece]:
+        bodies = _call_objects(calls, "arguments")
         return _each_between(f"\n{markers.QWEN_CALL}\n", bodies, f"\n{markers.QWEN_CALL_END}", "")
 
     def results(self, results: Sequence[str]) -> Iterator[Piece]:
         return _each_between("<tool_response>\n", results, "\n</tool_response>", "\n")
+
+
+class LlamaStyle:
+    def describe(self, tools: Sequence[Tool]) -> Iterator[Piece]:
+        return _between(wording.LLAMA_BEFORE_TOOLS, _openai_schemas(tools), "")
+
+    def calls(self, calls: Sequence[Call]) -> Iterator[Piece]:
+        return _between(markers.LLAMA_CALLS, "; ".join(_call_objects(calls, "parameters")), "")
+
+    def results(self, results: Sequence[str]) -> Iterator[Piece]:
+        return _each_between("", results, "", "\n\n")
+
+
+class GraniteStyle:
+    def describe(self, tools: Sequence[Tool]) -> Iterator[Piece]:
+        return _between(wording.GRANITE_BEFORE_TOOLS, _openai_schemas(tools), "")
+
+    def calls(self, calls: Sequence[Call]) -> Iterator[Piece]:
+        return _between(markers.GRANITE_CALLS + "[", ", ".join(_call_objects(calls, "arguments")), "]")
+
+    def results(self, results: Sequence[str]) -> Iterator[Piece]:
+        return _each_between("", results, "", "\n\n")
 
 
 # By `--tool-call-parser` name.
@@ -107,16 +140,26 @@ TOOL_STYLES: Mapping[str, ToolStyle] = {
 }
 
 
-def _dsml_block(tag: str, calls: Sequence[Call]) -> Iterator[Piece]:
-    yield markup(f"\n\n<{markers.DSML}{tag}>\n")
+def _dsml_block(tags: markers.DsmlTags, calls: Sequence[Call]) -> Iterator[Piece]:
+    yield markup(f"\n\n{tags.block}\n")
     for call in calls:
-        yield from _between(markers.INVOKE, call.name, '">\n')
+        yield from _between(tags.invoke, call.name, '">\n')
         for key, value in call.arguments.items():
             is_raw = isinstance(value, str)
-            yield from _between(markers.PARAMETER, key, markers.RAW_VALUE if is_raw else markers.JSON_VALUE)
-            yield from (plain(value if is_raw else to_json(value)), markup(markers.PARAMETER_END + "\n"))
-        yield markup(markers.INVOKE_END + "\n")
-    yield markup(f"</{markers.DSML}{tag}>")
+            yield from _between(tags.parameter, key, markers.RAW_VALUE if is_raw else markers.JSON_VALUE)
+            yield from (plain(value if is_raw else to_json(value)), markup(tags.parameter_end + "\n"))
+        if not call.arguments:
+            yield markup(tags.no_parameters)
+        yield markup(tags.invoke_end + "\n")
+    yield markup(tags.block_end)
+
+
+def _openai_schemas(tools: Sequence[Tool]) -> str:
+    return "\n".join(to_json({"type": "function", "function": tool.function}) for tool in tools)
+
+
+def _call_objects(calls: Sequence[Call], arguments_key: str) -> list[str]:
+    return [f'{{"name": "{call.name}", "{arguments_key}": {call.arguments_json}}}' for call in calls]
 
 
 def _between(before: str, text: str, after: str) -> Iterator[Piece]:

@@ -1,17 +1,12 @@
-"""The parts of a prompt that V3.2 and V4 write alike."""
+"""The parts of a prompt that V3.2, V4 and V4.1 write alike."""
 
 from collections.abc import Iterator, Sequence
 
-from lockstep.chat.formats.conversation import Conversation, Message, Tool
+from lockstep.chat.formats.conversation import Conversation, Message
 from lockstep.chat.formats.markers import EOS, THINK, THINK_END
 from lockstep.chat.formats.prompt import Piece, Prompt, markup, plain
 from lockstep.chat.formats.tool_styles import ToolStyle
-
-
-def system_text(conversation: Conversation, style: ToolStyle) -> Iterator[Piece]:
-    """System text has no marker of its own, so all of it goes first, wherever the messages stood."""
-    yield plain("\n\n".join(message.content for message in conversation.messages if message.role == "system"))
-    yield from tools_section(conversation.tools, style)
+from lockstep.chat.formats.tools import Tool
 
 
 def tools_section(tools: Sequence[Tool], style: ToolStyle) -> Iterator[Piece]:

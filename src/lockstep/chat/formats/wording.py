@@ -1,6 +1,6 @@
 """The fixed paragraphs of the prompts. The models were trained on these words, so every character counts.
 
-The wording for V3.1, V3.2 and V4 is DeepSeek's (MIT licence), and that for Qwen is Alibaba Cloud's (Apache-2.0).
+The wording for V3.1 to V4.1 is DeepSeek's (MIT licence), and that for Qwen is Alibaba Cloud's (Apache-2.0).
 """
 
 ABSOLUTE_MAXIMUM = """\
@@ -53,6 +53,10 @@ Otherwise, output directly after </think> with tool calls or final response.
 V4_AFTER_TOOLS = (
     "\n\nYou MUST strictly follow the above defined tool name and parameter schemas to invoke tool calls.\n"
 )
+
+V41_EFFORT = "Reasoning Effort: {} (range 1-100, the higher the value, the more thorough the reasoning)\n\n"
+
+V41_BEFORE_TOOLS = V4_BEFORE_TOOLS.replace("｜DSML｜tool_calls", "｜DSML｜calls").replace("｜DSML｜", "｜DSML｜ ")
 
 V32_BEFORE_TOOLS = """\
 ## Tools
@@ -137,3 +141,16 @@ XML tags:
 <tool_call>
 {"name": <function-name>, "arguments": <args-json-object>}
 </tool_call>"""
+
+# The templates of Llama 3 and Granite describe tools themselves. These serve where another template is given.
+LLAMA_BEFORE_TOOLS = """\
+To call a function, answer with JSON alone: {"name": FUNCTION_NAME, "parameters": {"parameter": "value"}}
+
+These functions are available:
+"""
+
+GRANITE_BEFORE_TOOLS = """\
+To call functions, answer with <|tool_call|>[{"name": FUNCTION_NAME, "arguments": {"parameter": "value"}}]
+
+These functions are available:
+"""

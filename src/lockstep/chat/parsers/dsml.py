@@ -3,7 +3,7 @@
 import json
 import re
 
-from lockstep.chat.formats.conversation import to_json
+from lockstep.chat.formats.fields import to_json
 from lockstep.chat.formats.markers import DSML, INVOKE, INVOKE_END, JSON_VALUE, PARAMETER, PARAMETER_END, RAW_VALUE
 from lockstep.chat.parsers.dsml_grammar import invoke_rule
 from lockstep.chat.parsers.reply import Writer

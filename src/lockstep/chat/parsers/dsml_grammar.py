@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from lockstep.chat.formats import Tool
-from lockstep.chat.formats.conversation import TOOL_NAME, to_json
+from lockstep.chat.formats.fields import to_json
 from lockstep.chat.formats.markers import DSML, INVOKE, INVOKE_END, JSON_VALUE, PARAMETER, PARAMETER_END, RAW_VALUE
+from lockstep.chat.formats.tools import TOOL_NAME
 from lockstep.chat.parsers.lark import DEFINITIONS, NOTES, LarkBuilder, lists_its_parameters
 
 Schema = Mapping[str, Any]

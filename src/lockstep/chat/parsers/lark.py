@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lockstep.chat.formats import Tool
-from lockstep.chat.formats.conversation import to_json
+from lockstep.chat.formats.fields import to_json
 from lockstep.protocol.errors import RequestError
 
 # Schema keywords that constrain nothing.

@@ -4,8 +4,8 @@ import json
 import re
 
 from lockstep.chat.formats import Tool
-from lockstep.chat.formats.conversation import TOOL_NAME
 from lockstep.chat.formats.markers import QWEN_CALL, QWEN_CALL_END
+from lockstep.chat.formats.tools import TOOL_NAME
 from lockstep.chat.parsers.lark import LarkBuilder
 from lockstep.chat.parsers.reply import Writer
 from lockstep.chat.parsers.scanner import Reading, Scanner

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from lockstep.chat.formats import Tool
-from lockstep.chat.formats.conversation import TOOL_NAME
+from lockstep.chat.formats.tools import TOOL_NAME
 from lockstep.chat.parsers.lark import LarkBuilder
 from lockstep.chat.parsers.reply import Writer
 from lockstep.chat.parsers.scanner import Reading, Scanner

@@ -1,0 +1,63 @@
+"""A message's content, given as a string or as a list of parts, turned into text."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from lockstep.chat.formats.fields import expect, to_json
+from lockstep.chat.formats.tools import Tool
+from lockstep.protocol.errors import RequestError
+
+IMAGE_NOTE = "[An image is left out here: this model reads only text.]"
+FILE_NOTE = "[A file is left out here: this model reads only text.]"
+
+
+@dataclass
+class Content:
+    texts: list[str] = field(default_factory=list)
+    thoughts: list[str] = field(default_factory=list)
+    # For each part that has become a note, the error that would refuse it instead.
+    refusals: list[str] = field(default_factory=list)
+
+
+def read_content(value: Any, where: str, role: str, tools: Mapping[str, Tool]) -> Content:
+    """`tools` are those that a part may refer to, by name."""
+    if value is None or isinstance(value, str):
+        return Content(texts=[value] if value else [])
+    if not isinstance(value, list):
+        raise RequestError(f"{where} must be a string or a list of parts")
+    content = Content()
+    for index, part in enumerate(value):
+        _read_part(content, expect(part, dict, f"{where}[{index}]"), f"{where}[{index}]", role, tools)
+    return content
+
+
+def _read_part(content: Content, part: dict[str, Any], where: str, role: str, tools: Mapping[str, Tool]) -> None:
+    def string(key: str) -> str:
+        return expect(part.get(key), str, f"{where}.{key}")
+
+    match part.get("type"):
+        case "text" | "input_text" | "output_text":
+            content.texts.append(string("text"))
+        case "refusal":
+            content.texts.append(string("refusal"))
+        case "thinking" | "reasoning" as kind:
+            thought = string(kind if kind in part else "text")
+            # Only the assistant's turns have a place for reasoning.
+            (content.thoughts if role == "assistant" else content.texts).append(thought)
+        case "image" | "image_url" | "input_image":
+            content.texts.append(IMAGE_NOTE)
+            content.refusals.append(f"{where} is an image, and image input is not supported: send only text")
+        case "file" | "input_file" | "document":
+            content.texts.append(FILE_NOTE)
+            content.refusals.append(f"{where} is a file, and file input is not supported: send only text")
+        case "tool_reference":
+            content.texts.append(_describe(string("tool_name"), tools))
+        case _:
+            raise RequestError(f"{where}.type must be text, thinking or refusal: the model reads nothing else")
+
+
+def _describe(name: str, tools: Mapping[str, Tool]) -> str:
+    if name not in tools:
+        return f"[The tool {name} is not available.]"
+    return f"This tool can now be called: {to_json(tools[name].function)}\n"
