@@ -15,6 +15,8 @@ from lockstep.protocol.step_plan import Outcome, StepPlan
 from lockstep.speculation.policy import Measurement
 from lockstep.speculation.proposals import LOOKUP, Proposals
 
+_LOGPROB_PAIR = np.dtype([("token", "<i4"), ("logprob", "<f4")])  # The layout of `messages.LOGPROB_PAIR`.
+
 
 class Details(NamedTuple):
     """For each position, the top tokens and then those that the request names."""
@@ -136,10 +138,10 @@ class Readback:
 def _scored(tokens: list[int], logprobs: list[float], details: Details | None, query: LogprobQuery) -> list[Scored]:
     if details is None:
         return list(map(Scored, tokens, logprobs))
-    detail_tokens = details.tokens[: len(tokens)].tolist()
-    detail_logprobs = details.logprobs[: len(tokens)].tolist()
+    pairs = np.empty((len(tokens), details.tokens.shape[1]), _LOGPROB_PAIR)
+    pairs["token"] = details.tokens[: len(tokens)].numpy()
+    pairs["logprob"] = details.logprobs[: len(tokens)].numpy()
     scored = []
-    for index, token in enumerate(tokens):
-        pairs = tuple(zip(detail_tokens[index], detail_logprobs[index], strict=True))
-        scored.append(Scored(token, logprobs[index], pairs[: query.num_top], pairs[query.num_top :]))
+    for token, logprob, row in zip(tokens, logprobs, pairs, strict=True):
+        scored.append(Scored(token, logprob, row[: query.num_top].tobytes(), row[query.num_top :].tobytes()))
     return scored
