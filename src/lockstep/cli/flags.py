@@ -102,6 +102,9 @@ ENGINE_FLAGS = {
         Flag("--max-total-tokens", count, "Tokens in the cache pool. Default: what the memory holds."),
         Flag("--max-running-requests", int, "The largest batch. Further requests wait."),
         Flag("--max-queued-requests", int, "How many may wait. Further requests get a 429."),
+        Flag("--frontend-memory-gb", float,
+             "Host memory that requests may reserve, in GiB; see [limits](limits.md). Default: 1, and 128 bytes for "
+             "each token of the cache pool."),
         Flag("--chunked-prefill-size", count, "Prompt tokens per step; -1 takes `--max-prefill-tokens`."),
         Flag("--max-prefill-tokens", count, "Prompt tokens per step with `--chunked-prefill-size -1`. Default: 16384."),
         Flag("--page-size", int, "Tokens per cache page."),

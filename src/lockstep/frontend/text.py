@@ -1,5 +1,6 @@
 """What the front end needs from a checkpoint: everything but the weights."""
 
+import math
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +27,7 @@ class FrontendSettings(ChatSettings):
     skip_tokenizer_init: bool = False
     allow_auto_truncate: bool = False
     max_queued_requests: int = 8192
+    frontend_memory_gb: float | None = None
     watchdog_timeout: float = 300.0
 
     def __post_init__(self) -> None:
@@ -34,6 +36,8 @@ class FrontendSettings(ChatSettings):
             raise SettingsError(f"--sampling-defaults must be model or openai, not {self.sampling_defaults!r}")
         if self.max_queued_requests < 0:
             raise SettingsError(f"--max-queued-requests must not be negative, not {self.max_queued_requests}")
+        if self.frontend_memory_gb is not None and not 0 < self.frontend_memory_gb < math.inf:
+            raise SettingsError(f"--frontend-memory-gb must be positive, not {self.frontend_memory_gb}")
         if not self.watchdog_timeout > 0:
             raise SettingsError(f"--watchdog-timeout must be positive, not {self.watchdog_timeout}")
 
