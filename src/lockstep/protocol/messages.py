@@ -232,9 +232,9 @@ def _check_sampling(sampling: Sampling, vocab_size: int) -> None:
     _check_range("presence_penalty", sampling.presence_penalty, -2, 2)
     _check_range("repetition_penalty", sampling.repetition_penalty, _SMALLEST_REPETITION_PENALTY, 2)
     if sampling.seed is not None:
-        _check_range("the seed", sampling.seed, -(2**63), 2**64 - 1)
+        _check_range("sampling_seed", sampling.seed, -(2**63), 2**64 - 1)
     for bias in sampling.logit_bias.values():
-        _check_range("a logit_bias value", bias, -_LARGEST_BIAS, _LARGEST_BIAS)
+        _check_range("logit_bias: each value", bias, -_LARGEST_BIAS, _LARGEST_BIAS)
 
     if budget := sampling.thinking_budget:
         _check_range("the thinking budget", budget.max_tokens, 0, 2**63 - 1)
@@ -243,7 +243,9 @@ def _check_sampling(sampling: Sampling, vocab_size: int) -> None:
     check_token_ids("stop_token_ids", sampling.stop_token_ids, vocab_size)
     check_token_ids("logit_bias", sampling.logit_bias, vocab_size)
     banned = set(sampling.stop_token_ids) if sampling.min_new_tokens else set()
-    _check_range("the number of biased and stop tokens", len(banned.union(sampling.logit_bias)), 0, MAX_BIASES)
+    _check_range(
+        "logit_bias: the number of biased and stop tokens", len(banned.union(sampling.logit_bias)), 0, MAX_BIASES
+    )
     if len(banned) == vocab_size:
         raise RequestError("min_new_tokens cannot be met: stop_token_ids covers the whole vocabulary")
 
@@ -256,8 +258,8 @@ def _check_priority(priority: int, settings: Settings) -> None:
 
 def _check_logprob_query(query: LogprobQuery, num_prompt: int, vocab_size: int) -> None:
     check_token_ids("token_ids_logprob", query.token_ids, vocab_size)
-    _check_range("the number of top logprobs", query.num_top, 0, min(MAX_TOP_LOGPROBS, vocab_size))
-    _check_range("the length of token_ids_logprob", len(query.token_ids), 0, MAX_TOKEN_IDS_LOGPROB)
+    _check_range("top_logprobs_num: the number of top logprobs", query.num_top, 0, min(MAX_TOP_LOGPROBS, vocab_size))
+    _check_range("token_ids_logprob: its length", len(query.token_ids), 0, MAX_TOKEN_IDS_LOGPROB)
     if query.prompt_start is not None:
         _check_range("logprob_start_len", query.prompt_start, 0, num_prompt)
 
