@@ -19,13 +19,13 @@ from lockstep.self_check.drafter import DrafterCheck
 from lockstep.self_check.weights import check_weights
 from lockstep.speculation.drafters import plan_drafter
 from lockstep.startup.declare import Models
+from lockstep.system.logs import reporting_progress
 from lockstep.weights.audit import Audit
 from lockstep.weights.loader import Loader
 from lockstep.weights.plan import WeightPlan
 from lockstep.weights.weight import ExpertLayer
 
 _NUM_PINNING_THREADS = 4
-_PROGRESS_SECONDS = 10
 
 logger = logging.getLogger(__name__)
 
@@ -38,11 +38,19 @@ def load_weights(models: Models, ops: Ops, num_on_host: Sequence[int]) -> None:
     """
     with ExitStack() as stack:
         loaders = [stack.enter_context(_open_loader(plan, ops, models.settings)) for plan in models.weight_plans]
+        stack.enter_context(reporting_progress(lambda: _log_progress(models)))
         layers = []
         for plan, loader in zip(models.weight_plans, loaders, strict=True):
             plan.load_all_but_experts(loader)
             layers += [(layer, loader) for layer in plan.expert_layers]
         _load_experts(layers, num_on_host, ops.device)
+
+
+def _log_progress(models: Models) -> None:
+    weights = [weight for plan in models.weight_plans for weight in plan.weights]
+    loaded_bytes = sum(source.nbytes for weight in weights if weight.value is not None for source in weight.sources)
+    total_bytes = sum(source.nbytes for weight in weights for source in weight.sources)
+    logger.info("loaded %d%% of the weights", 100 * loaded_bytes // total_bytes)
 
 
 @contextmanager
@@ -69,13 +77,9 @@ def _load_experts(
         cell_bytes(layer.read(loader, 0)) if count and not layer.is_loaded else 0
         for (layer, loader), count in zip(layers, num_on_host, strict=True)
     ]
-    reported_at = time.monotonic()
     with ThreadPoolExecutor(_NUM_PINNING_THREADS) as threads, closing(threads.map(pin, num_on_host, sizes)) as hosts:  # type: ignore[type-var]
         for index, ((layer, loader), host) in enumerate(zip(layers, hosts, strict=True)):
             layer.load(replace(loader, host_cells=host, expert_layer=index))
-            if time.monotonic() > reported_at + _PROGRESS_SECONDS:
-                logger.info("loaded %d of %d layers of experts", index + 1, len(layers))
-                reported_at = time.monotonic()
 
 
 def check_loaded(models: Models, ops: Ops, cache_format: CacheFormat) -> None:
