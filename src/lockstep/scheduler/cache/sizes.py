@@ -7,6 +7,7 @@ from lockstep.protocol.streams import Pool
 
 MAX_STEPS_IN_FLIGHT = 2
 _SAVED_WINDOWS_PER_SLOT = 2  # Places in the prefix tree from which a sequence can resume.
+_RESUME_POINT_BYTES = 4 << 30  # Beyond that, the windows of past requests share the pages of tokens.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +36,11 @@ def decoding_window_pages(pools: Sequence[Pool], overshoot_tokens: int) -> int:
 def slot_window_pages(pools: Sequence[Pool], overshoot_tokens: int) -> int:
     """Enough for the windows of a decoding sequence, and for those that it leaves in the prefix tree."""
     return decoding_window_pages(pools, overshoot_tokens) + _SAVED_WINDOWS_PER_SLOT * saved_window_pages(pools)
+
+
+def resume_point_pages(pools: Sequence[Pool], num_token_pages: int, page_bytes: int) -> int:
+    """For a cache whose tokens are limited: enough to resume at the end of every page, within a bound."""
+    return min(num_token_pages * saved_window_pages(pools), _RESUME_POINT_BYTES // max(page_bytes, 1))
 
 
 def request_window_pages(pools: Sequence[Pool], chunk_tokens: int, overshoot_tokens: int) -> int:

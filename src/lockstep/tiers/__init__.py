@@ -1,0 +1,1 @@
+"""One rank's part in the cache's lower tiers: its host memory, its copies to and from the device, and its files."""
