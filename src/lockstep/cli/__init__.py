@@ -1,8 +1,10 @@
 """The `lockstep` command."""
 
 import argparse
+import errno
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from importlib import import_module
 
 import lockstep
@@ -17,6 +19,7 @@ COMMANDS = {
     "eval": "Score a server on GSM8K, MMLU, GPQA, LongBench v2 or AIME, or compare two runs.",
     "bench": "Measure a server's speed, or the engine's against the hardware's floor.",
 }
+_WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EPIPE)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -38,9 +41,18 @@ def main(argv: Sequence[str] | None = None) -> int:
 def run_command(prog: str, run: Callable[[list[str]], int], arguments: list[str]) -> int:
     """Prints an error as one line. Returns the exit status: 2 for a bad flag, 1 for any other failure."""
     try:
-        return run(arguments)
+        status = run(arguments)
+        print(end="", flush=True)
+        return status
     except LockstepError as error:
         print(f"{prog}: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, SettingsError) else 1
+    except OSError as error:
+        if error.errno not in _WRITE_ERRORS:
+            raise
+        print(f"{prog}: error: cannot write {error.filename or 'its output'}: {error.strerror}", file=sys.stderr)
+        with suppress(OSError):
+            sys.stdout.close()  # Or Python would try again as it exits.
+        return 1
     except KeyboardInterrupt:
         return 130

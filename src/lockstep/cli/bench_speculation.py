@@ -13,7 +13,7 @@ from lockstep.cli.command_parser import number, positive
 from lockstep.cli.flags import ENGINE_FLAGS
 from lockstep.cli.resolve import build, resolve
 from lockstep.client.records import read_records
-from lockstep.client.reports import write_html
+from lockstep.client.reports import check_writable, write_html
 from lockstep.frontend.text import FrontendSettings, TextModel, load_text_model
 from lockstep.protocol.errors import SettingsError
 from lockstep.protocol.messages import Sampling
@@ -32,6 +32,8 @@ def run(name: str, summary: str, arguments: list[str]) -> int:
     settings = build(Settings, fields)
     if settings.speculative_algorithm == "NONE" or settings.tp_size > 1:
         raise SettingsError("this benchmark needs a drafter, and runs on one rank")
+    if fields["plot"]:
+        check_writable(fields["plot"])
     text = load_text_model(settings, build(FrontendSettings, fields))
     categories = _read_prompts(fields["prompts"], text)
     sampling = Sampling(

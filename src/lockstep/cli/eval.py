@@ -15,7 +15,7 @@ from lockstep.client.generation import CHAT, COMPLETIONS
 from lockstep.client.reports import printable
 from lockstep.evals import TASKS, summary
 from lockstep.evals.fitting import max_prompt_tokens_of
-from lockstep.evals.journal import DEFAULT_ROOT, choose_folder, open_journal
+from lockstep.evals.journal import DEFAULT_ROOT, check_folder, choose_folder, open_journal
 from lockstep.evals.results import REPORT, RESULTS, Setup, read_run
 from lockstep.evals.runner import ask_all, digest
 from lockstep.evals.task import Question, Selection, Task
@@ -43,6 +43,7 @@ def run(arguments: list[str]) -> int:
     flags = _parser(task).parse(arguments[1:])
     address = read_address(flags)
     params = _params(task, flags)
+    check_folder(flags.output_dir)
     source = task.source.mirrored_at(flags.data_url) if flags.data_url else task.source
     selection = Selection(
         num_questions=flags.num_questions,
@@ -157,9 +158,10 @@ async def _evaluate(
                 print(f"Interrupted. The same command resumes {folder}", file=sys.stderr)
                 raise
             totals = summary.summarise(task, finished)
-            for line in summary.lines(task, finished, totals):
-                print(printable(line))
-            summary.write_reports(folder, task, finished, totals)
+            try:
+                print(printable("\n".join(summary.lines(task, finished, totals))))
+            finally:  # If either the output or the folder fails, the other still has the scores.
+                summary.write_reports(folder, task, finished, totals)
     print(f"Results: {folder / RESULTS}\nReport: {folder / REPORT}", flush=True)
     failures = list(summary.failures(finished, totals, flags.min_accuracy, flags.min_accept_length))
     for failure in failures:

@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 import lockstep
 from lockstep.client.errors import DataError
+from lockstep.client.reports import check_writable
 
 _SILENCE_SECONDS = 60
 
@@ -35,8 +36,9 @@ def default_cache() -> Path:
 def fetch(source: Source, cache: Path) -> Path:
     """The cached file. It appears whole or not at all."""
     path = cache / source.file
-    if path.is_file():
+    if os.path.isfile(path):
         return path
+    check_writable(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:

@@ -2,6 +2,9 @@
 
 import re
 import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -20,14 +23,14 @@ def progress(name: str, total: int, done: int = 0) -> "tqdm[NoReturn]":
 
 
 def printable(text: str) -> str:
-    """Text from a model or a file, with escapes for what a terminal would handle_command or cannot encode."""
+    """Text from a model or a file, with escapes for what a terminal would obey or cannot encode."""
     inert = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda char: ascii(char[0])[1:-1], text)
     encoding = sys.stdout.encoding or "utf-8"
     return inert.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def write_json(path: Path, value: object) -> None:
-    _write(path, msgspec.json.format(msgspec.json.encode(value), indent=1) + b"\n")
+    write_bytes(path, msgspec.json.format(msgspec.json.encode(value), indent=1) + b"\n")
 
 
 def write_html(path: Path, package: str, template: str, **values: Any) -> None:
@@ -38,14 +41,35 @@ def write_html(path: Path, package: str, template: str, **values: Any) -> None:
     environment = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    _write(path, environment.get_template(template).render(values).encode())
+    write_bytes(path, environment.get_template(template).render(values).encode())
 
 
-def _write(path: Path, data: bytes) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    try:
+def write_bytes(path: Path, data: bytes) -> None:
+    """The file appears whole or not at all."""
+    check_writable(path)
+    with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(data)
-        partial.replace(path)
+        partial = path.with_name(f".{path.name}.partial")
+        try:
+            partial.write_bytes(data)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def check_writable(path: Path) -> None:
+    """Find out before a run whether its file can be written. This leaves nothing behind."""
+    with writing(path):
+        if path.exists() and not path.is_file():
+            raise DataError(f"cannot write {path}: it is not an ordinary file")
+        nearest = next(folder for folder in path.parents if folder.exists() or folder.is_symlink())
+        with tempfile.TemporaryFile(dir=nearest, buffering=0) as probe:
+            probe.write(b".")
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise DataError(f"cannot write {path}: {error.strerror}") from error

@@ -11,6 +11,7 @@ from typing import IO
 import msgspec
 
 from lockstep.client.errors import DataError
+from lockstep.client.reports import check_writable, write_bytes, writing
 from lockstep.evals.results import FORMAT, JOURNAL, REPORT, RESULTS, VERSION, Outcome, Run, Setup, read_run
 
 DEFAULT_ROOT = Path("eval-results")
@@ -22,11 +23,15 @@ class Journal:
         self.earlier = earlier
 
     def append(self, entry: Run | Outcome) -> None:
-        try:
+        with writing(Path(self._file.name)):
             self._file.write(msgspec.json.encode(entry) + b"\n")
             self._file.flush()
-        except OSError as error:
-            raise DataError(f"cannot write {self._file.name}: {error.strerror}") from error
+
+
+def check_folder(folder: Path | None) -> None:
+    """Raise unless a run can write to `folder`, or without one to a new folder."""
+    for name in (JOURNAL, RESULTS, REPORT):
+        check_writable((folder or DEFAULT_ROOT) / name)
 
 
 def choose_folder(setup: Setup, *, restart: bool) -> Path:
@@ -63,26 +68,36 @@ def open_journal(folder: Path, setup: Setup, url: str, *, restart: bool) -> Iter
     """Continue the folder's unfinished run. A finished one is set aside: a gate must not pass on stored answers."""
     path = folder / JOURNAL
     with _locked(path) as file:
-        stored = path.read_bytes()
-        earlier = read_run(path) if b"\n" in stored and not restart else None
-        if earlier and earlier.num_missing and earlier.scored:
-            if changes := list(_differences(msgspec.to_builtins(earlier.setup), msgspec.to_builtins(setup))):
-                raise DataError(
-                    f"{folder} holds an unfinished run with other settings ({'; '.join(changes)}). "
-                    "Give --restart, or another --output-dir"
-                )
-            file.truncate(stored.rfind(b"\n") + 1)
-            yield Journal(file, earlier)
-            return
-        if stored:
-            _unused_backup(folder).write_bytes(stored)
-        for name in (RESULTS, REPORT):
-            (folder / name).unlink(missing_ok=True)
-        file.truncate(0)
-        started = datetime.now(UTC).isoformat(timespec="seconds")
-        journal = Journal(file, Run(format=FORMAT, version=VERSION, started=started, url=url, setup=setup))
-        journal.append(journal.earlier)
+        with writing(path):
+            journal = None if restart else _resume(path, file, setup)
+            journal = journal or _begin(path, file, setup, url)
         yield journal
+
+
+def _resume(path: Path, file: IO[bytes], setup: Setup) -> Journal | None:
+    stored = path.read_bytes()
+    earlier = read_run(path) if b"\n" in stored else None
+    if not (earlier and earlier.num_missing and earlier.scored):
+        return None
+    if changes := list(_differences(msgspec.to_builtins(earlier.setup), msgspec.to_builtins(setup))):
+        raise DataError(
+            f"{path.parent} holds an unfinished run with other settings ({'; '.join(changes)}). "
+            "Give --restart, or another --output-dir"
+        )
+    file.truncate(stored.rfind(b"\n") + 1)
+    return Journal(file, earlier)
+
+
+def _begin(path: Path, file: IO[bytes], setup: Setup, url: str) -> Journal:
+    if stored := path.read_bytes():
+        write_bytes(_unused_backup(path.parent), stored)
+    for name in (RESULTS, REPORT):
+        path.with_name(name).unlink(missing_ok=True)
+    file.truncate(0)
+    started = datetime.now(UTC).isoformat(timespec="seconds")
+    journal = Journal(file, Run(format=FORMAT, version=VERSION, started=started, url=url, setup=setup))
+    journal.append(journal.earlier)
+    return journal
 
 
 def _unused_backup(folder: Path) -> Path:
@@ -92,17 +107,19 @@ def _unused_backup(folder: Path) -> Path:
 
 @contextmanager
 def _locked(path: Path) -> Iterator[IO[bytes]]:
-    try:
+    with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         file = path.open("ab")
-    except OSError as error:
-        raise DataError(f"cannot write {path}: {error.strerror}") from error
-    with file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise DataError(f"another run is writing to {path.parent}") from None
+    try:
+        with writing(path):
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise DataError(f"another run is writing to {path.parent}") from None
         yield file
+    finally:
+        with writing(path):  # Closing tries again to write what a full disk refused.
+            file.close()
 
 
 def _differences(before: dict[str, object], now: dict[str, object]) -> Iterator[str]:
