@@ -17,7 +17,8 @@ class Raw:
 
 
 def sse(*events):
-    return Raw(b"".join(b"data: " + json.dumps(event).encode() + b"\r\n\r\n" for event in events) + b"data: [DONE]\n\n")
+    frames = (b": keep-alive\n\ndata: " + json.dumps(event).encode() + b"\r\n\r\n" for event in events)
+    return Raw(b"".join(frames) + b"data: [DONE]\n\n")
 
 
 class Mock(ThreadingHTTPServer):
@@ -32,6 +33,7 @@ class Mock(ThreadingHTTPServer):
         self.model = {"id": "mock"}
         self.files, self.gets, self.bodies, self.key = {}, [], [], None
         self.tokenize = None
+        self.refusals = []  # The answers to the first GET requests.
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -54,7 +56,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.gets.append(self.path)
         files = {"/v1/models": Raw(json.dumps({"data": [self.server.model]}).encode())} | self.server.files
-        self._send(files.get(self.path, Raw(b"not here", 404)))
+        refusal = self.server.refusals.pop(0) if self.server.refusals else None
+        self._send(refusal or files.get(self.path, Raw(b"not here", 404)))
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))

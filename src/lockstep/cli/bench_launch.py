@@ -2,12 +2,14 @@
 
 import argparse
 import asyncio
+import os
 import tempfile
 import time
 from pathlib import Path
 
 from lockstep.bench.server_process import ServerProcess, own_server, wait_until_serving
 from lockstep.bench.shapes import SHAPES, write_config
+from lockstep.cli.resolve import keys_from
 from lockstep.client.connection import Address, connect
 from lockstep.client.generation import GENERATE, generate
 
@@ -24,7 +26,8 @@ def run(name: str, summary: str, arguments: list[str]) -> int:
         if given.shape:
             flags += ["--model-path", str(write_config(given.shape, Path(folder))), "--load-format", "dummy"]
         with own_server(flags) as (server, url):
-            seconds = asyncio.run(_first_token(server, Address(url=url, api_key=given.api_key)))
+            key = given.api_key or keys_from(os.environ).get("api_key")
+            seconds = asyncio.run(_first_token(server, Address(url=url, api_key=key)))
             print(f"launch to first token: {seconds:.1f} s")
     return 0
 

@@ -22,7 +22,8 @@ def add_address_flags(parser: argparse.ArgumentParser) -> None:
     add("--model", help="Default: the first that the server lists.")
     timeout = Address.timeout_seconds
     add("--timeout", type=number(float, 0.001, 1e9), default=timeout, help="Seconds per request. Default: %(default)s.")
-    add("--ready-timeout", type=number(float, 0), default=0, help="Seconds to wait for a server that is starting.")
+    waiting = "Seconds to wait until the server is ready. Default: for as long as it says that it is starting."
+    add("--ready-timeout", type=number(float, 0), help=waiting)
     add("--extra-request-body", type=json_object, default={}, metavar="JSON", help="Laid over each request.")
 
 

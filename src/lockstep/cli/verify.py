@@ -75,7 +75,9 @@ def _compare_servers(flags: argparse.Namespace) -> Comparison:
         if not url:
             raise SettingsError("--url and --against each need an address")
         key = checked_api_key(api_key or os.environ.get("OPENAI_API_KEY"))
-        return Address(url=server_url(url), api_key=key, model=model, timeout_seconds=flags.timeout)
+        return Address(
+            url=server_url(url), api_key=key, model=model, timeout_seconds=flags.timeout, ready_timeout_seconds=None
+        )
 
     tested = address(flags.url, flags.api_key, flags.model)
     trusted = address(flags.against, flags.against_api_key, flags.against_model)

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import sys
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
@@ -19,6 +20,7 @@ T = TypeVar("T")
 
 _FIRST_PAUSE_SECONDS = 0.5
 _LONGEST_PAUSE_SECONDS = 60
+_READY_POLL_SECONDS = 0.05
 _KEEP_ALIVE_SECONDS = 2  # Under uvicorn's 5, so that no request is sent down a connection that is being closed.
 _SHOWN_CHARS = 300
 
@@ -29,7 +31,7 @@ class Address:
     api_key: str | None = field(default=None, repr=False)
     model: str | None = None  # By default the first that the server lists.
     timeout_seconds: float = 6 * 3600
-    ready_timeout_seconds: float = 0
+    ready_timeout_seconds: float | None = 0  # None waits for as long as the server says that it is starting.
     keep_alive: bool = True
 
 
@@ -138,13 +140,23 @@ async def with_retries(attempt: Callable[[], Awaitable[T]], num_retries: int) ->
 
 
 async def _describe_when_ready(connection: Connection, num_retries: int) -> ServedModel:
-    deadline = time.monotonic() + connection.address.ready_timeout_seconds
+    address = connection.address
+    began = time.monotonic()
+    has_announced = False
     while True:
         try:
             return await with_retries(lambda: _describe(connection), num_retries)
         except ServerError as error:
-            if not error.is_transient or time.monotonic() > deadline:
+            if address.ready_timeout_seconds is None:
+                should_wait = error.is_starting
+            else:
+                should_wait = error.is_transient and time.monotonic() - began < address.ready_timeout_seconds
+            if not should_wait:
                 raise
+            if error.is_starting and not has_announced:
+                print(f"Waiting for {address.url}, which is starting", file=sys.stderr)
+                has_announced = True
+        await asyncio.sleep(_READY_POLL_SECONDS)
 
 
 async def _describe(connection: Connection) -> ServedModel:

@@ -1,5 +1,7 @@
 """What can go wrong for an HTTP tool."""
 
+import re
+
 from lockstep.protocol.errors import LockstepError
 
 
@@ -18,3 +20,8 @@ class ServerError(LockstepError):
     @property
     def is_transient(self) -> bool:
         return self.status is None or self.status in (408, 409, 429) or self.status >= 500
+
+    @property
+    def is_starting(self) -> bool:
+        """Lockstep says "the server is starting", and llama.cpp "Loading model"."""
+        return self.status == 503 and re.search("starting|loading model", str(self), re.IGNORECASE) is not None
