@@ -13,10 +13,11 @@ from lockstep.bench import serving, workloads
 from lockstep.bench.serving_report import ticks
 from lockstep.cli import main
 from lockstep.client.generation import Generation
-from tests.client.mock import Raw, sse
+from tests.client.mock import OPENAI_KEYS, Raw, sse
 from tests.server.process import CODE, NEXTN, SMALL, V3, Server
 
 RANDOM = "--random-input-len 20 --random-output-len 12 --random-range-ratio 1"
+AGENTS = "--dataset-name agent --agent-turns 3 --agent-system-len 130 --agent-input-len 70 --agent-output-len 4"
 TOKEN = {"choices": [{"text": "a"}]}
 ENDING = ({"choices": [{"text": "", "finish_reason": "length"}]}, {"choices": [], "usage": {"completion_tokens": 2}})
 
@@ -68,6 +69,49 @@ def test_a_sweep_counts_as_the_server_does(server, tmp_path, capsys, backend):
     assert points[-1]["accept_length"] == pytest.approx(server.state()["avg_spec_accept_length"])
     assert len(re.findall(r"P99 (TTFT|TPOT|ITL) \(ms\): +\d", capsys.readouterr().out)) == 9
     assert (tmp_path / "out.html").read_text().count("<circle") == 3
+
+
+@pytest.mark.parametrize("backend", ["", "--backend sglang"])
+def test_agents_hit_the_cache_with_all_of_their_history(server, tmp_path, capsys, backend):
+    status, (point,) = bench(server, tmp_path, f"{AGENTS} {backend} --num-prompts 2 --max-concurrency 1 --flush-cache")
+    first, second, third = point["turns"]
+    assert (status, point["completed"], first["completed"]) == (0, 6, 2)
+    assert 0 < first["cache_hit_rate"] < 0.5  # Only the second conversation finds the system prompt.
+    page_tokens = server.http.get("/server_info").json()["page_size"]
+    for before, turn in ((first, second), (second, third)):
+        cached_tokens = turn["cache_hit_rate"] * turn["mean_input_tokens"]
+        assert before["mean_input_tokens"] - page_tokens - 2 <= cached_tokens < turn["mean_input_tokens"]
+        assert turn["ttft_ms"]["median"] > 0
+    assert re.search(r"^ +3 +2 +\d+ +\d+\.\d% +[\d.]+ +[\d.]+$", capsys.readouterr().out, re.MULTILINE)
+    assert "By turn: 1 at once" in (tmp_path / "out.html").read_text()
+
+
+def test_agents_take_turns_on_any_server_and_end_at_a_failure(mock, capsys):
+    replies = iter([sse(TOKEN, *ENDING)] * 3 + [Raw(b"too long", 400), sse(TOKEN, *ENDING)])
+    mock.answer = lambda prompt: next(replies)
+    status, (point,) = bench(mock, ".", f"{AGENTS} --num-prompts 2 --max-concurrency 1 --warmup-requests 0")
+    assert (status, [turn["completed"] for turn in point["turns"]]) == (1, [2, 1, 1])
+    histories = [body["messages"] for body in mock.bodies]
+    assert [len(history) for history in histories] == [2, 2, 4, 4, 6]
+    assert histories[4][:4] == histories[2]
+    assert histories[2][:3] == [*histories[0], {"role": "assistant", "content": "a"}]
+    assert histories[0][0] == histories[1][0]
+    assert histories[0][1] != histories[1][1]
+    assert set(mock.bodies[0]) <= OPENAI_KEYS | {"stream_options", "ignore_eos"}
+    assert point["cache_hit_rate"] is None
+    assert "No hit rate" in capsys.readouterr().err
+
+
+def test_the_hit_rate_comes_from_openais_usage(mock):
+    def reply(details):
+        usage = {"prompt_tokens": 100, "completion_tokens": 1, "prompt_tokens_details": details}
+        return sse(TOKEN, ENDING[0], {"choices": [], "usage": usage})
+
+    replies = iter([reply(None), reply({"cached_tokens": 60}), reply({"cached_tokens": 90})])
+    mock.answer = lambda prompt: next(replies)
+    _, (point,) = bench(mock, ".", f"{AGENTS} --num-prompts 1 --warmup-requests 0")
+    assert [turn["cache_hit_rate"] for turn in point["turns"]] == [0, 0.6, 0.9]
+    assert point["cache_hit_rate"] == 0.5
 
 
 def test_accept_length_by_category(server, tmp_path):

@@ -51,6 +51,17 @@ class LatencyStats:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TurnResult:
+    """The same turn of every conversation."""
+
+    turn: int
+    completed: int
+    mean_input_tokens: float
+    cache_hit_rate: float | None
+    ttft_ms: LatencyStats | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class LoadResult:
     """One load's result. Failed requests count in `errors` alone."""
 
@@ -68,6 +79,8 @@ class LoadResult:
     accept_length: float | None
     accept_length_by_category: dict[str, float]
     milliseconds: dict[str, LatencyStats]  # By the keys of `_TITLES`; one that no request gave a value for is absent.
+    cache_hit_rate: float | None  # The share of the input tokens. None if the server reports none.
+    turns: list[TurnResult]  # Empty unless the requests were conversations.
 
 
 @dataclass(frozen=True)
@@ -91,26 +104,40 @@ def arrival_times(rng: random.Random, count: int, rate: float | None) -> Iterato
         now += rng.expovariate(rate) if rate else 0
 
 
-async def measure(send: Sender, items: Sequence[BenchRequest], load: Load, rng: random.Random) -> LoadResult:
-    """Nothing is retried: a second attempt would hide an overload. A request's clock starts when it is sent."""
+async def measure(
+    send: Sender, items: Sequence[BenchRequest], load: Load, rng: random.Random, pause_seconds: float = 0
+) -> LoadResult:
+    """Nothing is retried: a second attempt would hide an overload. A request's clock starts when it is sent.
+
+    A conversation pauses after each reply and then queues behind the others. It ends at a turn that fails.
+    """
     limit = asyncio.Semaphore(load.max_concurrency or len(items))
     replies: list[tuple[BenchRequest, Generation]] = []
     errors: Counter[str] = Counter()
 
-    async def request(item: BenchRequest) -> None:
-        async with limit:
+    async def converse(item: BenchRequest) -> None:
+        while True:
             try:
-                replies.append((item, await send(item)))
+                async with limit:
+                    reply = await send(item)
             except ServerError as error:
                 errors[str(error)] += 1
-        bar.update()
+                bar.update(1 + len(item.later_inputs))
+                return
+            replies.append((item, reply))
+            bar.update()
+            following = item.next_turn(reply.text)
+            if following is None:
+                return
+            item = following
+            await asyncio.sleep(pause_seconds)
 
-    with progress(str(load), len(items)) as bar:
+    with progress(str(load), sum(1 + len(item.later_inputs) for item in items)) as bar:
         began = time.perf_counter()
         async with asyncio.TaskGroup() as tasks:
             for item, due in zip(items, arrival_times(rng, len(items), load.request_rate), strict=True):
                 await asyncio.sleep(began + due - time.perf_counter())  # By the schedule, so that no lateness adds up.
-                tasks.create_task(request(item))
+                tasks.create_task(converse(item))
         duration = time.perf_counter() - began
     return summarise(load, duration, replies, errors)
 
@@ -122,6 +149,8 @@ def summarise(
     seconds = _latencies(replies)
     input_tokens = sum(reply.prompt_tokens for reply in replies)
     output_tokens = sum(reply.output_tokens for reply in replies)
+    # SGLang leaves the count out where it is 0, so one reply that has it shows that the server reports it.
+    reports_hits = any(reply.cached_tokens is not None for reply in replies)
     return LoadResult(
         load=load,
         duration=duration,
@@ -137,7 +166,27 @@ def summarise(
         accept_length=_accept_length(replies),
         accept_length_by_category=_accept_length_by_category(answered),
         milliseconds={name: _in_milliseconds(values) for name, values in seconds.items() if values},
+        cache_hit_rate=_hit_rate(replies) if reports_hits else None,
+        turns=list(_turns(answered, reports_hits)),
     )
+
+
+def _hit_rate(replies: Sequence[Generation]) -> float | None:
+    input_tokens = sum(reply.prompt_tokens for reply in replies)
+    return sum(reply.cached_tokens or 0 for reply in replies) / input_tokens if input_tokens else None
+
+
+def _turns(answered: Sequence[tuple[BenchRequest, Generation]], reports_hits: bool) -> Iterator[TurnResult]:
+    for turn in sorted({item.turn for item, _ in answered if item.turn}):
+        replies = [reply for item, reply in answered if item.turn == turn]
+        ttfts = [reply.first_token_seconds for reply in replies if reply.arrivals]
+        yield TurnResult(
+            turn=turn,
+            completed=len(replies),
+            mean_input_tokens=statistics.fmean(reply.prompt_tokens for reply in replies),
+            cache_hit_rate=_hit_rate(replies) if reports_hits else None,
+            ttft_ms=_in_milliseconds(ttfts) if ttfts else None,
+        )
 
 
 def _latencies(replies: Sequence[Generation]) -> dict[str, list[float]]:
@@ -191,6 +240,7 @@ def lines(point: LoadResult, backend: str) -> Iterator[str]:
         "Total token throughput (tok/s)": point.input_throughput + point.output_throughput,
         "Speed per user (tok/s)": point.user_speed,
         "Concurrency": point.concurrency,
+        "Cache hit rate": None if point.cache_hit_rate is None else f"{point.cache_hit_rate:.1%}",
         "Accept length": point.accept_length,
         **{f"  {category}": length for category, length in point.accept_length_by_category.items()},
     }
@@ -199,7 +249,26 @@ def lines(point: LoadResult, backend: str) -> Iterator[str]:
         title, label = _TITLES[name]
         yield title.center(_WIDTH, "-")
         yield from (row(f"{statistic.title()} {label} (ms)", value) for statistic, value in vars(stats).items())
+    if point.turns:
+        yield "By Turn".center(_WIDTH, "-")
+        yield from aligned(turn_table(point))
     yield "=" * _WIDTH
+
+
+def turn_table(point: LoadResult) -> list[list[str]]:
+    """With a row of headings."""
+    rows = [["Turn", "Replies", "Input", "Hit rate", "TTFT p50 ms", "p99"]]
+    for turn in point.turns:
+        hit_rate = "-" if turn.cache_hit_rate is None else f"{turn.cache_hit_rate:.1%}"
+        ttfts = [f"{turn.ttft_ms.median:.1f}", f"{turn.ttft_ms.p99:.1f}"] if turn.ttft_ms else ["-", "-"]
+        rows.append([str(turn.turn), str(turn.completed), f"{turn.mean_input_tokens:.0f}", hit_rate, *ttfts])
+    return rows
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True))
 
 
 def table(points: Sequence[LoadResult]) -> list[list[str]]:

@@ -26,6 +26,7 @@ def write_reports(
         served=served,
         settings=settings,
         table=serving.table(points),
+        turn_tables=[(point.load, serving.turn_table(point)) for point in points if point.turns],
         printed=["\n".join(serving.lines(point, backend)) for point in points],
         marks=marks,
         x_ticks=ticks(max((x for x, _, _ in marks), default=1)),

@@ -1,13 +1,14 @@
-"""The requests of a serving benchmark: random ones, or prompts from a file."""
+"""The requests of a serving benchmark: random ones, agents' conversations, or prompts from a file."""
 
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from pathlib import Path
 
 from lockstep.client.download import Source
 from lockstep.client.errors import DataError
+from lockstep.client.generation import Prompt
 from lockstep.client.records import Record, read_records
 
 SHAREGPT = Source(
@@ -28,9 +29,55 @@ _WORDS = (
 
 @dataclass(frozen=True)
 class BenchRequest:
-    prompt: str | list[int]
+    prompt: Prompt
     max_tokens: int
     category: str | None = None
+    turn: int | None = None  # From 1, in a conversation.
+    later_inputs: tuple[str | list[int], ...] = ()  # What each later turn adds to the history.
+
+    def next_turn(self, reply_text: str) -> "BenchRequest | None":
+        if not self.later_inputs:
+            return None
+        assert self.turn
+        new_input = self.later_inputs[0]
+        history: Prompt
+        if isinstance(new_input, str):
+            assert isinstance(self.prompt, tuple)
+            answer = _message("assistant", reply_text or "Done.")  # Some servers refuse an empty message.
+            history = (*self.prompt, answer, _message("user", new_input))
+        else:
+            assert isinstance(self.prompt, list)
+            history = self.prompt + new_input
+        return replace(self, prompt=history, turn=self.turn + 1, later_inputs=self.later_inputs[1:])
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgentWorkload:
+    """Conversations that share a system prompt, and send their whole history with each new tool result."""
+
+    num_turns: int
+    system_tokens: int
+    input_tokens: int
+    output_tokens: int
+    vocab_size: int | None  # Without it, the conversations are chats in words.
+
+    def first_turns(self, rng: random.Random, count: int) -> list[BenchRequest]:
+        if self.vocab_size is None:
+            system = _message("system", _random_words(rng, self.system_tokens))
+            return [self._chat(rng, system) for _ in range(count)]
+        shared_ids = _random_ids(rng, self.system_tokens, self.vocab_size)
+        return [self._completion(rng, shared_ids, self.vocab_size) for _ in range(count)]
+
+    def _chat(self, rng: random.Random, system: dict[str, str]) -> BenchRequest:
+        task, *results = (_random_words(rng, self.input_tokens) for _ in range(self.num_turns))
+        return BenchRequest((system, _message("user", task)), self.output_tokens, turn=1, later_inputs=tuple(results))
+
+    def _completion(self, rng: random.Random, shared_ids: list[int], vocab_size: int) -> BenchRequest:
+        """OpenAI's route does not return a reply's ids, so random ones stand for it in the history."""
+        task = _random_ids(rng, self.input_tokens, vocab_size)
+        growth = self.output_tokens + self.input_tokens
+        later_inputs = tuple(_random_ids(rng, growth, vocab_size) for _ in range(self.num_turns - 1))
+        return BenchRequest(shared_ids + task, self.output_tokens, turn=1, later_inputs=later_inputs)
 
 
 def random_items(
@@ -42,9 +89,7 @@ def random_items(
         return rng.randint(max(int(longest * range_ratio), 1), longest)
 
     def prompt(num_tokens: int) -> str | list[int]:
-        if vocab_size is None:
-            return " ".join(rng.choices(_WORDS.split(), k=num_tokens))
-        return rng.choices(range(_FIRST_ID, vocab_size), k=num_tokens)
+        return _random_words(rng, num_tokens) if vocab_size is None else _random_ids(rng, num_tokens, vocab_size)
 
     return [BenchRequest(prompt(length(input_tokens)), length(output_tokens)) for _ in range(count)]
 
@@ -62,6 +107,18 @@ def file_items(path: Path, output_tokens: int | None, context_tokens: int | None
 def draw(rng: random.Random, items: list[BenchRequest], count: int) -> list[BenchRequest]:
     """`count` items in random order, none twice until all have been used."""
     return list(islice(cycle(rng.sample(items, len(items))), count))
+
+
+def _random_words(rng: random.Random, count: int) -> str:
+    return " ".join(rng.choices(_WORDS.split(), k=count))
+
+
+def _random_ids(rng: random.Random, count: int, vocab_size: int) -> list[int]:
+    return rng.choices(range(_FIRST_ID, vocab_size), k=count)
+
+
+def _message(role: str, content: str) -> dict[str, str]:
+    return {"role": role, "content": content}
 
 
 def _read(record: Record, output_tokens: int | None, context_tokens: int | None) -> Iterator[BenchRequest]:

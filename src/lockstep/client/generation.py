@@ -15,6 +15,9 @@ COMPLETIONS: Route = "/v1/completions"
 CHAT: Route = "/v1/chat/completions"
 GENERATE: Route = "/generate"
 
+Messages = tuple[dict[str, str], ...]
+Prompt = str | list[int] | Messages  # Token ids are not for the chat route, and messages are for it alone.
+
 _SGLANG_NAMES = {"max_tokens": "max_new_tokens", "seed": "sampling_seed"}
 
 
@@ -24,6 +27,7 @@ class Generation:
     reasoning: str = ""
     finish_reason: str | None = None
     prompt_tokens: int = 0
+    cached_tokens: int | None = None  # None if the server does not say.
     output_tokens: int = 0
     verify_passes: int = 0  # 0 without speculation, or if the server does not say.
     seconds: float = 0
@@ -49,7 +53,7 @@ def accept_length(replies: Iterable[tuple[int, int]]) -> float | None:
 
 
 async def generate(
-    connection: Connection, route: Route, prompt: str | list[int], params: dict[str, Any], *, stream: bool = False
+    connection: Connection, route: Route, prompt: Prompt, params: dict[str, Any], *, stream: bool = False
 ) -> Generation:
     """One attempt. `params` have OpenAI's names. A reply that is cut off or aborted is an error."""
     body = _body(connection, route, prompt, params, stream)
@@ -81,9 +85,7 @@ async def generate(
     return reply
 
 
-def _body(
-    connection: Connection, route: Route, prompt: str | list[int], params: dict[str, Any], stream: bool
-) -> dict[str, Any]:
+def _body(connection: Connection, route: Route, prompt: Prompt, params: dict[str, Any], stream: bool) -> dict[str, Any]:
     if route == GENERATE:
         sampling = {_SGLANG_NAMES.get(name, name): value for name, value in params.items()}
         return {
@@ -94,7 +96,7 @@ def _body(
     served = connection.served
     body: dict[str, Any] = {"model": served.model}
     if route == CHAT:
-        body["messages"] = [{"role": "user", "content": prompt}]
+        body["messages"] = prompt if isinstance(prompt, tuple) else [{"role": "user", "content": prompt}]
     else:
         body["prompt"] = prompt
     # Strict servers refuse keys that OpenAI does not define.
@@ -114,18 +116,27 @@ class _Message(Struct):
     reasoning: str | None = None
 
 
+class _PromptDetails(Struct):
+    cached_tokens: int | None = None
+
+
+class _Counts(Struct):
+    """OpenAI's `usage`, or SGLang's `meta_info`."""
+
+    prompt_tokens: int = 0
+    prompt_tokens_details: _PromptDetails | None = None
+    cached_tokens: int | None = None
+    completion_tokens: int = 0
+    spec_verify_ct: int = 0
+    finish_reason: dict[str, Any] | None = None
+
+
 class _Choice(Struct):
     text: str | None = None
     message: _Message | None = None
     delta: _Message | None = None
     finish_reason: str | None = None
-
-
-class _Counts(Struct):
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
-    spec_verify_ct: int = 0
-    finish_reason: dict[str, Any] | None = None
+    meta_info: _Counts | None = None
 
 
 class _Extensions(Struct):
@@ -144,9 +155,13 @@ class _OpenAIEvent(Struct):
         if self.usage:
             reply.prompt_tokens = self.usage.prompt_tokens
             reply.output_tokens = self.usage.completion_tokens
+            if self.usage.prompt_tokens_details:
+                reply.cached_tokens = self.usage.prompt_tokens_details.cached_tokens
         if not self.choices:
             return False
         choice = self.choices[0]
+        if choice.meta_info:
+            reply.cached_tokens = choice.meta_info.cached_tokens
         message = choice.message or choice.delta or _Message(choice.text)
         text = message.content or ""
         reasoning = message.reasoning_content or message.reasoning or ""
@@ -166,6 +181,7 @@ class _SGLangEvent(Struct):
         reply.text = self.text
         reply.verify_passes = meta.spec_verify_ct
         reply.prompt_tokens = meta.prompt_tokens
+        reply.cached_tokens = meta.cached_tokens
         reply.output_tokens = meta.completion_tokens
         reply.finish_reason = meta.finish_reason.get("type") if meta.finish_reason else None
         return reply.text != before
