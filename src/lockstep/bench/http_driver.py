@@ -74,7 +74,8 @@ class HttpDriver:
         def serve_one_step() -> Sequence[Update]:
             for command in link.receive(block=False):
                 if isinstance(command, wire.Submit):  # HTTP has no field for the depth.
-                    command = wire.Submit(msgspec.structs.replace(command.request, depth=load.depth))
+                    request = msgspec.structs.replace(command.request, depth=load.depth)
+                    command = msgspec.structs.replace(command, request=request)
                 handle_command(command, core, link)
             if not core.busy:
                 time.sleep(_IDLE_SECONDS)

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from lockstep.cluster.process import Process, WorkerHandle, describe_exit
@@ -72,10 +72,11 @@ class WorkerClient:
         assert self._error
         return self._error
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: Request, other_ids: Sequence[str] = (), group: str | None = None) -> None:
+        """The arguments are the fields of `wire.Submit`."""
         self._expect_report()
-        self._send(wire.Submit(request))
-        self._num_unfinished += 1
+        self._send(wire.Submit(request, list(other_ids), group))
+        self._num_unfinished += 1 + len(other_ids)
 
     def abort(self, id: str) -> None:
         if not self._error:
