@@ -1,5 +1,6 @@
 """SGLang's conventions. They are OpenAI's, except for the errors of `/generate`."""
 
+from lockstep.frontend.context import ContextOverflowError
 from lockstep.protocol.errors import LockstepError
 from lockstep.server.errors import HttpError, SchemaViolation
 from lockstep.server.routes.openai.protocol import OpenAIProtocol
@@ -12,6 +13,8 @@ class GenerateProtocol(OpenAIProtocol):
                 return super().error_body(error)
             case SchemaViolation():
                 return {"error": str(error)}
+            case ContextOverflowError():
+                return {"error": {"message": str(error), "code": error.code}}
         return {"error": {"message": str(error)}}
 
 
