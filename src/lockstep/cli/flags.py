@@ -125,6 +125,15 @@ ENGINE_FLAGS = {
         Flag("--abort-on-priority-when-disabled", None,
              "Without `--enable-priority-scheduling`, a request that names a priority gets a 503."),
     ),
+    "Cache tiers": (
+        Flag("--enable-hierarchical-cache --enable-hicache", None, "Keep prefixes [in host memory](cache.md) too."),
+        Flag("--hicache-ratio", float, "The size of the host tier, as a multiple of the cache on the device."),
+        Flag("--hicache-size", float, "Its size in GB for one rank's pages. Above 0 it overrides the ratio."),
+        Flag("--hicache-storage-backend", str, "`file` keeps prefixes on disk too, where they outlast the server."),
+        Flag("--hicache-storage-path", str, "The folder for them. Default: `~/.cache/lockstep`."),
+        Flag("--hicache-storage-size", float,
+             "The most GB that they take. Default: 100, or half of the disk's free space if that is less."),
+    ),
     "Speculation": (
         Flag("--speculative-algorithm --speculative-algo", str.upper,
              "`AUTO`, `NONE`, `NEXTN` (`EAGLE`), `DSPARK`, `NGRAM` or `STANDALONE`, in any letter case."),

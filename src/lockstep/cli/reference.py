@@ -48,7 +48,7 @@ _IGNORED = """\
 
 Every other flag of SGLang 1.0.1 is accepted, on the command line and in a config file. These flags tune SGLang's own
 kernels, communication, scheduler, drafters and logs, or models that Lockstep does not load. Examples are
-`--attention-backend`, `--moe-a2a-backend`, `--enable-hierarchical-cache` and `--trust-remote-code`. One log line names
+`--attention-backend`, `--moe-a2a-backend`, `--hicache-write-policy` and `--trust-remote-code`. One log line names
 those that were given. [`sglang_flags.py`](../src/lockstep/cli/sglang_flags.py) lists every ignored and refused flag.
 """
 

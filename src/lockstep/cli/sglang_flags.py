@@ -55,8 +55,8 @@ _REFUSED = {
         --paged-experts-host-memory-gb=* --offload-group-size=-1 --offload-num-in-group=1 --offload-prefetch-step=1
         --offload-mode=cpu
     """,
-    "a cache on disk or in another service": """
-        --hicache-storage-backend=* --enable-lmcache --lmcache-config-file=* --enable-flexkv --flexkv-config-file=*
+    "a cache in another service": """
+        --enable-lmcache --lmcache-config-file=* --enable-flexkv --flexkv-config-file=*
         --enable-unified-cache-external-linker --unified-cache-external-linker-backend=mooncake
         --unified-cache-external-linker-config=* --enable-linker-mla-dedup --radix-cache-backend=* --enable-hi-engram
         --hi-engram-config=*
@@ -199,10 +199,10 @@ _IGNORED = {
     """,
     "The scheduler and the cache": """
         --c128-page-size=* --disable-chunked-prefix-cache --disable-hybrid-swa-memory
-        --enable-dynamic-chunking --enable-hierarchical-cache|--enable-hicache --enable-mixed-chunk
+        --enable-dynamic-chunking --enable-mixed-chunk
         --enable-page-major-kv-layout --enable-prefill-delayer --enable-session-radix-cache --enable-uniboost-gamma-ada
         --enable-unified-memory --hicache-host-memory-fraction=* --hicache-host-memory-mode=* --hicache-io-backend=*
-        --hicache-mem-layout=* --hicache-ratio=* --hicache-size=* --hicache-storage-backend-extra-config=*
+        --hicache-mem-layout=* --hicache-storage-backend-extra-config=*
         --hicache-storage-head-partition=* --hicache-storage-key-scheme=* --hicache-storage-layer-partition=*
         --hicache-storage-prefetch-policy=* --hicache-storage-prefetch-retry-max-attempts=*
         --hicache-storage-prefetch-retry-poll-interval=* --hicache-write-policy=* --min-free-slots-delay=*

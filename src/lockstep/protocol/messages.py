@@ -144,7 +144,9 @@ class Update(Struct, frozen=True, kw_only=True, omit_defaults=True):
     num_drafts: int = 0
     num_accepted: int = 0
     looked_up: bool = False  # The drafts may be from n-gram lookup, and then say nothing about the drafter.
-    cached_tokens: int = 0  # This and `num_retractions` are totals so far.
+    cached_tokens: int = 0  # This and the next three are totals so far.
+    cached_host_tokens: int = 0  # Of `cached_tokens`, those from host memory,
+    cached_storage_tokens: int = 0  # and those from the disk.
     num_retractions: int = 0
     first_draft: Draft | None = None
     finish: Finish | None = None
@@ -182,6 +184,16 @@ class OffloadStats(Struct, frozen=True, kw_only=True):
     num_swaps: int
 
 
+class TierStats(Struct, frozen=True, kw_only=True):
+    """The prefix cache below the device. A page of windows counts for as many tokens as a page of tokens."""
+
+    host_used_tokens: int
+    host_total_tokens: int
+    stored_tokens: int  # This and the rest are totals since the start: from the device to the host,
+    loaded_tokens: int  # from the host to the device,
+    read_tokens: int  # and from the disk to the host.
+
+
 class EngineStats(Struct, frozen=True, kw_only=True):
     num_running: int
     num_waiting: int
@@ -190,6 +202,7 @@ class EngineStats(Struct, frozen=True, kw_only=True):
     num_steps: int
     num_preemptions: int
     offload: OffloadStats | None = None
+    tiers: TierStats | None = None
 
 
 def check_request(request: Request, info: EngineInfo) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 from lockstep.protocol.errors import SettingsError
 
 MAX_DEPTH = 32
+_MAX_TIER_SIZE = 10**6  # As a ratio or in GB.
 
 _POSITIVE = (
     "context_length",
@@ -81,6 +82,13 @@ class Settings:
     disable_priority_preemption: bool = False
     abort_on_priority_when_disabled: bool = False
 
+    enable_hierarchical_cache: bool = False
+    hicache_ratio: float = 2.0  # The host's pages for each of the device's.
+    hicache_size: float = 0  # GB for one rank's pages. Above 0 it takes the place of the ratio.
+    hicache_storage_backend: str | None = None
+    hicache_storage_path: str | None = None
+    hicache_storage_size: float | None = None  # GB.
+
     speculative_algorithm: str = "AUTO"  # Or NONE, or a name in speculation/algorithms.py.
     speculative_draft_model_path: str | None = None
     speculative_num_steps: int | None = None  # Drafts per verify pass, for every algorithm.
@@ -92,6 +100,7 @@ class Settings:
         self._check_choices()
         self._check_counts()
         self._check_memory()
+        self._check_tiers()
         self._check_speculation()
         self._check_ranks()
 
@@ -138,6 +147,24 @@ class Settings:
             raise SettingsError(f"--cpu-offload-gb must be 0 or more, and finite, not {self.cpu_offload_gb}")
         if self.dtype == "float32" and self.kv_cache_dtype != "auto":
             raise SettingsError(f"--dtype float32 rounds no cache: drop --kv-cache-dtype {self.kv_cache_dtype}")
+
+    def _check_tiers(self) -> None:
+        for name in ("hicache_ratio", "hicache_storage_size"):
+            value = getattr(self, name)
+            if value is not None and not 0 < value <= _MAX_TIER_SIZE:
+                raise SettingsError(f"{flag(name)} must be above 0 and at most {_MAX_TIER_SIZE}, not {value}")
+        if not 0 <= self.hicache_size <= _MAX_TIER_SIZE:
+            raise SettingsError(f"--hicache-size must be from 0 to {_MAX_TIER_SIZE} GB, not {self.hicache_size}")
+        if self.enable_hierarchical_cache and self.disable_radix_cache:
+            raise SettingsError("--enable-hierarchical-cache extends the prefix cache: drop --disable-radix-cache")
+        backend = self.hicache_storage_backend
+        if backend not in (None, "file"):
+            raise SettingsError(f"--hicache-storage-backend {backend} is not supported: only file is")
+        if backend and not self.enable_hierarchical_cache:
+            raise SettingsError("--hicache-storage-backend needs --enable-hierarchical-cache")
+        for name in ("hicache_storage_path", "hicache_storage_size"):
+            if getattr(self, name) is not None and not backend:
+                raise SettingsError(f"{flag(name)} needs --hicache-storage-backend file")
 
     def _check_ranks(self) -> None:
         for name in ("ep_size", "attn_cp_size", "nnodes"):
