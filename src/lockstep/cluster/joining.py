@@ -36,6 +36,8 @@ _PER_NODE = (
     "base_gpu_id",
     "cpu_threads",
     "mem_fraction_static",
+    "hicache_storage_path",
+    "hicache_storage_size",
 )
 
 logger = logging.getLogger(__name__)
