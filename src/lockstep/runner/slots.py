@@ -9,6 +9,7 @@ from msgspec.structs import fields
 from lockstep.ops.transfer import upload
 from lockstep.ops.types import SlotTable
 from lockstep.protocol.messages import MAX_BIASES, SamplerFields, Sampling
+from lockstep.protocol.seeds import seed_of_choice
 from lockstep.protocol.step_plan import Admission
 
 # Fields of `SlotTable` that share one tensor, so that one copy fills them all.
@@ -17,7 +18,6 @@ _FLOAT_FIELDS = tuple(field.name for field in fields(SamplerFields) if field.typ
 
 _MIN_TEMPERATURE = 1e-6  # Anything lower is greedy.
 _MIN_TOP_P = 1e-30  # It admits the best token alone, as any lower value should. Float32 would round some to 0.
-_CHOICE_STRIDE = 0xD1342543DE82EF95  # Odd, and unrelated to the noise's stride between positions.
 
 
 class Slots:
@@ -90,5 +90,5 @@ def _float_fields(sampling: Sampling) -> list[float]:
 
 def _noise_seed(admission: Admission) -> int:
     """One seed for each choice of a request, wrapped into int64."""
-    seed = admission.seed + admission.sampling.choice * _CHOICE_STRIDE
+    seed = seed_of_choice(admission.seed, admission.sampling.choice)
     return (seed + 2**63) % 2**64 - 2**63
