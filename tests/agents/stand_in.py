@@ -19,7 +19,7 @@ from lockstep.cluster.process import WorkerHandle, socket_pair
 from lockstep.frontend.frontend import Frontend
 from lockstep.frontend.text import FrontendSettings, load_text_model
 from lockstep.protocol import wire
-from lockstep.protocol.messages import EngineInfo, EngineStats, Finish, Scored, Update
+from lockstep.protocol.messages import LOGPROB_PAIR, EngineInfo, EngineStats, Finish, Scored, Update
 from lockstep.protocol.settings import Settings
 from lockstep.server.run import HttpServer, listen
 from lockstep.server.service import ServerSettings, Service
@@ -169,7 +169,7 @@ class StandIn:
         if len(tokens) > request.sampling.max_new_tokens:
             tokens = tokens[: request.sampling.max_new_tokens]
             finish = Finish("length")
-        scored = [Scored(token, -0.5, ((token, -0.5),) * request.logprobs.num_top) for token in tokens]
+        scored = [Scored(token, -0.5, LOGPROB_PAIR.pack(token, -0.5) * request.logprobs.num_top) for token in tokens]
         while len(scored) > script.tokens_per_step:
             report(Update(id=request.id, output=scored[: script.tokens_per_step], cached_tokens=script.cached_tokens))
             del scored[: script.tokens_per_step]
