@@ -6,6 +6,7 @@ from typing import Any, Required, TypedDict
 from lockstep.chat.tokenizer import Tokenizer
 from lockstep.frontend.events import ReplyEvent
 from lockstep.frontend.reply import Reply
+from lockstep.frontend.truncation import Truncation
 from lockstep.protocol.messages import Draft, Scored
 
 LogprobEntry = tuple[float | None, int, str | None]  # Logprob, token, text.
@@ -29,6 +30,8 @@ class MetaInfo(SpecDetails, total=False):
     completion_tokens: Required[int]
     cached_tokens: Required[int]
     reasoning_tokens: Required[int]
+    sampling_seed: Required[int]
+    truncation_details: Truncation
     e2e_latency: float
     first_draft: Draft
     # The last three of `SpecDetails`, as SGLang named them before 1.0.
@@ -55,7 +58,10 @@ def meta_info(event: ReplyEvent, weight_version: str) -> MetaInfo:
         completion_tokens=len(reply.tokens),
         cached_tokens=reply.cached_tokens,
         reasoning_tokens=reply.reasoning_tokens,
+        sampling_seed=reply.seed,
     )
+    if reply.job.truncation:
+        meta["truncation_details"] = reply.job.truncation
     if reply.first_draft:
         meta["first_draft"] = reply.first_draft
     if not event.finish_reason:

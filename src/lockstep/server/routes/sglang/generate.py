@@ -2,25 +2,33 @@
 
 import uuid
 from collections.abc import AsyncIterator
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from msgspec import UNSET, Struct, UnsetType
+from msgspec.structs import replace
 
 from lockstep.frontend.events import ReplyEvent, stream_events, whole_replies
 from lockstep.frontend.params import SamplingParams
+from lockstep.frontend.query import Query, joint_salt, per_prompt
 from lockstep.protocol.errors import RequestError
 from lockstep.protocol.messages import LogprobQuery
 from lockstep.server.body import UNBUILT, Body, read_prompts, refuse_unbuilt
 from lockstep.server.endpoint import RequestContext
 from lockstep.server.errors import SchemaViolation
 from lockstep.server.meta_info import LogprobLists, MetaInfo, meta_info
-
-T = TypeVar("T")
+from lockstep.server.routes.openai.thinking import CustomParams, lowest_budget, without_budget_processor
 
 
 class GenerateParams(SamplingParams, frozen=True, kw_only=True):
     n: int = 1
     spaces_between_special_tokens: bool = True  # No effect, here or in SGLang: it belongs to Python tokenizers.
+    custom_params: CustomParams | None = None
+
+    def with_budget(self, max_thinking_tokens: int | None) -> Self:
+        """With the lowest of its own thinking budgets and the request's."""
+        custom = self.custom_params.thinking_budget if self.custom_params else None
+        budget = lowest_budget({"request": max_thinking_tokens, "own": self.max_thinking_tokens, "custom": custom})
+        return replace(self, max_thinking_tokens=budget[1]) if budget else self
 
 
 class GenerateRequest(Body, kw_only=True):
@@ -38,12 +46,16 @@ class GenerateRequest(Body, kw_only=True):
     return_text_in_logprobs: bool = False
     return_first_draft: bool = False
     require_reasoning: bool = False
+    max_thinking_tokens: int | None = None
+    priority: int | None = None
+    cache_salt: str | list[str] = ""
+    extra_key: str | list[str] = ""
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
         params = _without_unused(fields.get("sampling_params"))
         try:
-            return super().from_json(fields | {"sampling_params": params})
+            return super().from_json(without_budget_processor(fields) | {"sampling_params": params})
         except SchemaViolation as error:
             if "`$.sampling_params" in str(error):  # To SGLang these are values, and their errors have that shape.
                 raise RequestError(str(error)) from error
@@ -63,20 +75,16 @@ async def generate(context: RequestContext, body: GenerateRequest) -> object:
         raise RequestError("give either text or input_ids, and not an empty one")
     prompts, is_batch = read_prompts(body.text or body.input_ids, "input_ids")
 
-    params = _per_prompt("sampling_params", body.sampling_params, len(prompts))
+    params = per_prompt("sampling_params", body.sampling_params, len(prompts))
     if len({entry.n for entry in params}) > 1:
         raise RequestError("n must be the same for every prompt of a batch")
     group = context.admit(len(prompts), params[0].n, stream=body.stream)
 
     queries = _logprob_queries(body, len(prompts))
     jobs = []
-    for prompt, prompt_params, query in zip(prompts, params, queries, strict=True):
+    for prompt, query in zip(prompts, _queries(body, params, queries), strict=True):
         job = await context.frontend.prepare.completion(
-            prompt,
-            prompt_params,
-            query or LogprobQuery(),
-            return_first_draft=body.return_first_draft,
-            thinks=body.require_reasoning,
+            prompt, query, return_first_draft=body.return_first_draft, thinks=body.require_reasoning
         )
         jobs.append(job)
     context.frontend.submit(group, jobs, _rids(body, len(prompts), group.num_choices))
@@ -141,18 +149,24 @@ class _ReplyWriter:
             meta["output_token_ids_logprobs"] = self._output.asked
 
 
-def _per_prompt(name: str, value: T | list[T], num_prompts: int) -> list[T]:
-    if not isinstance(value, list):
-        return [value] * num_prompts
-    if len(value) != num_prompts:
-        raise RequestError(f"{name} has {len(value)} entries for {num_prompts} prompts")
-    return value
+def _queries(body: GenerateRequest, params: list[GenerateParams], logprobs: list[LogprobQuery | None]) -> list[Query]:
+    cache_salts = per_prompt("cache_salt", body.cache_salt, len(params))
+    extra_keys = per_prompt("extra_key", body.extra_key, len(params))
+    return [
+        Query(
+            params=entry.with_budget(body.max_thinking_tokens),
+            logprobs=logprob_query or LogprobQuery(),
+            priority=body.priority,
+            cache_salt=joint_salt(cache_salt, extra_key),
+        )
+        for entry, logprob_query, cache_salt, extra_key in zip(params, logprobs, cache_salts, extra_keys, strict=True)
+    ]
 
 
 def _rids(body: GenerateRequest, num_prompts: int, num_choices: int) -> list[str]:
     """One for each sequence. The choices of a prompt share a rid only if the client gave it."""
     rids = []
-    for given in _per_prompt("rid", body.rid or "", num_prompts):
+    for given in per_prompt("rid", body.rid or "", num_prompts):
         rids += [given or uuid.uuid4().hex for _ in range(num_choices)]
     return rids
 
@@ -161,10 +175,10 @@ def _logprob_queries(body: GenerateRequest, num_prompts: int) -> list[LogprobQue
     """Each prompt's query, or None if it asks for no logprobs."""
     queries = []
     for is_wanted, start, num_top, token_ids in zip(
-        _per_prompt("return_logprob", body.return_logprob, num_prompts),
-        _per_prompt("logprob_start_len", body.logprob_start_len, num_prompts),
-        _per_prompt("top_logprobs_num", body.top_logprobs_num, num_prompts),
-        _per_prompt("token_ids_logprob", _asked_ids(body.token_ids_logprob), num_prompts),
+        per_prompt("return_logprob", body.return_logprob, num_prompts),
+        per_prompt("logprob_start_len", body.logprob_start_len, num_prompts),
+        per_prompt("top_logprobs_num", body.top_logprobs_num, num_prompts),
+        per_prompt("token_ids_logprob", _asked_ids(body.token_ids_logprob), num_prompts),
         strict=True,
     ):
         query = LogprobQuery(prompt_start=None if start == -1 else start, num_top=num_top, token_ids=token_ids)

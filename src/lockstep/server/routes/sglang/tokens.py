@@ -1,6 +1,5 @@
 """`/tokenize` and `/detokenize`."""
 
-import asyncio
 from functools import partial
 
 from msgspec import Struct
@@ -10,7 +9,7 @@ from lockstep.protocol.errors import RequestError
 from lockstep.protocol.messages import check_token_ids
 from lockstep.server.body import Body, read_prompts
 from lockstep.server.endpoint import RequestContext
-from lockstep.server.routes.openai.chat import ChatRequest, MessageJson
+from lockstep.server.routes.openai.chat_request import ChatRequest, MessageJson
 
 
 class TokenizeRequest(ChatRequest, kw_only=True):
@@ -47,7 +46,7 @@ async def tokenize(context: RequestContext, body: TokenizeRequest) -> TokenizeRe
         encoded = await _encode_texts(context, body.prompt, body.add_special_tokens)
         return TokenizeReply([*encoded], [len(ids) for ids in encoded], max_model_len)
     if body.prompt is None:
-        ids = await _encode_conversation(context, body)
+        ids = await context.frontend.prepare.chat_ids(await body.conversation(context), body.chosen_tools)
     else:
         (ids,) = await _encode_texts(context, [body.prompt], body.add_special_tokens)
     return TokenizeReply([*ids], len(ids), max_model_len)
@@ -79,10 +78,3 @@ async def _encode_texts(context: RequestContext, texts: list[str], add_special_t
     limits.at_most("the number of characters", num_chars, limits.MAX_PROMPT_CHARS)
     encode = partial(context.frontend.text.tokenizer.encode, add_special_tokens=add_special_tokens)
     return await context.frontend.prepare.on_thread(num_chars, lambda: [encode(text) for text in texts])
-
-
-async def _encode_conversation(context: RequestContext, body: ChatRequest) -> list[int]:
-    dialect = context.frontend.text.dialect
-    prompt = await asyncio.to_thread(dialect.render, await body.conversation(context))
-    limits.at_most("the number of characters", prompt.num_chars, limits.MAX_PROMPT_CHARS)
-    return await context.frontend.prepare.on_thread(prompt.num_chars, lambda: dialect.tokenize(prompt))
