@@ -3,12 +3,13 @@
 import codecs
 import json
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import tokenizers
 
+from lockstep.chat.cutting import TextCutter
 from lockstep.protocol.errors import CheckpointError, RequestError
 from lockstep.system.hub import read_json
 
@@ -18,7 +19,24 @@ _BYTE_OF_CHAR = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 
-PIECE_CHARS = 1 << 16
+MAX_UNCUT_BYTES = 1 << 22  # The library needs over a hundred times as much memory to encode them.
+
+SAMPLE_CHARS = 1 << 16
+_DECODED_IDS = 1 << 13
+
+
+class Text(NamedTuple):
+    """A text, and how to encode it.
+
+    In the modes "opening" and "raw", the spelling of an added token is that token. "opening" also adds the tokens that
+    the tokenizer puts around a prompt. In the mode "literal", nothing is an added token.
+    """
+
+    text: str
+    mode: Literal["opening", "raw", "literal"]
+
+
+Segment = Text | int  # A prompt is a series of texts and token ids.
 
 
 class Tokenizer:
@@ -54,6 +72,10 @@ class Tokenizer:
         self.max_token_chars = max(map(len, vocabulary))
         self._bytes = {id: text.encode() for text, id in self.added_tokens.items()}
         self._spell = _spelling(self._tokenizer.decoder, self.file)
+        stages = (self._tokenizer.normalizer, self._tokenizer.pre_tokenizer)
+        self._cutter = TextCutter(*map(_config_of, stages), added_tokens=list(added.values()))
+        bare_ids = self.encode_piece(Text("a", "raw"))
+        self._adds_closing_token = self.encode_piece(Text("a", "opening"))[-1:] != bare_ids[-1:]
 
     def token_id(self, text: str | None) -> int | None:
         """The id of `text`, if it is a single token."""
@@ -62,7 +84,32 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Raw text, in which the spelling of a special token is that token."""
-        ids = _encode(self._tokenizer, [text], add_special_tokens)[0]
+        return self.encode_segments([Text(text, "opening" if add_special_tokens else "raw")])
+
+    def encode_segments(self, segments: Iterable[Segment]) -> list[int]:
+        ids = []
+        for piece in self.pieces(segments):
+            ids += self.encode_piece(piece)
+        return ids
+
+    def pieces(self, segments: Iterable[Segment]) -> Iterator[Segment]:
+        """The same prompt, with its long texts cut where that changes no token."""
+        for segment in segments:
+            if isinstance(segment, int) or (segment.mode == "opening" and self._adds_closing_token):
+                yield segment
+                continue
+            mode = segment.mode
+            for text in self._cutter.cut(segment.text):
+                yield Text(text, mode)
+                if mode == "opening":
+                    mode = "raw"
+
+    def encode_piece(self, piece: Segment) -> list[int]:
+        if isinstance(piece, int):
+            return [piece]
+        tokenizer = self._literal_tokenizer if piece.mode == "literal" else self._tokenizer
+        add_special_tokens = piece.mode == "opening"
+        ids = _encode(tokenizer, piece.text, add_special_tokens)
         # DeepSeek-V3 asks for its first token in tokenizer_config.json alone.
         bos = self.token_id(self.named_tokens.get("bos_token"))
         if add_special_tokens and self.config.get("add_bos_token") and bos is not None and ids[:1] != [bos]:
@@ -77,10 +124,10 @@ class Tokenizer:
         if len(text) > num_tokens * self.max_token_chars:
             return True
         tokens_left = num_tokens
-        for start in range(0, len(text), PIECE_CHARS):
+        for start in range(0, len(text), SAMPLE_CHARS):
             if len(text) - start <= tokens_left:  # What remains costs no more to encode than a prompt that fits.
                 return False
-            (ids,) = _encode(self._tokenizer, [text[start : start + PIECE_CHARS]], add_special_tokens=False)
+            ids = _encode(self._tokenizer, text[start : start + SAMPLE_CHARS], add_special_tokens=False)
             # At worst, a cut leaves the tokens on both of its sides spelt out one character at a time.
             tokens_left -= max(len(ids) - 2 * self.max_token_chars, 0)
             if tokens_left < 0:
@@ -89,11 +136,26 @@ class Tokenizer:
 
     def encode_literal(self, texts: Sequence[str]) -> list[list[int]]:
         """Texts in which nothing is a special token."""
-        return _encode(self._literal_tokenizer, texts, add_special_tokens=False)
+        return [self.encode_segments([Text(text, "literal")]) for text in texts]
 
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
         text: str = self._tokenizer.decode_batch([ids], skip_special_tokens=skip_special_tokens)[0]
         return text
+
+    def decode_in_parts(self, ids: Sequence[int], *, skip_special_tokens: bool = True) -> Iterator[str]:
+        """The text of `decode`, for any number of ids: each part takes little time and memory."""
+        if len(ids) <= _DECODED_IDS:
+            yield self.decode(ids, skip_special_tokens=skip_special_tokens)
+            return
+        skipped = self.special_ids if skip_special_tokens else frozenset()
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        for start in range(0, len(ids), _DECODED_IDS):
+            part = ids[start : start + _DECODED_IDS]
+            text = decoder.decode(b"".join([self.token_bytes(id) for id in part if id not in skipped]))
+            if start == 0 and not self.decode(part, skip_special_tokens=skip_special_tokens).startswith(" "):
+                text = text.removeprefix(" ")  # A sentence-piece decoder drops the space before the first word.
+            yield text
+        yield decoder.decode(b"", final=True)
 
     def token_bytes(self, id: int) -> bytes:
         """Empty for the ids that pad a model's vocabulary beyond the tokenizer's."""
@@ -125,16 +187,32 @@ class Detokenizer:
         return self._decoder.decode(b"", final=True)
 
 
-def _encode(tokenizer: Any, texts: Sequence[str], add_special_tokens: bool) -> list[list[int]]:
+def to_utf8(text: str) -> bytes:
     try:
-        return [encoding.ids for encoding in tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)]
-    except (TypeError, UnicodeError) as error:
+        return text.encode()
+    except UnicodeError as error:
         raise RequestError("the text is not valid Unicode") from error
+
+
+def _encode(tokenizer: Any, text: str, add_special_tokens: bool) -> list[int]:
+    num_bytes = len(to_utf8(text))
+    if num_bytes > MAX_UNCUT_BYTES:
+        raise RequestError(
+            f"the text has {num_bytes} bytes that can only be tokenised at once, above the limit of {MAX_UNCUT_BYTES}"
+        )
+    # The batch form is the one that releases the GIL.
+    ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+    return ids
+
+
+def _config_of(stage: Any) -> dict[str, Any] | None:
+    """A normalizer, pre-tokenizer or decoder, as tokenizer.json has it."""
+    return None if stage is None else dict(json.loads(stage.__getstate__()))
 
 
 def _spelling(decoder: Any, file: Path) -> Callable[[str], bytes]:
     """The function that gives the bytes of a token from its entry in the vocabulary."""
-    config = json.loads(decoder.__getstate__()) if decoder else {"type": "none"}
+    config = _config_of(decoder) or {"type": "none"}
     kinds = {step["type"] for step in config.get("decoders", [config])}
     if "ByteLevel" in kinds:
         return _byte_level

@@ -1,0 +1,48 @@
+"""The front end's threads, in lanes by the size of the request that gives them work.
+
+`Lanes` is the event loop's default executor, so every `asyncio.to_thread` goes through it. Large requests then wait for
+each other alone, and only a few of them at a time hold scratch memory or compete with the event loop for the GIL.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+SMALL_REQUEST_BYTES = 1 << 16
+
+# The number of threads in each lane, by the largest request that it takes.
+_NUM_THREADS = {SMALL_REQUEST_BYTES: 4, 1 << 20: 2, math.inf: 1}
+
+_request_bytes = ContextVar("request_bytes", default=0)
+
+
+@contextmanager
+def working_on(num_bytes: int) -> Iterator[None]:
+    """The current task, and those that it starts meanwhile, work for a request of this size."""
+    previous = _request_bytes.set(num_bytes)
+    try:
+        yield
+    finally:
+        _request_bytes.reset(previous)
+
+
+class Lanes(ThreadPoolExecutor):
+    """asyncio accepts no other base class. Its own threads are never started."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._lanes = {size: ThreadPoolExecutor(count, "lockstep-lane") for size, count in _NUM_THREADS.items()}
+
+    def submit(self, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        lane = next(lane for size, lane in self._lanes.items() if _request_bytes.get() <= size)
+        return lane.submit(work, *args, **kwargs)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        for lane in self._lanes.values():
+            lane.shutdown(wait, cancel_futures=cancel_futures)
