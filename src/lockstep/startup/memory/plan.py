@@ -8,7 +8,13 @@ from lockstep.experts.placement import ExpertPlacement
 from lockstep.protocol.messages import MAX_BIASES
 from lockstep.runner.caches import CacheLayout
 from lockstep.runner.shape import Shape
-from lockstep.scheduler.cache.sizes import CacheSizes, decoding_window_pages, request_window_pages, slot_window_pages
+from lockstep.scheduler.cache.sizes import (
+    CacheSizes,
+    decoding_window_pages,
+    request_window_pages,
+    resume_point_pages,
+    slot_window_pages,
+)
 from lockstep.scheduler.scheduler import Limits
 from lockstep.startup.memory.budget import MemoryBudget
 from lockstep.startup.memory.steps import StepMemory
@@ -29,6 +35,8 @@ class MemoryPlan:
     cache: CacheLayout
     cache_tokens: int = 0
     num_pages: int = 0
+    staging_bytes: int = 0  # For pages on their way to and from the host tier.
+    host_ratio: float = 0  # The host tier's size as a multiple of the cache's, if it is set that way.
 
     # What the engine is built from
 
@@ -82,7 +90,8 @@ class MemoryPlan:
     def peak_bytes(self) -> int:
         """All that is in use at the worst step, with what the driver and other programs had taken before."""
         taken_before = self.budget.total_bytes - self.budget.free_bytes
-        return taken_before + self.weight_bytes + self.steps.total_bytes + self.table_bytes + self.cache_bytes
+        buffer_bytes = self.steps.total_bytes + self.table_bytes + self.staging_bytes
+        return taken_before + self.weight_bytes + buffer_bytes + self.cache_bytes
 
     @property
     def spare_bytes(self) -> int:
@@ -91,7 +100,8 @@ class MemoryPlan:
         if self.fraction is not None:
             return min(spare, int(self.fraction * self.budget.total_bytes) - self.weight_bytes - self.cache_bytes)
         if not self.budget.is_dedicated:
-            return int((spare + self.cache_bytes) * _SHARED_MEMORY_SHARE) - self.cache_bytes
+            share = _SHARED_MEMORY_SHARE / (1 + self.host_ratio)  # The host tier takes the same memory.
+            return int((spare + self.cache_bytes) * share) - self.cache_bytes
         return spare
 
     # Other plans
@@ -113,7 +123,8 @@ class MemoryPlan:
         too_many = bisect_left(range(most_tokens + 1), True, key=lambda count: self.with_tokens(count).spare_bytes < 0)
         plan = self.with_tokens(max(too_many - 1, 0))
         num_fitting = plan.num_pages + max(plan.spare_bytes, 0) // max(self.cache.page_bytes, 1)
-        return replace(plan, num_pages=min(plan.with_every_slots_windows().num_pages, num_fitting))
+        for_resuming = resume_point_pages(self.cache.pools, plan.cache_sizes.num_token_pages, self.cache.page_bytes)
+        return replace(plan, num_pages=min(plan.with_every_slots_windows().num_pages + for_resuming, num_fitting))
 
     def agreed(self, least_of_ranks: Callable[[int], int]) -> "MemoryPlan":
         """With the sizes of the tightest rank, which then fit on all of them."""

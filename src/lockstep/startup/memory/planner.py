@@ -16,6 +16,7 @@ from lockstep.startup.memory.plan import MemoryPlan
 from lockstep.startup.memory.steps import measure_steps
 from lockstep.startup.resolve import resolve_sizes
 from lockstep.system.memory import gigabytes
+from lockstep.tiers.sizes import host_ratio, staging_bytes
 
 _LEAST_CACHE_TOKENS = 16 << 10  # Experts go to the host if no such cache fits,
 _OFFLOADING_CACHE_TOKENS = 128 << 10  # and then leave room for one of this size.
@@ -98,6 +99,8 @@ class _Planner:
             largest_shape=shape,
             steps=measure_steps(self._models, self._cache, shape),
             cache=self._cache,
+            staging_bytes=staging_bytes(settings, self._cache.page_bytes),
+            host_ratio=host_ratio(settings),
         )
 
     def _fit_steps(self, experts: ExpertPlacement, chunk_tokens: int, num_slots: int) -> MemoryPlan:
