@@ -9,6 +9,8 @@ from torch import Tensor
 
 Format = Literal["dense", "fp8", "int8", "mxfp4"]
 FP8_CACHE_GROUP = 64
+MICROSCALED_INPUTS = 32
+TABLE_GROUP = 32  # Channels of a `HostTable` that share a scale.
 MAX_MXFP4_SCALE = 2.0**33  # The Hopper kernel would read a larger one as infinite, so loading refuses it.
 
 
@@ -30,6 +32,8 @@ class Matrix:
     With `rounds_inputs`, int8 and MXFP4 kernels may round inputs to 16-bit integers, with a scale for each whole block
     of 32. FP8 ones round each 128 inputs to FP8, scaled as a `Paged` group is. `pack` may turn that on for an FP8
     matrix, unless it `needs_wide_inputs`.
+
+    An FP8 matrix is `microscaled` if each 32 inputs have a scale that is a power of two, as in MXFP4.
     """
 
     format: Format
@@ -40,6 +44,7 @@ class Matrix:
     block: tuple[int, int] = (1, 1)
     groups: int = 1
     gated: bool = False  # Its two groups are for `gated_linear` or `experts` alone, so `pack` may interleave them.
+    microscaled: bool = False
     fnuz: bool = False  # FP8 codes are e4m3fnuz.
     rounds_inputs: bool = False
     needs_wide_inputs: bool = False  # The model was trained with these inputs in 16 bits, not in FP8.
@@ -146,24 +151,43 @@ class Paged:
     Each page is contiguous. Either the tensors are contiguous too, or other streams lie between one page and the next.
     The pages of all tensors that an op is given are then the same number of bytes apart.
 
-    With `codes`, an entry's leading channels are FP8 and `data` holds only the rest. Each group of 64 of them (the last
-    may be short) has the scale 2^ceil(log2(max(amax, 1e-4) / 448)), taken from the float32 values.
+    With `codes`, an entry's leading channels are rounded and `data` holds the rest, if any. Each `group`
+    of them has a scale, taken from the float32 values. A value over its scale goes to the nearest code, ties to even.
+
+    | codes                      | scales                            | the scale                                     |
+    | float8_e4m3fn              | uint8, b standing for 2^(b - 127) | 2^ceil(log2(max(amax, 1e-4) / 448))           |
+    | uint8: two e2m1, low first | the same                          | 2^ceil(log2(max(amax / 6, 2^-126)))           |
+    | the same                   | float8_e4m3fn                     | the nearest to max(amax / 6, 2^-9), up to 448 |
+
+    The last FP8 group may be short. FP4 codes cover all channels, in whole groups. They have no NaN, so a group with a
+    value that is not finite gets a scale that is not finite.
     """
 
     data: Tensor  # [pages, page_entries, channels] bfloat16, float16 or float32
     table: Tensor  # int32 [slots, pages]
     stride: int = 1
-    codes: Tensor | None = None  # float8_e4m3fn [pages, page_entries, leading channels]
-    scales: Tensor | None = None  # uint8 [pages, page_entries, groups], b standing for 2^(b - 127)
+    codes: Tensor | None = None  # [pages, page_entries, bytes]
+    scales: Tensor | None = None  # [pages, page_entries, groups]
+    group: int = FP8_CACHE_GROUP  # 16, 32 or 64
 
     @property
     def page_entries(self) -> int:
         return self.data.shape[1]
 
     @property
+    def is_fp4(self) -> bool:
+        return self.codes is not None and self.codes.dtype == torch.uint8
+
+    @property
+    def has_fp8_scales(self) -> bool:
+        return self.scales is not None and self.scales.dtype == torch.float8_e4m3fn
+
+    @property
     def num_coded(self) -> int:
-        """How many leading channels are FP8."""
-        return 0 if self.codes is None else self.codes.shape[2]
+        """How many leading channels are rounded."""
+        if self.codes is None:
+            return 0
+        return 2 * self.codes.shape[2] if self.is_fp4 else self.codes.shape[2]
 
     @property
     def width(self) -> int:
@@ -190,6 +214,22 @@ class Window:
     cache: Paged
     size: int
     block: int = 0
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """For each row, some blocks of `block_entries` consecutive entries, to which later selections are confined.
+
+    A block scores as its best visible entry does. The block of the newest visible entry is always a candidate.
+    """
+
+    blocks: Tensor  # int32 [rows, count]: ascending, then -1s.
+    block_entries: int  # A power of two.
+
+    @property
+    def capacity(self) -> int:
+        """The most entries in a row's blocks."""
+        return self.blocks.shape[1] * self.block_entries
 
 
 @dataclass(frozen=True)
@@ -257,6 +297,38 @@ class HyperWeights:
     norm_eps: float
     eps: float
     iterations: int
+
+
+@dataclass(frozen=True)
+class HyperShift:
+    """For a hyper-connection whose streams are summed with the weights, `pre`, that the one before it made."""
+
+    earlier: Tensor  # Contiguous float32 [rows, 4], which is read.
+    own: Tensor  # Another such buffer, which is written.
+
+
+@dataclass(frozen=True, kw_only=True)
+class NgramHashes:
+    """Hashes of the n-grams that end at a position. Each gives a row of a table.
+
+    With y[j] the folded token j positions back, hash h is the XOR of y[j] * multipliers[h, j] over all j. A multiplier
+    of 0 leaves a token out. The row is first_rows[h] + hash % moduli[h].
+    """
+
+    folded: Tensor  # int32 [vocabulary]
+    pad_token: int  # Stands before position 0.
+    multipliers: Tensor  # int64 [hashes, longest n-gram]. No product exceeds 63 bits.
+    moduli: Tensor  # int32 [hashes]
+    first_rows: Tensor  # int32 [hashes]
+
+
+@dataclass(frozen=True, kw_only=True)
+class HostTable:
+    """FP8 rows that stay in host memory: pinned for a GPU, which reads them in place, or else perhaps a mapped file."""
+
+    codes: Tensor  # float8_e4m3fn [table rows, width], contiguous
+    scales: Tensor  # uint8 [table rows, width / 32], contiguous, b standing for 2^(b - 127)
+    is_mapped: bool = False  # Its rows may have to come from the disk.
 
 
 @dataclass(frozen=True, kw_only=True)
