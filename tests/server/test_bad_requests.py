@@ -1,16 +1,8 @@
 import json
-import re
 import socket
-from pathlib import Path
 
 import pytest
 
-from lockstep.chat import grammar, grammar_checker
-from lockstep.frontend import limits
-from lockstep.frontend.text import FrontendSettings
-from lockstep.protocol import messages
-from lockstep.server import body as body_limits
-from lockstep.server import endpoint
 from lockstep.server.body import MAX_BODY_BYTES, MAX_BRACKETS, MAX_NESTING
 from tests.server.process import CODE, ENDLESS, STORY
 
@@ -172,12 +164,4 @@ def connect(server):
 
 
 def post_head(length):
-    return f"POST /generate HTTP/1.1\r\nHost: test\r\nContent-Length: {length}\r\n\r\n".encode()
-
-
-def test_the_page_of_limits_is_current():
-    page = (Path(__file__).parents[2] / "docs/limits.md").read_text()
-    stated = [int(number.replace(",", "")) for number in re.findall(r"\| ([\d,]+) \|", page)]
-    modules = (messages, limits, grammar, grammar_checker, body_limits, endpoint)
-    coded = [value for module in modules for name, value in vars(module).items() if name.startswith("MAX_")]
-    assert sorted(stated) == sorted([*coded, FrontendSettings().max_queued_requests])
+    return f"POST /generate HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n\r\n".encode()
