@@ -1,9 +1,10 @@
 """Drives a `Core` in this process, and gathers its updates into replies."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -11,6 +12,7 @@ from lockstep.engine.core import Core
 from lockstep.protocol.messages import LogprobQuery, Request, Sampling
 from lockstep.protocol.settings import Settings
 from lockstep.self_check.trial import drive
+from lockstep.startup import resolve
 
 TOYS = Path(__file__).parents[1] / "toy-models"
 
@@ -61,6 +63,12 @@ def start(model, **settings):
     core = Core(small(model, **settings))
     poison(core)
     return core
+
+
+def overlapping():
+    """A CPU engine that starts inside this pads its steps and plans a step ahead, as a GPU's does."""
+    defaults = resolve.DEVICE_DEFAULTS
+    return mock.patch.dict(defaults, cpu=replace(defaults["cpu"], asynchronous=True))
 
 
 @torch.inference_mode()

@@ -2,7 +2,7 @@
 
 import json
 import re
-import threading
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -12,8 +12,7 @@ from tokenizers import Tokenizer
 
 from lockstep.protocol.errors import RequestError
 from lockstep.protocol.messages import Grammar, LogprobQuery
-from lockstep.sampling.grammar import Constraint
-from tests.engine.driving import TOYS, Reply, golden, request, run, run_alone, start
+from tests.engine.driving import TOYS, Reply, golden, overlapping, request, run, run_alone, start
 from tests.engine.overflow import OVERFLOWING_TOKEN, overflowing_toy
 from tests.parallel.threads import ranks
 
@@ -29,9 +28,12 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(scope="module")
-def core(device):
-    return start(TOY, device=device, speculative_algorithm="NEXTN", speculative_num_steps=5)
+@pytest.fixture(scope="module", params=["own pace", "overlap"])
+def core(request, device):
+    if request.param == "overlap" and device == "cuda":
+        pytest.skip("a GPU always overlaps")
+    with overlapping() if request.param == "overlap" else nullcontext():
+        return start(TOY, device=device, speculative_algorithm="NEXTN", speculative_num_steps=5)
 
 
 @pytest.fixture(scope="module")
@@ -253,27 +255,3 @@ def test_an_illegal_token_is_not_committed_even_if_it_has_the_only_finite_logit(
     monkeypatch.setattr(core.runner.ops, "sample", overflow_and_sample)
     (reply,) = run(core, [request(0, STORY, **sampling)])
     assert (reply.tokens, reply.finish.reason, reply.finish.fault) == ([], "error", "engine")
-
-
-@pytest.mark.parametrize("stuck_at", [0, 3])
-def test_a_grammar_that_is_stuck_holds_up_its_own_request_only(core, monkeypatch, stuck_at):
-    slow = constrained("slow", LLMatcher.grammar_from_regex(r"(Then the [a-z]{3,7}\. ){6}"))
-    (expected,), released, advanced, calls = run(core, [slow]), threading.Event(), Constraint.advance, []
-
-    def stick(self, tokens):
-        calls.append(tokens)
-        assert len(calls) <= stuck_at or released.wait(60)
-        return advanced(self, tokens)
-
-    monkeypatch.setattr(Constraint, "advance", stick)
-    replies = {"slow": Reply(), "free": Reply()}
-    core.submit(slow)
-    core.submit(request("free", STORY, max_new_tokens=100))
-    while core.busy:
-        for update in core.step():
-            replies[update.id].add(update)
-        if replies["free"].finish and not released.is_set():
-            assert replies["slow"].finish is None
-            released.set()
-    assert released.is_set()
-    assert replies["slow"] == expected

@@ -25,7 +25,7 @@ class Run(Struct, frozen=True, array_like=True):
     num_known: int
     depth: int = 0
     samples: bool = True  # False for a prompt chunk after which the next token is known.
-    masked: bool = False  # It samples under a grammar.
+    masked: bool = False  # A grammar or a thinking budget may restrict its picks.
     scored_span: tuple[int, int] = (0, 0)
     wants_draft: bool = False  # The reply shows this proposal.
     greedy: bool = True
@@ -65,6 +65,19 @@ class StepPlan(Struct, frozen=True, tag=True):
     admissions: list[Admission] = []
     table_writes: dict[tuple[int, int, int], int] = {}  # (pool, slot, page index) -> page
     drafting: Drafting | None = None  # Without one, the drafter alone drafts to each run's depth.
+
+    @property
+    def is_masked(self) -> bool:
+        return any(run.masked for run in self.runs)
+
+
+class StepMasks(Struct, frozen=True, tag=True):
+    """Follows a masked plan, once the step before it has ended and its own drafts are known."""
+
+    masks: list[bytes] = []  # The distinct ones. See `sampling.masks`.
+    mask_indices: dict[int, int] = {}  # By pick. The other picks may draw any token.
+    # By the index of a run whose later picks have no mask: the most tokens that it may keep, which can be 0.
+    max_tokens: dict[int, int] = {}
 
 
 class Outcome(Struct, frozen=True):

@@ -13,7 +13,7 @@ from lockstep.ops.types import Paged, Rows, SlotTable
 from lockstep.protocol.step_plan import Drafting, Run, StepPlan
 from lockstep.protocol.streams import Stream
 from lockstep.runner.batch import Batch, allocate_rows
-from lockstep.runner.readback import Extras, FetchedDrafts
+from lockstep.runner.readback import DraftDownload, Extras, FetchedDrafts, MaskedDrafts
 from lockstep.runner.replay import Phase
 from lockstep.runner.shape import Shape
 from lockstep.speculation.drafters.base import Drafter, Drafts, Observation, Stage
@@ -105,23 +105,37 @@ class DraftRunner:
         extras.proposed = True
         return num_drafts
 
-    def fetch_drafts(self, runs: Sequence[Run], extras: Extras) -> None:
-        """Start to download the proposals that a reply shows or a grammar has to see."""
-        indices = [index for index, run in enumerate(runs) if run.wants_draft or run.masked]
+    def fetch_shown_drafts(self, runs: Sequence[Run], extras: Extras) -> None:
+        """Start to download the proposals that replies show."""
+        indices = [index for index, run in enumerate(runs) if run.wants_draft]
         if not indices:
             return
         proposals = self._batch.proposals
         slots = upload([runs[index].slot for index in indices], torch.int64, self._device)
-        positions = self._table.lengths[slots, None] + 1 + torch.arange(proposals.depth, device=self._device)
-        tokens = download(self._table.tokens[slots[:, None], positions])
+        tokens = self._download_tokens(slots)
         logprobs = download(proposals.logprobs[slots])
         confidences = download(proposals.confidences[slots])
         for place, index in enumerate(indices):
             extras.drafts[index] = FetchedDrafts(tokens[place], logprobs[place], confidences[place])
 
+    def fetch_masked_drafts(self, runs: Sequence[Run]) -> MaskedDrafts:
+        """Start to download what the masks of a step depend on."""
+        slots = [run.slot for run in runs if run.masked]
+        if not slots or not any(run.depth for run in runs):
+            return MaskedDrafts(runs)
+        tokens = self._download_tokens(upload(slots, torch.int64, self._device))
+        counts = download(self._batch.proposals.counts)
+        return MaskedDrafts(runs, DraftDownload(counts, tokens, Fence(self._device)))
+
     def observe(self, num_rows: int) -> None:
         if self._observe and self.observes:
             self._observe(num_rows)
+
+    def _download_tokens(self, slots: Tensor) -> Tensor:
+        """Each slot's proposal, to the full depth whatever its length."""
+        offsets = torch.arange(self._batch.proposals.depth, device=self._device)
+        positions = self._table.lengths[slots, None] + 1 + offsets
+        return download(self._table.tokens[slots[:, None], positions])
 
     # The recorded phases
 

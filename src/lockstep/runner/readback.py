@@ -1,6 +1,7 @@
 """A launched step's results, on their way to the host."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from lockstep.ops.transfer import Fence
 from lockstep.protocol.messages import Draft, LogprobQuery, Scored
-from lockstep.protocol.step_plan import Outcome, StepPlan
+from lockstep.protocol.step_plan import Outcome, Run, StepPlan
 from lockstep.speculation.policy import Measurement
 from lockstep.speculation.proposals import LOOKUP, Proposals
 
@@ -42,6 +43,44 @@ class FetchedDrafts(NamedTuple):
 
     def first(self, count: int) -> Draft:
         return Draft(self.tokens[:count].tolist(), self.logprobs[:count].tolist(), self.confidences[:count].tolist())
+
+
+class DraftDownload(NamedTuple):
+    counts: Tensor  # By slot.
+    tokens: Tensor  # For each masked run, to the full depth.
+    fence: Fence
+
+
+class MaskedRun(NamedTuple):
+    run_index: int
+    request_id: str
+    first_pick: int
+    drafts: list[int]
+
+
+@dataclass(frozen=True)
+class MaskedDrafts:
+    """The drafts that a step's masks depend on. They arrive before the target's pass begins."""
+
+    runs: Sequence[Run]
+    download: DraftDownload | None = None  # None if nothing was drafted.
+
+    def wait(self) -> list[MaskedRun]:
+        counts: list[int] = []
+        proposals: list[list[int]] = []
+        if self.download:
+            self.download.fence.wait()
+            counts = self.download.counts.tolist()
+            proposals = self.download.tokens.tolist()
+        masked: list[MaskedRun] = []
+        first_pick = 0
+        for index, run in enumerate(self.runs):
+            num_drafts = min(run.depth, counts[run.slot]) if counts else 0
+            if run.masked:
+                drafts = proposals[len(masked)][:num_drafts] if num_drafts else []
+                masked.append(MaskedRun(index, run.request_id, first_pick, drafts))
+            first_pick += run.samples + num_drafts
+        return masked
 
 
 class Results(NamedTuple):

@@ -2,39 +2,49 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
-from torch import Tensor
 
 from lockstep.experts.store import DeviceExperts, ExpertStore
 from lockstep.layers.scratch import Scratch
 from lockstep.layers.step import Step
 from lockstep.models.base import Model
 from lockstep.ops.interface import Ops
-from lockstep.ops.transfer import Fence, download
+from lockstep.ops.transfer import Fence
 from lockstep.ops.types import Rows
 from lockstep.parallel.layout import Layout
-from lockstep.protocol.step_plan import Run, StepPlan
+from lockstep.protocol.step_plan import StepMasks, StepPlan
 from lockstep.protocol.streams import Stream
 from lockstep.runner.batch import Batch
 from lockstep.runner.caches import Caches
 from lockstep.runner.drafting import DraftRunner
 from lockstep.runner.logprobs import ExtraLogprobs
-from lockstep.runner.readback import Extras, Readback
+from lockstep.runner.masks import MaskBuffer
+from lockstep.runner.readback import Extras, MaskedDrafts, Readback
 from lockstep.runner.replay import Phase
 from lockstep.runner.shape import Shape
 from lockstep.runner.slots import Slots
 from lockstep.runner.verifier import Verifier
-from lockstep.sampling.grammar import Masks, open_masks
+from lockstep.sampling.masks import mask_of
 from lockstep.speculation.drafters.base import Drafter
 
-# From the runs and each one's drafts, a mask for every pick. Only a masked run's drafts are real tokens.
-MaskSource = Callable[[Sequence[Run], list[list[int]]], Masks]
+
+@dataclass(frozen=True)
+class BegunStep:
+    """A step that is queued up to the end of the target's pass."""
+
+    plan: StepPlan
+    masked_drafts: MaskedDrafts
+    extras: Extras
+    num_rows: int  # This and the next are upper bounds where the host does not see the drafts.
+    num_picks: int
+    num_recorded_before: int
 
 
 class Runner:
-    """`launch` queues a whole step without reading anything back, unless a grammar has to see the drafts."""
+    """Queues steps on the device, and never waits for it."""
 
     def __init__(
         self,
@@ -66,6 +76,8 @@ class Runner:
         self._logprobs = ExtraLogprobs(self._verifier, table, self.batch, self._hidden, shape.scored_rows)
         self._forward = self._add_phase(self._run_target, shape.max_rows)
         self._verify = self._add_phase(self._verifier.verify, shape.max_picks)
+        self._masks = MaskBuffer(shape.max_picks, config.vocab_size, device)
+        self._verify_masked = self._add_phase(partial(self._verifier.verify, masks=self._masks.words), shape.max_picks)
         self.drafting: DraftRunner | None = None
         if drafter:
             self.drafting = DraftRunner(
@@ -80,7 +92,12 @@ class Runner:
                 add_phase=self._add_phase,
             )
 
-    def launch(self, plan: StepPlan, masks_for: MaskSource) -> Readback:
+    def launch(self, plan: StepPlan, _: object = None) -> Readback:
+        """A whole step without masks."""
+        return self.finish(self.begin(plan), StepMasks())
+
+    def begin(self, plan: StepPlan) -> BegunStep:
+        """Queue the drafting and the target's pass. The host can work out the step's masks while they run."""
         runs = plan.runs
         extras = Extras()
         num_recorded = self._num_recorded()
@@ -90,23 +107,34 @@ class Runner:
         self.batch.load(runs)
 
         num_drafts = 0
+        masked_drafts = MaskedDrafts(runs)
         if self.drafting:
             num_drafts = self.drafting.propose(plan, extras)
-            self.drafting.fetch_drafts(runs, extras)
+            self.drafting.fetch_shown_drafts(runs, extras)
+            masked_drafts = self.drafting.fetch_masked_drafts(runs)
         num_rows = sum(run.num_known for run in runs) + num_drafts
-        if any(run.masked for run in runs):
-            self._forward_and_verify_masked(runs, num_rows, extras, masks_for)
+        num_picks = sum(run.samples for run in runs) + num_drafts
+        self._forward(num_rows)
+        self._logprobs.score_prompts(runs, extras)
+        return BegunStep(plan, masked_drafts, extras, num_rows, num_picks, num_recorded)
+
+    def finish(self, step: BegunStep, masks: StepMasks) -> Readback:
+        """Queue the rest of the step. No other may have begun meanwhile."""
+        extras = step.extras
+        if masks.mask_indices:
+            with self._masks.filled(masks):
+                self._verify_masked(step.num_picks)
         else:
-            self._forward(num_rows)
-            self._logprobs.score_prompts(runs, extras)
-            self._verify(sum(run.samples for run in runs) + num_drafts)
-        self._logprobs.describe_picks(runs, extras)
+            self._verify(step.num_picks)
+        if masks.max_tokens:
+            self._verifier.take_back(masks.max_tokens)
+        self._logprobs.describe_picks(step.plan.runs, extras)
         results = self.batch.download()
         if self.drafting:
-            self.drafting.observe(num_rows)
+            self.drafting.observe(step.num_rows)
 
-        extras.recorded = num_recorded < self._num_recorded()
-        return Readback(plan, results, extras, Fence(self.ops.device))
+        extras.recorded = step.num_recorded_before < self._num_recorded()
+        return Readback(step.plan, results, extras, Fence(self.ops.device))
 
     @contextmanager
     def through(self, ops: Ops) -> Iterator[None]:
@@ -127,7 +155,7 @@ class Runner:
     @property
     def buffer_bytes(self) -> int:
         """Of all that the steps so far have written their results to."""
-        buffers = [*self.scratch.memory, self._hidden, self._verifier.logits]
+        buffers = [*self.scratch.memory, self._hidden, self._verifier.logits, self._masks.words]
         drafting_bytes = self.drafting.buffer_bytes if self.drafting else 0
         return sum(buffer.nbytes for buffer in buffers) + drafting_bytes
 
@@ -140,19 +168,19 @@ class Runner:
 
     def warm_up(self) -> None:
         """Compile every kernel and record every graph, so that neither happens while serving."""
-        masks = self._upload_masks(open_masks(1, self._model.config.vocab_size))
 
         def run_every_size() -> None:
             for phase in self.phases:
                 phase.warm_up()
             self._verify(0)
-            self._verifier.verify(1, masks)
 
         self.batch.load([])
         with self.through(self.ops):
             self.ops.compile(run_every_size)
         run_every_size()
         self._logprobs.warm_up()
+        with self._masks.filled(StepMasks([mask_of([0], self._model.config.vocab_size)], {0: 0})):
+            self._verifier.take_back({0: 1})  # Every run is padding, so nothing changes.
         Fence(self.ops.device).wait()
 
     # The parts of a step
@@ -174,30 +202,3 @@ class Runner:
             step = replace(step, taps=self.drafting.taps(num_rows))
         self.ops.lay_out(self.batch.runs, self._slots.table, self.batch.proposals.counts, step.rows)
         self._model.forward(step, self._hidden[:num_rows])
-
-    def _forward_and_verify_masked(
-        self, runs: Sequence[Run], num_rows: int, extras: Extras, masks_for: MaskSource
-    ) -> None:
-        """The host waits for the drafts alone, and works out their masks while the target runs."""
-        draft_counts = download(self.batch.proposals.counts)
-        drafted = Fence(self.ops.device)
-        self._forward(num_rows)
-        self._logprobs.score_prompts(runs, extras)
-        drafted.wait()
-        masks = masks_for(runs, _drafts_of(runs, draft_counts.tolist(), extras))
-        self._verifier.verify(len(masks), self._upload_masks(masks))
-
-    def _upload_masks(self, masks: Masks) -> Tensor:
-        return torch.from_numpy(masks).to(self.ops.device)
-
-
-def _drafts_of(runs: Sequence[Run], counts_by_slot: list[int], extras: Extras) -> list[list[int]]:
-    """The drafts that each run verifies. Zeros stand in for those of a run without a grammar."""
-    drafts = []
-    for index, run in enumerate(runs):
-        count = min(run.depth, counts_by_slot[run.slot])
-        if run.masked and count:
-            drafts.append(extras.drafts[index].tokens[:count].tolist())
-        else:
-            drafts.append([0] * count)
-    return drafts

@@ -1,12 +1,13 @@
 """From the target's final states to tokens: project the rows that sample, draw, and keep the drafts that match."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
 from lockstep.layers.step import Step
 from lockstep.models.base import Model
+from lockstep.ops.transfer import upload
 from lockstep.ops.types import Rows, SlotTable
 from lockstep.runner.batch import Batch
 
@@ -32,6 +33,7 @@ class Verifier:
         self._target_step = target_step
 
     def verify(self, num_picks: int, masks: Tensor | None = None) -> None:
+        """`masks` has a row for every pick that a step can have."""
         batch = self._batch
         step = self._target_step(batch.picks.head(num_picks))
         if num_picks:
@@ -39,9 +41,18 @@ class Verifier:
             step.ops.pick(batch.runs, batch.rows.head(len(self._hidden)), self._hidden, step.rows, picked)
             logits = self._model.logits(step, picked, self.logits[:num_picks])
             drawn = batch.drawn[:num_picks]
-            step.ops.sample(logits, self._table, step.rows, drawn, masks)
+            step.ops.sample(logits, self._table, step.rows, drawn, None if masks is None else masks[:num_picks])
             step.ops.score(logits, drawn, batch.logprobs[:num_picks], self.normalizers[:num_picks])
         step.ops.accept(batch.runs, self._table, batch.drawn)
+
+    def take_back(self, max_tokens: Mapping[int, int]) -> None:
+        """After `verify`: let the runs of these indices keep only so many tokens. The rest go as rejected drafts do."""
+        runs = self._batch.runs
+        device = self.logits.device
+        indices = upload(list(max_tokens), torch.int64, device)
+        num_kept = upload(list(max_tokens.values()), torch.int32, device)
+        changes = (num_kept - 1 - runs.num_accepted[indices]).clamp_(max=0)
+        self._table.lengths[runs.slots[indices].long()] += changes
 
     def project(self, hidden: Tensor) -> Tensor:
         """The logits of some final states."""

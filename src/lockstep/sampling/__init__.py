@@ -1,1 +1,1 @@
-"""What surrounds the `sample` op: grammar masks before it, and further logprobs after it."""
+"""What surrounds the `sample` op: the masks of grammars and budgets before it, and further logprobs after it."""

@@ -1,10 +1,8 @@
-"""Structured output: which tokens a grammar allows, at each position of a block of drafts."""
+"""Structured output: compiling a grammar, and asking it which tokens may come next."""
 
 import copy
-import math
-import time
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Self
 
@@ -13,111 +11,103 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
 from lockstep.protocol.errors import CheckpointError, RequestError
-from lockstep.protocol.messages import Sampling
+from lockstep.sampling.masks import Mask, allows, mask_of
 from lockstep.system.hub import find_model
 
-Masks = NDArray[np.int32]  # [rows, words], as the `sample` op takes them.
-Mask = NDArray[np.uint32]  # [words]. Token t is bit t % 32 of word t // 32.
+Masks = NDArray[np.int32]
 
 
-def open_masks(num_rows: int, vocab_size: int) -> Masks:
-    """Masks that allow every token."""
-    return np.full((num_rows, math.ceil(vocab_size / 32)), -1, dtype=np.int32)
+class LexerOverflow(RequestError):
+    """The lexer has passed one of its limits, and every parser that shares it fails from now on."""
 
 
-def allows(mask: Mask, token: int) -> bool:
-    return bool(mask[token // 32] & (1 << token % 32))
+class CompiledGrammar:
+    """Compiling may take seconds, and releases the GIL meanwhile.
 
-
-def _mask_of(tokens: Sequence[int], vocab_size: int) -> Mask:
-    mask = np.zeros(math.ceil(vocab_size / 32), np.uint32)
-    for token in tokens:
-        mask[token // 32] |= 1 << token % 32
-    return mask
-
-
-class Constraint:
-    """One request's place in its grammar.
-
-    `next_mask` holds the tokens that may come next, and is never empty: where no token may, the methods raise
-    `RequestError` with the cause. The costly calls release the GIL.
+    All its parsers share one lexer, which llguidance builds up as they go and guards with a lock. A thread that waits
+    for that lock holds the GIL, so only one thread at a time may advance them.
     """
 
-    def __init__(self, tokenizer: LLTokenizer, sampling: Sampling) -> None:
-        assert sampling.grammar is not None
-        limits = LLParserLimits(verbose_errors=False)
-        self._matcher = LLMatcher(tokenizer, sampling.grammar.source, log_level=0, limits=limits)
-        self._awaited_token = sampling.grammar.after_token  # The output is free until it has held this token.
-        self._min_new_tokens = sampling.min_new_tokens
-        self._num_tokens = 0
-        self._stop_mask = _mask_of(sampling.stop_token_ids, tokenizer.vocab_size)
-        self._eos_mask = _mask_of(tokenizer.eos_tokens, tokenizer.vocab_size)
-        self._check_matcher()
-        self.advance(())
+    def __init__(self, tokenizer: LLTokenizer, source: str) -> None:
+        self.tokenizer = tokenizer
+        self._source = source
+        self.matcher = LLMatcher(tokenizer, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        self.first_tokens = self.matcher.compute_bitmask()
+        _check(self.matcher, num_tokens=0)
+        self.accepts_empty_text = self.matcher.is_accepting()
 
-    def advance(self, tokens: Sequence[int]) -> Self:
-        """Take tokens that their masks allowed, and work out the mask that follows them."""
-        began = time.thread_time()
-        for token in tokens:
-            self._consume(token)
-        self.next_mask = self._compute_mask()
-        self.seconds = time.thread_time() - began
-        return self
+    def compile_again(self) -> "CompiledGrammar":
+        return CompiledGrammar(self.tokenizer, self._source)
 
-    def masks_along(self, drafts: Sequence[int]) -> Iterator[Mask]:
-        """`next_mask`, then the mask after each draft up to the first illegal one. The place stays as it is."""
-        yield self.next_mask
-        if not drafts or not allows(self.next_mask, drafts[0]):
-            return
-        ahead = copy.copy(self)
-        ahead._matcher = self._matcher.deep_copy()
-        for draft in drafts:
-            if not allows(ahead.next_mask, draft):
-                return
-            ahead._consume(draft)
-            ahead.next_mask = ahead._compute_mask()
-            yield ahead.next_mask
 
-    def _consume(self, token: int) -> None:
-        self._num_tokens += 1
-        if self._awaited_token is not None:
-            if token == self._awaited_token:
-                self._awaited_token = None
-            return
+class Parser:
+    """One reply's place in a grammar. Up to its first token it is quick, and leaves the lexer alone."""
+
+    def __init__(self, grammar: CompiledGrammar, stop_tokens: Sequence[int]) -> None:
+        tokenizer = grammar.tokenizer
+        self._matcher = grammar.matcher.deep_copy()
+        self._stop_mask = mask_of(stop_tokens, tokenizer.vocab_size)
+        self._eos_mask = mask_of(tokenizer.eos_tokens, tokenizer.vocab_size)
+        # What llguidance offers next, or None while that is not known, and whether the text so far is complete.
+        self._offered: bytes | None = grammar.first_tokens
+        self._is_complete = grammar.accepts_empty_text
+        # In free text the same mask comes again and again. This is the last one, and what it was made from.
+        self._mask = b""
+        self._made_from: tuple[bytes, bool, bool] | None = None
+
+    def fork(self) -> Self:
+        other = copy.copy(self)
+        other._matcher = self._matcher.deep_copy()
+        return other
+
+    def consume(self, token: int) -> None:
         ends_reply = allows(self._stop_mask, token) and self._matcher.is_accepting()
         if not ends_reply:
             self._matcher.consume_token(token)
+            self._offered = None
 
-    def _compute_mask(self) -> Mask:
-        if self._awaited_token is not None:
-            return ~np.zeros_like(self._stop_mask)
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[: len(self._stop_mask)]
-        self._check_matcher()
-        if self._matcher.is_accepting():
+    def mask(self, num_tokens: int, min_new_tokens: int) -> Mask:
+        """The tokens that may follow a reply of `num_tokens`. Raises `RequestError` if there are none."""
+        if self._offered is None:
+            self._offered = self._matcher.compute_bitmask()  # Releases the GIL.
+            _check(self._matcher, num_tokens)
+            self._is_complete = self._matcher.is_accepting()
+        made_from = (self._offered, self._is_complete, num_tokens < min_new_tokens)
+        if made_from != self._made_from:
+            self._mask = self._with_stop_tokens(self._offered, num_tokens, min_new_tokens)
+            self._made_from = made_from
+        return self._mask
+
+    def _with_stop_tokens(self, offered: bytes, num_tokens: int, min_new_tokens: int) -> Mask:
+        stops = np.frombuffer(self._stop_mask, np.uint8)
+        mask = np.frombuffer(offered, np.uint8)[: len(stops)]
+        if self._is_complete:
             # llguidance offers the tokenizer's end tokens here, but only the request's stop tokens end a reply.
-            mask = (mask & ~self._eos_mask) | self._stop_mask
+            mask = (mask & ~np.frombuffer(self._eos_mask, np.uint8)) | stops
         if not mask.any():
-            raise RequestError(f"the grammar allows nothing after {self._num_tokens} tokens, not even a stop token")
-        if self._num_tokens < self._min_new_tokens:
-            mask = mask & ~self._stop_mask
+            raise RequestError(f"the grammar allows nothing after {num_tokens} tokens, not even a stop token")
+        if num_tokens < min_new_tokens:
+            mask = mask & ~stops
             if not mask.any():
                 raise RequestError(
-                    f"min_new_tokens is {self._min_new_tokens}, but the grammar allows only a stop after "
-                    f"{self._num_tokens} tokens: lower min_new_tokens (min_tokens), or let the grammar go on"
+                    f"min_new_tokens is {min_new_tokens}, but the grammar allows only a stop after "
+                    f"{num_tokens} tokens: lower min_new_tokens (min_tokens), or let the grammar go on"
                 )
-        return mask
+        return mask.tobytes()
 
-    def _check_matcher(self) -> None:
-        if not self._matcher.is_error():
-            return
-        cause = self._matcher.get_error()
-        if cause.startswith("NoExtension"):  # llguidance's name for a dead end.
-            cause = "no text can complete it from there"
-        raise RequestError(f"the grammar failed after {self._num_tokens} tokens: {cause}")
+
+def _check(matcher: LLMatcher, num_tokens: int) -> None:
+    if not matcher.is_error():
+        return
+    cause = matcher.get_error()
+    kind = LexerOverflow if cause.startswith("lexer error") else RequestError
+    if cause.startswith("NoExtension"):  # llguidance's name for a dead end.
+        cause = "no text can complete it from there"
+    raise kind(f"the grammar failed after {num_tokens} tokens: {cause}")
 
 
 class Grammars:
-    """Compiles constraints against the model's tokenizer.
+    """Compiles grammars against the model's tokenizer.
 
     The file is read at once, since it may be replaced while the engine runs. Parsing it is slow, and waits for the
     first grammar. So does the error if there is no file: an engine without one still serves token ids.
@@ -138,9 +128,8 @@ class Grammars:
     def tokenizer_checksum(self) -> int | None:
         return None if self._read_error else zlib.crc32(self._tokenizer_json)
 
-    def compile(self, sampling: Sampling) -> Constraint:
-        """May take a second, and releases the GIL meanwhile."""
-        return Constraint(self._tokenizer, sampling)
+    def compile(self, source: str) -> CompiledGrammar:
+        return CompiledGrammar(self._tokenizer, source)
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:

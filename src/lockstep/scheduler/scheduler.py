@@ -84,7 +84,7 @@ class Scheduler:
         """The next step, or None if nothing can run yet. `caps` bound some requests' depths; None sits one out."""
         drafting = self._choose_drafting()
         step = _NextStep([], self._limits.chunk_tokens)
-        for sequence in self._running_then_admitted(step):
+        for sequence in self._running_then_admitted(step, caps):
             state = sequence.state
             assert state is not None
             max_depth = caps.get(sequence.request.id, self._limits.depth)
@@ -115,7 +115,7 @@ class Scheduler:
             in_prompt = state.length < len(sequence.request.input_ids)
             decodes = run.samples and not in_prompt
             update = sequence.commit(run, outcome, verified=decodes and speculates, looked_up=outcome.looked_up)
-            if decodes:
+            if decodes and update.output:
                 decoded.append((run, outcome))
             if update.output or update.prompt or update.finish:
                 updates.append(update)
@@ -162,7 +162,7 @@ class Scheduler:
             request.logprobs,
             num_known=num_rows,
             samples=samples,
-            masked=samples and request.sampling.grammar is not None,
+            masked=samples and sequence.is_masked_up_to(end),
             scored_span=(max(unscored.start - start, 0), min(unscored.stop - start, num_rows)),
         )
         state.num_unplanned -= num_rows
@@ -190,7 +190,7 @@ class Scheduler:
             request.logprobs,
             1,
             depth,
-            masked=request.sampling.grammar is not None,
+            masked=sequence.is_masked_up_to(state.max_length + 1 + depth),
             wants_draft=sequence.owes_draft and depth > 0,
             greedy=request.sampling.temperature == 0,
         )
@@ -199,18 +199,18 @@ class Scheduler:
 
     # Admission and preemption
 
-    def _running_then_admitted(self, step: _NextStep) -> Iterator[Sequence]:
+    def _running_then_admitted(self, step: _NextStep, caps: Mapping[str, int | None]) -> Iterator[Sequence]:
         """The running sequences, oldest first, and then as many waiting ones as `step` has room for."""
         yield from self._running  # Preemption shortens the list meanwhile, but only from its end.
-        while step.prefill_budget and not step.preempted and self._admit_next():
+        while step.prefill_budget and not step.preempted and self._admit_next(caps):
             yield self._running[-1]
 
-    def _admit_next(self) -> bool:
+    def _admit_next(self, caps: Mapping[str, int | None]) -> bool:
         """Move the first waiting sequence into a slot, if there is one and the pages suffice."""
-        if not self._waiting or not self._free_slots:
+        sequence = next((waiting for waiting in self._waiting if caps.get(waiting.request.id, 0) is not None), None)
+        if sequence is None or not self._free_slots:
             return False
         ledger = self.ledger
-        sequence = self._waiting[0]
         request = sequence.request
         tokens = sequence.tokens
         # A resumed sequence's last token is left to a decoding step, so that even its drafts stay the same.
@@ -228,7 +228,8 @@ class Scheduler:
         sequence.state = SlotState(ledger.open(slot, path), length, prefill_end - length)
         if not sequence.num_retractions:
             sequence.cached_tokens = length
-        self._running.append(self._waiting.popleft())
+        self._waiting.remove(sequence)
+        self._running.append(sequence)
         self._admissions[slot] = Admission(
             slot, request.sampling, sequence.seed, list(tokens), len(request.input_ids), length
         )

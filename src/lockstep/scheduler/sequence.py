@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from lockstep.protocol.messages import Finish, Request, Scored, Update
 from lockstep.protocol.step_plan import Outcome, Run
+from lockstep.sampling.thinking import Reasoning
 from lockstep.scheduler.cache.ledger import PageTable
 
 _NOT_FINITE = Finish("error", "the model produced a logit that is not finite (float16 may have overflowed)")
@@ -53,10 +54,17 @@ class Sequence:
         self.num_retractions = 0
         self.owes_draft = request.return_first_draft
         self._stop_tokens = frozenset(request.sampling.stop_token_ids)
+        self._reasoning = Reasoning(request.sampling.thinking_budget)
         # The positions whose logits are still to score the next prompt token.
         self.unscored = range(0)
         if request.logprobs.prompt_start is not None:
             self.unscored = range(request.logprobs.prompt_start, len(self.tokens) - 1)
+
+    def is_masked_up_to(self, position: int) -> bool:
+        """Whether a grammar or the thinking budget may restrict a token that is drawn for `position` or before it."""
+        if self.request.sampling.grammar is not None:
+            return True
+        return position >= len(self.tokens) + self._reasoning.num_free_tokens
 
     def commit(self, run: Run, outcome: Outcome, *, verified: bool, looked_up: bool) -> Update:
         """Take the outcome token by token, so that the sequence ends just where one-token decoding would."""
@@ -70,8 +78,11 @@ class Sequence:
         if outcome.prompt:
             self.unscored = self.unscored[len(outcome.prompt) :]
 
-        # The last token taken has not been run yet, so it is not in the cache.
-        self.state.length += run.num_known + max(num_taken - 1, 0)
+        if run.samples:
+            # The sequence's last token is the next to run. If a late mask kept the run from adding one, it runs again.
+            self.state.length = len(self.tokens) - 1
+        else:
+            self.state.length += run.num_known
         has_read_prompt = self.state.length >= len(self.request.input_ids)
         if finish is None and self.num_wanted == 0 and has_read_prompt:
             finish = Finish("length")
@@ -102,6 +113,7 @@ class Sequence:
             if not math.isfinite(scored.logprob) or (is_stop and self._bans_stop_tokens()):
                 return _NOT_FINITE
             self.tokens.append(scored.token)
+            self._reasoning.take(scored.token)
             self.num_wanted -= 1
             if is_stop:
                 return Finish("stop")
