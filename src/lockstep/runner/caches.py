@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lockstep.ops.footprint import round_up
 from lockstep.ops.transfer import upload
-from lockstep.ops.types import FP8_CACHE_GROUP, Paged
+from lockstep.ops.types import Paged
 from lockstep.protocol.streams import Pool, Stream, group_streams
 
 _PART_ALIGNMENT_BYTES = 64  # Within a page that all pools share.
@@ -30,14 +30,26 @@ class _Part(NamedTuple):
 class CacheFormat:
     dtype: torch.dtype
     fp8: bool = False
+    fp4: bool = False  # For the streams that have such a rounding. `fp8` decides for the others.
+
+    def group(self, stream: Stream) -> int:
+        """How many of a stream's rounded channels share a scale."""
+        return stream.fp4.group if self.fp4 and stream.fp4 else stream.fp8_group
 
     def parts(self, stream: Stream) -> dict[str, _Part]:
         """The tensors of a stream's `Paged`, by name."""
+        if self.fp4 and stream.fp4:
+            scale_dtype = torch.float8_e4m3fn if stream.fp4.fp8_scales else torch.uint8
+            return {
+                "data": _Part(0, self.dtype),
+                "codes": _Part(stream.width // 2, torch.uint8),
+                "scales": _Part(stream.width // stream.fp4.group, scale_dtype),
+            }
         num_coded = stream.fp8_channels if self.fp8 else 0
         parts = {"data": _Part(stream.width - num_coded, torch.float32 if stream.float32 else self.dtype)}
         if num_coded:
             parts["codes"] = _Part(num_coded, torch.float8_e4m3fn)
-            parts["scales"] = _Part(math.ceil(num_coded / FP8_CACHE_GROUP), torch.uint8)
+            parts["scales"] = _Part(math.ceil(num_coded / stream.fp8_group), torch.uint8)
         return parts
 
     def page_bytes(self, pool: Pool, alignment: int = 1) -> int:
@@ -126,4 +138,5 @@ class Caches:
                     own_bytes = self._shared_pages[:, offset_bytes : offset_bytes + num_bytes]
                     tensors[name] = own_bytes.view(part.dtype).view(shape)
                     offset_bytes += round_up(num_bytes, _PART_ALIGNMENT_BYTES)
-            self.streams[stream] = Paged(table=table, stride=stream.stride, **tensors)
+            group = self._layout.format.group(stream)
+            self.streams[stream] = Paged(table=table, stride=stream.stride, group=group, **tensors)
