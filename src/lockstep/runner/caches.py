@@ -124,6 +124,13 @@ class Caches:
         indices, pages = upload([cells, list(writes.values())], torch.int64, self._tables.device)
         self._tables[indices] = pages.int()
 
+    def page_parts(self) -> list[Tensor]:
+        """Uint8 [pages, bytes], which between them hold all of each page."""
+        if self._shared_pages is not None:
+            return [self._shared_pages]
+        parts = [part for paged in self.streams.values() for part in paged.parts if part.numel()]
+        return [part.view(torch.uint8).flatten(1) for part in parts]
+
     def _add_streams(self, pool: Pool, table: Tensor) -> None:
         offset_bytes = 0  # Within a shared page.
         for stream in pool.streams:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from lockstep.protocol.messages import TierStats
 from lockstep.protocol.streams import Pool, tail_tokens
 from lockstep.scheduler.cache.lookup import Finder, Hit, Match, Prefix
 from lockstep.scheduler.cache.pages import FreePages, Pages
@@ -219,6 +220,9 @@ class Ledger:
             self.tiers.host.clear()
         if namespace is not None:
             self._finder.namespace = namespace
+
+    def tier_stats(self) -> TierStats | None:
+        return self.tiers.stats(self.page_tokens) if self.tiers else None
 
     def _wait(self, transfer_id: int) -> None:
         if self.tiers:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from functools import partial
 
+from lockstep.protocol.messages import TierStats
 from lockstep.protocol.transfers import Load, Store
 from lockstep.scheduler.cache.courier import Courier
 from lockstep.scheduler.cache.host import Entry, HostIndex
@@ -28,10 +29,19 @@ class Tiers:
     def __init__(self, courier: Courier, num_host_pages: int, *, has_disk: bool) -> None:
         self.host = HostIndex(num_host_pages)
         self.storage = Storage(self.host, courier) if has_disk else None
-        self.num_stored_pages = 0
-        self.num_loaded_pages = 0
+        self._num_stored_pages = 0
+        self._num_loaded_pages = 0
         self._courier = courier
         self._next_store: _NextStore | None = None
+
+    def stats(self, page_tokens: int) -> TierStats:
+        return TierStats(
+            host_used_tokens=(self.host.num_pages - len(self.host.free)) * page_tokens,
+            host_total_tokens=self.host.num_pages * page_tokens,
+            stored_tokens=self._num_stored_pages * page_tokens,
+            loaded_tokens=self._num_loaded_pages * page_tokens,
+            read_tokens=self.storage.num_read_pages * page_tokens if self.storage else 0,
+        )
 
     # Between the device and the host
 
@@ -68,7 +78,7 @@ class Tiers:
         self.host.hold(entries)
         load = Load(self._courier.new_id(), device_pages, _pages_of(entries))
         self._courier.send(load, lambda _: self.host.release(entries))
-        self.num_loaded_pages += len(device_pages)
+        self._num_loaded_pages += len(device_pages)
         return load.id
 
     # Progress
@@ -123,7 +133,7 @@ class Tiers:
     def _finish_store(self, entries: list[Entry], _: set[bytes]) -> None:
         for entry in entries:
             entry.is_filled = True
-            self.num_stored_pages += len(entry.pages)
+            self._num_stored_pages += len(entry.pages)
             if self.storage:
                 self.storage.keep(entry)
         self.host.release(entries)
