@@ -8,7 +8,7 @@ from typing import Self
 from msgspec import Struct
 
 from lockstep.protocol import wire
-from lockstep.protocol.step_plan import StepPlan
+from lockstep.protocol.step_plan import StepMasks, StepPlan
 from lockstep.system.progress import ProcessSampler
 
 _READ_BYTES = 1 << 16
@@ -37,17 +37,11 @@ class Started(Struct, frozen=True, tag=True):
     """Start-up is over, and with it the heartbeats."""
 
 
-class GrammarMasks(Struct, frozen=True, tag=True):
-    """Follows a plan in which some run is masked."""
-
-    words: bytes
-
-
 class Stop(Struct, frozen=True, tag=True):
     """The server is shutting down in order."""
 
 
-FromLeader = Welcome | Started | StepPlan | GrammarMasks | wire.Call | Stop
+FromLeader = Welcome | Started | StepPlan | StepMasks | wire.Call | Stop
 ToLeader = wire.Heartbeat | ProcessState | wire.Reply
 Message = FromLeader | ToLeader | wire.Failed
 

@@ -4,23 +4,19 @@ import logging
 import os
 import socket
 import sys
-from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from functools import partial
 
 import msgspec
-import numpy as np
 import torch
 
-from lockstep.cluster.channel import LOST_RANK_0, Channel, GrammarMasks, Started, Stop
+from lockstep.cluster.channel import LOST_RANK_0, Channel, Started, Stop
 from lockstep.cluster.process import Assignment, FollowerInput
 from lockstep.cluster.watchdog import heartbeats
 from lockstep.parallel.transport import join_store
 from lockstep.protocol import wire
 from lockstep.protocol.errors import EngineError, LockstepError
-from lockstep.protocol.step_plan import Run, StepPlan
+from lockstep.protocol.step_plan import StepMasks, StepPlan
 from lockstep.runner.runner import Runner
-from lockstep.sampling.grammar import Masks
 from lockstep.startup.device import prepare_rank_process
 from lockstep.startup.rendezvous import Rendezvous
 from lockstep.startup.start import start
@@ -37,12 +33,12 @@ def follow(assignment: Assignment, channel: Channel) -> None:
     with ExitStack() as start_up:
         start_up.enter_context(heartbeats(collectives, channel.send))
         runner = _load(assignment, collectives)
-        receive_masks = partial(_receive_masks, channel)
         with torch.inference_mode(), frozen_heap():
             while True:
                 match channel.receive():
                     case StepPlan() as plan:
-                        runner.launch(plan, receive_masks)
+                        begun = runner.begin(plan)
+                        runner.finish(begun, _receive_masks(channel) if plan.is_masked else StepMasks())
                     case Started():  # It follows the plans of the decoding check.
                         start_up.close()
                     case wire.Call(id, wire.Ping() | wire.FlushCache()):  # Rank 0 alone has a prefix tree to flush.
@@ -59,12 +55,11 @@ def _load(assignment: Assignment, collectives: CollectiveTally) -> Runner:
     return start(assignment.settings, Rendezvous(assignment.rank, store, assignment.host, collectives)).runner
 
 
-def _receive_masks(channel: Channel, runs: Sequence[Run], drafts: list[list[int]]) -> Masks:
+def _receive_masks(channel: Channel) -> StepMasks:
     masks = channel.receive()
-    if not isinstance(masks, GrammarMasks):
+    if not isinstance(masks, StepMasks):
         raise EngineError(LOST_RANK_0)
-    num_picks = sum(run.samples for run in runs) + sum(map(len, drafts))
-    return np.frombuffer(masks.words, np.int32).reshape(num_picks, -1).copy()
+    return masks
 
 
 def _report(error: Exception, assignment: Assignment, channel: Channel) -> None:
