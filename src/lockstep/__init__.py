@@ -10,6 +10,7 @@ from lockstep.protocol.errors import EngineError, LockstepError, RequestError, S
 
 if TYPE_CHECKING:
     from lockstep.frontend.api import Chunk, Completion, Engine, ToolCall
+    from lockstep.frontend.context import ContextOverflowError
     from lockstep.frontend.params import SamplingParams
 
 __version__ = "0.1.0"
@@ -17,6 +18,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Chunk",
     "Completion",
+    "ContextOverflowError",
     "Engine",
     "EngineError",
     "LockstepError",

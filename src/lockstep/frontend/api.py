@@ -10,6 +10,7 @@ from typing import Any, Literal, Self, overload
 
 import msgspec
 
+from lockstep.frontend.context import ContextOverflowError as ContextOverflowError
 from lockstep.frontend.events import ReplyEvent, stream_events, whole_replies
 from lockstep.frontend.frontend import Frontend
 from lockstep.frontend.loop_thread import LoopThread
