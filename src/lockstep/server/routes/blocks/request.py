@@ -1,0 +1,59 @@
+"""The request fields that `/v1/messages` and `/v1/responses` share beyond their own protocols'."""
+
+import secrets
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar
+
+from msgspec import Meta
+
+from lockstep.chat.formats import EFFORTS, Conversation
+from lockstep.frontend import limits
+from lockstep.protocol.errors import RequestError
+from lockstep.server.endpoint import RequestContext
+from lockstep.server.routes.blocks.history import History, Json
+from lockstep.server.routes.openai.request import GenerationBody
+
+Effort = Annotated[str, Meta(examples=list(EFFORTS))] | int
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}_{secrets.token_hex(12)}"
+
+
+class BlockRequest(GenerationBody, kw_only=True):
+    unbuilt: ClassVar[Mapping[str, str]] = {
+        **GenerationBody.unbuilt,
+        "response_format": "this field of /v1/chat/completions",
+        "reasoning_effort": "this field of /v1/chat/completions",
+    }
+
+    stream: bool = False
+    chat_template_kwargs: dict[str, Any] | None = None
+    enable_thinking: bool | None = None
+
+    def model_name(self, context: RequestContext) -> str:
+        limits.at_most("model: its length", len(self.model or ""), limits.MAX_NAME_CHARS)
+        return self.model or context.service.model_name
+
+    def thinking_type(self) -> str | None:
+        """The thinking switch, as the `type` of a chat's `thinking` object."""
+        if self.enable_thinking is None:
+            return None
+        return "enabled" if self.enable_thinking else "disabled"
+
+    async def conversation(
+        self, context: RequestContext, history: History, tools: list[Json], *, continues: bool = False
+    ) -> Conversation:
+        """With `continues`, the reply goes on from the assistant's last message."""
+        try:
+            return await context.frontend.prepare.conversation(
+                history.messages(),
+                tools,
+                chat_template_kwargs=self.chat_template_kwargs,
+                thinking={"type": self.thinking_type()},
+                reasoning_effort=history.effort,
+                continue_final_message=continues,
+                note_new_images=True,  # An agent would send a refused turn again for ever.
+            )
+        except RequestError as error:
+            raise RequestError(history.in_clients_words(str(error))) from error
