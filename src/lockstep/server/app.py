@@ -16,7 +16,7 @@ from lockstep.server.browsers import BrowserCheck
 from lockstep.server.endpoint import BoundEndpoint, Endpoint, RequestContext
 from lockstep.server.errors import HttpError
 from lockstep.server.protocol import ApiProtocol, json_response
-from lockstep.server.routes import live, openai, sglang
+from lockstep.server.routes import live, messages, openai, responses, sglang
 from lockstep.server.routes.openai.protocol import OPENAI
 from lockstep.server.service import ALL_PHASES, Service
 
@@ -24,7 +24,7 @@ _DEFAULT_PROTOCOL = OPENAI  # For paths that belong to no protocol.
 
 
 def endpoints(with_metrics: bool) -> list[Endpoint]:
-    table = [*sglang.ENDPOINTS, *openai.ENDPOINTS, *live.ENDPOINTS]
+    table = [*sglang.ENDPOINTS, *openai.ENDPOINTS, *messages.ENDPOINTS, *responses.ENDPOINTS, *live.ENDPOINTS]
     if with_metrics:
         table.append(sglang.METRICS_ENDPOINT)
 
