@@ -5,7 +5,6 @@ the budget, and small ones pass them. Whether and when a request gets its bytes 
 """
 
 import asyncio
-import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,7 +18,9 @@ _BASE_BYTES = 1 << 30
 _BYTES_PER_POOL_TOKEN = 128  # A prompt's token reserves about half of this, so prompts can fill the pool twice over.
 
 
-def default_capacity(pool_tokens: int) -> int:
+def capacity_bytes(frontend_memory_gb: float | None, pool_tokens: int) -> int:
+    if frontend_memory_gb is not None:
+        return int(frontend_memory_gb * 2**30)
     return _BASE_BYTES + _BYTES_PER_POOL_TOKEN * pool_tokens
 
 
@@ -35,9 +36,8 @@ class _Claim:
 class Account:
     """One request's share of the budget."""
 
-    def __init__(self, budget: "Budget", arrival: int) -> None:
+    def __init__(self, budget: "Budget") -> None:
         self.num_bytes = 0
-        self.arrival = arrival
         self._budget = budget
 
     def reserve(self, num_bytes: int) -> asyncio.Future[None]:
@@ -60,7 +60,6 @@ class Budget:
         self.capacity_bytes = capacity_bytes
         self.used_bytes = 0
         self._claims: dict[Account, _Claim] = {}
-        self._arrivals = itertools.count()
 
     @property
     def num_waiting(self) -> int:
@@ -68,14 +67,14 @@ class Budget:
 
     @contextmanager
     def account(self) -> Iterator[Account]:
-        account = Account(self, next(self._arrivals))
+        account = Account(self)
         try:
             yield account
         finally:
             self.used_bytes -= account.num_bytes
             if claim := self._claims.pop(account, None):
                 claim.granted.cancel()
-            self._grant_in_order()
+            self._grant_what_fits()
 
     def reserve(self, account: Account, num_bytes: int) -> asyncio.Future[None]:
         assert account not in self._claims
@@ -83,43 +82,29 @@ class Budget:
         total_bytes = min(account.num_bytes + num_bytes, self.capacity_bytes // 2)
         claim = _Claim(
             num_bytes=max(total_bytes - account.num_bytes, 0),
-            margin_bytes=min(_MARGIN_FACTOR * total_bytes, self._largest_margin),
+            margin_bytes=min(_MARGIN_FACTOR * total_bytes, self.capacity_bytes // 4),
             granted=asyncio.get_running_loop().create_future(),
         )
-        if total_bytes <= TINY_BYTES or not claim.num_bytes:
+        if total_bytes <= TINY_BYTES or not claim.num_bytes or self._fits(claim, self.used_bytes):
             _grant(account, claim)
             return claim.granted
-        self._claims[account] = claim
-        self._grant_in_order()
-        if account in self._claims and not self._can_all_be_granted():
-            del self._claims[account]
+        # Requests that wait free nothing. If the newest claim always fits beside them, they cannot deadlock.
+        stuck_bytes = account.num_bytes + sum(waiting.num_bytes for waiting in self._claims)
+        if not self._fits(claim, stuck_bytes):
             raise OverloadError(
                 f"large requests have filled the front end's memory of {self.capacity_bytes} bytes "
                 "(--frontend-memory-gb); send this one again later"
             )
+        self._claims[account] = claim
         return claim.granted
 
-    @property
-    def _largest_margin(self) -> int:
-        return self.capacity_bytes // 4
+    def _fits(self, claim: _Claim, used_bytes: int) -> bool:
+        return used_bytes + claim.num_bytes + claim.margin_bytes <= self.capacity_bytes
 
-    def _grant_in_order(self) -> None:
-        """The oldest request goes first. The largest ones never pass each other, or one might wait for ever."""
-        large_one_waits = False
-        for account in sorted(self._claims, key=lambda account: account.arrival):
-            claim = self._claims[account]
-            is_large = claim.margin_bytes == self._largest_margin
-            fits = self.used_bytes + claim.num_bytes + claim.margin_bytes <= self.capacity_bytes
-            if fits and not (is_large and large_one_waits):
+    def _grant_what_fits(self) -> None:
+        for account, claim in list(self._claims.items()):  # The oldest first.
+            if self._fits(claim, self.used_bytes):
                 _grant(account, self._claims.pop(account))
-            elif is_large:
-                large_one_waits = True
-
-    def _can_all_be_granted(self) -> bool:
-        """Whether each claim fits once the requests that are not waiting have ended. If not, they might deadlock."""
-        held_bytes = sum(account.num_bytes for account in self._claims)
-        needed_bytes = max(claim.num_bytes + claim.margin_bytes for claim in self._claims.values())
-        return held_bytes + needed_bytes <= self.capacity_bytes
 
 
 def _grant(account: Account, claim: _Claim) -> None:

@@ -2,10 +2,12 @@
 
 import asyncio
 import itertools
+import logging
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Protocol
 
 import msgspec
@@ -14,15 +16,25 @@ from lockstep.cluster.client import WorkerClient
 from lockstep.cluster.process import WorkerHandle, spawn_worker
 from lockstep.frontend import limits
 from lockstep.frontend.acceptance import Acceptance
+from lockstep.frontend.budget import Account, Budget, capacity_bytes
+from lockstep.frontend.demand import Demand
 from lockstep.frontend.group import ReplyGroup
+from lockstep.frontend.job import Job
 from lockstep.frontend.prepare import Preparer
-from lockstep.frontend.reply import Job, Reply, ReplyStep
+from lockstep.frontend.reply import Reply, ReplyStep
 from lockstep.frontend.text import FrontendSettings, TextModel, load_text_model
+from lockstep.frontend.threads import Lanes
+from lockstep.frontend.token_cache import TokenCache
 from lockstep.frontend.totals import Totals
+from lockstep.frontend.turns import Backlog, Turns
 from lockstep.protocol import wire
 from lockstep.protocol.errors import EngineError, LockstepError, OverloadError, RequestError
 from lockstep.protocol.messages import EngineInfo, EngineStats, Update
 from lockstep.protocol.settings import Settings
+
+_TOKEN_CACHE_SHARE = 8  # The cache may be an eighth as large as the budget.
+
+logger = logging.getLogger(__name__)
 
 
 class Observer(Protocol):
@@ -36,6 +48,7 @@ class Frontend:
 
     text: TextModel
     prepare: Preparer
+    token_cache: TokenCache
 
     def __init__(
         self, settings: Settings, frontend_settings: FrontendSettings, worker: WorkerHandle | None = None
@@ -43,6 +56,8 @@ class Frontend:
         """It starts a worker, unless it is given one."""
         self.settings = frontend_settings
         self.totals = Totals()
+        self.budget = Budget(capacity_bytes(frontend_settings.frontend_memory_gb, pool_tokens=0))
+        self.turns = Turns()
         self.observers: list[Observer] = []
         self.num_admitted = 0  # Sequences between admission and their last byte.
         self._engine_settings = settings
@@ -56,11 +71,15 @@ class Frontend:
         self._cleanup = ExitStack()
 
     async def start(self) -> None:
+        asyncio.get_running_loop().set_default_executor(Lanes())
         await self._worker.start(self._given_worker or spawn_worker(), self._engine_settings)
         # The tokenizer loads while the weights do.
         self.text = await asyncio.to_thread(load_text_model, self._engine_settings, self.settings)
         await self._worker.wait_ready()
         self.text.check_same_tokenizer(self.info.tokenizer_checksum)
+        pool_tokens = self.info.settings.max_total_tokens or 0
+        self.budget.capacity_bytes = capacity_bytes(self.settings.frontend_memory_gb, pool_tokens)
+        self.token_cache = TokenCache(self.text, self.budget.capacity_bytes // _TOKEN_CACHE_SHARE)
         self.prepare = Preparer(self.text, self.info, truncate=self.settings.allow_auto_truncate)
         self._cleanup.callback(self.prepare.close)
 
@@ -83,38 +102,59 @@ class Frontend:
     def is_busy(self) -> bool:
         return bool(self._running)
 
+    @property
+    def open_replies(self) -> list[Reply]:
+        return [reply for reply, _ in self._running.values()]
+
     @contextmanager
     def admit(
-        self, num_prompts: int = 1, num_choices: int = 1, stream_interval: int | None = None
+        self,
+        num_prompts: int = 1,
+        num_choices: int = 1,
+        stream_interval: int | None = None,
+        account: Account | None = None,
     ) -> Iterator[ReplyGroup]:
-        """Hold a place in the queue, before any work is spent on a request. Leaving aborts what has not finished."""
+        """Hold a place in the queue, before any work is spent on a request. Leaving aborts what has not finished.
+
+        `account` is the request's share of the budget, if it has one already.
+        """
         self._check_room(num_prompts, num_choices)
         num_sequences = num_prompts * num_choices
-        group = ReplyGroup(num_choices, stream_interval)
-        self.num_admitted += num_sequences
-        self._early_aborts[group] = set()
-        try:
-            yield group
-        finally:
-            self.num_admitted -= num_sequences
-            self._early_aborts.pop(group, None)
-            for reply in group.replies:
-                self._abort(reply)
+        with nullcontext(account) if account else self.budget.account() as share:
+            backlog = Backlog(self.turns, on_error=lambda error: self._fail_group(group, error))
+            group = ReplyGroup(num_choices, stream_interval, Demand(share), backlog)
+            self.num_admitted += num_sequences
+            self._early_aborts[group] = set()
+            try:
+                yield group
+            finally:
+                self.num_admitted -= num_sequences
+                self._early_aborts.pop(group, None)
+                self._abort_group(group)
+                group.close()
 
     def submit(self, group: ReplyGroup, jobs: Sequence[Job], rids: Sequence[str] | None = None) -> None:
-        """Start every choice of every job. `rids` names each of those sequences, so that a client can abort it."""
+        """Start every choice of every job. `rids` names each of those sequences, so that a client can abort it.
+
+        The replies exist at once. Their prompts go to the worker when the budget has room for what they will need.
+        """
         if rids is None:
             rids = [uuid.uuid4().hex] * (len(jobs) * group.num_choices)
         self._check_rids(rids)
-        _check_totals(jobs, group.num_choices)
+        reserved = group.demand.reserve(jobs, group.num_choices)
         if not self._running:
             self.totals.start_window()
-        for (job, choice), rid in zip(itertools.product(jobs, range(group.num_choices)), rids, strict=True):
-            self._start_sequence(group, job, choice, rid)
+        unused_rids = iter(rids)
+        for job in jobs:
+            self._open_prompt(group, job, unused_rids)
         aborted = self._early_aborts.pop(group)
         for reply in group.replies:
             if reply.rid in aborted or None in aborted:
                 self._abort(reply)
+        if reserved.done() and len(jobs) == 1:
+            self._send_prompt(group, group.replies)
+        else:
+            reserved.add_done_callback(lambda _: self._send_prompts_in_turns(group))
 
     def abort(self, rid: str | None) -> None:
         """Abort the sequences named `rid`, or all. Those that are still being prepared end as they are submitted."""
@@ -126,10 +166,11 @@ class Frontend:
             self._abort(reply)
 
     async def flush_cache(self) -> bool:
-        """Empty the prefix cache and reset the acceptance figures. False while requests are running."""
+        """Empty the prefix and token caches, and reset the acceptance figures. False while requests are running."""
         flushed = await self._worker.ask(wire.FlushCache())
         if flushed:
             self.totals.acceptance = Acceptance()
+            self.token_cache.clear()
         return flushed
 
     async def is_responsive(self, seconds: float) -> bool:
@@ -159,25 +200,52 @@ class Frontend:
             if rid in self._ids_by_rid:
                 raise RequestError(f"the rid {rid!r} belongs to a request that is still running")
 
-    def _start_sequence(self, group: ReplyGroup, job: Job, choice: int, rid: str) -> None:
-        sampling = msgspec.structs.replace(job.request.sampling, choice=choice)
-        request = msgspec.structs.replace(job.request, id=str(next(self._ids)), sampling=sampling)
-        self._worker.submit(request)
-        reply = Reply(
-            replace(job, request=request),
-            self.text.optional_tokenizer,
-            rid=rid,
-            index=len(group.replies),
-            arrived_at=group.arrived_at,
-        )
-        group.replies.append(reply)
-        self._running[request.id] = (reply, group)
-        self._ids_by_rid.setdefault(rid, set()).add(request.id)
+    def _open_prompt(self, group: ReplyGroup, job: Job, rids: Iterator[str]) -> None:
+        """Make a reply for each choice."""
+        ids = [str(next(self._ids)) for _ in range(group.num_choices)]
+        first_choice = msgspec.structs.replace(job.request, id=ids[0])
+        for request in wire.Submit(first_choice, ids[1:]).choices():
+            reply = Reply(
+                replace(job, request=request),
+                self.text.optional_tokenizer,
+                rid=next(rids),
+                index=len(group.replies),
+                arrived_at=group.arrived_at,
+            )
+            group.replies.append(reply)
+            self._running[request.id] = (reply, group)
+            self._ids_by_rid.setdefault(reply.rid, set()).add(request.id)
+
+    def _send_prompts_in_turns(self, group: ReplyGroup) -> None:
+        for start in range(0, len(group.replies), group.num_choices):
+            group.backlog.add(partial(self._send_prompt, group, group.replies[start : start + group.num_choices]))
+
+    def _send_prompt(self, group: ReplyGroup, choices: list[Reply]) -> None:
+        aborted = [reply for reply in choices if reply.finish_reason]
+        if len(aborted) == len(choices):
+            return
+        first, *others = (reply.job.request for reply in choices)
+        self._worker.submit(first, [request.id for request in others], group=group.replies[0].job.request.id)
+        for reply in aborted:
+            self._worker.abort(reply.job.request.id)
 
     def _on_update(self, update: Update, step_began_at: float) -> None:
         if update.id not in self._running:  # It stopped here, and the core has not heard yet.
             return
         reply, group = self._running[update.id]
+        try:
+            group.demand.count_output(reply.job, len(update.output))
+        except RequestError as error:
+            self._abort_group(group, error)
+            return
+        if reply.job.stops.patterns:  # They may take milliseconds a token. The reply then lags, and ends the same.
+            group.backlog.add(partial(self._apply, reply, group, update, step_began_at))
+        else:
+            self._apply(reply, group, update, step_began_at)
+
+    def _apply(self, reply: Reply, group: ReplyGroup, update: Update, step_began_at: float) -> None:
+        if reply.finish_reason:
+            return
         step = reply.apply(update, step_began_at)
         if step:
             self.totals.add(step)
@@ -193,6 +261,16 @@ class Frontend:
     def _on_failure(self, error: LockstepError) -> None:
         for reply, _ in list(self._running.values()):
             self._abort(reply, EngineError(str(error)))
+
+    def _fail_group(self, group: ReplyGroup, error: Exception) -> None:
+        if not isinstance(error, LockstepError):
+            logger.error("a request failed", exc_info=error)
+            error = EngineError(f"the front end failed: {error!r}")
+        self._abort_group(group, error)
+
+    def _abort_group(self, group: ReplyGroup, error: LockstepError | None = None) -> None:
+        for reply in group.replies:
+            self._abort(reply, error)
 
     def _abort(self, reply: Reply, error: LockstepError | None = None) -> None:
         if not reply.finish_reason:
@@ -211,16 +289,3 @@ class Frontend:
         for observer in self.observers:
             observer.on_finish(reply)
         group.notify(reply)
-
-
-def _check_totals(jobs: Sequence[Job], num_choices: int) -> None:
-    num_tokens = 0
-    num_logprobs = 0
-    for job in jobs:
-        length = len(job.request.input_ids)
-        query = job.request.logprobs
-        num_tokens += length
-        if query.prompt_start is not None:
-            num_logprobs += (length - query.prompt_start) * query.entries_per_position
-    limits.at_most("the number of prompt tokens times n", num_tokens * num_choices, limits.MAX_PROMPT_TOKENS)
-    limits.at_most("the number of prompt logprobs", num_logprobs * num_choices, limits.MAX_PROMPT_LOGPROBS)

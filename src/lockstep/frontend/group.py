@@ -2,9 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
+from lockstep.frontend.demand import Demand
 from lockstep.frontend.reply import Reply
+from lockstep.frontend.turns import SLICE_SECONDS, Backlog
 
 
 class ReplyGroup:
@@ -14,13 +16,18 @@ class ReplyGroup:
     holds up nothing, and costs no memory beyond its replies.
     """
 
-    def __init__(self, num_choices: int, stream_interval: int | None) -> None:
+    def __init__(self, num_choices: int, stream_interval: int | None, demand: Demand, backlog: Backlog) -> None:
         self.num_choices = num_choices
+        self.demand = demand
+        self.backlog = backlog
+        # A route whose events grow with the reply sets this, so that the larger they are the fewer there are.
+        self.min_event_tokens: Callable[[Reply], int] = lambda reply: 1
         self.arrived_at = time.monotonic()
         self.replies: list[Reply] = []
         self._stream_interval = stream_interval  # None if the replies are not streamed.
         self._due: dict[Reply, None] = {}  # An ordered set of the replies that are worth reading.
         self._has_due = asyncio.Event()
+        self._resumed_at = self.arrived_at  # When the reader last let other requests run.
 
     def prompt_index(self, reply: Reply) -> int:
         return reply.index // self.num_choices
@@ -46,15 +53,27 @@ class ReplyGroup:
             pass
         return self.replies
 
+    def close(self) -> None:
+        """Break the cycles through the replies, so that their memory is free when the budget says that it is."""
+        self.backlog.close()
+        for reply in self.replies:
+            if reply.error:
+                reply.error.__traceback__ = None
+
     def notify(self, reply: Reply) -> None:
-        if reply.finish_reason or (self._stream_interval and reply.is_due(self._stream_interval)):
+        interval = self._stream_interval and max(self._stream_interval, self.min_event_tokens(reply))
+        if reply.finish_reason or (interval and reply.is_due(interval)):
             self._due[reply] = None
             self._has_due.set()
 
     async def _next_due(self) -> Reply:
+        if self._due and time.monotonic() - self._resumed_at > SLICE_SECONDS:  # Thousands may be due at once.
+            await asyncio.sleep(0)
+            self._resumed_at = time.monotonic()
         while not self._due:
             self._has_due.clear()
             await self._has_due.wait()
+            self._resumed_at = time.monotonic()
         reply = next(iter(self._due))
         del self._due[reply]
         return reply

@@ -7,7 +7,8 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 
-from lockstep.chat.tokenizer import Segment, Text, Tokenizer, to_utf8
+from lockstep.chat.tokenizer import Segment, Text, to_utf8
+from lockstep.frontend.text import TextModel
 
 _ENTRY_BYTES = 256  # Beside its ids: the key, the array's header and the links.
 _CHARS_PER_CALL = 1 << 16
@@ -20,17 +21,18 @@ class TokenCache:
     The salt is part of each key. How fast a request is tokenised therefore says nothing about another salt's text.
     """
 
-    def __init__(self, tokenizer: Tokenizer, capacity_bytes: int) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, text: TextModel, capacity_bytes: int) -> None:
+        self._text = text
         self._capacity_bytes = capacity_bytes
         self._num_bytes = 0
         self._entries: OrderedDict[bytes, array[int]] = OrderedDict()
         self._lock = threading.Lock()
-        self._numbers = list(range(tokenizer.size))  # Prompts share these objects, so a token takes 8 bytes, not 40.
+        # Prompts share these objects, so that a token takes 8 bytes and not 40.
+        self._numbers = list(range(text.tokenizer.size if text.optional_tokenizer else 0))
 
     async def encode(self, segments: Iterable[Segment], salt: str = "") -> list[int]:
         """`Tokenizer.encode_segments`, as short calls on a thread. Other requests' calls run between them."""
-        pieces = self._tokenizer.pieces(segments)
+        pieces = self._text.tokenizer.pieces(segments)
         ids: list[int] = []
         while await asyncio.to_thread(self._encode_some, pieces, salt, ids):
             pass
@@ -63,7 +65,7 @@ class TokenCache:
             if key in self._entries:
                 self._entries.move_to_end(key)
                 return self._entries[key]
-        ids = array("I", self._tokenizer.encode_piece(piece))
+        ids = array("I", self._text.tokenizer.encode_piece(piece))
         with self._lock:
             if key not in self._entries:  # Another thread may have been faster.
                 self._entries[key] = ids

@@ -7,6 +7,9 @@ from typing import Any, ClassVar, Self, TypeVar
 import msgspec
 from starlette.requests import Request
 
+from lockstep.frontend import limits
+from lockstep.frontend.budget import Account, Budget
+from lockstep.frontend.threads import SMALL_REQUEST_BYTES
 from lockstep.protocol.errors import RequestError
 from lockstep.server.errors import HttpError, SchemaViolation
 
@@ -15,7 +18,9 @@ MAX_BRACKETS = 1 << 20  # Bounds the lists and objects that a body can make the 
 MAX_NESTING = 64
 MAX_UPLOAD_PAUSE_SECONDS = 60
 
-_INLINE_BYTES = 1 << 16  # Smaller bodies decode in less time than it takes to reach a thread.
+# What a request may hold until it ends, for each byte of its body: the decoded values, the prompt and its token ids.
+# Ids such as "300," come closest, with 48 bytes for 4. Only empty lists and objects take more, and they are limited.
+_MEMORY_PER_BYTE = 16
 
 # Fields that would change the reply. Other unknown fields pass, as they do in SGLang.
 _UNBUILT_NAMES = {
@@ -71,28 +76,42 @@ def refuse_unbuilt(fields: Mapping[str, Any], unbuilt: Mapping[str, str] = UNBUI
             raise RequestError(f"{name}: {unbuilt[name]} is not supported")
 
 
-async def read_body(request: Request, kind: type[B]) -> B:
-    too_large = HttpError(f"the body is above the limit of {MAX_BODY_BYTES} bytes", 413)
+async def receive_body(request: Request, account: Account) -> bytearray:
+    """Bytes are reserved as they arrive, so a client that only announces a large body holds nothing."""
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
+        raise _too_large()
     data = bytearray()
     chunks = request.stream()
     try:
         while chunk := await asyncio.wait_for(anext(chunks), MAX_UPLOAD_PAUSE_SECONDS):
+            if len(data) + len(chunk) > MAX_BODY_BYTES:
+                raise _too_large()
+            await account.reserve(len(chunk))
             data += chunk
-            if len(data) > MAX_BODY_BYTES:
-                raise too_large
     except TimeoutError:
         raise HttpError(f"no part of the body arrived for {MAX_UPLOAD_PAUSE_SECONDS} s", 408) from None
-    if len(data) <= _INLINE_BYTES:
+    return data
+
+
+async def decode_body(data: bytearray, kind: type[B], account: Account) -> B:
+    """Waits until the budget has room for the request. It empties `data`."""
+    await account.reserve((_MEMORY_PER_BYTE - 1) * len(data))
+    if len(data) <= SMALL_REQUEST_BYTES:  # It decodes in less time than it takes to reach a thread.
         return _decode(data, kind)
     return await asyncio.to_thread(_decode, data, kind)
+
+
+async def read_body(request: Request, kind: type[B]) -> B:
+    with Budget(1 << 40).account() as account:
+        return await decode_body(await receive_body(request, account), kind, account)
 
 
 def read_prompts(value: Any, name: str) -> tuple[list[str | list[int]], bool]:
     """The prompts in a text, a list of ids, or a list of either; and whether it was such a list."""
     if isinstance(value, str):
         return [value], False
+    if value and not isinstance(value[0], int):
+        limits.at_most(f"{name}: the number of prompts", len(value), limits.MAX_SEQUENCES)
     kinds = set(map(type, value))
     if len(kinds) > 1:
         raise RequestError(f"{name} must not mix token ids, texts and lists")
@@ -101,21 +120,29 @@ def read_prompts(value: Any, name: str) -> tuple[list[str | list[int]], bool]:
     return value, True
 
 
+def _too_large() -> HttpError:
+    return HttpError(f"the body is above the limit of {MAX_BODY_BYTES} bytes", 413)
+
+
+def _too_deep() -> HttpError:
+    return HttpError(f"the body is nested more than {MAX_NESTING} levels deep")
+
+
 def _decode(data: bytearray, kind: type[B]) -> B:
-    too_deep = HttpError(f"the body is nested more than {MAX_NESTING} levels deep")
     num_brackets = data.count(b"[") + data.count(b"{")
     if num_brackets > MAX_BRACKETS:
         raise HttpError(f"the body has {num_brackets} opening brackets, above the limit of {MAX_BRACKETS}")
     try:
         fields = msgspec.json.decode(data)
     except RecursionError:
-        raise too_deep from None
+        raise _too_deep() from None
     except (msgspec.DecodeError, UnicodeError) as error:
         raise HttpError(f"the body is not valid JSON: {error}") from error
+    data.clear()
     if not isinstance(fields, dict):
         raise HttpError("the body must be a JSON object")
     if num_brackets > MAX_NESTING and _is_too_deep(fields):
-        raise too_deep
+        raise _too_deep()
     return kind.from_json(fields)
 
 

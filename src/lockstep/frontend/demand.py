@@ -1,0 +1,86 @@
+"""What a request's jobs ask of the server all together: the limits on those totals, and the memory that they need."""
+
+import asyncio
+from collections.abc import Sequence
+
+from lockstep.frontend import limits
+from lockstep.frontend.budget import Account
+from lockstep.frontend.job import Job
+from lockstep.protocol.errors import RequestError
+from lockstep.protocol.messages import LOGPROB_PAIR
+
+# A reply that may end by itself is expected to have this many tokens, or its maximum if that is lower. Most chats set
+# no maximum, and few of them fill the context.
+EXPECTED_REPLY_TOKENS = 4096
+
+_BYTES_PER_PROMPT_POSITION = 128  # A `Scored`.
+_BYTES_PER_PROMPT_LOGPROB = 48  # Packed, and as the JSON that a stream keeps.
+_BYTES_PER_SAMPLING_ENTRY = 128  # A bias, a stop or a stop token, here and in the worker.
+_COPIES_OF_A_GRAMMAR = 2  # On its way to the worker, and in the worker.
+_OUTPUT_LOGPROBS = "the number of top logprobs and token_ids_logprob entries in the replies"
+
+
+class Demand:
+    """One request's. Its prompts are not counted here, since what its body reserved covers them."""
+
+    def __init__(self, account: Account) -> None:
+        self._account = account
+        self._num_logprobs = 0  # In the output so far.
+        self._num_reserved_logprobs = 0
+
+    def reserve(self, jobs: Sequence[Job], num_choices: int) -> asyncio.Future[None]:
+        """Check the totals, and ask the budget for the memory."""
+        num_tokens = num_choices * sum(len(job.request.input_ids) for job in jobs)
+        num_scored = num_choices * sum(map(_num_scored_positions, jobs))
+        num_prompt_logprobs = num_choices * sum(_num_scored_positions(job) * (1 + _num_pairs(job)) for job in jobs)
+        num_output_logprobs = num_choices * sum(_expected_tokens(job) * _num_pairs(job) for job in jobs)
+        num_grammar_chars = sum(map(_num_grammar_chars, jobs))
+        limits.at_most("the number of prompt tokens times n", num_tokens, limits.MAX_PROMPT_TOKENS)
+        limits.at_most("the number of prompt logprobs", num_prompt_logprobs, limits.MAX_PROMPT_LOGPROBS)
+        limits.at_most(_OUTPUT_LOGPROBS, num_output_logprobs, limits.MAX_OUTPUT_LOGPROBS)
+        limits.at_most("the length of all the prompts' grammars", num_grammar_chars, limits.MAX_BATCH_GRAMMAR_CHARS)
+
+        self._num_reserved_logprobs = num_output_logprobs
+        return self._account.reserve(
+            num_scored * _BYTES_PER_PROMPT_POSITION
+            + num_prompt_logprobs * _BYTES_PER_PROMPT_LOGPROB
+            + num_output_logprobs * LOGPROB_PAIR.size
+            + num_grammar_chars * _COPIES_OF_A_GRAMMAR
+            + sum(map(_num_sampling_entries, jobs)) * _BYTES_PER_SAMPLING_ENTRY
+        )
+
+    def count_output(self, job: Job, num_tokens: int) -> None:
+        """Replies that grow longer than expected go on, at the cost of requests that wait, up to the limit."""
+        self._num_logprobs += num_tokens * _num_pairs(job)
+        if self._num_logprobs > limits.MAX_OUTPUT_LOGPROBS:
+            raise RequestError(f"{_OUTPUT_LOGPROBS} has passed the limit of {limits.MAX_OUTPUT_LOGPROBS}")
+        if self._num_logprobs > self._num_reserved_logprobs:
+            self._account.overdraw((self._num_logprobs - self._num_reserved_logprobs) * LOGPROB_PAIR.size)
+            self._num_reserved_logprobs = self._num_logprobs
+
+
+def _num_pairs(job: Job) -> int:
+    """The logprobs at each position, beside that of its own token."""
+    return job.request.logprobs.entries_per_position - 1
+
+
+def _num_scored_positions(job: Job) -> int:
+    start = job.request.logprobs.prompt_start
+    return 0 if start is None else len(job.request.input_ids) - start
+
+
+def _expected_tokens(job: Job) -> int:
+    sampling = job.request.sampling
+    if not (sampling.stop_token_ids or job.stops.strings or job.stops.patterns):
+        return sampling.max_new_tokens
+    return min(sampling.max_new_tokens, max(sampling.min_new_tokens, EXPECTED_REPLY_TOKENS))
+
+
+def _num_grammar_chars(job: Job) -> int:
+    grammar = job.request.sampling.grammar
+    return len(grammar.source) if grammar else 0
+
+
+def _num_sampling_entries(job: Job) -> int:
+    sampling = job.request.sampling
+    return len(sampling.logit_bias) + len(sampling.stop_token_ids) + len(job.stops.strings)
