@@ -2,6 +2,7 @@
 
 import select
 import socket
+import threading
 from collections import deque
 from typing import Self
 
@@ -9,6 +10,7 @@ from msgspec import Struct
 
 from lockstep.protocol import wire
 from lockstep.protocol.step_plan import StepMasks, StepPlan
+from lockstep.protocol.transfers import Transfer, Transferred
 from lockstep.system.progress import ProcessSampler
 
 _READ_BYTES = 1 << 16
@@ -41,8 +43,8 @@ class Stop(Struct, frozen=True, tag=True):
     """The server is shutting down in order."""
 
 
-FromLeader = Welcome | Started | StepPlan | StepMasks | wire.Call | Stop
-ToLeader = wire.Heartbeat | ProcessState | wire.Reply
+FromLeader = Welcome | Started | StepPlan | StepMasks | Transfer | wire.Call | Stop
+ToLeader = wire.Heartbeat | ProcessState | Transferred | wire.Reply
 Message = FromLeader | ToLeader | wire.Failed
 
 
@@ -53,9 +55,12 @@ class Channel:
         self.socket = connection
         self._unpacker = wire.Unpacker[Message](Message)
         self._unread: deque[Message] = deque()
+        self._sending = threading.Lock()
 
     def send(self, message: Message) -> None:
-        self.socket.sendall(wire.pack(message))
+        """From any thread."""
+        with self._sending:
+            self.socket.sendall(wire.pack(message))
 
     def receive(self) -> Message:
         while not self._unread:

@@ -15,8 +15,10 @@ from lockstep.parallel.transport import serve_store
 from lockstep.protocol import wire
 from lockstep.protocol.errors import EngineError, LockstepError, SettingsError
 from lockstep.protocol.settings import Settings
+from lockstep.protocol.transfers import Transferred
 from lockstep.startup.rendezvous import Rendezvous
 from lockstep.system import sockets
+from lockstep.tiers.ranks import AllRanks
 
 _CLOSE_SECONDS = 1
 
@@ -32,6 +34,7 @@ class Leader:
         self._replies: queue.SimpleQueue[wire.Reply] = queue.SimpleQueue()
         self._sending = threading.Lock()
         self._is_closed = False
+        self._transfers: AllRanks | None = None
 
         host, port = settings.first_node
         try:
@@ -61,6 +64,11 @@ class Leader:
         replies = [self._replies.get() for _ in self._channels]
         assert all(reply.id == call.id for reply in replies)
         return all(reply.ok for reply in replies)
+
+    def carry_transfers(self, ranks: AllRanks) -> None:
+        """Pass the cache's transfers to the other ranks, and their answers back."""
+        self._transfers = ranks
+        ranks.connect(len(self._channels), self.send)
 
     def finish_start(self) -> None:
         """Wait until every rank has started, which without the decoding check nothing else shows."""
@@ -119,5 +127,7 @@ class Leader:
                                 return rank, message
                             case wire.Reply():
                                 self._replies.put(message)
+                            case Transferred() if self._transfers:
+                                self._transfers.deliver(message)
                             case wire.Heartbeat() | ProcessState():
                                 self._watchdog.note(rank, message)

@@ -6,6 +6,7 @@ It runs in this process, so that requests can arrive at chosen steps and a failu
 import logging
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NoReturn
 
 from lockstep.cluster.leader import Leader
@@ -22,6 +23,8 @@ logger = logging.getLogger(__name__)
 
 
 def verify(settings: Settings, frontend: FrontendSettings, prompts: Sequence[str], max_new_tokens: int) -> Report:
+    # Pages from the disk would warm the runs that are meant to be cold.
+    settings = replace(settings, hicache_storage_backend=None, hicache_storage_path=None, hicache_storage_size=None)
     text = load_text_model(settings, frontend)
 
     def spell(token: int) -> str:

@@ -221,6 +221,14 @@ class Ledger:
         if namespace is not None:
             self._finder.namespace = namespace
 
+    def erase_storage(self) -> bool:
+        """Remove the disk's pages. False without a disk tier."""
+        if self.tiers is None or self.tiers.storage is None:
+            return False
+        self.tiers.storage.erase()
+        self.tiers.drain()
+        return True
+
     def tier_stats(self) -> TierStats | None:
         return self.tiers.stats(self.page_tokens) if self.tiers else None
 
