@@ -54,6 +54,7 @@ class Reply:
         self.acceptance = Acceptance()
         self.reasoning_tokens = 0  # The tags count.
         self.cached_tokens = 0
+        self.cached_tokens_by_tier = {"device": 0, "host": 0, "storage": 0}
         self.num_retractions = 0
         self.first_draft: Draft | None = None
         self.finish_reason: FinishReason | None = None
@@ -118,7 +119,13 @@ class Reply:
         if self.queue_seconds is None:
             self.queue_seconds = max(step_began_at - self._arrived_at, 0.0)
         self.prompt_logprobs += update.prompt
-        self.cached_tokens = max(self.cached_tokens, update.cached_tokens)
+        if update.cached_tokens > self.cached_tokens:
+            self.cached_tokens = update.cached_tokens
+            self.cached_tokens_by_tier = {
+                "device": update.cached_tokens - update.cached_host_tokens - update.cached_storage_tokens,
+                "host": update.cached_host_tokens,
+                "storage": update.cached_storage_tokens,
+            }
         self.num_retractions = max(self.num_retractions, update.num_retractions)
         self.first_draft = self.first_draft or update.first_draft
 

@@ -27,7 +27,8 @@ class Usage(Struct):
 
 
 class Extensions(Struct):
-    spec_tokens_details: SpecDetails | list[SpecDetails | None] | None
+    spec_tokens_details: SpecDetails | list[SpecDetails | None] | UnsetType | None = UNSET
+    cached_tokens_details: dict[str, int] | UnsetType = UNSET  # By tier.
 
 
 class Envelope(Struct, Generic[C], kw_only=True):
@@ -114,7 +115,12 @@ class EnvelopeWriter:
         )
 
     def _extensions(self) -> Extensions | UnsetType:
-        if not self._body.return_spec_tokens_details:
-            return UNSET
-        details = list(map(spec_details, self._group.replies))
-        return Extensions(details[0] if len(details) == 1 else details)
+        extensions = Extensions()
+        replies = self._group.replies
+        if self._body.return_spec_tokens_details:
+            details = list(map(spec_details, replies))
+            extensions.spec_tokens_details = details[0] if len(details) == 1 else details
+        if self._body.return_cached_tokens_details:
+            by_tier = [reply.cached_tokens_by_tier for reply in replies[:: self._group.num_choices]]
+            extensions.cached_tokens_details = {tier: sum(each[tier] for each in by_tier) for tier in by_tier[0]}
+        return UNSET if extensions == Extensions() else extensions

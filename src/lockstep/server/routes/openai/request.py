@@ -120,6 +120,7 @@ class OpenAIRequest(GenerationBody, kw_only=True):
     stream: bool = False
     stream_options: StreamOptions | None = None
     return_spec_tokens_details: bool = False
+    return_cached_tokens_details: bool = False
     response_format: ResponseFormat | None = None
 
     def check(self) -> None:
