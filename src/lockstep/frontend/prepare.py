@@ -194,7 +194,7 @@ class Preparer:
 
 def _as_shown(conversation: Conversation, choice: ToolChoice) -> Conversation:
     """A model that is shown tools calls them."""
-    return replace(conversation, tools=()) if choice.mode == "none" else conversation
+    return replace(conversation, tools=(), deferred_tools=()) if choice.mode == "none" else conversation
 
 
 def _budget(max_tokens: int, thinking: Thinking, grammar: Grammar | None) -> ThinkingBudget | None:

@@ -1,7 +1,7 @@
 """The request fields that `/v1/completions` and `/v1/chat/completions` share, some with other protocols too."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import msgspec
 from msgspec import Struct
@@ -11,7 +11,7 @@ from lockstep.frontend import limits
 from lockstep.frontend.params import SamplingParams
 from lockstep.frontend.query import AnswerFormat, joint_salt
 from lockstep.protocol.errors import RequestError
-from lockstep.server.body import UNBUILT, Body
+from lockstep.server.body import Body
 from lockstep.server.routes.openai.thinking import CustomParams, lowest_budget, without_budget_processor
 
 # A body has every field of `SamplingParams` under the same name, except these, which OpenAI spells differently.
@@ -34,12 +34,6 @@ else:
 
 class GenerationBody(_SamplingBody, kw_only=True):
     """The fields that every protocol but SGLang's own takes, as its own or as extensions."""
-
-    unbuilt: ClassVar[Mapping[str, str]] = {
-        name: feature
-        for name, feature in UNBUILT.items()
-        if name not in ("custom_params", "max_thinking_tokens", "cache_salt", "extra_key")
-    }
 
     model: str | None = None  # Not checked, and echoed back.
     rid: str | None = None
