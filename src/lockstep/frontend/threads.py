@@ -15,15 +15,16 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 SMALL_REQUEST_BYTES = 1 << 16
+LONG_CALL = math.inf  # The size to give work that keeps a thread for many seconds. It has a lane to itself.
 
 # The number of threads in each lane, by the largest request that it takes.
-_NUM_THREADS = {SMALL_REQUEST_BYTES: 4, 1 << 20: 2, math.inf: 1}
+_NUM_THREADS = {SMALL_REQUEST_BYTES: 4, 1 << 20: 2, 1 << 40: 1, LONG_CALL: 1}
 
-_request_bytes = ContextVar("request_bytes", default=0)
+_request_bytes = ContextVar[float]("request_bytes", default=0)
 
 
 @contextmanager
-def working_on(num_bytes: int) -> Iterator[None]:
+def working_on(num_bytes: float) -> Iterator[None]:
     """The current task, and those that it starts meanwhile, work for a request of this size."""
     previous = _request_bytes.set(num_bytes)
     try:

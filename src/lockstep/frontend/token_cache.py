@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import math
 import threading
 from array import array
 from collections import OrderedDict
@@ -30,11 +31,22 @@ class TokenCache:
         # Prompts share these objects, so that a token takes 8 bytes and not 40.
         self._numbers = list(range(text.tokenizer.size if text.optional_tokenizer else 0))
 
-    async def encode(self, segments: Iterable[Segment], salt: str = "") -> list[int]:
-        """`Tokenizer.encode_segments`, as short calls on a thread. Other requests' calls run between them."""
+    async def encode(self, segments: Iterable[Segment], salt: str, max_tokens: float = math.inf) -> list[int]:
+        """`Tokenizer.encode_segments`, as short calls on a thread. Other requests' calls run between them.
+
+        It may stop early once it has more than `max_tokens` ids.
+        """
         pieces = self._text.tokenizer.pieces(segments)
         ids: list[int] = []
-        while await asyncio.to_thread(self._encode_some, pieces, salt, ids):
+        while len(ids) <= max_tokens and await asyncio.to_thread(self._encode_some, pieces, salt, ids):
+            pass
+        return ids
+
+    def encode_blocking(self, segments: Iterable[Segment], salt: str, max_tokens: float = math.inf) -> list[int]:
+        """`encode`, for a caller that is on a thread already."""
+        pieces = self._text.tokenizer.pieces(segments)
+        ids: list[int] = []
+        while len(ids) <= max_tokens and self._encode_some(pieces, salt, ids):
             pass
         return ids
 
