@@ -110,7 +110,7 @@ class Indexer:
         self._wk = Linear(plan, hidden, {"wk": width})
         self._k_norm = RmsNorm(plan, "k_norm", width, 1e-6, bias=True)
         self._weights_proj = Linear(plan, hidden, {"weights_proj": num_heads}, published="dense", float32=True)
-        self._keys = plan.stream(Stream(width))
+        self._keys = plan.stream(Stream(width, replicated=True))
         self._config = config
         self._rotary = rotary
 
@@ -158,7 +158,7 @@ class Attention:
         self._w_v = GroupedLinear(plan, "kv_b_proj", nope + value, kv_rank, heads, values)
         self._o_proj = Linear(plan, heads * value, {"o_proj": hidden})
         self._indexer = Indexer(plan / "indexer", config, rotary) if isinstance(config, V32Config) else None
-        self._latent = plan.stream(Stream(kv_rank + rope, fp8_channels=kv_rank))
+        self._latent = plan.stream(Stream(kv_rank + rope, fp8_channels=kv_rank, replicated=True))
         self._config = config
         self._rotary = rotary
         self._heads = heads

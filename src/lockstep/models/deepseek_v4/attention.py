@@ -34,8 +34,8 @@ class Compressor:
         self._ape = plan.floats(plan.source("ape", (ratio, raw_width), torch.float32))
         self._norm = RmsNorm(plan, "norm", width, config.rms_norm_eps)
         open_groups = Retention(ratio if overlaps else 0, ratio, only_later_steps=True)
-        self._raw = plan.stream(Stream(2 * raw_width, retention=open_groups, float32=True))
-        self._entries = plan.stream(Stream(width, stride=ratio, fp8_channels=fp8_channels))
+        self._raw = plan.stream(Stream(2 * raw_width, retention=open_groups, float32=True, replicated=True))
+        self._entries = plan.stream(Stream(width, stride=ratio, fp8_channels=fp8_channels, replicated=True))
         self._rotary = rotary
 
     def __call__(self, step: Step, x: Tensor) -> Paged:
@@ -106,7 +106,7 @@ class Attention:
         self._wo_b = Linear(plan, groups * config.o_lora_rank, {"wo_b": hidden})
 
         back = config.sliding_window if block_rows else config.sliding_window - 1
-        self._recent = plan.stream(Stream(width, retention=Retention(back), fp8_channels=nope))
+        self._recent = plan.stream(Stream(width, retention=Retention(back), fp8_channels=nope, replicated=True))
         self._compressor = Compressor(plan / "compressor", config, rotary, ratio, width, nope) if ratio else None
         self._indexer = Indexer(plan / "indexer", config, rotary) if ratio == _INDEXED_RATIO else None
         self._config = config
