@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from lockstep.frontend.acceptance import Acceptance
 from lockstep.frontend.frontend import Frontend
 from lockstep.frontend.reply import Reply, ReplyStep
-from lockstep.protocol.messages import OffloadStats
+from lockstep.protocol.messages import OffloadStats, TierStats
 
 _HIT_RATE_REQUESTS = 100
 _SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 1.5, 2, 3, 5, 7)]
@@ -17,7 +17,6 @@ _BUCKETS = [round(seconds, 4) for seconds in _SECONDS]
 
 _COUNTERS = {
     "prompt_tokens": "Prompt tokens of finished requests.",
-    "cached_tokens": "Prompt tokens of finished requests that came from the prefix cache.",
     "generation_tokens": "Tokens generated.",
     "num_requests": "Requests finished, aborted ones included.",
     "num_aborted_requests": "Requests aborted by their clients or by an error.",
@@ -33,6 +32,15 @@ _OFFLOAD_COUNTERS = {
     "host_read_bytes": "Their size.",
     "num_swaps": "Experts that moved to the GPU, each in place of another.",
 }
+_TIER_GAUGES = {  # From each metric's name to its field and its text.
+    "hicache_host_used_tokens": ("host_used_tokens", "Tokens that the host tier's used pages could hold."),
+    "hicache_host_total_tokens": ("host_total_tokens", "Tokens that the host tier could hold."),
+}
+_TIER_COUNTERS = {
+    "hicache_backup_tokens": ("stored_tokens", "Pages copied from the device to the host, in tokens."),
+    "load_back_tokens": ("loaded_tokens", "Pages copied from the host to the device, in tokens."),
+    "prefetched_tokens": ("read_tokens", "Pages read from the disk to the host, in tokens."),
+}
 
 
 class Metrics:
@@ -42,6 +50,7 @@ class Metrics:
         self._frontend = frontend
         self._model_name = model_name
         self._counts: Counter[str] = Counter()
+        self._cached_tokens: Counter[str] = Counter()  # By tier.
         self._acceptance = Acceptance()  # Unlike the front end's, never reset.
         self._recent_cached_tokens: deque[int] = deque(maxlen=_HIT_RATE_REQUESTS)
         self._recent_prompt_tokens: deque[int] = deque(maxlen=_HIT_RATE_REQUESTS)
@@ -68,10 +77,10 @@ class Metrics:
     def on_finish(self, reply: Reply) -> None:
         self._counts.update(
             prompt_tokens=reply.prompt_tokens,
-            cached_tokens=reply.cached_tokens,
             num_requests=1,
             num_aborted_requests=1 if reply.finish_reason == "abort" else 0,
         )
+        self._cached_tokens.update(reply.cached_tokens_by_tier)
         self._recent_cached_tokens.append(reply.cached_tokens)
         self._recent_prompt_tokens.append(reply.prompt_tokens)
         self._latency.observe(reply.latency_seconds)
@@ -81,6 +90,7 @@ class Metrics:
     def collect(self) -> Iterator[Metric]:
         yield from self._gauges()
         yield from self._counters()
+        yield self._cached_tokens_by_tier()
         yield self._drafts_by_position("proposed", self._acceptance.by_proposed)
         yield self._drafts_by_position("accepted", self._acceptance.by_accepted)
 
@@ -103,6 +113,7 @@ class Metrics:
             ("spec_accept_rate", recent.rate, "Accepted share of the drafts."),
             ("spec_accept_collapsed", frontend.totals.collapse.is_raised, "1 while hardly any draft is accepted."),
             *_offload_rows(stats.offload, _OFFLOAD_GAUGES),
+            *_tier_rows(stats.tiers, _TIER_GAUGES),
         ):
             gauge = GaugeMetricFamily(f"sglang:{name}", text, labels=["model_name"])
             gauge.add_metric([self._model_name], value)
@@ -115,10 +126,27 @@ class Metrics:
             ("num_retracted_requests", stats.num_preemptions, "Preemptions for lack of pool space."),
             ("spec_verify_calls", self._acceptance.num_passes, "Verify passes, counted per request."),
             *_offload_rows(stats.offload, _OFFLOAD_COUNTERS),
+            *_tier_rows(stats.tiers, _TIER_COUNTERS),
         ):
             counter = CounterMetricFamily(f"sglang:{name}", text, labels=["model_name"])
             counter.add_metric([self._model_name], value)
             yield counter
+
+    def _cached_tokens_by_tier(self) -> Metric:
+        counter = CounterMetricFamily(
+            "sglang:cached_tokens",
+            "Prompt tokens of finished requests that came from the prefix cache, by its tier.",
+            labels=["model_name", "cache_source"],
+        )
+        settings = self._frontend.info.settings
+        tiers = ["device"]
+        if settings.enable_hierarchical_cache:
+            tiers.append("host")
+        if settings.hicache_storage_backend:
+            tiers.append("storage")
+        for tier in tiers:
+            counter.add_metric([self._model_name, tier], self._cached_tokens[tier])
+        return counter
 
     def _drafts_by_position(self, name: str, histogram: list[int]) -> Metric:
         counter = CounterMetricFamily(
@@ -139,6 +167,10 @@ class Metrics:
 
 def _offload_rows(stats: OffloadStats | None, texts: dict[str, str]) -> list[tuple[str, int, str]]:
     return [(f"offload_{name}", getattr(stats, name), text) for name, text in texts.items()] if stats else []
+
+
+def _tier_rows(stats: TierStats | None, metrics: dict[str, tuple[str, str]]) -> list[tuple[str, int, str]]:
+    return [(name, getattr(stats, field), text) for name, (field, text) in metrics.items()] if stats else []
 
 
 def _ratio(part: float, whole: float) -> float:
