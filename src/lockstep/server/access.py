@@ -23,9 +23,11 @@ class KeyCheck:
         required = self._required_key(scope["path"])
         if required is not None:
             protocol = self._protocol_of(scope)
-            given = protocol.read_key(Headers(scope=scope))
+            headers = Headers(scope=scope)
+            # Anthropic's clients use `x-api-key` on every route. They may also send a second key from the environment.
+            given = [key for key in (protocol.read_key(headers), headers.get("x-api-key")) if key is not None]
             # Starlette decodes headers as Latin-1, so this gives back the bytes that were sent.
-            if given is None or not hmac.compare_digest(given.encode("latin-1"), required.encode()):
+            if not any(hmac.compare_digest(key.encode("latin-1"), required.encode()) for key in given):
                 await protocol.unauthorized()(scope, receive, send)
                 return
         await self._app(scope, receive, send)
