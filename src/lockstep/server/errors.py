@@ -2,7 +2,7 @@
 
 import logging
 
-from lockstep.protocol.errors import EngineError, LockstepError, OverloadError, RequestError
+from lockstep.protocol.errors import EngineError, LockstepError, OverloadError, PriorityError, RequestError
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +27,8 @@ def status_of(error: LockstepError) -> int:
     match error:
         case HttpError():
             return error.status
+        case PriorityError():
+            return 503  # As in SGLang.
         case RequestError():
             return 400
         case OverloadError():
