@@ -1,4 +1,4 @@
-"""The page at `/`, which shows a reply as it is drafted and verified."""
+"""The page at `/`: a chat that shows each reply as it is drafted and verified."""
 
 from lockstep.server.endpoint import Endpoint
 from lockstep.server.routes.live import page, steps
