@@ -25,7 +25,6 @@ from lockstep.runner.caches import CacheFormat, CacheLayout, Caches
 from lockstep.runner.runner import Runner
 from lockstep.runner.shape import Shape
 from lockstep.runner.slots import Slots
-from lockstep.sampling.grammar import Masks
 from lockstep.self_check.on_demand import NUM_TOKENS, OnDemandOps, OnDemandPlan
 from lockstep.self_check.reference import DecodingLoader, relative_errors
 from lockstep.self_check.watcher import ROUNDING_ERROR, Watcher, fixed_token
@@ -140,8 +139,8 @@ class DrafterCheck:
         ]
         prefill = [Run("", slot, LogprobQuery(), num_known=length) for slot, length in enumerate(_LENGTHS)]
         decode = [Run("", slot, LogprobQuery(), num_known=1, depth=self._depth) for slot in range(_NUM_SLOTS)]
-        runner.launch(StepPlan(prefill, admissions), _no_masks)
-        runner.launch(StepPlan(decode), _no_masks)
+        runner.launch(StepPlan(prefill, admissions))
+        runner.launch(StepPlan(decode))
         return watcher
 
     def _caches(self, streams: Sequence[Stream]) -> Caches:
@@ -261,7 +260,3 @@ class DrafterCheck:
 
 def _centered(logits: Tensor) -> Tensor:
     return logits - logits.mean(dim=1, keepdim=True)
-
-
-def _no_masks(runs: Sequence[Run], drafts: list[list[int]]) -> Masks:
-    raise AssertionError("no run has a grammar")
