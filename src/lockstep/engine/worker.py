@@ -103,6 +103,8 @@ def _perform(operation: wire.Operation, core: "Core") -> bool:
             return True
         case wire.FlushCache():
             return core.flush_cache()
+        case wire.ClearStorage():
+            return core.scheduler.ledger.erase_storage()
 
 
 def step(core: "Core", link: Link) -> list[Update]:

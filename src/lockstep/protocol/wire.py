@@ -55,10 +55,14 @@ class Ping(_Message, frozen=True):
 
 
 class FlushCache(_Message, frozen=True):
-    """Empties the prefix cache. It fails while requests are running."""
+    """Empties the prefix cache on the device and the host. It fails while requests are running."""
 
 
-Operation = Ping | FlushCache
+class ClearStorage(_Message, frozen=True):
+    """Empties the prefix cache on the disk. It fails if there is none."""
+
+
+Operation = Ping | FlushCache | ClearStorage
 
 
 class Call(_Message, frozen=True):
