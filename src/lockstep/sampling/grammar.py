@@ -91,7 +91,7 @@ class Parser:
             if not mask.any():
                 raise RequestError(
                     f"min_new_tokens is {min_new_tokens}, but the grammar allows only a stop after "
-                    f"{num_tokens} tokens: lower min_new_tokens (min_tokens), or let the grammar go on"
+                    f"{num_tokens} tokens: lower min_new_tokens, or let the grammar go on"
                 )
         return mask.tobytes()
 
