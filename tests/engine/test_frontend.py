@@ -11,6 +11,7 @@ import pytest
 from lockstep.frontend.frontend import Frontend
 from lockstep.frontend.params import SamplingParams
 from lockstep.frontend.text import FrontendSettings, load_text_model
+from lockstep.frontend.threads import working_on
 from lockstep.protocol.errors import CheckpointError
 from lockstep.protocol.settings import Settings
 from tests.server.process import STORY, V3
@@ -50,7 +51,8 @@ def test_an_abort_reaches_a_request_that_is_still_being_tokenised(runner, fronte
 def test_long_texts_cannot_take_every_thread(runner, frontend):
     async def prepare_behind_long_texts():
         release = threading.Event()
-        stuck = asyncio.gather(*(frontend.prepare.on_thread(1 << 20, release.wait) for _ in range(64)))
+        with working_on(1 << 20):
+            stuck = asyncio.gather(*(asyncio.to_thread(release.wait) for _ in range(64)))
         with ExitStack() as cleanup:
             cleanup.callback(release.set)
             await asyncio.sleep(0)

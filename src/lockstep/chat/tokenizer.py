@@ -72,8 +72,9 @@ class Tokenizer:
         self.max_token_chars = max(map(len, vocabulary))
         self._bytes = {id: text.encode() for text, id in self.added_tokens.items()}
         self._spell = _spelling(self._tokenizer.decoder, self.file)
-        stages = (self._tokenizer.normalizer, self._tokenizer.pre_tokenizer)
-        self._cutter = TextCutter(*map(_config_of, stages), added_tokens=list(added.values()))
+        self._cutter = TextCutter(
+            _config_of(self._tokenizer.normalizer), _config_of(self._tokenizer.pre_tokenizer), list(added.values())
+        )
         bare_ids = self.encode_piece(Text("a", "raw"))
         self._adds_closing_token = self.encode_piece(Text("a", "opening"))[-1:] != bare_ids[-1:]
 

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from lockstep.frontend import limits
 from lockstep.frontend.budget import Account
 from lockstep.frontend.job import Job
-from lockstep.protocol.errors import RequestError
 from lockstep.protocol.messages import LOGPROB_PAIR
 
 # A reply that may end by itself is expected to have this many tokens, or its maximum if that is lower. Most chats set
@@ -14,16 +13,16 @@ from lockstep.protocol.messages import LOGPROB_PAIR
 EXPECTED_REPLY_TOKENS = 4096
 
 _BYTES_PER_PROMPT_POSITION = 128  # A `Scored`.
-_BYTES_PER_PROMPT_LOGPROB = 48  # Packed, and as the JSON that a stream keeps.
+_BYTES_PER_REPEATED_LOGPROB = 48  # Packed, and as JSON.
 _BYTES_PER_SAMPLING_ENTRY = 128  # A bias, a stop or a stop token, here and in the worker.
 _COPIES_OF_A_GRAMMAR = 2  # On its way to the worker, and in the worker.
-_OUTPUT_LOGPROBS = "the number of top logprobs and token_ids_logprob entries in the replies"
 
 
 class Demand:
     """One request's. Its prompts are not counted here, since what its body reserved covers them."""
 
     def __init__(self, account: Account) -> None:
+        self.repeats_logprobs = False  # Every event of the stream has all of them so far, so their JSON is kept.
         self._account = account
         self._num_logprobs = 0  # In the output so far.
         self._num_reserved_logprobs = 0
@@ -37,14 +36,13 @@ class Demand:
         num_grammar_chars = sum(map(_num_grammar_chars, jobs))
         limits.at_most("the number of prompt tokens times n", num_tokens, limits.MAX_PROMPT_TOKENS)
         limits.at_most("the number of prompt logprobs", num_prompt_logprobs, limits.MAX_PROMPT_LOGPROBS)
-        limits.at_most(_OUTPUT_LOGPROBS, num_output_logprobs, limits.MAX_OUTPUT_LOGPROBS)
+        self._check_output(num_output_logprobs)
         limits.at_most("the length of all the prompts' grammars", num_grammar_chars, limits.MAX_BATCH_GRAMMAR_CHARS)
 
         self._num_reserved_logprobs = num_output_logprobs
         return self._account.reserve(
             num_scored * _BYTES_PER_PROMPT_POSITION
-            + num_prompt_logprobs * _BYTES_PER_PROMPT_LOGPROB
-            + num_output_logprobs * LOGPROB_PAIR.size
+            + (num_prompt_logprobs + num_output_logprobs) * self._bytes_per_logprob
             + num_grammar_chars * _COPIES_OF_A_GRAMMAR
             + sum(map(_num_sampling_entries, jobs)) * _BYTES_PER_SAMPLING_ENTRY
         )
@@ -52,11 +50,21 @@ class Demand:
     def count_output(self, job: Job, num_tokens: int) -> None:
         """Replies that grow longer than expected go on, at the cost of requests that wait, up to the limit."""
         self._num_logprobs += num_tokens * _num_pairs(job)
-        if self._num_logprobs > limits.MAX_OUTPUT_LOGPROBS:
-            raise RequestError(f"{_OUTPUT_LOGPROBS} has passed the limit of {limits.MAX_OUTPUT_LOGPROBS}")
         if self._num_logprobs > self._num_reserved_logprobs:
-            self._account.overdraw((self._num_logprobs - self._num_reserved_logprobs) * LOGPROB_PAIR.size)
+            self._check_output(self._num_logprobs)
+            self._account.overdraw((self._num_logprobs - self._num_reserved_logprobs) * self._bytes_per_logprob)
             self._num_reserved_logprobs = self._num_logprobs
+
+    @property
+    def _bytes_per_logprob(self) -> int:
+        return _BYTES_PER_REPEATED_LOGPROB if self.repeats_logprobs else LOGPROB_PAIR.size
+
+    def _check_output(self, num_logprobs: int) -> None:
+        name = "the number of output logprobs (top, or of given tokens)"
+        limits.at_most(name, num_logprobs, limits.MAX_OUTPUT_LOGPROBS)
+        if self.repeats_logprobs:
+            name += ", which a stream repeats without --incremental-streaming-output,"
+            limits.at_most(name, num_logprobs, limits.MAX_REPEATED_OUTPUT_LOGPROBS)
 
 
 def _num_pairs(job: Job) -> int:

@@ -9,6 +9,7 @@ MAX_PROMPT_CHARS = 1 << 24
 MAX_PROMPT_TOKENS = 1 << 24  # Summed over the sequences.
 MAX_PROMPT_LOGPROBS = 1 << 22  # Entries, summed over the sequences.
 MAX_OUTPUT_LOGPROBS = 1 << 25  # Top logprobs and those of given tokens, summed over the sequences.
+MAX_REPEATED_OUTPUT_LOGPROBS = 1 << 22  # The same, in a stream whose every event has them all.
 MAX_BATCH_GRAMMAR_CHARS = 1 << 28  # Summed over the prompts.
 MAX_DECODED_CHARS = 1 << 25  # Of /detokenize, or of `echo` summed over the sequences.
 MAX_STOPS = 256
