@@ -1,5 +1,6 @@
 """Which pages each sequence holds, in every pool."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -144,6 +145,14 @@ class Ledger:
     def is_ready(self, page_table: PageTable) -> bool:
         """False while its cached pages are on their way to the device, when no step may read them."""
         return self.tiers is None or not self.tiers.is_pending(page_table.arrival_id)
+
+    def num_own_pages(self, page_table: PageTable) -> int:
+        """Its pages of tokens that no other sequence holds, and that closing it would so make available."""
+
+        def is_own(node: Node) -> bool:
+            return self._token_pages.num_holders(node.page) == 2  # The tree is the other.
+
+        return len(page_table.pages[0]) - bisect_left(page_table.path, True, key=is_own)
 
     def reserve(self, page_table: PageTable, num_tokens: int) -> bool:
         """Make ready for a step whose rows lie below `num_tokens`. False if there are too few pages."""
