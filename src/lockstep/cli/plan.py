@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from lockstep.cli import COMMANDS
 from lockstep.cli.resolve import build
 from lockstep.cli.serve import make_parser, read_fields
+from lockstep.protocol.errors import CapacityError
 from lockstep.protocol.settings import Settings
 from lockstep.system.memory import gigabytes
 
@@ -23,6 +24,7 @@ _PARTS = {
     "graph_bytes": "CUDA graphs",
     "communication_bytes": "Communication buffers",
     "table_bytes": "Token and page tables",
+    "staging_bytes": "Staging for the host tier",
     "cache_bytes": "Cache",
     "peak_bytes": "Peak",
     "total_bytes": "Device",
@@ -46,7 +48,7 @@ def run(arguments: list[str]) -> int:
     from lockstep.startup.memory.forecast import forecast, suggest_tp_size
 
     result = forecast(settings, parse_gpu_bytes(str(fields["gpu"])) if "gpu" in fields else None)
-    report = _describe(result)
+    report = _describe(result) | _describe_host_tier(result)
     if result.needs_more_gpus and result.budget.is_dedicated:
         report["suggestion"] = _layout_flags(suggest_tp_size(result))
     print(json.dumps(report, indent=2) if fields.get("json") else "\n".join(_lines(report)))
@@ -91,6 +93,26 @@ def _describe(forecast: "Forecast") -> dict[str, Any]:
     }
 
 
+def _describe_host_tier(forecast: "Forecast") -> dict[str, Any]:
+    from lockstep.startup.tiers import check_host_tier, plan_host_tier
+
+    settings = forecast.models.settings
+    plan = forecast.plan
+    tier = plan_host_tier(settings, plan) if plan else None
+    if plan is None or tier is None:
+        return {}
+    report: dict[str, Any] = {
+        "staging_bytes": plan.staging_bytes,
+        "host_cache_tokens": tier.num_pages * plan.cache.pools[0].page_tokens,
+        "host_cache_bytes": tier.node_bytes,
+    }
+    try:
+        check_host_tier(settings, plan, tier)
+    except CapacityError as error:
+        report |= {"fits": False, "error": str(error)}
+    return report
+
+
 def _layout_flags(tp_size: int | None) -> str | None:
     if tp_size is None:
         return None
@@ -117,6 +139,11 @@ def _capacity_lines(report: dict[str, Any]) -> list[str]:
     ]
     if window_bytes := report["window_bytes_per_request"]:
         lines.append(f"A running request's windows take up to {window_bytes / 1e6:.1f} MB of the cache.")
+    if "host_cache_tokens" in report:
+        lines.append(
+            f"The host tier holds {report['host_cache_tokens']:,} tokens, "
+            f"in {gigabytes(report['host_cache_bytes'])} of each node's memory."
+        )
     if report["num_host_experts"]:
         lines.append(
             f"{report['num_host_experts']:,} of {report['num_experts']:,} experts stay in host memory, "

@@ -4,25 +4,29 @@ import logging
 import os
 import socket
 import sys
+from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import ExitStack, suppress
+from functools import partial
 
 import msgspec
 import torch
 
-from lockstep.cluster.channel import LOST_RANK_0, Channel, Started, Stop
+from lockstep.cluster.channel import LOST_RANK_0, Channel, Message, Started, Stop
 from lockstep.cluster.process import Assignment, FollowerInput
 from lockstep.cluster.watchdog import heartbeats
 from lockstep.parallel.transport import join_store
 from lockstep.protocol import wire
 from lockstep.protocol.errors import EngineError, LockstepError
 from lockstep.protocol.step_plan import StepMasks, StepPlan
-from lockstep.runner.runner import Runner
+from lockstep.protocol.transfers import Transfer, Transferred
 from lockstep.startup.device import prepare_rank_process
 from lockstep.startup.rendezvous import Rendezvous
-from lockstep.startup.start import start
+from lockstep.startup.start import LoadedRank, start
 from lockstep.system.logs import start_logging
 from lockstep.system.processes import die_with_parent, frozen_heap, ignore_stop_signals
 from lockstep.system.progress import CollectiveTally
+from lockstep.tiers.mover import Found
 
 logger = logging.getLogger("lockstep.cluster.follower")
 
@@ -32,16 +36,18 @@ def follow(assignment: Assignment, channel: Channel) -> None:
     collectives = CollectiveTally()
     with ExitStack() as start_up:
         start_up.enter_context(heartbeats(collectives, channel.send))
-        runner = _load(assignment, collectives)
+        loaded = _load(assignment, collectives)
+        runner = loaded.runner
+        orders = _orders(channel, loaded)
         with torch.inference_mode(), frozen_heap():
-            while True:
-                match channel.receive():
+            for order in orders:
+                match order:
                     case StepPlan() as plan:
                         begun = runner.begin(plan)
-                        runner.finish(begun, _receive_masks(channel) if plan.is_masked else StepMasks())
+                        runner.finish(begun, _as_masks(next(orders)) if plan.is_masked else StepMasks())
                     case Started():  # It follows the plans of the decoding check.
                         start_up.close()
-                    case wire.Call(id, wire.Ping() | wire.FlushCache()):  # Rank 0 alone has a prefix tree to flush.
+                    case wire.Call(id):  # Rank 0 alone keeps the cache's books, so to answer is all there is to do.
                         channel.send(wire.Reply(id, ok=True))
                     case Stop():
                         return
@@ -49,17 +55,38 @@ def follow(assignment: Assignment, channel: Channel) -> None:
                         raise AssertionError(f"rank 0 sent {unexpected}")
 
 
-def _load(assignment: Assignment, collectives: CollectiveTally) -> Runner:
+def _load(assignment: Assignment, collectives: CollectiveTally) -> LoadedRank:
     prepare_rank_process(assignment.settings)
     store = join_store(*assignment.store_address)
-    return start(assignment.settings, Rendezvous(assignment.rank, store, assignment.host, collectives)).runner
+    return start(assignment.settings, Rendezvous(assignment.rank, store, assignment.host, collectives))
 
 
-def _receive_masks(channel: Channel) -> StepMasks:
-    masks = channel.receive()
-    if not isinstance(masks, StepMasks):
+def _orders(channel: Channel, loaded: LoadedRank) -> Iterator[Message]:
+    """Rank 0's messages, less the cache's transfers. Those start at once, since rank 0 may wait for one in mid-step."""
+    while True:
+        message = channel.receive()
+        if isinstance(message, Transfer):
+            assert loaded.lower_tiers is not None
+            loaded.lower_tiers.mover.start(message).add_done_callback(partial(_answer, channel, message.id))
+        else:
+            yield message
+
+
+def _answer(channel: Channel, transfer_id: int, result: Future[Found]) -> None:
+    """On the thread that made the transfer."""
+    with suppress(OSError):  # The main thread reports the loss of rank 0.
+        try:
+            answer: Message = Transferred(transfer_id, result.result())
+        except Exception as error:
+            logger.exception("a transfer of the cache failed")
+            answer = wire.Failed.of(error)
+        channel.send(answer)
+
+
+def _as_masks(order: Message) -> StepMasks:
+    if not isinstance(order, StepMasks):
         raise EngineError(LOST_RANK_0)
-    return masks
+    return order
 
 
 def _report(error: Exception, assignment: Assignment, channel: Channel) -> None:

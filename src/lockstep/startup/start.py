@@ -4,7 +4,7 @@ import logging
 import time
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import cast
 
 import torch
@@ -33,7 +33,11 @@ from lockstep.startup.memory.fit import fit_models
 from lockstep.startup.memory.plan import MemoryPlan
 from lockstep.startup.rendezvous import Join
 from lockstep.startup.resolve import moves_data_through_host, resolve_fp8_format, resolve_sizes
+from lockstep.startup.tiers import LowerTiers, check_host_tier, name_pages, plan_host_tier
 from lockstep.system.memory import gigabytes
+from lockstep.tiers.files import PageFiles
+from lockstep.tiers.opening import open_files, open_mover
+from lockstep.tiers.sizes import HostTier
 from lockstep.weights.plan import WeightPlan
 
 logger = logging.getLogger(__name__)
@@ -48,9 +52,14 @@ class LoadedRank:
     memory: MemoryPlan
     runner: Runner
     offload: Offload | None
+    lower_tiers: LowerTiers | None
 
     @cached_property
     def scheduler(self) -> Scheduler:
+        return self.new_scheduler(self.lower_tiers)
+
+    def new_scheduler(self, lower_tiers: LowerTiers | None = None) -> Scheduler:
+        """With an empty cache. Only one scheduler may be in use at a time."""
         settings = self.info.settings
         drafter = self.models.drafter
         shape = self.memory.shape
@@ -64,7 +73,11 @@ class LoadedRank:
                 cuts=not shape.asynchronous,
             )
         ledger = Ledger(
-            self.memory.cache.pools, self.memory.cache_sizes, share_prefixes=not settings.disable_radix_cache
+            self.memory.cache.pools,
+            self.memory.cache_sizes,
+            share_prefixes=not settings.disable_radix_cache,
+            tiers=lower_tiers.new_books() if lower_tiers else None,
+            namespace=lower_tiers.namespace if lower_tiers else "",
         )
         return Scheduler(ledger, self.memory.limits, policy)
 
@@ -98,8 +111,14 @@ def _start(settings: Settings, join: Join | None) -> LoadedRank:
 
     budget = MemoryBudget.measure(device, num_sharers, settings.ranks_per_node)
     settings = resolve_fp8_format(settings, device)
-    models, memory = fit_models(settings, layout, budget, lambda value: min(layout.world.poll(device, value)))
+    least_of_ranks = partial(_least_of_ranks, layout, device)
+    models, memory = fit_models(settings, layout, budget, least_of_ranks)
     _report(models, memory)
+    host_tier = plan_host_tier(settings, memory, least_of_ranks)
+    files = None
+    if host_tier:  # Before the weights, so that a wrong size or folder is refused at once.
+        check_host_tier(settings, memory, host_tier)
+        files = open_files(settings, host_tier, layout.world.rank)
 
     ops = _open_ops(models.settings, device, num_sharers)
     _load(models, memory, ops)
@@ -110,7 +129,12 @@ def _start(settings: Settings, join: Join | None) -> LoadedRank:
 
     offload = _open_offload(models, ops) if memory.experts.total_on_host else None
     runner = _build_runner(models, memory, ops, offload)
-    return LoadedRank(_describe(models, memory, offload, fingerprint), models, memory, runner, offload)
+    lower_tiers = _open_lower_tiers(models, memory, runner, host_tier, files, fingerprint) if host_tier else None
+    return LoadedRank(_describe(models, memory, offload, fingerprint), models, memory, runner, offload, lower_tiers)
+
+
+def _least_of_ranks(layout: Layout, device: torch.device, value: int) -> int:
+    return min(layout.world.poll(device, value))
 
 
 def _report(models: Models, memory: MemoryPlan) -> None:
@@ -201,6 +225,22 @@ def _build_runner(models: Models, memory: MemoryPlan, ops: Ops, offload: Offload
             runner.warm_up()
         logger.info("compiled and recorded every step size in %.1f s", time.monotonic() - began)
     return runner
+
+
+def _open_lower_tiers(
+    models: Models, memory: MemoryPlan, runner: Runner, tier: HostTier, files: PageFiles | None, fingerprint: str
+) -> LowerTiers:
+    mover = open_mover(models.settings, tier, files, runner.caches.page_parts(), models.target.layout.world)
+    num_tokens = tier.num_pages * memory.cache.pools[0].page_tokens
+    logger.info("host tier: %d tokens in %s on each node", num_tokens, gigabytes(tier.node_bytes))
+    if files:
+        logger.info("disk tier: %s", files.folder)
+    return LowerTiers(
+        mover=mover,
+        num_host_pages=tier.num_pages,
+        has_disk=models.settings.hicache_storage_backend is not None,
+        namespace=name_pages(models, memory.cache, fingerprint, runner.ops.device),
+    )
 
 
 def _describe(models: Models, memory: MemoryPlan, offload: Offload | None, fingerprint: str) -> EngineInfo:
