@@ -3,7 +3,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from lockstep.server.app import endpoints
-from tests.server.process import CODE, V3
+from tests.server.process import CODE, ENDLESS, V3
 
 DASHBOARD = """
     e2e_request_latency_seconds_bucket time_to_first_token_seconds_bucket inter_token_latency_seconds_bucket
@@ -50,6 +50,23 @@ def test_server_info_has_the_current_accept_length_until_a_flush(server, plain):
     assert meta["cached_tokens"] == 0
     assert plain.http.get("/server_info").json()["speculative_algorithm"] is None
     assert server.http.get("/flush_cache?timeout=soon").status_code == 400
+
+
+def test_the_load_counts_running_and_waiting_requests_and_their_tokens(plain):
+    plain.wait_idle()
+    idle = {"dp_rank": 0, "num_reqs": 0, "num_waiting_reqs": 0, "num_tokens": 0}
+    assert plain.http.get("/get_load").json() == [idle]
+    events = plain.events("/generate", input_ids=[5] * 100, sampling_params=ENDLESS | {"n": 3})
+    next(events)
+    (brief,) = plain.http.get("/get_load").json()
+    (load,) = plain.http.get("/v1/loads?include=core").json()["loads"]
+    events.close()
+    assert (brief["num_reqs"], brief["num_waiting_reqs"]) == (3, 2)
+    assert (load["num_running_reqs"], load["num_waiting_reqs"], load["max_running_requests"]) == (1, 2, 1)
+    assert load["num_total_tokens"] >= brief["num_tokens"] > 300
+    assert load["token_usage"] == load["num_used_tokens"] / load["max_total_num_tokens"] > 0
+    assert plain.http.get("/v1/loads?format=prometheus").status_code == 400
+    plain.wait_idle()
 
 
 def test_tokenize_and_detokenize(server):

@@ -3,7 +3,7 @@
 from typing import Any
 
 from lockstep.server.endpoint import Endpoint
-from lockstep.server.routes.sglang import control, generate, info, tokens
+from lockstep.server.routes.sglang import control, generate, info, load, tokens
 from lockstep.server.routes.sglang.protocol import GENERATE, SGLANG
 from lockstep.server.service import ALL_PHASES, RUNNING_PHASES
 
@@ -41,6 +41,8 @@ ENDPOINTS = [
         reply=dict[str, Any],
         phases=RUNNING_PHASES,
     ),
+    Endpoint(SGLANG, ["GET"], ["/get_load"], load.get_load, reply=list[load.BriefLoad], phases=RUNNING_PHASES),
+    Endpoint(SGLANG, ["GET"], ["/v1/loads"], load.loads, reply=load.Loads, phases=RUNNING_PHASES),
     Endpoint(SGLANG, ["GET"], ["/liveness"], control.liveness, phases=ALL_PHASES),
     Endpoint(SGLANG, ["GET"], ["/health", "/ready"], control.health, phases=ALL_PHASES),
     Endpoint(SGLANG, ["GET"], ["/health_generate"], control.health_generate, phases=ALL_PHASES),

@@ -6,8 +6,8 @@ const SAMPLES = {
   spelling: {
     title: "Fix the spelling",
     hint: "The reply repeats the text, so most drafts are accepted.",
-    prompt: "Fix the spelling and repeat the text:\n\nThe libary opens at nine in the morning and closes at six in the " +
-      "evening. Members may borow up to five books for three weeks, and may renew them twice at the front desk.",
+    prompt: "Fix the spelling and repeat the text:\n\nThe library opens at nine in the morning and closs at six in the " +
+      "evening. Members may borrow up to five books for three weeks, and may renew them twice at the front desk.",
   },
   code: {
     title: "Edit some code",
@@ -110,9 +110,9 @@ class Page {
       for (const sample of Object.values(SAMPLES)) panel.addSample(sample.title, sample.hint, () => sendSample(panel, sample));
     }
     const [first, second] = this.#panels;
-    this.#comparisonSample = first.addSample("Compare two replies", "The code and the poem, side by side.", () => {
+    this.#comparisonSample = first.addSample("Compare two replies", "The spelling and the poem, side by side.", () => {
       this.#compare(true);
-      sendSample(second, SAMPLES.poem, sendSample(first, SAMPLES.code));
+      sendSample(second, SAMPLES.poem, sendSample(first, SAMPLES.spelling));
     });
   }
 
@@ -143,7 +143,7 @@ class Page {
   }
 
   #showServer(description) {
-    const speculation = description.speculation ?? "no speculation";
+    const speculation = description.speculation ?? "no speculation: start with --speculative-algorithm to see drafts";
     $("#server").textContent = `${description.model} · ${speculation}`;
     $("#server").className = "ready";
     $("#problem").textContent = "";
