@@ -10,7 +10,7 @@ from lockstep.chat.formats import ChatFormat, Conversation, Prompt
 from lockstep.chat.formats.escaping import token_pattern
 from lockstep.chat.grammar import grammar_text
 from lockstep.chat.reply_grammar import AnswerFormat, ToolChoice
-from lockstep.chat.tokenizer import Tokenizer
+from lockstep.chat.tokenizer import Segment, Text, Tokenizer
 from lockstep.protocol.errors import RequestError, SettingsError
 
 _THINKING_SWITCHES = ("thinking", "enable_thinking")
@@ -116,16 +116,18 @@ class Dialect:
         return "tool_choice", grammar_text("tool_choice", source)
 
     def tokenize(self, prompt: Prompt) -> list[int]:
+        return self.tokenizer.encode_segments(self.segments(prompt))
+
+    def segments(self, prompt: Prompt) -> list[Segment]:
         """Added tokens count only where the format wrote them. Where a client did, they stay text."""
         texts, tokens = self._split_at_markup_tokens(prompt)
         if not any(self._added_token.search(text) for text in texts):
             # Encoding it whole lets the tokenizer apply its own rules around tokens, such as stripping spaces.
-            return self.tokenizer.encode(prompt.text, add_special_tokens=False)
-        ids, *later_ids = self.tokenizer.encode_literal(texts)
-        for token, text_ids in zip(tokens, later_ids, strict=True):
-            ids.append(self.tokenizer.added_tokens[token])
-            ids += text_ids
-        return ids
+            return [Text(prompt.text, "raw")]
+        segments: list[Segment] = [Text(texts[0], "literal")]
+        for token, text in zip(tokens, texts[1:], strict=True):
+            segments += [self.tokenizer.added_tokens[token], Text(text, "literal")]
+        return segments
 
     def _split_at_markup_tokens(self, prompt: Prompt) -> tuple[list[str], list[str]]:
         """The texts around the added tokens that the format wrote, and those tokens. There is one text more."""
