@@ -9,6 +9,11 @@ import lockstep
 from lockstep.server.access import OPEN_PATHS
 from lockstep.server.endpoint import Endpoint
 
+_KEY_SCHEMES = {
+    "key": {"type": "http", "scheme": "bearer"},
+    "key_header": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+}
+
 
 def document(endpoints: Sequence[Endpoint]) -> dict[str, Any]:
     kinds = [kind for endpoint in endpoints for kind in (endpoint.body, endpoint.reply) if kind]
@@ -28,8 +33,8 @@ def document(endpoints: Sequence[Endpoint]) -> dict[str, Any]:
             "description": "A null request field is the same as a missing one. The key is needed only with --api-key.",
         },
         "paths": paths,
-        "security": [{"key": []}, {}],
-        "components": {"schemas": components, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
+        "security": [*({name: []} for name in _KEY_SCHEMES), {}],
+        "components": {"schemas": components, "securitySchemes": _KEY_SCHEMES},
     }
 
 

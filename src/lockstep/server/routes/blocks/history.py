@@ -53,12 +53,16 @@ def chat_tool(name: str, description: str | None, parameters: Json | None, *, st
 class _Turn:
     role: str
     parts: list[Json] = field(default_factory=list)
+    endings: dict[int, list[str]] = field(default_factory=dict)  # More text for some of `parts`, by index.
     reasoning: list[str] = field(default_factory=list)
     calls: list[Json] = field(default_factory=list)
     results: list[Json] = field(default_factory=list)  # The tool messages that answer `calls`.
 
     def message(self) -> Json:
-        message: Json = {"role": self.role, "content": self.parts or ""}
+        parts = list(self.parts)
+        for index, ending in self.endings.items():
+            parts[index] = text_part("".join([parts[index]["text"], *ending]))
+        message: Json = {"role": self.role, "content": parts or ""}
         if self.reasoning:
             message["reasoning_content"] = "\n\n".join(self.reasoning)
         if self.calls:
@@ -126,10 +130,9 @@ class History:
     def add_answer(self, parts: list[Json]) -> None:
         turn = self._assistant_turn()
         for part in parts:
-            last = turn.parts[-1] if turn.parts else {}
-            if self._follows_call and "text" in last and "text" in part:
+            if self._follows_call and turn.parts and "text" in turn.parts[-1] and "text" in part:
                 # A stream splits the text of one reply around its calls, and a whole reply does not.
-                turn.parts[-1] = text_part(last["text"] + part["text"])
+                turn.endings.setdefault(len(turn.parts) - 1, []).append(part["text"])
             else:
                 turn.parts.append(part)
             self._follows_call = False

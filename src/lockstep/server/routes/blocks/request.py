@@ -1,10 +1,10 @@
-"""The request fields that `/v1/messages` and `/v1/responses` share beyond their own protocols'."""
+"""The request fields that `/v1/messages` and `/v1/responses` share, most of them as extensions."""
 
 import secrets
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
-from msgspec import Meta
+from msgspec import Meta, Struct
 
 from lockstep.chat.formats import EFFORTS, Conversation
 from lockstep.frontend import limits
@@ -20,6 +20,11 @@ def new_id(prefix: str) -> str:
     return f"{prefix}_{secrets.token_hex(12)}"
 
 
+class ThinkingConfig(Struct):
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: int | None = None
+
+
 class BlockRequest(GenerationBody, kw_only=True):
     unbuilt: ClassVar[Mapping[str, str]] = {
         **GenerationBody.unbuilt,
@@ -29,17 +34,16 @@ class BlockRequest(GenerationBody, kw_only=True):
 
     stream: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
+    thinking: ThinkingConfig | None = None
     enable_thinking: bool | None = None
 
     def model_name(self, context: RequestContext) -> str:
         limits.at_most("model: its length", len(self.model or ""), limits.MAX_NAME_CHARS)
         return self.model or context.service.model_name
 
-    def thinking_type(self) -> str | None:
-        """The thinking switch, as the `type` of a chat's `thinking` object."""
-        if self.enable_thinking is None:
-            return None
-        return "enabled" if self.enable_thinking else "disabled"
+    def thinking_budgets(self) -> dict[str, int | None]:
+        budget = self.thinking.budget_tokens if self.thinking else None
+        return super().thinking_budgets() | {"thinking.budget_tokens": budget}
 
     async def conversation(
         self, context: RequestContext, history: History, tools: list[Json], *, continues: bool = False
@@ -57,3 +61,11 @@ class BlockRequest(GenerationBody, kw_only=True):
             )
         except RequestError as error:
             raise RequestError(history.in_clients_words(str(error))) from error
+
+    def thinking_type(self) -> str | None:
+        """The thinking switch, as a chat's `thinking.type`. None leaves it to the effort, and then to the server."""
+        if self.thinking:
+            return self.thinking.type
+        if self.enable_thinking is None:
+            return None
+        return "enabled" if self.enable_thinking else "disabled"

@@ -1,4 +1,4 @@
-"""Anthropic's conventions: a key in either of two headers, typed errors, and named events."""
+"""Anthropic's conventions: typed errors, named events and pings."""
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
@@ -28,7 +28,7 @@ class MessagesProtocol:
     keep_alive = named_frame(PING)
 
     def read_key(self, headers: Headers) -> str | None:
-        return headers.get("x-api-key") or OPENAI.read_key(headers)
+        return OPENAI.read_key(headers)  # Every route also takes `x-api-key`.
 
     def unauthorized(self) -> Response:
         error = HttpError("the key is wrong or missing: send it in x-api-key, or as a bearer token", 401)

@@ -18,11 +18,6 @@ _MESSAGE = {"required": ["role"], "properties": {"role": {"enum": list(ROLES)}, 
 _TOOL = {"required": ["name"], "properties": {"name": {"type": "string"}, "input_schema": {"type": "object"}}}
 
 
-class ThinkingConfig(Struct):
-    type: Literal["enabled", "adaptive", "disabled"]
-    budget_tokens: int | None = None
-
-
 class OutputFormat(Struct):
     type: Literal["json_schema"]
     schema: dict[str, Any]
@@ -53,7 +48,6 @@ class CountRequest(BlockRequest, kw_only=True):
     system: str | list[dict[str, Any]] | None = None
     tools: list[Annotated[dict[str, Any], Meta(extra_json_schema=_TOOL)]] = []  # noqa: RUF012
     tool_choice: ToolUseChoice | None = None
-    thinking: ThinkingConfig | None = None
     output_config: OutputConfig | None = None
     output_format: OutputFormat | None = None  # The older place of `output_config.format`.
 
@@ -66,9 +60,6 @@ class CountRequest(BlockRequest, kw_only=True):
         if choice.name is None:
             raise RequestError("tool_choice.name is required when tool_choice.type is tool")
         return ToolChoice("required", choice.name, parallel=False)
-
-    def thinking_type(self) -> str | None:
-        return self.thinking.type if self.thinking else super().thinking_type()
 
 
 class MessagesRequest(CountRequest, kw_only=True):
@@ -83,10 +74,6 @@ class MessagesRequest(CountRequest, kw_only=True):
         if self.output_format:
             return AnswerFormat(self.output_format.schema, strict=True, field="output_format")
         return None
-
-    def thinking_budgets(self) -> dict[str, int | None]:
-        budget = self.thinking.budget_tokens if self.thinking else None
-        return super().thinking_budgets() | {"thinking.budget_tokens": budget}
 
     def field_names(self) -> dict[str, str]:
         return super().field_names() | ({"stop": "stop_sequences"} if self.stop_sequences else {})

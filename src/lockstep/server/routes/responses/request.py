@@ -91,6 +91,10 @@ class ResponsesRequest(BlockRequest, kw_only=True):
             raise RequestError("text.format.schema is required when text.format.type is json_schema")
         return AnswerFormat(schema, strict=bool(text_format.strict), field="text.format")
 
+    def thinking_type(self) -> str | None:
+        has_budget_alone = self.reasoning and self.reasoning.max_tokens and self.reasoning.effort is None
+        return super().thinking_type() or ("enabled" if has_budget_alone else None)
+
     def thinking_budgets(self) -> dict[str, int | None]:
         budget = self.reasoning.max_tokens if self.reasoning else None
         return super().thinking_budgets() | {"reasoning.max_tokens": budget}
