@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 
+from lockstep.frontend.turns import Turns
 from lockstep.protocol.errors import RequestError
 from lockstep.server.routes.openai.protocol import OPENAI
 from lockstep.server.stream import EventStream, StreamWriter
@@ -25,7 +26,7 @@ def written(make_events, keep_alive_seconds, keep_alive=None):
 
     async def write():
         stream = EventStream(make_events(bodies), keep_alive)
-        await StreamWriter(PingProtocol(), send, keep_alive_seconds).write_all(stream)
+        await StreamWriter(PingProtocol(), send, keep_alive_seconds, Turns()).write_all(stream)
         await asyncio.sleep(0.02)  # Nothing may follow the end.
 
     asyncio.run(asyncio.wait_for(write(), 60))

@@ -10,11 +10,14 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from lockstep.frontend.budget import Account
 from lockstep.frontend.frontend import Frontend
 from lockstep.frontend.group import ReplyGroup
-from lockstep.server.body import Body, read_body
+from lockstep.frontend.threads import working_on
+from lockstep.server.body import Body, decode_body, receive_body
 from lockstep.server.connections import PacedUpload
 from lockstep.server.errors import Unavailable, presentable, status_of
+from lockstep.server.long_json import long_json_response
 from lockstep.server.protocol import ApiProtocol, json_response
 from lockstep.server.service import Phase, Service
 from lockstep.server.stream import EventStream, StreamWriter
@@ -27,6 +30,7 @@ class RequestContext:
     service: Service
     request: Request
     cleanup: ExitStack  # Runs when the last byte has been sent, or the client has gone.
+    account: Account  # The request's share of the memory budget.
 
     @property
     def frontend(self) -> Frontend:
@@ -35,7 +39,7 @@ class RequestContext:
     def admit(self, num_prompts: int = 1, num_choices: int = 1, *, stream: bool = False) -> ReplyGroup:
         """Hold places in the queue until the request ends."""
         interval = self.service.settings.stream_interval if stream else None
-        return self.cleanup.enter_context(self.frontend.admit(num_prompts, num_choices, interval))
+        return self.cleanup.enter_context(self.frontend.admit(num_prompts, num_choices, interval, self.account))
 
 
 @dataclass(frozen=True)
@@ -63,38 +67,45 @@ class BoundEndpoint:
     service: Service
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self.service.frontend.budget.account() as account:
+            await self._serve(account, scope, receive, send)
+
+    async def _serve(self, account: Account, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, PacedUpload(receive))
         try:
-            arguments = [await read_body(request, self.endpoint.body)] if self.endpoint.body else []
+            data = await receive_body(request, account) if self.endpoint.body else bytearray()
         except ClientDisconnect:
             return
         except Exception as error:
             await self._error_response(error)(scope, receive, send)
             return
         async with asyncio.TaskGroup() as tasks:
-            responding = tasks.create_task(self._respond(request, arguments, send))
+            with working_on(len(data)):
+                responding = tasks.create_task(self._respond(request, data, account, send))
             while not responding.done():
                 message = await receive()
                 if message["type"] == "http.disconnect":  # The server also sends this once the reply is complete.
                     break
             responding.cancel()
 
-    async def _respond(self, request: Request, arguments: list[Body], send: Send) -> None:
+    async def _respond(self, request: Request, data: bytearray, account: Account, send: Send) -> None:
+        turns = self.service.frontend.turns
         with ExitStack() as cleanup:
             try:
                 if self.service.phase not in self.endpoint.phases:
                     raise Unavailable(f"the server is {self.service.phase}")
-                reply = await self.endpoint.handler(RequestContext(self.service, request, cleanup), *arguments)
+                arguments = [await decode_body(data, self.endpoint.body, account)] if self.endpoint.body else []
+                reply = await self.endpoint.handler(RequestContext(self.service, request, cleanup, account), *arguments)
                 if isinstance(reply, AsyncIterator):
                     reply = EventStream(reply)
                 elif not isinstance(reply, Response | EventStream):
-                    reply = json_response(reply)
+                    reply = long_json_response(reply, turns)
             except Exception as error:
                 reply = self._error_response(error)
             if isinstance(reply, Response):
                 await reply(request.scope, request.receive, send)
             else:
-                writer = StreamWriter(self.endpoint.protocol, send, self.service.settings.stream_keep_alive)
+                writer = StreamWriter(self.endpoint.protocol, send, self.service.settings.stream_keep_alive, turns)
                 await writer.write_all(reply)
 
     def _error_response(self, exception: Exception) -> Response:

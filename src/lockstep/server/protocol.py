@@ -1,5 +1,6 @@
 """What differs between HTTP APIs besides their routes and bodies."""
 
+from collections.abc import Iterator
 from typing import Protocol
 
 import msgspec
@@ -24,8 +25,8 @@ class ApiProtocol(Protocol):
     def error_body(self, error: LockstepError) -> object:
         """The JSON body for an error that comes before the reply has begun."""
 
-    def frame(self, event: object) -> bytes:
-        """The bytes of one event that a streaming handler yields."""
+    def frame(self, event: object) -> bytes | Iterator[bytes]:
+        """The bytes of one event that a streaming handler yields, or their chunks from `long_json.encode`."""
 
     def frame_error(self, error: LockstepError) -> bytes:
         """The bytes of an error that cuts a stream short."""

@@ -2,12 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 
 from starlette.types import Send
 
+from lockstep.frontend.turns import Turns
 from lockstep.server.errors import presentable
+from lockstep.server.long_json import in_turns
 from lockstep.server.protocol import ApiProtocol
 
 _HEADERS = [
@@ -28,9 +30,11 @@ class EventStream:
 class StreamWriter:
     """Sends a keep-alive whenever it has sent nothing for `keep_alive_seconds`, unless that is 0."""
 
-    def __init__(self, protocol: ApiProtocol, send: Send, keep_alive_seconds: float) -> None:
+    def __init__(self, protocol: ApiProtocol, send: Send, keep_alive_seconds: float, turns: Turns) -> None:
         self._protocol = protocol
         self._send = send
+        self._turns = turns
+        self._writing = asyncio.Lock()
         self._keep_alive_seconds = keep_alive_seconds
         self._last_write_at = time.monotonic()
 
@@ -49,7 +53,7 @@ class StreamWriter:
         await self._write(ending, is_last=True)
 
     async def _keep_alive(self, stream: EventStream) -> None:
-        """Each write is a whole frame, so a keep-alive never lands inside an event."""
+        """A keep-alive never lands inside an event, since one frame is written at a time."""
         while self._keep_alive_seconds:
             seconds_left = self._last_write_at + self._keep_alive_seconds - time.monotonic()
             if seconds_left > 0:
@@ -59,6 +63,14 @@ class StreamWriter:
             else:
                 await self._write(self._protocol.keep_alive)
 
-    async def _write(self, data: bytes, *, is_last: bool = False) -> None:
+    async def _write(self, frame: bytes | Iterator[bytes], *, is_last: bool = False) -> None:
+        async with self._writing:
+            if isinstance(frame, bytes):
+                await self._send_bytes(frame, is_last=is_last)
+                return
+            async for chunk in in_turns(frame, self._turns):
+                await self._send_bytes(chunk, is_last=False)
+
+    async def _send_bytes(self, data: bytes, *, is_last: bool) -> None:
         await self._send({"type": "http.response.body", "body": data, "more_body": not is_last})
         self._last_write_at = time.monotonic()
