@@ -65,7 +65,10 @@ class Ledger:
         max_waypoints = int(sizes.num_pages * WAYPOINT_SHARE) // max(saved_window_pages(pools), 1)
         self.tree = PrefixTree(self._token_pages, self._window_pages, max_waypoints, self._wait)
         self._finder = Finder(pools, self.tree, tiers, namespace)
-        self.tree.match = lambda tokens, limit: self.look_up(Prefix(), tokens, limit).match.path  # type: ignore
+        self.tree.match = self._match  # type: ignore
+
+    def _match(self, tokens: Sequence[int], limit: int) -> list[Node]:
+        return self.peek(Prefix(), tokens, limit).match.path
 
     @property
     def num_available(self) -> int:
