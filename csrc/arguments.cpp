@@ -10,6 +10,7 @@ namespace {
 namespace nb = nanobind;
 
 constexpr Index kAnySize = -1;
+constexpr const char* kFp8 = "torch.float8_e4m3fn";
 constexpr float kNoLimit = std::numeric_limits<float>::infinity();
 
 void require(bool condition, const char* message) {
@@ -125,6 +126,16 @@ Runs read_runs(Any runs) {
           .last_rows = ints("last_rows")};
 }
 
+Coding read_coding(Any cache) {
+  const Coding coding{field(cache, "num_coded"), field(cache, "group"), field<bool>(cache, "is_fp4"),
+                      field<bool>(cache, "has_fp8_scales")};
+  require(coding.group == 16 || coding.group == 32 || coding.group == 64, "a cache's groups have 16, 32 or 64 channels");
+  require(coding.fp4 || !coding.fp8_scales, "only FP4 codes can have FP8 scales");
+  require(!coding.fp4 || (coding.width == field(cache, "width") && coding.width % coding.group == 0),
+          "FP4 codes must cover an entry, in whole groups");
+  return coding;
+}
+
 Paged read_paged(Any cache, Index width = kAnySize) {
   Paged paged;
   if (cache.is_none()) return paged;
@@ -135,16 +146,30 @@ Paged read_paged(Any cache, Index width = kAnySize) {
   paged.data = {data};
   const Index pages = paged.num_pages = data.shape[0], entries = paged.page_entries = data.shape[1];
   if (const nb::object codes = cache.attr("codes"); !codes.is_none()) {
-    paged.codes = {view<Byte>(codes, "a cache's codes", {pages, entries, kAnySize}, "torch.float8_e4m3fn")};
-    const Index num_groups = ceil_div(paged.codes.width(), kCacheGroup);
-    paged.scales = {view<Byte>(cache.attr("scales"), "a cache's scales", {pages, entries, num_groups})};
+    const Coding coding = paged.coding = read_coding(cache);
+    const Index num_groups = ceil_div(coding.width, coding.group);
+    paged.codes = {view<Byte>(codes, "a cache's codes", {pages, entries, kAnySize}, coding.fp4 ? kDtype<Byte> : kFp8)};
+    paged.scales = {view<Byte>(cache.attr("scales"), "a cache's scales", {pages, entries, num_groups},
+                               coding.fp8_scales ? kFp8 : kDtype<Byte>)};
   }
   paged.table = member<int32_t>(cache, "table", {kAnySize, kAnySize});
   paged.stride = field(cache, "stride");
-  paged.width = paged.codes.width() + paged.data.width();
+  paged.width = paged.coding.width + paged.data.width();
   require(paged.page_entries > 0 && paged.stride > 0 && paged.width > 0, "a cache's sizes must be positive");
   require(width == kAnySize || width == paged.width, "a cache's entries are not as wide as the op needs");
   return paged;
+}
+
+Candidates read_candidates(Any object, Index num_rows) {
+  if (object.is_none()) return {};
+  const Candidates candidates{member<int32_t>(object, "blocks", {num_rows, kAnySize}), field(object, "block_entries")};
+  require(candidates.blocks.width() > 0 && candidates.block_entries > 0, "a row needs some candidates");
+  return candidates;
+}
+
+HyperShift read_shift(Any shift, Index num_rows) {
+  if (shift.is_none()) return {};
+  return {member<float>(shift, "earlier", {num_rows, kStreams}), member<float>(shift, "own", {num_rows, kStreams})};
 }
 
 Norm read_norm(Any norm, Index num_channels) {
@@ -345,7 +370,13 @@ Op compress(Any x, Any raw, Any ape, Any norm, Any rope, Any cache, Any rows) {
       out,    read_rows(rows, inputs.size())};
 }
 
-Op hyper_read(Any streams, Any weights, Any out, Any mix) {
+Op pool_pairs(Any x, Any raw, Any rows, Any out) {
+  const auto outputs = view<float>(out, "out", {kAnySize, kAnySize});
+  const auto inputs = view<float>(x, "x", {outputs.size(), 2 * outputs.width()});
+  return PoolPairs{inputs, read_paged(raw, inputs.width()), read_rows(rows, inputs.size()), outputs};
+}
+
+Op hyper_read(Any streams, Any weights, Any out, Any mix, Any shift) {
   const auto inputs = view<float>(streams, "streams", {kAnySize, kStreams, kAnySize});
   const auto fn = member<float>(weights, "fn", {kAnySize, kStreams * inputs.width()});
   const bool is_head = fn.size() == kStreams;
@@ -357,7 +388,8 @@ Op hyper_read(Any streams, Any weights, Any out, Any mix) {
                        field<float>(weights, "eps"),
                        field(weights, "iterations")};
   return HyperRead{inputs, w, view<float>(out, "out", {inputs.size(), inputs.width()}),
-                   optional_view<float>(mix, "mix", {inputs.size(), kStreams * (1 + kStreams)})};
+                   optional_view<float>(mix, "mix", {inputs.size(), kStreams * (1 + kStreams)}),
+                   read_shift(shift, inputs.size())};
 }
 
 Op hyper_write(Any streams, Any update, Any mix) {
@@ -366,9 +398,37 @@ Op hyper_write(Any streams, Any update, Any mix) {
                     view<float>(mix, "mix", {inputs.size(), kStreams * (1 + kStreams)})};
 }
 
-Op hyper_mean(Any streams, Any out) {
+Op hyper_mean(Any streams, Any out, Any pre) {
   const auto inputs = view<float>(streams, "streams", {kAnySize, kStreams, kAnySize});
-  return HyperMean{inputs, view<float>(out, "out", {inputs.size(), inputs.width()})};
+  return HyperMean{inputs, view<float>(out, "out", {inputs.size(), inputs.width()}),
+                   optional_view<float>(pre, "pre", {inputs.size(), kStreams})};
+}
+
+Op hash_ngrams(Any hashes, Any history, Any rows, Any out) {
+  const auto indices = view<int32_t>(out, "out", {kAnySize, kAnySize});
+  const NgramHashes h{.folded = member<int32_t>(hashes, "folded", {kAnySize}),
+                      .pad_token = field(hashes, "pad_token"),
+                      .multipliers = member<int64_t>(hashes, "multipliers", {indices.width(), kAnySize}),
+                      .moduli = member<int32_t>(hashes, "moduli", {indices.width()}),
+                      .first_rows = member<int32_t>(hashes, "first_rows", {indices.width()})};
+  const Paged tokens = read_paged(history, 1);
+  require(tokens.format == Format::f32 && !tokens.codes, "a history of tokens must be float32");
+  return HashNgrams{h, tokens, read_rows(rows, indices.size()), indices};
+}
+
+Op fetch_rows(Any table, Any indices, Any out) {
+  const auto codes = view<Byte>(table.attr("codes"), "a table's codes", {kAnySize, kAnySize}, kFp8);
+  require(codes.width() % kTableGroup == 0, "a table's rows must hold whole groups");
+  const HostTable rows{codes, member<Byte>(table, "scales", {codes.size(), codes.width() / kTableGroup}),
+                       field<bool>(table, "is_mapped")};
+  const auto wanted = view<int32_t>(indices, "indices", {kAnySize, kAnySize});
+  return FetchRows{rows, wanted, view<float>(out, "out", {wanted.size(), wanted.width(), codes.width()})};
+}
+
+Op engram_write(Any streams, Any memory, Any weights, float eps) {
+  const auto inputs = view<float>(streams, "streams", {kAnySize, kStreams, kAnySize});
+  return EngramWrite{inputs, view<float>(memory, "memory", {inputs.size(), kStreams + 1, inputs.width()}),
+                     view<float>(weights, "weights", {kStreams, inputs.width()}), eps};
 }
 
 Op attention(Any q, Any keys, Any values, Any rows, float scale, Any out) {
@@ -397,10 +457,16 @@ Op sparse_attention(Any q, Any rows, float scale, Any out, Any window, Any cache
   return op;
 }
 
-Op select(Any q, Any weights, Any keys, Any rows, Any out) {
+Op select(Any q, Any weights, Any keys, Any rows, Any out, Any among, Any nominate) {
   const auto heads = view<float>(q, "q", {kAnySize, kAnySize, kAnySize});
-  return Select{heads, view<float>(weights, "weights", {heads.size(), heads.shape[1]}), read_paged(keys, heads.width()),
-                read_rows(rows, heads.size()), view<int32_t>(out, "out", {heads.size(), kAnySize})};
+  require(among.is_none() || nominate.is_none(), "a selection among candidates cannot nominate others");
+  return Select{.q = heads,
+                .weights = view<float>(weights, "weights", {heads.size(), heads.shape[1]}),
+                .keys = read_paged(keys, heads.width()),
+                .rows = read_rows(rows, heads.size()),
+                .out = view<int32_t>(out, "out", {heads.size(), kAnySize}),
+                .among = read_candidates(among, heads.size()),
+                .nominate = read_candidates(nominate, heads.size())};
 }
 
 Op sample(Any logits, Any table, Any rows, Any out, Any masks) {

@@ -3,6 +3,9 @@
 // The level is switched on by a pragma after the shared headers, not by a compiler flag. A flag would also compile the
 // standard library's inline functions for that level, and the linker may keep those copies for every level. For the
 // same reason, the headers in simd/ and kernels/ include only each other.
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -57,6 +60,7 @@ PRAGMA(GCC target(FEATURES))
 #include "kernels/compress.h"
 #include "kernels/copy.h"
 #include "kernels/drafts.h"
+#include "kernels/engram.h"
 #include "kernels/experts.h"
 #include "kernels/hyper.h"
 #include "kernels/linear.h"

@@ -125,14 +125,20 @@ NB_MODULE(_native, module) {
       .def("rotate", method(read::rotate), "x"_a, "rope"_a, "rows"_a, "out"_a, optional("norm"))
       .def("store", method(read::store), "x"_a, "cache"_a, "rows"_a, optional("norm"), optional("rope"))
       .def("compress", method(read::compress), "x"_a, "raw"_a, "ape"_a, "norm"_a, "rope"_a, "cache"_a, "rows"_a)
-      .def("hyper_read", method(read::hyper_read), "streams"_a, "weights"_a, "out"_a, optional("mix"))
+      .def("pool_pairs", method(read::pool_pairs), "x"_a, "raw"_a, "rows"_a, "out"_a)
+      .def("hyper_read", method(read::hyper_read), "streams"_a, "weights"_a, "out"_a, optional("mix"),
+           optional("shift"))
       .def("hyper_write", method(read::hyper_write), "streams"_a, "update"_a, "mix"_a)
-      .def("hyper_mean", method(read::hyper_mean), "streams"_a, "out"_a)
+      .def("hyper_mean", method(read::hyper_mean), "streams"_a, "out"_a, optional("pre"))
+      .def("hash_ngrams", method(read::hash_ngrams), "hashes"_a, "history"_a, "rows"_a, "out"_a)
+      .def("fetch_rows", method(read::fetch_rows), "table"_a, "indices"_a, "out"_a)
+      .def("engram_write", method(read::engram_write), "streams"_a, "memory"_a, "weights"_a, "eps"_a)
       .def("attention", method(read::attention), "q"_a, "keys"_a, "values"_a, "rows"_a, "scale"_a, "out"_a)
       .def("latent_attention", method(read::latent_attention), "q"_a, "cache"_a, "rows"_a, "scale"_a, "out"_a)
       .def("sparse_attention", method(read::sparse_attention), "q"_a, "rows"_a, "scale"_a, "out"_a, optional("window"),
            optional("cache"), optional("selected"), optional("sinks"))
-      .def("select", method(read::select), "q"_a, "weights"_a, "keys"_a, "rows"_a, "out"_a)
+      .def("select", method(read::select), "q"_a, "weights"_a, "keys"_a, "rows"_a, "out"_a, optional("among"),
+           optional("nominate"))
       .def("sample", method(read::sample), "logits"_a, "table"_a, "rows"_a, "out"_a, optional("masks"))
       .def("score", method(read::score), "logits"_a, "tokens"_a, "logprobs"_a, "normalizers"_a)
       .def("match_ngram", method(read::match_ngram), "table"_a, "slots"_a, "longest"_a, "ends"_a, "sizes"_a)

@@ -96,10 +96,18 @@ struct Compress {
   Rows rows;
 };
 
+struct PoolPairs {
+  View<float, 2> x;
+  Paged raw;
+  Rows rows;
+  View<float, 2> out;
+};
+
 struct HyperRead {
   View<float, 3> streams;
   HyperWeights weights;
   View<float, 2> out, mix;
+  HyperShift shift;
 };
 
 struct HyperWrite {
@@ -109,7 +117,26 @@ struct HyperWrite {
 
 struct HyperMean {
   View<float, 3> streams;
-  View<float, 2> out;
+  View<float, 2> out, pre;
+};
+
+struct HashNgrams {
+  NgramHashes hashes;
+  Paged history;
+  Rows rows;
+  View<int32_t, 2> out;
+};
+
+struct FetchRows {
+  HostTable table;
+  View<int32_t, 2> indices;
+  View<float, 3> out;
+};
+
+struct EngramWrite {
+  View<float, 3> streams, memory;
+  View<float, 2> weights;
+  float eps;
 };
 
 // Grouped-query, latent and sparse attention. For the last two, `keys` and `values` are one cache with one KV head.
@@ -130,6 +157,7 @@ struct Select {
   Paged keys;
   Rows rows;
   View<int32_t, 2> out;
+  Candidates among, nominate;
 };
 
 struct Sample {
@@ -214,7 +242,8 @@ struct AppendLookup {
 };
 
 using Op = std::variant<Pack, Embed, Linear, GatedLinear, Route, Experts, Copy, RmsNorm, Rotate, Store, Compress,
-                        HyperRead, HyperWrite, HyperMean, Attention, Select, Sample, Score, MatchNgram, LayOut, Pick,
-                        Accept, ExpandRows, SplitRows, NextTokens, BeginDrafts, AppendDraft, AppendLookup>;
+                        PoolPairs, HyperRead, HyperWrite, HyperMean, HashNgrams, FetchRows, EngramWrite, Attention,
+                        Select, Sample, Score, MatchNgram, LayOut, Pick, Accept, ExpandRows, SplitRows, NextTokens,
+                        BeginDrafts, AppendDraft, AppendLookup>;
 
 }  // namespace lockstep

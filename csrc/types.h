@@ -90,7 +90,12 @@ struct Runs {
   Index size() const { return slots.size(); }
 };
 
-constexpr Index kCacheGroup = 64;  // FP8 channels of a cache entry that share a scale.
+// How the leading channels of a cache's entries are rounded.
+struct Coding {
+  Index width = 0;  // Of those channels.
+  Index group = 0;  // Channels that share a scale.
+  bool fp4 = false, fp8_scales = false;
+};
 
 // One tensor of a stream. Its cells are numbered page by page, and other streams may lie between its pages.
 struct Cells {
@@ -107,6 +112,7 @@ struct Cells {
 struct Paged {
   Format format = Format::f32;
   Cells data, codes, scales;
+  Coding coding;
   View<int32_t, 2> table;
   Index num_pages = 0, page_entries = 1, stride = 1, width = 0;
 
@@ -123,6 +129,13 @@ struct Paged {
 struct Window {
   Paged cache;
   Index size = 0, block = 0;
+};
+
+struct Candidates {
+  View<int32_t, 2> blocks;  // Empty when absent.
+  Index block_entries = 1;
+
+  explicit operator bool() const { return bool(blocks); }
 };
 
 struct Norm {
@@ -161,6 +174,24 @@ struct HyperWeights {
   View<float> base, scale;
   float norm_eps, eps;
   Index iterations;
+};
+
+struct HyperShift {
+  View<float, 2> earlier, own;  // Empty when absent.
+};
+
+struct NgramHashes {
+  View<int32_t> folded;
+  Index pad_token;
+  View<int64_t, 2> multipliers;
+  View<int32_t> moduli, first_rows;
+};
+
+constexpr Index kTableGroup = 32;  // Channels of a table's row that share a scale.
+
+struct HostTable {
+  View<Byte, 2> codes, scales;
+  bool is_mapped;
 };
 
 struct SlotTable {

@@ -8,17 +8,22 @@ import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from lockstep.experts.pinned import pinned
 from lockstep.ops.interface import Ops
 from lockstep.ops.types import (
+    Candidates,
     Experts,
     Format,
+    HostTable,
+    HyperShift,
     HyperWeights,
     Matrix,
+    NgramHashes,
     Norm,
     Paged,
     Rope,
@@ -55,14 +60,20 @@ class Inputs:
     def full(self, value: float, *shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
         return torch.full(shape, value, dtype=dtype, device=self.ops.device)
 
-    def matrices(self, count: int, format: Format, n: int, k: int, groups: int = 1) -> list[Matrix]:
+    def matrices(self, count: int, format: Format | Literal["mxfp8"], n: int, k: int, groups: int = 1) -> list[Matrix]:
         height = groups * n
-        matrix = partial(Matrix, format=format, n=n, k=k, groups=groups, gated=groups == 2)
+        matrix = partial(
+            Matrix, format="fp8" if format == "mxfp8" else format, n=n, k=k, groups=groups, gated=groups == 2
+        )
         if format == "dense":
             first = matrix(data=self.floats(height, k, std=k**-0.5))
         elif format == "fp8":
             scales = self.full(k**-0.5, -(-height // 128), -(-k // 128), dtype=torch.float32)
             first = matrix(data=self.floats(height, k, dtype=torch.float8_e4m3fn), scales=scales, block=(128, 128))
+        elif format == "mxfp8":
+            scales = self.full(2.0**-6, height // 32, k // 32, dtype=torch.float32)
+            data = self.floats(height, k, dtype=torch.float8_e4m3fn)
+            first = matrix(data=data, scales=scales, block=(32, 32), microscaled=True)
         elif format == "int8":
             data = torch.randint(-127, 128, (height, k), dtype=torch.int8, device=self.ops.device)
             scales = self.full(k**-0.5 / 74, height, k // 32, dtype=torch.bfloat16)
@@ -99,6 +110,18 @@ class Inputs:
             stride=stride,
         )
 
+    def v41_cache(self, context_tokens: int, kind: Literal["window", "entries", "keys"], stride: int = 1) -> Paged:
+        width = 128 if kind == "keys" else 512
+        group = 16 if kind == "entries" else 32
+        cache = self.cache(context_tokens, width, stride, coded=width)
+        cells = cache.data.shape[:2]
+        cache = replace(cache, scales=self.full(127, *cells, width // group, dtype=torch.uint8), group=group)
+        if kind != "window":
+            cache = replace(cache, codes=torch.randint(256, (*cells, width // 2), device=self.ops.device).byte())
+        if kind == "entries":
+            cache = replace(cache, scales=self.full(0.5, *cells, width // group, dtype=torch.float8_e4m3fn))
+        return cache
+
     def norm(self, width: int) -> Norm:
         return Norm(width, 1e-6, self.floats(width, dtype=torch.float32))
 
@@ -106,7 +129,9 @@ class Inputs:
         return Rope(frequencies=self.floats(32, dtype=torch.float32, std=0.1), start=start, interleaved=True)
 
 
-def _linear(inputs: Inputs, format: Format, k: int, n: int, groups: int = 1, gated: bool = False) -> Workload:
+def _linear(
+    inputs: Inputs, format: Format | Literal["mxfp8"], k: int, n: int, groups: int = 1, gated: bool = False
+) -> Workload:
     weights = inputs.matrices(NUM_CALLS, format, n, k, 2 if gated else groups)
     x = inputs.per_row(groups, k).squeeze(1)
     out = inputs.per_row(groups, n).squeeze(1)
@@ -161,13 +186,20 @@ def _grouped(inputs: Inputs, heads: int, kv_heads: int, context_tokens: int) -> 
     )
 
 
-def _sparse(inputs: Inputs, coded: int) -> Workload:
-    window = Window(inputs.cache(8192, 512, coded=coded), 128)
-    cache = inputs.cache(8192, 512, 4, coded)
+def _v4_attention(inputs: Inputs, coded: int) -> Workload:
+    return _sparse(inputs, 64, inputs.cache(8192, 512, coded=coded), inputs.cache(8192, 512, 4, coded))
+
+
+def _v41_attention(inputs: Inputs) -> Workload:
+    return _sparse(inputs, 16, inputs.v41_cache(8192, "window"), inputs.v41_cache(8192, "entries", 2))
+
+
+def _sparse(inputs: Inputs, heads: int, recent: Paged, cache: Paged) -> Workload:
+    window = Window(recent, 128)
     rows = inputs.rows(8192)
-    q = inputs.per_row(64, 512)
-    out = inputs.per_row(64, 512)
-    sinks = inputs.floats(64, dtype=torch.float32)
+    q = inputs.per_row(heads, 512)
+    out = inputs.per_row(heads, 512)
+    sinks = inputs.floats(heads, dtype=torch.float32)
     selected = torch.arange(512, dtype=torch.int32, device=inputs.ops.device).repeat(len(q), 1)
     return Workload(
         lambda i: inputs.ops.sparse_attention(q, rows, 0.04, out, window, cache, selected, sinks),
@@ -185,6 +217,69 @@ def _select(inputs: Inputs, context_tokens: int) -> Workload:
     return Workload(lambda i: inputs.ops.select(q, weights, keys, rows, out), keys.data.nbytes, flops)
 
 
+def _v41_select(inputs: Inputs) -> Workload:
+    """One selection that nominates candidates, and one among them."""
+    keys = inputs.v41_cache(65536, "keys")
+    rows = inputs.rows(65536)
+    q = inputs.per_row(32, 128)
+    weights = inputs.per_row(32, dtype=torch.float32)
+    out = inputs.full(0, len(rows), 512)
+    candidates = Candidates(inputs.full(0, len(rows), 2048), 8)
+
+    def call(i: int) -> None:
+        inputs.ops.select(q, weights, keys, rows, out, nominate=candidates)
+        inputs.ops.select(q, weights, keys, rows, out, among=candidates)
+
+    return Workload(call, flops=2 * (_pairs(inputs, 65536) + len(rows) * candidates.capacity) * 32 * 128)
+
+
+def _v41_entries(inputs: Inputs) -> Workload:
+    raw = inputs.cache(256, 1024, f32=True)
+    caches = inputs.v41_cache(256, "entries", 2), inputs.v41_cache(256, "keys", 2)
+    treatments = [(inputs.norm(cache.width), inputs.rope(cache.width - 64)) for cache in caches]
+    rows = inputs.rows(256)
+    x = inputs.per_row(1024, dtype=torch.float32)
+    pooled = inputs.per_row(512, dtype=torch.float32)
+
+    def call(i: int) -> None:
+        inputs.ops.pool_pairs(x, raw, rows, pooled)
+        for cache, (norm, rope) in zip(caches, treatments, strict=True):
+            inputs.ops.store(pooled[:, None, : cache.width], cache, rows, norm, rope)
+
+    return Workload(call)
+
+
+def _engram(inputs: Inputs) -> Workload:
+    """Without its projection. The table is far shorter than the published ones."""
+    device = inputs.ops.device
+    prime = 100_003
+    table = HostTable(
+        codes=pinned(6 * prime * 256, device).view(torch.float8_e4m3fn).view(-1, 256),
+        scales=pinned(6 * prime * 8, device).view(-1, 8),
+    )
+    hashes = NgramHashes(
+        folded=torch.arange(129280, dtype=torch.int32, device=device),
+        pad_token=2,
+        multipliers=torch.randint(2**45, (6, 4), device=device),
+        moduli=inputs.full(prime, 6),
+        first_rows=torch.arange(6, dtype=torch.int32, device=device) * prime,
+    )
+    history = inputs.cache(256, 1, f32=True)
+    rows = inputs.rows(256)
+    indices = inputs.full(0, len(rows), 6)
+    found = inputs.per_row(6, 256)
+    streams = inputs.per_row(4, 5120, dtype=torch.float32)
+    memory = inputs.per_row(5, 5120)
+    weights = inputs.floats(4, 5120, dtype=torch.float32)
+
+    def call(i: int) -> None:
+        inputs.ops.hash_ngrams(hashes, history, rows, indices)
+        inputs.ops.fetch_rows(table, indices, found)
+        inputs.ops.engram_write(streams, memory, weights, 1e-20)
+
+    return Workload(call)
+
+
 def _compress(inputs: Inputs) -> Workload:
     raw = inputs.cache(256, 2048, f32=True)
     cache = inputs.cache(256, 512, 4, 448)
@@ -196,17 +291,18 @@ def _compress(inputs: Inputs) -> Workload:
     return Workload(lambda i: inputs.ops.compress(x, raw, ape, norm, rope, cache, rows))
 
 
-def _hyper(inputs: Inputs) -> Workload:
-    fn = inputs.floats(24, 16384, dtype=torch.float32, std=0.01)
+def _hyper(inputs: Inputs, hidden: int = 4096, *, shifted: bool = False) -> Workload:
+    fn = inputs.floats(24, 4 * hidden, dtype=torch.float32, std=0.01)
     base = inputs.floats(24, dtype=torch.float32, std=0.01)
     scale = inputs.floats(3, dtype=torch.float32, std=0.01)
     weights = HyperWeights(fn=fn, base=base, scale=scale, norm_eps=1e-6, eps=1e-6, iterations=20)
-    streams = inputs.per_row(4, 4096, dtype=torch.float32)
+    streams = inputs.per_row(4, hidden, dtype=torch.float32)
     mix = inputs.per_row(20, dtype=torch.float32)
-    update = inputs.per_row(4096)
-    out = inputs.per_row(4096)
-    norm = inputs.norm(4096)
-    return Workload(lambda i: inputs.ops.hyper_step(streams, update, weights, norm, out, mix))
+    update = inputs.per_row(hidden)
+    out = inputs.per_row(hidden)
+    norm = inputs.norm(hidden)
+    shift = HyperShift(*(inputs.per_row(4, dtype=torch.float32) for _ in range(2))) if shifted else None
+    return Workload(lambda i: inputs.ops.hyper_step(streams, update, weights, norm, out, mix, shift))
 
 
 def _rms_norm(inputs: Inputs, width: int) -> Workload:
@@ -321,8 +417,14 @@ WORKLOADS: dict[str, Callable[[Inputs], Workload]] = {
     "v4/hyper": _hyper,
     "v4/compress": _compress,
     "v4/select-128k": lambda inputs: _select(inputs, 131072),
-    "v4/attention": lambda inputs: _sparse(inputs, 0),
-    "v4/attention-fp8": lambda inputs: _sparse(inputs, 448),
+    "v4/attention": lambda inputs: _v4_attention(inputs, 0),
+    "v4/attention-fp8": lambda inputs: _v4_attention(inputs, 448),
+    "v4.1/attention-tp4": _v41_attention,
+    "v4.1/entries": _v41_entries,
+    "v4.1/select-64k": _v41_select,
+    "v4.1/hyper": lambda inputs: _hyper(inputs, 5120, shifted=True),
+    "v4.1/engram-tp4": _engram,
+    "gemm/fp8-in-32s-5120x1792": lambda inputs: _linear(inputs, "mxfp8", 5120, 1792),
     "tokens/greedy": _sample,
     "tokens/top-p": lambda inputs: _sample(inputs, temperature=1.0, top_p=0.9),
     "tokens/score": _score,

@@ -26,13 +26,4 @@ inline void run(const Copy& op, Pool& pool) {
   });
 }
 
-inline void run(const HyperMean& op, Pool& pool) {
-  const Index width = op.out.width();
-  pool.for_each(op.out.size(), kStreams * width, [&](Index row) {
-    const auto stream = [&](Index index) { return op.streams.at(row, index); };
-    float* out = op.out.at(row);
-    for (Index i = 0; i < width; ++i) out[i] = (stream(0)[i] + stream(1)[i] + stream(2)[i] + stream(3)[i]) / kStreams;
-  });
-}
-
 }  // namespace lockstep::LEVEL

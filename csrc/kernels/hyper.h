@@ -27,6 +27,16 @@ inline void sinkhorn(float* c, float eps, Index iterations) {
   }
 }
 
+// `pre` has the streams' weights in its first lanes.
+inline void sum_streams(const View<float, 3>& streams, Index row, Floats pre, float* out) {
+  const Index hidden = streams.width();
+  for (Index c = 0; c < hidden; c += kLanes) {
+    Floats total{};
+    for (int s = 0; s < kStreams; ++s) total = fma(splat(pre[s]), load(streams.at(row, s) + c, hidden - c), total);
+    store(out + c, hidden - c, total);
+  }
+}
+
 inline void run(const HyperRead& op, Pool& pool) {
   const HyperWeights& w = op.weights;
   const Index num_rows = op.streams.size(), hidden = op.streams.width();
@@ -51,11 +61,8 @@ inline void run(const HyperRead& op, Pool& pool) {
     for (Index i = 0; i < num_logits; ++i)
       m[i] = w.scale[std::min<Index>(i / kStreams, 2)] * (m[i] * factor) + w.base[i];
     const Floats pre = sigmoid(load(m, kStreams)) + w.eps;
-    for (Index c = 0; c < hidden; c += kLanes) {
-      Floats total{};
-      for (int s = 0; s < kStreams; ++s) total = fma(splat(pre[s]), load(op.streams.at(row, s) + c, hidden - c), total);
-      store(op.out.at(row) + c, hidden - c, total);
-    }
+    if (op.shift.own) store(op.shift.own.at(row), kStreams, pre);
+    sum_streams(op.streams, row, op.shift.earlier ? load(op.shift.earlier.at(row), kStreams) : pre, op.out.at(row));
     if (!op.mix) return;
     float* mix = op.mix.at(row);
     store(mix, kStreams, 2.f * sigmoid(load(m + kStreams, kStreams)));
@@ -77,6 +84,16 @@ inline void run(const HyperWrite& op, Pool& pool) {
         store(op.streams.at(row, k) + c, hidden - c, total);
       }
     }
+  });
+}
+
+inline void run(const HyperMean& op, Pool& pool) {
+  const Index width = op.out.width();
+  pool.for_each(op.out.size(), kStreams * width, [&](Index row) {
+    if (op.pre) return sum_streams(op.streams, row, load(op.pre.at(row), kStreams), op.out.at(row));
+    const auto stream = [&](Index index) { return op.streams.at(row, index); };
+    float* out = op.out.at(row);
+    for (Index i = 0; i < width; ++i) out[i] = (stream(0)[i] + stream(1)[i] + stream(2)[i] + stream(3)[i]) / kStreams;
   });
 }
 

@@ -1,7 +1,7 @@
 // Reading and writing the entries of a stream.
 #pragma once
 
-#include "../simd/vector.h"
+#include "rounding.h"
 
 namespace lockstep::LEVEL {
 
@@ -18,7 +18,7 @@ template <class Load>
   store(out + i, count - i, load_values(tail));
 }
 
-// Calls visitor(bytes of a value, function that loads a vector) for the channels of a cache that are not FP8.
+// Calls visitor(bytes of a value, function that loads a vector) for the channels of a cache that are not rounded.
 template <class Visitor>
 inline void visit_values(const Paged& cache, const Visitor& visitor) {
   if (cache.format == Format::bf16) return visitor(2, [&](const Byte* p) { return load_bf16(p); });
@@ -26,13 +26,34 @@ inline void visit_values(const Paged& cache, const Visitor& visitor) {
   visitor(4, [&](const Byte* p) { return load(p); });
 }
 
+// FP8 codes under one scale.
+inline void decode_fp8(const Byte* codes, Byte scale_byte, Index count, float* out) {
+  const Floats scale = from_e8m0(Words{} + scale_byte) * kFp8Unit;
+  widen_values(codes, 1, count, out, [&](const Byte* p) { return load_fp8(p) * scale; });
+}
+
+inline void read_fp4_entry(const Paged& cache, Index cell, Index first, Index count, float* out) {
+  const Index group = cache.coding.group, end = first + count;
+  const Byte *pairs = cache.codes.at(cell), *scales = cache.scales.at(cell);
+  for (Index index = first / group, start = index * group; start < end; ++index, start += group) {
+    if (start >= first && start + group <= end) [[likely]] {
+      decode_fp4(cache.coding, pairs + start / 2, scales[index], out + start - first);
+      continue;
+    }
+    float values[64];
+    decode_fp4(cache.coding, pairs + start / 2, scales[index], values);
+    for (Index i = std::max(start, first); i < std::min(start + group, end); ++i) out[i - first] = values[i - start];
+  }
+}
+
 // Channels [first, first + count) of the entry in `cell`.
 inline void read_entry(const Paged& cache, Index cell, Index first, Index count, float* out) {
-  const Index num_codes = cache.codes.width();
+  if (cache.coding.fp4) return read_fp4_entry(cache, cell, first, count, out);
+  const Index num_codes = cache.coding.width, group = cache.coding.group;
+  const int group_bits = std::countr_zero(uint64_t(group));
   while (count > 0 && first < num_codes) {
-    const Index size = std::min({count, num_codes - first, kCacheGroup - first % kCacheGroup});
-    const Floats scale = from_e8m0(Words{} + cache.scales.at(cell)[first / kCacheGroup]) * kFp8Unit;
-    widen_values(cache.codes.at(cell) + first, 1, size, out, [&](const Byte* p) { return load_fp8(p) * scale; });
+    const Index size = std::min({count, num_codes - first, group - (first & (group - 1))});
+    decode_fp8(cache.codes.at(cell) + first, cache.scales.at(cell)[first >> group_bits], size, out);
     first += size, out += size, count -= size;
   }
   if (count == 0) return;
@@ -46,42 +67,22 @@ inline void read_entry(const Paged& cache, Index cell, Index first, Index count,
   const auto touch = [](const volatile Byte* bytes, Index from, Index to) {
     for (Index i = from; i < to; i += 64) static_cast<void>(+bytes[i]);
   };
-  const Index num_codes = cache.codes.width(), size = cache.format == Format::f32 ? 4 : 2;
+  if (cache.coding.fp4) return touch(cache.codes.at(cell), first / 2, (first + count) / 2);
+  const Index num_codes = cache.coding.width, size = cache.format == Format::f32 ? 4 : 2;
   if (num_codes > 0) touch(cache.codes.at(cell), first, std::min(first + count, num_codes));
   touch(cache.data.at(cell), std::max<Index>(first - num_codes, 0) * size, (first + count - num_codes) * size);
 }
 
-// The bits of the nearest number in a narrower format, ties to even. Past the largest, that is the code `Overflow`.
-template <int ExponentBits, int MantissaBits, uint32_t Overflow>
-inline uint32_t narrow(float x) {
-  constexpr uint32_t kDropped = 23 - MantissaBits, kRebias = 128 - (1 << (ExponentBits - 1));
-  constexpr uint32_t kSign = 1 << (ExponentBits + MantissaBits);
-  constexpr uint32_t kAligner = (kRebias + 1 + kDropped) << 23;  // A float whose ulp is the subnormals' spacing.
-  const uint32_t bits = std::bit_cast<uint32_t>(x), magnitude = bits & 0x7FFFFFFF;
-  const uint32_t half = (1 << (kDropped - 1)) - 1 + (magnitude >> kDropped & 1);
-  uint32_t code = std::min((magnitude - (kRebias << 23) + half) >> kDropped, Overflow);
-  if (kRebias > 0 && magnitude < (kRebias + 1) << 23)
-    code = std::bit_cast<uint32_t>(std::fabs(x) + std::bit_cast<float>(kAligner)) - kAligner;
-  return (magnitude > 0x7F800000 ? kSign - 1 : code) | (bits >> 31 ? kSign : 0);
-}
-
-// Writes one group of FP8 channels, and returns its scale.
-inline Byte quantize(const float* values, Index count, Byte* codes) {
-  float amax = 1e-4f;
-  for (Index i = 0; i < count; ++i) amax = std::max(amax, std::fabs(values[i]));
-  const uint32_t bits = std::bit_cast<uint32_t>(amax);
-  const uint32_t scale = (bits >> 23) - 8 + ((bits & 0x7FFFFF) > 0x600000);  // 448 is 1.75 * 2^8.
-  const float inverse = std::bit_cast<float>((254 - scale) << 23);
-  for (Index i = 0; i < count; ++i) codes[i] = Byte(narrow<4, 3, 0x7F>(values[i] * inverse));
-  // load_fp8 reads NaN as a number, so the scale has to carry the fault to those who read this entry.
-  return std::all_of(values, values + count, [](float x) { return std::isfinite(x); }) ? Byte(scale) : 255;
-}
-
 inline void write_entry(const Paged& cache, Index cell, const float* values) {
-  const Index num_codes = cache.codes.width(), count = cache.width - num_codes;
-  for (Index i = 0; i < num_codes; i += kCacheGroup) {
-    const Index size = std::min(kCacheGroup, num_codes - i);
-    cache.scales.at(cell)[i / kCacheGroup] = quantize(values + i, size, cache.codes.at(cell) + i);
+  const Coding& coding = cache.coding;
+  const Index num_codes = coding.width, count = cache.width - num_codes;
+  for (Index i = 0; i < num_codes; i += coding.group) {
+    Byte* codes = cache.codes.at(cell);
+    Byte& scale = cache.scales.at(cell)[i / coding.group];
+    if (coding.fp4)
+      scale = encode_fp4(coding, values + i, codes + i / 2);
+    else
+      scale = encode_fp8(values + i, std::min(coding.group, num_codes - i), codes + i);
   }
   values += num_codes;
   uint16_t* halves = reinterpret_cast<uint16_t*>(cache.data.at(cell));

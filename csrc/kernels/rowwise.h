@@ -91,12 +91,12 @@ inline void run(const Rotate& op, Pool& pool) {
 
 inline void run(const Store& op, Pool& pool) {
   pool.for_each(op.x.size(), 16 * op.cache.width, [&](Index row) {
-    const Index slot = op.rows.slots[row], position = op.rows.positions[row];
-    if (slot < 0) return;
+    const Index slot = op.rows.slots[row], end = op.rows.positions[row] + 1, start = end - op.cache.stride;
+    if (slot < 0 || end % op.cache.stride != 0) return;
     thread_local Scratch<float> scratch;
     float* entry = scratch.get(op.cache.width);
-    prepare_heads(op.x, row, position, op.norm, op.rope, entry, op.x.width());
-    write_entry(op.cache, op.cache.cell(slot, position), entry);
+    prepare_heads(op.x, row, start, op.norm, op.rope, entry, op.x.width());
+    write_entry(op.cache, op.cache.cell(slot, start / op.cache.stride), entry);
   });
 }
 

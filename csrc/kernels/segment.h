@@ -30,7 +30,7 @@ struct Segment {
 
   Index stride() const { return round_up(width, kStrip); }
 
-  // The cache of all the entries, if there is one and it has no FP8 channels.
+  // The cache of all the entries, if there is one and it has no rounded channels.
   const Paged* plain_cache() const {
     const Paged* cache = entries[0].cache;
     return cache->codes || entries[count - 1].cache != cache ? nullptr : cache;

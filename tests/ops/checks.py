@@ -32,6 +32,8 @@ Compare = Callable[[Tensor, Tensor], None]
 
 def _param(back_end: str, *values: object, name: str = ""):
     marks = [pytest.mark.gpu] if back_end.startswith("gpu") else []
+    if name.startswith("slow_"):
+        marks.append(pytest.mark.slow)
     return pytest.param(back_end, *values, id=f"{back_end}-{name}" if name else back_end, marks=marks)
 
 
@@ -41,7 +43,7 @@ def on(back_ends: Sequence[str]):
 
 
 def cases(**table: tuple[Sequence[str], object]):
-    """Run a test with each `case` and the `inputs` of each back end named beside it."""
+    """Run a test with each `case` and the `inputs` of each back end named beside it. `slow_` names are `slow`."""
     params = [_param(back_end, case, name=name) for name, (where, case) in table.items() for back_end in where]
     return pytest.mark.parametrize(("inputs", "case"), params, indirect=["inputs"])
 

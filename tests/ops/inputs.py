@@ -64,6 +64,7 @@ class Weight:
     dtype: torch.dtype = BF16
     rounds_inputs: bool = False
     gated: bool = False
+    microscaled: bool = False
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,20 @@ class Cache:
     fp8_channels: int = 0
     stride: int = 1
     dtype: torch.dtype = BF16
+    group: int = FP8_CACHE_GROUP
+    fp4_scales: torch.dtype | None = None  # With it, all channels are FP4.
+
+
+def v41_window(width, stride=1):
+    return Cache(width, width, stride, group=32)
+
+
+def v41_entries(width, stride=1):
+    return Cache(width, stride=stride, group=16, fp4_scales=FP8)
+
+
+def v41_keys(width, stride=1):
+    return Cache(width, stride=stride, group=32, fp4_scales=torch.uint8)
 
 
 class Inputs:
@@ -140,6 +155,8 @@ class Inputs:
             parts = {"data": self.normal(rows, k, std=k**-0.5, dtype=self.stored(weight.dtype))}
         elif weight.format == "fp8":
             scales = self.uniform(0.4, 1.6, -(-rows // weight.block[0]), -(-k // weight.block[1])) * k**-0.5 / 64
+            if weight.microscaled:
+                scales = torch.exp2(scales.log2().round())
             parts = {"data": self.normal(rows, k, std=64, dtype=FP8), "scales": scales, "block": weight.block}
         elif weight.format == "int8":
             scales = (self.uniform(0.4, 1.6, rows, -(-k // 32)) * k**-0.5 / 74).to(BF16)
@@ -151,7 +168,7 @@ class Inputs:
                 "scales": self.integers(lowest, lowest + 3, rows, k // 32, dtype=torch.uint8),
             }
         matrix = Matrix(format=weight.format, n=weight.n, k=k, groups=weight.groups, **parts)
-        matrix = replace(matrix, rounds_inputs=weight.rounds_inputs, gated=weight.gated)
+        matrix = replace(matrix, rounds_inputs=weight.rounds_inputs, gated=weight.gated, microscaled=weight.microscaled)
         packed = self.ops.pack(matrix)
         rounded = packed.format == "fp8" and packed.rounds_inputs  # Then the reference rounds them alike.
         return {"rows": replace(matrix, rounds_inputs=True) if rounded else matrix, self.ops.layout: packed}
@@ -197,14 +214,24 @@ class Inputs:
         parts = {"data": (cache.width - cache.fp8_channels, fill, dtype)}
         if cache.fp8_channels:
             parts["codes"] = cache.fp8_channels, fill, FP8
-            parts["scales"] = -(-cache.fp8_channels // FP8_CACHE_GROUP), 255, torch.uint8
+            parts["scales"] = -(-cache.fp8_channels // cache.group), 255, torch.uint8
+        if cache.fp4_scales:
+            parts["data"] = 0, fill, dtype
+            parts["codes"] = cache.width // 2, 0x77, torch.uint8
+            parts["scales"] = (
+                cache.width // cache.group,
+                255 if cache.fp4_scales == torch.uint8 else fill,
+                cache.fp4_scales,
+            )
 
         def filled(width: int, value: float, dtype: torch.dtype) -> Tensor:
             pitch = page_entries * width if page_entries == 16 else page_bytes // dtype.itemsize
             pages = torch.full((num_pages, pitch), value, device=self.device).to(dtype)
             return pages[:, : page_entries * width].view(num_pages, page_entries, width)
 
-        return Paged(table=table, stride=cache.stride, **{name: filled(*part) for name, part in parts.items()})
+        return Paged(
+            table=table, stride=cache.stride, group=cache.group, **{name: filled(*part) for name, part in parts.items()}
+        )
 
 
 def identities(rows: Rows) -> Tensor:

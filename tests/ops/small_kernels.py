@@ -27,6 +27,7 @@ def _call_copies(inputs):
         ops.embed(inputs.matrices(1, "dense", 1024, HIDDEN)[0], index, streams[:, 0], 1.0, first_token)
     ops.add_up(inputs.floats(8, narrow.numel()), narrow.view(-1))
     ops.hyper_mean(streams, narrow)
+    ops.hyper_mean(streams, streams[:, 0], inputs.per_row(4, dtype=torch.float32))
     ops.add(streams, streams)
     ops.copy(streams[:, 0], narrow, sources=index)
     ops.copy(narrow, streams[:, 0], sources=index, targets=index)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from lockstep.ops.types import Window
+from lockstep.ops.types import Candidates, Window
 from tests.ops.checks import (
     CPU,
     EVERY,
@@ -21,7 +21,7 @@ from tests.ops.checks import (
     on,
     standard_steps,
 )
-from tests.ops.inputs import F16, F32, PADDING, Cache, Run, Stream, identities
+from tests.ops.inputs import F16, F32, PADDING, Cache, Run, Stream, identities, v41_entries, v41_keys, v41_window
 
 POOL_ROWS = 257  # Inputs repeat with this period in the position, which no tile shares.
 ALL_PAGES = (16, 1, 48)
@@ -37,8 +37,13 @@ class Attention:
     window: int = 0
     block: int = 0
     window_fp8_channels: int = 0
+    window_group: int = 64
     num_selected: int = 0
     sinks: bool = False
+
+
+def v41_attention(heads, cache, channels, *args, **kwargs):
+    return Attention(heads, cache, channels, *args, window_fp8_channels=channels, window_group=32, sinks=True, **kwargs)
 
 
 def sharp(width):
@@ -155,11 +160,19 @@ def block_steps(context_tokens, block):
     ),
     v4_ratio_128=(REAL, Attention(64, Cache(512, stride=128), 512, context_tokens=41000, window=128, sinks=True)),
     v4_block=(REAL, Attention(64, None, 512, (16, 32), window=128, block=5, sinks=True)),
+    fp4=(EVERY, v41_attention(8, v41_entries(64, 2), 64, (16, 1), window=24, num_selected=12)),
+    fp4_wide=(("emulator",), v41_attention(5, v41_entries(512, 2), 512, (48,), 200, window=70, num_selected=80)),
+    slow_fp8_in_32s_wide=(("emulator",), v41_attention(5, v41_window(512), 512, window=24, num_selected=30)),
+    v41_ratio_1=(REAL, v41_attention(16, v41_entries(512), 512, (16, 128), window=128, num_selected=512)),
+    v41_ratio_2=(REAL, v41_attention(64, v41_entries(512, 2), 512, (16, 64), window=128, num_selected=512)),
+    v41_fp8=(REAL, v41_attention(16, v41_window(512), 512, window=128, num_selected=512)),
+    v41_block=(REAL, v41_attention(16, None, 512, (16, 4), window=128, block=5)),
 )
 def test_sparse_attention(inputs, case):
     context_tokens = case.context_tokens or inputs.effort.context_tokens
     width = case.cache.width if case.cache else case.channels
-    recent = Stream(inputs, Cache(width, case.window_fp8_channels), context_tokens) if case.window else None
+    window_cache = Cache(width, case.window_fp8_channels, group=case.window_group)
+    recent = Stream(inputs, window_cache, context_tokens) if case.window else None
     distant = Stream(inputs, case.cache, context_tokens) if case.cache else None
     pool = inputs.normal(POOL_ROWS, case.heads, width)
     priorities = inputs.permutation(POOL_ROWS * context_tokens).view(POOL_ROWS, -1) if case.num_selected else None
@@ -200,6 +213,8 @@ class Indexer:
     v32=(REAL, Indexer(64, Cache(128, 128), 2048)),
     v32_tied=(REAL, Indexer(64, Cache(128, 128), 2048, tied=True)),
     v4=(REAL, Indexer(64, Cache(128, stride=4), 512)),
+    fp4=(EVERY, Indexer(8, v41_keys(32, 2), 16, page_sizes=ALL_PAGES)),
+    v41=(REAL, Indexer(32, v41_keys(128, 2), 512)),
 )
 def test_select(inputs, case):
     context_tokens = inputs.effort.context_tokens
@@ -242,3 +257,37 @@ def test_select_keeps_nan_rows_in_range(inputs):
     inputs.reference.select(q, weights, keys, rows, expected)
     assert ((out >= -1) & (out <= rows.positions[:, None])).all()
     assert_close(out[1], expected[1], 0)
+
+
+@cases(
+    toy=(EVERY, (Indexer(8, v41_keys(32), 9), 3)),
+    slow_on_hopper=(("emulator",), (Indexer(8, v41_keys(32), 9), 3)),
+    more_chosen_than_listed=(TINY, (Indexer(2, Cache(16, stride=2), 40), 2)),
+    v41=(REAL, (Indexer(32, v41_keys(128), 512), 1024)),
+)
+def test_candidates(inputs, case):
+    """Small integers sum exactly in any order, so the choices are exactly the reference's, ties included."""
+    indexer, num_blocks = case
+    context_tokens = inputs.effort.context_tokens
+    keys = Stream(inputs, indexer.keys, context_tokens)
+    keys.entries = keys.entries.round()
+    q = inputs.normal(2, POOL_ROWS, indexer.heads, indexer.keys.width).round()
+    weights = inputs.normal(POOL_ROWS, indexer.heads, dtype=F32).round()
+    num_confined = min(indexer.count, 8 * num_blocks - 7)
+
+    def run(ops, rows, page_entries):
+        storage = keys.paged(rows, page_entries)
+        shares = inputs.per_position(weights, rows)
+        free, blocks, confined = (
+            inputs.output(len(rows), count, dtype=torch.int32) for count in (indexer.count, num_blocks, num_confined)
+        )
+        ops.select(inputs.per_position(q[0], rows), shares, storage, rows, free, None, Candidates(blocks, 8))
+        ops.select(inputs.per_position(q[1], rows), shares, storage, rows, confined, Candidates(blocks, 8))
+
+        live = rows.slots >= 0
+        num_visible = (rows.positions + 1) // indexer.keys.stride
+        assert torch.equal(blocks.amax(dim=1)[live], (num_visible[live] - 1) // 8)
+        assert ((confined[:, :, None] // 8 == blocks[:, None]).any(dim=2) | (confined < 0)).all()
+        return torch.cat([free, blocks, confined], dim=1)
+
+    check_steps(inputs, run, standard_steps(inputs, context_tokens), compare=assert_same_bits)

@@ -56,7 +56,7 @@ def compile_workloads():
         constants = dict(variant.constants)
         kind = (
             variant.name,
-            *map(constants.get, ("FORMAT", "CLUSTER", "SPREAD", "CODED")),
+            *map(constants.get, ("FORMAT", "CLUSTER", "SPREAD", "CODED", "FP4", "SHIFTED")),
             constants.get("ROWS", 0) > 64,
         )
         if kind not in kinds:

@@ -10,8 +10,8 @@ from lockstep.ops.reference.matrices import dequantize
 from lockstep.ops.types import Matrix
 from tests.ops import test_experts as of_experts
 from tests.ops import test_matrices
-from tests.ops.checks import TILED, TOLERANCE, assert_close, assert_same_bits, cases, on
-from tests.ops.inputs import BF16, F32, Weight
+from tests.ops.checks import REAL, TILED, TOLERANCE, assert_close, assert_same_bits, cases, on
+from tests.ops.inputs import BF16, F32, FP8, Weight
 from tests.ops.test_experts import Layer, Mixture
 from tests.ops.test_matrices import Linear
 
@@ -27,6 +27,10 @@ SCHEDULES = [  # With few stages, so that the ring wraps.
 ]
 
 
+def microscaled(n, k, groups=1):
+    return Weight("fp8", n, k, (32, 32), groups, microscaled=True)
+
+
 def force(monkeypatch, schedule):
     for name in ("for_linear", "for_experts"):
         monkeypatch.setattr(f"lockstep.ops.cuda.hopper.schedules.{name}", lambda *args, **kwargs: schedule)
@@ -38,13 +42,23 @@ def force(monkeypatch, schedule):
     fp8=(TILED, Linear(Weight("fp8", 144, 320, (32, 128)), bias=True)),
     fp8_groups=(TILED, Linear(Weight("fp8", 32, 128, groups=5))),
     mxfp4=(TILED, Linear(Weight("mxfp4", 40, 192), bias=True)),
+    mxfp8=(TILED, Linear(microscaled(144, 288), bias=True)),
+    mxfp8_groups=(TILED, Linear(microscaled(32, 128, groups=2))),
+    v41_down=(REAL, Linear(microscaled(1792, 5120))),
+    v41_wo_a_tp4=(REAL, Linear(microscaled(1024, 4096, groups=2))),
+    v41_shared_tp8=(REAL, Linear(microscaled(5120, 288))),
+    v41_engram_tp4=(REAL, Linear(microscaled(25600, 1536))),
 )
 def test_linear(inputs, case):
     assert inputs.matrix(case.weight)[inputs.ops.layout].tiled
     test_matrices.test_linear(inputs, case)
 
 
-@cases(fp8=(TILED, (Weight("fp8", 48, 192, (16, 128)), 0.75)), mxfp4=(TILED, (Weight("mxfp4", 24, 64), None)))
+@cases(
+    fp8=(TILED, (Weight("fp8", 48, 192, (16, 128)), 0.75)),
+    mxfp8=(TILED, (microscaled(96, 64), 0.75)),
+    mxfp4=(TILED, (Weight("mxfp4", 24, 64), None)),
+)
 def test_gated_linear(inputs, case):
     test_matrices.test_gated_linear(inputs, case)
 
@@ -70,6 +84,19 @@ def test_mxfp4_scales_keep_their_range(inputs):
 
 
 @on(TILED)
+def test_every_microscaled_fp8_code_has_its_value(inputs):
+    codes = torch.arange(512, device=inputs.device).to(torch.uint8).view(8, 64)
+    data = codes.masked_fill(codes % 128 == 127, 0).view(FP8)  # All but the two NaNs
+    scales = torch.exp2(inputs.tensor([[-60, 33], [0, -7]], F32))
+    matrix = Matrix(format="fp8", n=8, k=64, data=data, scales=scales, block=(4, 32), microscaled=True)
+    packed = inputs.ops.pack(matrix)
+    out = inputs.output(64, 8, dtype=F32)
+    inputs.ops.linear(torch.eye(64, dtype=BF16, device=inputs.device), packed, out)
+    assert packed.tiled
+    assert out.tolist() == dequantize(matrix).T.tolist()
+
+
+@on(TILED)
 def test_rows_may_be_misaligned(inputs):
     weight, x = inputs.matrix(Weight("dense", 72, 200))[inputs.ops.layout], inputs.normal(3, 203)[:, 1:201]
     out, expected = inputs.output(3, 72), inputs.output(3, 72)
@@ -89,10 +116,14 @@ def test_experts(inputs, case):
     of_experts.test_experts(inputs, case)
 
 
-@cases(dense=(TILED, "dense"), fp8=(TILED, "fp8"), mxfp4=(TILED, "mxfp4"))
+@cases(dense=(TILED, "dense"), fp8=(TILED, "fp8"), mxfp4=(TILED, "mxfp4"), mxfp8=(TILED, "mxfp8"))
 def test_schedules_do_not_change_the_bits(inputs, case, monkeypatch):
-    weight, x = inputs.matrix(Weight(case, 336, 1024)), inputs.normal(51, 1024)
-    layer = Layer(inputs, Mixture(Weight(case, 160, 256, (32, 128)), 3, 2))
+    if case == "mxfp8":
+        matrix, mixture = microscaled(336, 1024), Mixture(microscaled(160, 256), 3, 2, down_block=(32, 32))
+    else:
+        matrix, mixture = Weight(case, 336, 1024), Mixture(Weight(case, 160, 256, (32, 128)), 3, 2)
+    weight, x = inputs.matrix(matrix), inputs.normal(51, 1024)
+    layer = Layer(inputs, mixture)
     rows = torch.arange(60, device=inputs.device) % layer.num_rows
 
     def results(ops):

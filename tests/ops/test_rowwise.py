@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from lockstep.ops.reference import paged
-from lockstep.ops.types import HyperWeights
+from lockstep.ops.types import HyperShift, HyperWeights
 from tests.ops.checks import (
     CPU,
     EVERY,
@@ -24,7 +24,7 @@ from tests.ops.checks import (
     on,
     standard_steps,
 )
-from tests.ops.inputs import F16, F32, FP8, Cache, Run, Stream
+from tests.ops.inputs import F16, F32, FP8, Cache, Run, Stream, v41_entries, v41_keys, v41_window
 
 
 @cases(
@@ -129,6 +129,11 @@ def close_as_stored(inputs, cache):
     short_fp8_group=(TINY, (Heads(1, 128), Cache(128, 112), F32)),
     v3=(REAL, (LATENT, Cache(576), None)),
     v3_fp8=(SMALL, (LATENT, Cache(576, 512), None)),
+    fp8_in_32s=(SINGLE, (Heads(1, 64), v41_window(64), F32)),
+    pairs=(EVERY, (TOY_LATENT, Cache(144, stride=2), F32)),
+    fp4_entries=(EVERY, (Heads(1, 96), v41_entries(96, 2), F32)),
+    fp4_keys=(EVERY, (Heads(1, 32), v41_keys(32), F32)),
+    v41_entries=(SMALL, (Heads(1, 512), v41_entries(512, 2), F32)),
     gqa=(REAL, (Heads(8, 128, {**HALVES, "pairs": 64}), Cache(1024), None)),
 )
 def test_store(inputs, case):
@@ -210,6 +215,25 @@ def test_compress_keeps_only_the_rows_that_have_a_page(inputs, case):
     assert (last_page.data != 7).any(dim=2).sum() == 4
 
 
+@cases(ragged=(EVERY, 48), v41=(SMALL, 512))
+def test_pool_pairs(inputs, case):
+    context_tokens = inputs.effort.context_tokens
+    raw = Stream(inputs, Cache(2 * case, dtype=F32), context_tokens)
+
+    def run(ops, rows, page_entries):
+        if ops is inputs.reference:  # It is given single rows out of the runs.
+            rows = replace(rows, offsets=torch.zeros_like(rows.offsets))
+        recent = raw.paged(rows, page_entries, starts=rows.positions - 1, stops=rows.positions - rows.offsets)
+        x = raw.entries[rows.slots % 2, rows.positions]
+        out = inputs.output(len(rows), case, dtype=F32)
+        ops.pool_pairs(x, recent, rows, out)
+        live = rows.slots >= 0
+        assert torch.equal(paged.read(recent, rows.slots[live], rows.positions[live]), x[live])
+        return out
+
+    check_steps(inputs, run, [*standard_steps(inputs, context_tokens), [Run(1, 1)]], (16, 1, 48))
+
+
 def hyper_weights(inputs, hidden, num_outputs, iterations):
     return HyperWeights(
         fn=inputs.normal(num_outputs, 4 * hidden, std=(4 * hidden) ** -0.5, dtype=F32),
@@ -270,6 +294,30 @@ def test_hyper_step(inputs, case):
         inputs.ops.hyper_step(streams, None, weights, norm, out, mix)
         for apart, together in zip((streams, out, mix), run(inputs.ops, every), strict=True):
             assert_same_bits(apart, together)
+
+
+@cases(ragged=((*EVERY, "emulator"), 48), v41=(SMALL, 5120))
+def test_a_shifted_hyper_connection(inputs, case):
+    num_rows = inputs.effort.num_rows
+    weights = hyper_weights(inputs, case, 24, 3)
+    norm = inputs.norm(case)
+    parts = (
+        inputs.normal(num_rows, 4, case, dtype=F32),
+        inputs.normal(num_rows, case),
+        inputs.uniform(0, 1, num_rows, 20),
+    )
+    earlier = inputs.uniform(0, 1, num_rows, 4)
+
+    def run(ops, index):
+        streams, update, mix = (inputs.take(part, index) for part in parts)
+        shift = HyperShift(earlier[index], torch.empty_like(earlier[index]))
+        out = inputs.output(len(index), case)
+        ops.hyper_step(streams, update, weights, norm, out, mix, shift)
+        summed = inputs.output(len(index), case, dtype=F32)
+        ops.hyper_mean(streams, summed, shift.own)
+        return out, mix, shift.own, summed
+
+    check_rows(inputs, run, num_rows)
 
 
 @cases(ragged=(EVERY, 48), v4=(SMALL, 4096))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lockstep.bench.bandwidth import ReadProbe
-from lockstep.ops.types import Experts, HyperWeights, Matrix, Paged, Rows, Window
+from lockstep.ops.types import Candidates, Experts, HyperWeights, Matrix, Paged, Rows, Window
 
 
 def read_bandwidth(device: torch.device) -> float:
@@ -97,8 +97,17 @@ class Tally:
         if cache:
             self._attend(_visible(rows, cache.stride, None if selected is None else selected.shape[1]), q, out)
 
-    def _select(self, q: Tensor, weights: Tensor, keys: Paged, rows: Rows, out: Tensor) -> None:
-        self._attend(_visible(rows, keys.stride), q)
+    def _select(
+        self,
+        q: Tensor,
+        weights: Tensor,
+        keys: Paged,
+        rows: Rows,
+        out: Tensor,
+        among: Candidates | None = None,
+        nominate: Candidates | None = None,
+    ) -> None:
+        self._attend(_visible(rows, keys.stride, None if among is None else among.capacity), q)
 
     def _multiply(self, num_rows: int, weight: Matrix, num_copies: int = 1) -> None:
         self.num_bytes += num_copies * weight.nbytes

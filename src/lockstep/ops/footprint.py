@@ -20,7 +20,14 @@ class MatrixBytes(NamedTuple):
 
 
 def matrix_bytes(
-    backend: str, format: Format, n: int, k: int, block: tuple[int, int], dense_itemsize: int
+    backend: str,
+    format: Format,
+    n: int,
+    k: int,
+    block: tuple[int, int],
+    dense_itemsize: int,
+    *,
+    microscaled: bool = False,
 ) -> MatrixBytes:
     """Of an [n, k] matrix with one scale for each `block`, as the back end `backend` packs it."""
     if backend == "cuda":
@@ -28,6 +35,8 @@ def matrix_bytes(
         k = round_up(k, _CUDA_TILE[1])
     if format == "dense":
         return MatrixBytes(n * k * dense_itemsize)
+    if microscaled and backend == "cuda":  # Its scales are kept as those of MXFP4 are.
+        return MatrixBytes(n * k, n * k // block[1])
     scale_rows = min(block[0], _FP8_SCALE_ROWS.get(backend, block[0]))
     num_scales = -(-n // scale_rows) * -(-k // block[1])
     return MatrixBytes(n * k * _VALUE_BITS[format] // 8, num_scales * _SCALE_BYTES[format])

@@ -18,10 +18,14 @@ import torch
 from torch import Tensor
 
 from lockstep.ops.types import (
+    Candidates,
     DraftTable,
     Experts,
+    HostTable,
+    HyperShift,
     HyperWeights,
     Matrix,
+    NgramHashes,
     Norm,
     Paged,
     Rope,
@@ -159,9 +163,10 @@ class Ops(Protocol):
         """Normalise, then rotate, each head of [rows, heads, channels]; other channels are copied. `out` may be `x`."""
 
     def store(self, x: Tensor, cache: Paged, rows: Rows, norm: Norm | None = None, rope: Rope | None = None) -> None:
-        """Treat [rows, heads, channels] as `rotate` does and write each row at its position in a stride-1 stream.
+        """Treat [rows, heads, channels] as `rotate` does and write each row at its position in a stream.
 
-        `x` may be float32. A stream with FP8 channels has one head.
+        At a stride above 1, only a row that ends a group is written: as that group's entry, rotated to its first
+        position. `x` may be float32. A stream with rounded channels has one head.
         """
 
     def hyper_read(self, streams: Tensor, weights: HyperWeights, out: Tensor, mix: Tensor | None = None) -> None:
@@ -174,12 +179,40 @@ class Ops(Protocol):
         """streams[k] = post[k] * update + the sum over j of C[j, k] * streams[j], in place."""
 
     def hyper_step(
-        self, streams: Tensor, update: Tensor | None, weights: HyperWeights, norm: Norm, out: Tensor, mix: Tensor
+        self,
+        streams: Tensor,
+        update: Tensor | None,
+        weights: HyperWeights,
+        norm: Norm,
+        out: Tensor,
+        mix: Tensor,
+        shift: HyperShift | None = None,
     ) -> None:
         """From one sublayer to the next: `hyper_write` if there is an `update`, then `hyper_read` and `rms_norm`."""
 
-    def hyper_mean(self, streams: Tensor, out: Tensor) -> None:
-        """out[r] = the sum, in order, of the four float32 streams[r], divided by 4."""
+    def hyper_mean(self, streams: Tensor, out: Tensor, pre: Tensor | None = None) -> None:
+        """out[r] = the sum, in order, of the four float32 streams[r], divided by 4. `out` may be float32.
+
+        With contiguous float32 `pre` [rows, 4], each stream is multiplied by its weight instead.
+        """
+
+    # Engram
+
+    def hash_ngrams(self, hashes: NgramHashes, history: Paged, rows: Rows, out: Tensor) -> None:
+        """Write each row's table rows to `out` [rows, hashes], or -1s for padding.
+
+        Tokens before a row's run are read from `history`, a float32 stream of width 1, to which its own is written.
+        """
+
+    def fetch_rows(self, table: HostTable, indices: Tensor, out: Tensor) -> None:
+        """out[r, h] = the values of table[indices[r, h]], or zeros for an index of -1."""
+
+    def engram_write(self, streams: Tensor, memory: Tensor, weights: Tensor, eps: float) -> None:
+        """Add a value to each stream under a gate, in place. `memory` [rows, 5, hidden] is four keys, then the value.
+
+        With s = the sum of rms(streams[k]) * rms(key k) * weights[k] / sqrt(hidden), the gate of stream k is
+        sigmoid(sign(s) * sqrt(max(|s|, 1e-6))). `weights` is contiguous float32 [4, hidden], and `eps` is that of rms.
+        """
 
     # Attention. The step's own rows are already stored, and are read back from the cache like any others.
 
@@ -209,11 +242,29 @@ class Ops(Protocol):
         Float32 `sinks` [heads] each add an unscaled logit that has no value.
         """
 
-    def select(self, q: Tensor, weights: Tensor, keys: Paged, rows: Rows, out: Tensor) -> None:
+    def select(
+        self,
+        q: Tensor,
+        weights: Tensor,
+        keys: Paged,
+        rows: Rows,
+        out: Tensor,
+        among: Candidates | None = None,
+        nominate: Candidates | None = None,
+    ) -> None:
         """Write the indices of each row's best visible entries to `out` [rows, count]: ascending, then -1s.
 
         An entry scores the sum over h of weights[r, h] * relu(q[r, h] . key), and -0 equals 0. `weights` is float32.
-        Scratch memory is bounded whatever the number of rows.
+        Where `keys` are FP4, under powers of two, the queries are first rounded in the same way.
+
+        A row chooses `among` its candidates alone, if they are given, and they hold at least `count` visible entries or
+        all. Or else it may `nominate` them for later calls. Scratch memory is bounded whatever the number of rows.
+        """
+
+    def pool_pairs(self, x: Tensor, raw: Paged, rows: Rows, out: Tensor) -> None:
+        """For a row at an odd position, the sum of its u and that of the position before, under a softmax of their z.
+
+        The softmax is per channel. `x` and `raw` are as in `compress`. `out` is float32, and other rows get zeros.
         """
 
     def compress(self, x: Tensor, raw: Paged, ape: Tensor, norm: Norm, rope: Rope, cache: Paged, rows: Rows) -> None:

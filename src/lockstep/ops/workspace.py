@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lockstep.ops.footprint import round_up
 from lockstep.ops.interface import A, B
-from lockstep.ops.types import Paged, Window
+from lockstep.ops.types import Candidates, Paged, Window
 
 SPREAD_BYTES = 2**30  # Attention spreads a row over the card only if the partial results of all rows fit in this.
 SCORE_BYTES = 2**29  # The indexer takes rows in batches whose scores fit in this.
@@ -29,6 +29,13 @@ def num_listed_entries(cache: Paged | None, selected: Tensor | None) -> int:
     if cache is None:
         return 0
     return cache.capacity if selected is None else selected.shape[1]
+
+
+def score_widths(keys: Paged, among: Candidates | None, nominate: Candidates | None) -> tuple[int, int]:
+    """The room that the indexer gives to a row's scores: those of its entries, and those of its blocks."""
+    num_entries = keys.capacity if among is None else min(keys.capacity, among.capacity)
+    num_blocks = 0 if nominate is None else -(-num_entries // nominate.block_entries)
+    return round_up(num_entries, 16), round_up(num_blocks, 16)
 
 
 class WorkspaceBounds:
@@ -131,8 +138,16 @@ def _triton_attention(out: Tensor, num_entries: int) -> int:
     return values_bytes + 2 * values_bytes // padded_width
 
 
-def _select(q: Tensor, weights: Tensor, keys: Paged, *_: object) -> int:
-    return min(len(q) * round_up(keys.capacity, 16) * 4, SCORE_BYTES)
+def _select(
+    q: Tensor,
+    weights: Tensor,
+    keys: Paged,
+    rows: object,
+    out: Tensor,
+    among: Candidates | None = None,
+    nominate: Candidates | None = None,
+) -> int:
+    return min(len(q) * sum(score_widths(keys, among, nominate)) * 4, SCORE_BYTES)
 
 
 def _sample(logits: Tensor, *_: object, **__: object) -> int:

@@ -11,7 +11,7 @@ import lockstep.ops.cpu._native as _native  # With `from`, a missing extension w
 from lockstep.ops.cores import available_cores
 from lockstep.ops.cpu.memory import Arena
 from lockstep.ops.interface import Work, in_turn
-from lockstep.ops.types import HyperWeights, Matrix, Norm
+from lockstep.ops.types import HyperShift, HyperWeights, Matrix, Norm
 
 
 def simd_levels() -> list[str]:
@@ -59,11 +59,18 @@ class CpuOps(_native.Backend):
             self.add(part.view(1, -1), total)
 
     def hyper_step(
-        self, streams: Tensor, update: Tensor | None, weights: HyperWeights, norm: Norm, out: Tensor, mix: Tensor
+        self,
+        streams: Tensor,
+        update: Tensor | None,
+        weights: HyperWeights,
+        norm: Norm,
+        out: Tensor,
+        mix: Tensor,
+        shift: HyperShift | None = None,
     ) -> None:
         if update is not None:
             self.hyper_write(streams, update, mix)
-        self.hyper_read(streams, weights, out, mix)
+        self.hyper_read(streams, weights, out, mix, shift)
         self.rms_norm(out, norm, out)
 
     def empty(self, num_bytes: int) -> Tensor:

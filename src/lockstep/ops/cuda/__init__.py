@@ -20,6 +20,7 @@ from lockstep.ops.cuda import (
     card,
     copies,
     drafts,
+    engram,
     hyper,
     indexer,
     interpreter,
@@ -39,7 +40,18 @@ from lockstep.ops.cuda.launch import Workspace, compilers
 from lockstep.ops.cuda.primitives import INTERPRETED
 from lockstep.ops.cuda.tokens import score as score_tokens
 from lockstep.ops.interface import Work
-from lockstep.ops.types import Experts, HyperWeights, Matrix, Norm, Paged, Rows, SlotTable, Window
+from lockstep.ops.types import (
+    Candidates,
+    Experts,
+    HyperShift,
+    HyperWeights,
+    Matrix,
+    Norm,
+    Paged,
+    Rows,
+    SlotTable,
+    Window,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -170,9 +182,16 @@ class CudaOps:
         hyper.hyper_read(self._workspace, streams, weights, out, mix, self.activation_dtype)
 
     def hyper_step(
-        self, streams: Tensor, update: Tensor | None, weights: HyperWeights, norm: Norm, out: Tensor, mix: Tensor
+        self,
+        streams: Tensor,
+        update: Tensor | None,
+        weights: HyperWeights,
+        norm: Norm,
+        out: Tensor,
+        mix: Tensor,
+        shift: HyperShift | None = None,
     ) -> None:
-        hyper.hyper_step(self._workspace, streams, update, weights, norm, out, mix)
+        hyper.hyper_step(self._workspace, streams, update, weights, norm, out, mix, shift)
 
     def attention(self, q: Tensor, keys: Paged, values: Paged, rows: Rows, scale: float, out: Tensor) -> None:
         attention.attend(self._workspace, q, rows, scale, out, keys=keys, values=values)
@@ -194,8 +213,17 @@ class CudaOps:
         attend = hopper_attention.attend if hopper_attention.suits(q, out, cache, window) else attention.attend
         attend(self._workspace, q, rows, scale, out, keys=cache, window=window, selected=selected, sinks=sinks)
 
-    def select(self, q: Tensor, weights: Tensor, keys: Paged, rows: Rows, out: Tensor) -> None:
-        indexer.select(self._workspace, q, weights, keys, rows, out)
+    def select(
+        self,
+        q: Tensor,
+        weights: Tensor,
+        keys: Paged,
+        rows: Rows,
+        out: Tensor,
+        among: Candidates | None = None,
+        nominate: Candidates | None = None,
+    ) -> None:
+        indexer.select(self._workspace, q, weights, keys, rows, out, among, nominate)
 
     def score(self, logits: Tensor, tokens: Tensor, logprobs: Tensor, normalizers: Tensor) -> None:
         score_tokens(self._workspace, logits, tokens, logprobs, normalizers)
@@ -218,6 +246,10 @@ class CudaOps:
     copy = staticmethod(copies.copy)
     add = staticmethod(copies.add)
     hyper_mean = staticmethod(copies.hyper_mean)
+    hash_ngrams = staticmethod(engram.hash_ngrams)
+    fetch_rows = staticmethod(engram.fetch_rows)
+    engram_write = staticmethod(engram.engram_write)
+    pool_pairs = staticmethod(rowwise.pool_pairs)
     expand_rows = staticmethod(rows.expand_rows)
     split_rows = staticmethod(rows.split_rows)
     next_tokens = staticmethod(rows.next_tokens)

@@ -57,7 +57,7 @@ def _launch_copy(x: Tensor, out: Tensor, sources: Tensor | None, targets: Tensor
 
 
 @triton.jit
-def _hyper_mean(streams, row_stride, stream_stride, out, out_stride, width, BLOCK: tl.constexpr):
+def _hyper_mean(streams, row_stride, stream_stride, out, out_stride, width, pre, BLOCK: tl.constexpr):
     """Grid: (rows, blocks of columns)."""
     await_inputs(early=False)
     row = tl.program_id(0).to(tl.int64)
@@ -65,14 +65,20 @@ def _hyper_mean(streams, row_stride, stream_stride, out, out_stride, width, BLOC
     inside = columns < width
     first = streams + row * row_stride + columns
     total = tl.load(first, inside)
-    for stream in tl.static_range(1, 4):
-        total += tl.load(first + stream * stream_stride, inside)
-    tl.store(out + row * out_stride + columns, total * 0.25, inside)
+    if pre is None:
+        for stream in tl.static_range(1, 4):
+            total += tl.load(first + stream * stream_stride, inside)
+        tl.store(out + row * out_stride + columns, total * 0.25, inside)
+    else:
+        total *= tl.load(pre + 4 * row)
+        for stream in tl.static_range(1, 4):
+            total = tl.fma(tl.load(first + stream * stream_stride, inside), tl.load(pre + 4 * row + stream), total)
+        tl.store(out + row * out_stride + columns, total, inside)
 
 
-def hyper_mean(streams: Tensor, out: Tensor) -> None:
+def hyper_mean(streams: Tensor, out: Tensor, pre: Tensor | None = None) -> None:
     num_rows, width = out.shape
     launch(
         _hyper_mean, (num_rows, ceil_div(width, _BLOCK)), streams, streams.stride(0), streams.stride(1), out,
-        out.stride(0), width, BLOCK=_BLOCK,
+        out.stride(0), width, pre, BLOCK=_BLOCK,
     )  # fmt: skip

@@ -10,7 +10,7 @@ from lockstep.ops.cuda.hopper import hyper as hopper
 from lockstep.ops.cuda.launch import Workspace, ceil_div, launch, padded
 from lockstep.ops.cuda.primitives import await_inputs
 from lockstep.ops.cuda.rowwise import rms_norm
-from lockstep.ops.types import HyperWeights, Norm
+from lockstep.ops.types import HyperShift, HyperWeights, Norm
 
 _SUMS = tl.constexpr(32)  # A row's sums over one slice: its products with `fn`, and last its squares.
 _SLICE = 128
@@ -40,7 +40,7 @@ def _project(
 
 @triton.jit
 def _read(
-    streams, strides, partials, base, scale, norm_eps, eps, out, out_stride, mix, mix_stride,
+    streams, strides, partials, base, scale, norm_eps, eps, out, out_stride, mix, mix_stride, earlier_pre, own_pre,
     HIDDEN: tl.constexpr, ITERATIONS: tl.constexpr, NUM_SLICES: tl.constexpr, SLICES: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Grid: (blocks of channels, rows). With `mix`, one more program for each row runs the Sinkhorn iteration."""
@@ -55,6 +55,9 @@ def _read(
     m = sums * tl.rsqrt(tl.sum(tl.where(tl.arange(0, _SUMS) == _SUMS - 1, sums, 0.0)) / (4 * HIDDEN) + norm_eps)
     if tl.program_id(0) * BLOCK < HIDDEN:
         pre = tl.sigmoid(tl.load(scale) * tl.gather(m, four, 0) + tl.load(base + four)) + eps
+        if own_pre is not None:
+            tl.store(own_pre + 4 * row + four, pre, tl.program_id(0) == 0)
+            pre = tl.load(earlier_pre + 4 * row + four)
         tl.store(out + row * out_stride + channels, tl.sum(pre[:, None] * x, 0), channels < HIDDEN)
     elif mix is not None:
         post = 2.0 * tl.sigmoid(tl.load(scale + 1) * tl.gather(m, 4 + four, 0) + tl.load(base + 4 + four))
@@ -71,7 +74,13 @@ def _read(
 
 
 def _launch_read(
-    workspace: Workspace, streams: Tensor, weights: HyperWeights, out: Tensor, mix: Tensor | None, dtype: torch.dtype
+    workspace: Workspace,
+    streams: Tensor,
+    weights: HyperWeights,
+    out: Tensor,
+    mix: Tensor | None,
+    dtype: torch.dtype,
+    shift: HyperShift | None = None,
 ) -> None:
     num_rows, _, hidden = streams.shape
     num_slices = ceil_div(4 * hidden, _SLICE)
@@ -82,11 +91,12 @@ def _launch_read(
         HIDDEN=hidden, OUTPUTS=len(weights.fn), ROWS=_ROWS, SLICE=_SLICE,
         PRECISION="tf32x3" if card.current().is_hopper and dtype != torch.float32 else "ieee",
     )  # fmt: skip
+    pre_buffers = (shift.earlier, shift.own) if shift else (None, None)
     num_programs = ceil_div(hidden, _BLOCK) + (0 if mix is None else 1)  # One more works out the mix.
     launch(
         _read, (num_programs, num_rows),
         streams, strides, partials, weights.base, weights.scale, float(weights.norm_eps), float(weights.eps),
-        out, out.stride(0), mix, 0 if mix is None else mix.stride(0),
+        out, out.stride(0), mix, 0 if mix is None else mix.stride(0), *pre_buffers,
         HIDDEN=hidden, ITERATIONS=weights.iterations, NUM_SLICES=num_slices, SLICES=padded(num_slices), BLOCK=_BLOCK,
     )  # fmt: skip
 
@@ -129,12 +139,13 @@ def hyper_step(
     norm: Norm,
     out: Tensor,
     mix: Tensor,
+    shift: HyperShift | None,
 ) -> None:
     if card.current().is_hopper and out.dtype == torch.bfloat16 and hopper.takes(streams, out):
-        hopper.hyper_step(workspace, streams, update, weights, norm, out, mix)
+        hopper.hyper_step(workspace, streams, update, weights, norm, out, mix, shift)
         return
     if update is not None:
         hyper_write(streams, update, mix)
     (mixed,) = workspace.take((torch.float32, tuple(out.shape)))
-    _launch_read(workspace, streams, weights, mixed, mix, out.dtype)
+    _launch_read(workspace, streams, weights, mixed, mix, out.dtype, shift)
     rms_norm(mixed, norm, out)

@@ -1,5 +1,8 @@
 """The indexer: score every visible entry, then keep each row's best."""
 
+from functools import partial
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -8,10 +11,33 @@ from torch import Tensor
 from lockstep.ops.cuda import card
 from lockstep.ops.cuda.hopper import driver
 from lockstep.ops.cuda.launch import Workspace, ceil_div, launch, padded
-from lockstep.ops.cuda.paged import Cache, find_cells, read
+from lockstep.ops.cuda.paged import Cache, find_cells, read, rounded_like
 from lockstep.ops.cuda.primitives import LOWEST, await_inputs, dot, ordered
-from lockstep.ops.types import Paged, Rows
-from lockstep.ops.workspace import SCORE_BYTES
+from lockstep.ops.types import Candidates, Paged, Rows
+from lockstep.ops.workspace import SCORE_BYTES, score_widths
+
+_HIGHEST = tl.constexpr(2**31 - 1)
+_SCORED_BLOCKS = 256  # At a time.
+
+
+class _Listed(NamedTuple):
+    """`Candidates` as a kernel argument. A row's entries are then scored and chosen by their *place* in its blocks."""
+
+    blocks: Tensor
+    lasts: Tensor  # Gets each row's last place.
+    num_blocks: tl.constexpr
+    block_entries: tl.constexpr
+
+    @classmethod
+    def of(cls, candidates: Candidates, lasts: Tensor) -> "_Listed":
+        blocks = candidates.blocks
+        return cls(blocks, lasts, tl.constexpr(blocks.shape[1]), tl.constexpr(candidates.block_entries))
+
+
+@triton.jit
+def _entries_at(among, row, places):
+    blocks = tl.load(among.blocks + row * among.num_blocks + places // among.block_entries)
+    return blocks * among.block_entries + places % among.block_entries
 
 
 @triton.jit
@@ -21,7 +47,7 @@ def _num_visible(slots, positions, row, STRIDE: tl.constexpr):
 
 @triton.jit(do_not_specialize=["first_row"])
 def _score(
-    q, q_strides, weights, weights_stride, keys, slots, positions, first_row, scores, scores_stride, count,
+    q, q_strides, weights, weights_stride, keys, slots, positions, first_row, scores, scores_stride, count, among,
     NUM_HEADS: tl.constexpr, HEADS: tl.constexpr, CHANNELS: tl.constexpr, ENTRIES: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Grid: (rows, programs), which take turns at a row's blocks of entries. Scores are stored as ordered keys."""
@@ -29,18 +55,25 @@ def _score(
     row = (first_row + tl.program_id(0)).to(tl.int64)
     slot = tl.load(slots + row)
     visible = _num_visible(slots, positions, row, keys.stride)
+    if among is not None:  # The last block is the newest, and may be short.
+        in_last_block = (visible + among.block_entries - 1) % among.block_entries + 1
+        visible = tl.minimum(visible, (among.num_blocks - 1) * among.block_entries + in_last_block)
+        tl.store(among.lasts + row, visible - 1, tl.program_id(1) == 0)
     if (visible <= count) | (visible <= tl.program_id(1) * ENTRIES):
         return
     heads = tl.arange(0, HEADS)[None, :]
     channels = tl.arange(0, CHANNELS)[:, None]
     mask = (heads < NUM_HEADS) & (channels < keys.width)
     queries = tl.load(q + row * q_strides[0] + heads * q_strides[1] + channels, mask, 0.0)
+    if keys.is_fp4:
+        queries = rounded_like(keys, queries.to(tl.float32).trans()).to(queries.dtype).trans()
     shares = tl.load(weights + row * weights_stride + heads, heads < NUM_HEADS, 0.0)
     for start in tl.range(tl.program_id(1) * ENTRIES, visible, tl.num_programs(1) * ENTRIES, num_stages=STAGES):
         entries = start + tl.arange(0, ENTRIES)
-        k = read(
-            keys, find_cells(keys, slot, tl.minimum(entries, visible - 1)), 0, 0, keys.width, CHANNELS, queries.dtype
-        )
+        wanted = tl.minimum(entries, visible - 1)
+        if among is not None:
+            wanted = _entries_at(among, row, wanted)
+        k = read(keys, find_cells(keys, slot, wanted), 0, 0, keys.width, CHANNELS, queries.dtype)
         logits = dot(k, queries, None)
         total = tl.sum(tl.maximum(logits, 0.0) * shares, 1)
         tl.store(scores + tl.program_id(0) * scores_stride + entries, ordered(total), entries < visible)
@@ -101,32 +134,100 @@ def _keep(
         seen += tl.sum(marks)
 
 
-def select(workspace: Workspace, q: Tensor, weights: Tensor, keys: Paged, rows: Rows, out: Tensor) -> None:
+@triton.jit(do_not_specialize=["first_row"])
+def _score_blocks(
+    scores, scores_stride, slots, positions, first_row, block_scores, block_stride, lasts, count,
+    STRIDE: tl.constexpr, BLOCK_ENTRIES: tl.constexpr, BLOCKS: tl.constexpr,
+):  # fmt: skip
+    """Grid: (rows, programs). A block gets the score of its best entry, and the newest one a score above all."""
+    await_inputs()
+    row = (first_row + tl.program_id(0)).to(tl.int64)
+    newest = (_num_visible(slots, positions, row, STRIDE) + BLOCK_ENTRIES - 1) // BLOCK_ENTRIES - 1
+    tl.store(lasts + row, newest, tl.program_id(1) == 0)
+    if newest < count:
+        return
+    scores += tl.program_id(0) * scores_stride
+    for start in range(tl.program_id(1) * BLOCKS, newest + 1, tl.num_programs(1) * BLOCKS):
+        blocks = start + tl.arange(0, BLOCKS)
+        entries = blocks[:, None] * BLOCK_ENTRIES + tl.arange(0, BLOCK_ENTRIES)[None, :]
+        best = tl.minimum(tl.max(tl.load(scores + entries, blocks[:, None] < newest, 0), 1), _HIGHEST - 1)
+        cells = block_scores + tl.program_id(0) * block_stride + blocks
+        tl.store(cells, tl.where(blocks == newest, _HIGHEST, best), blocks <= newest)
+
+
+@triton.jit
+def _places_to_entries(out, count, among, BLOCK: tl.constexpr):
+    """Grid: (rows)."""
+    await_inputs()
+    row = tl.program_id(0).to(tl.int64)
+    index = tl.arange(0, BLOCK)
+    places = tl.load(out + row * count + index, index < count, -1)
+    tl.store(out + row * count + index, _entries_at(among, row, tl.maximum(places, 0)), places >= 0)
+
+
+def select(
+    workspace: Workspace,
+    q: Tensor,
+    weights: Tensor,
+    keys: Paged,
+    rows: Rows,
+    out: Tensor,
+    among: Candidates | None,
+    nominate: Candidates | None,
+) -> None:
     num_rows, num_heads, width = q.shape
     count = out.shape[1]
     if keys.capacity >= 2**21:
         raise ValueError(f"the indexer ranks fewer than {2**21} entries, but a slot can hold {keys.capacity}")
-    stride = ceil_div(keys.capacity, 16) * 16
-    batch = min(num_rows, SCORE_BYTES // (4 * stride))
-    (scores,) = workspace.take((torch.int32, (batch, stride)))
+    stride, block_stride = score_widths(keys, among, nominate)
+    batch = min(num_rows, SCORE_BYTES // (4 * (stride + block_stride)))
+    scores, block_scores, lasts = workspace.take(
+        (torch.int32, (batch, stride)), (torch.int32, (batch, block_stride)), (torch.int32, (num_rows,))
+    )
+    listed = _Listed.of(among, lasts) if among else None
+    most_unscored = min(count, nominate.capacity) if nominate else count
     gpu = card.current()
     entries, stages = (128, 3) if gpu.is_hopper and q.dtype != torch.float32 else (32, 1)
     for first_row in range(0, num_rows, batch):
         size = min(batch, num_rows - first_row)
+        programs_per_row = ceil_div(4 * gpu.num_sms, size)
         launch(
-            _score, (size, min(ceil_div(4 * gpu.num_sms, size), ceil_div(stride, entries))),
+            _score, (size, min(programs_per_row, ceil_div(stride, entries))),
             q, q.stride()[:2], weights, weights.stride(0), Cache.of(keys), rows.slots, rows.positions, first_row,
-            scores, stride, count,
+            scores, stride, most_unscored, listed,
             NUM_HEADS=num_heads, HEADS=padded(num_heads, 16), CHANNELS=padded(width, 16), ENTRIES=entries,
             STAGES=stages,
         )  # fmt: skip
-        if gpu.is_hopper and q.dtype == torch.bfloat16:
-            threads = 1024 if padded(num_rows) <= 256 else 256
-            rest = slice(first_row, None)
-            fields = scores, rows.slots[rest], rows.positions[rest], out[rest], stride, count, keys.stride
-            driver.launch("keep", size, threads, 8500, fields, THREADS=threads)
-            continue
-        launch(
-            _keep, (size,), scores, stride, rows.slots, rows.positions, first_row, out, count,
-            STRIDE=keys.stride, BLOCK=8192 if gpu.is_hopper else 2048, num_warps=16,
-        )  # fmt: skip
+        keep = partial(_keep_best, rows.slots, range(first_row, first_row + size), q.dtype)
+        if among:
+            keep(scores, lasts, 1, out)
+        else:
+            keep(scores, rows.positions, keys.stride, out)
+        if nominate:
+            launch(
+                _score_blocks, (size, min(programs_per_row, ceil_div(block_stride, _SCORED_BLOCKS))),
+                scores, stride, rows.slots, rows.positions, first_row, block_scores, block_stride, lasts,
+                nominate.blocks.shape[1],
+                STRIDE=keys.stride, BLOCK_ENTRIES=nominate.block_entries, BLOCKS=_SCORED_BLOCKS,
+            )  # fmt: skip
+            keep(block_scores, lasts, 1, nominate.blocks)
+    if among:
+        launch(_places_to_entries, (num_rows,), out, count, listed, BLOCK=padded(count))
+
+
+def _keep_best(
+    slots: Tensor, batch: range, dtype: torch.dtype, scores: Tensor, positions: Tensor, stride: int, out: Tensor
+) -> None:
+    """List the best of the first (position + 1) // `stride` scores, for each row of the batch."""
+    gpu = card.current()
+    count = out.shape[1]
+    if gpu.is_hopper and dtype == torch.bfloat16:
+        threads = 1024 if padded(len(out)) <= 256 else 256
+        rest = slice(batch.start, None)
+        fields = scores, slots[rest], positions[rest], out[rest], scores.stride(0), count, stride
+        driver.launch("keep", len(batch), threads, 8500, fields, THREADS=threads)
+        return
+    launch(
+        _keep, (len(batch),), scores, scores.stride(0), slots, positions, batch.start, out, count,
+        STRIDE=stride, BLOCK=8192 if gpu.is_hopper else 2048, num_warps=16,
+    )  # fmt: skip

@@ -6,11 +6,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lockstep.ops.cuda import fp4
 from lockstep.ops.cuda.fp8 import decode, encode, readable
 from lockstep.ops.cuda.primitives import power_of_two, repeat
-from lockstep.ops.types import FP8_CACHE_GROUP, Paged
-
-_GROUP = tl.constexpr(FP8_CACHE_GROUP)
+from lockstep.ops.types import Paged
 
 
 class Cache(NamedTuple):
@@ -24,15 +23,18 @@ class Cache(NamedTuple):
     page_bytes: tl.constexpr  # From one page to the next, or 0 if the tensors are contiguous.
     page_entries: tl.constexpr
     stride: tl.constexpr
-    coded: tl.constexpr  # How many leading channels are FP8.
+    coded: tl.constexpr  # How many leading channels are rounded.
     width: tl.constexpr
+    group: tl.constexpr
+    is_fp4: tl.constexpr
+    has_fp8_scales: tl.constexpr
 
     @classmethod
     def of(cls, paged: Paged) -> "Cache":
         return cls(
             data=paged.data,
             codes=readable(paged.data if paged.codes is None else paged.codes),
-            scales=paged.data if paged.scales is None else paged.scales,
+            scales=readable(paged.data if paged.scales is None else paged.scales),
             table=paged.table,
             table_stride=paged.table.stride(0),
             page_bytes=tl.constexpr(page_bytes(paged)),
@@ -40,6 +42,9 @@ class Cache(NamedTuple):
             stride=tl.constexpr(paged.stride),
             coded=tl.constexpr(paged.num_coded),
             width=tl.constexpr(paged.width),
+            group=tl.constexpr(paged.group),
+            is_fp4=tl.constexpr(paged.is_fp4),
+            has_fp8_scales=tl.constexpr(paged.has_fp8_scales),
         )
 
 
@@ -82,13 +87,21 @@ def locate(cache, part, cells, WIDTH: tl.constexpr):
 
 @triton.jit
 def _locate_scales(cache, cells):
-    return locate(cache, cache.scales, cells, (cache.coded + _GROUP - 1) // _GROUP)
+    return locate(cache, cache.scales, cells, (cache.coded + cache.group - 1) // cache.group)
 
 
 @triton.jit
 def _load_channels(starts, channels, FIRST: tl.constexpr, STOP: tl.constexpr, WHOLE: tl.constexpr):
     pointers = starts[:, None] + channels
     return tl.load(pointers) if WHOLE else tl.load(pointers, (channels >= FIRST) & (channels < STOP), 0.0)
+
+
+@triton.jit
+def _read_fp4_codes(cache, cells, START: tl.constexpr, STOP: tl.constexpr, BLOCK: tl.constexpr):
+    starts = locate(cache, cache.codes, cells, cache.coded // 2)
+    places = START // 2 + tl.arange(0, BLOCK // 2)[None, :]
+    pairs = _load_channels(starts, places, START // 2, STOP // 2, START + BLOCK == STOP).to(tl.int32)
+    return fp4.decode(tl.join(pairs & 15, pairs >> 4).reshape(cells.shape[0], BLOCK))
 
 
 @triton.jit
@@ -100,23 +113,48 @@ def read(cache, cells, shift, START: tl.constexpr, STOP: tl.constexpr, BLOCK: tl
         values = _load_channels(starts, channels, cache.coded, STOP, cache.coded <= START and START + BLOCK == STOP)
         values = values.to(DTYPE)
     if cache.coded > START:
-        SPAN: tl.constexpr = min(BLOCK, _GROUP, START & -START if START else BLOCK)  # Channels sure to share a scale.
+        # Channels that are sure to share a scale.
+        SPAN: tl.constexpr = min(BLOCK, cache.group, START & -START if START else BLOCK)
         END: tl.constexpr = min(STOP, cache.coded)
-        groups = tl.minimum(START + tl.arange(0, BLOCK // SPAN) * SPAN, END - 1) // _GROUP
-        exponents = tl.load(_locate_scales(cache, cells)[:, None] + groups[None, :])
-        code_starts = locate(cache, cache.codes, cells, cache.coded)
-        codes = _load_channels(code_starts, channels, START, END, START + BLOCK == END)
-        decoded = (decode(codes) * repeat(power_of_two(exponents), SPAN)).to(DTYPE)
+        groups = tl.minimum(START + tl.arange(0, BLOCK // SPAN) * SPAN, END - 1) // cache.group
+        scales = tl.load(_locate_scales(cache, cells)[:, None] + groups[None, :])
+        if cache.is_fp4:
+            fp4_values = _read_fp4_codes(cache, cells, START, END, BLOCK)
+            decoded = (fp4_values * repeat(fp4.scale_values(scales, cache.has_fp8_scales), SPAN)).to(DTYPE)
+        else:
+            code_starts = locate(cache, cache.codes, cells, cache.coded)
+            codes = _load_channels(code_starts, channels, START, END, START + BLOCK == END)
+            decoded = (decode(codes) * repeat(power_of_two(scales), SPAN)).to(DTYPE)
         values = tl.where(channels < END, decoded, values) if cache.coded < STOP else decoded
     return values
 
 
 @triton.jit
+def rounded_like(cache, values):
+    """Float32 [count, padded width] values as they would come back from an FP4 cache."""
+    codes, scales = fp4.encode(values, cache.group, cache.has_fp8_scales, cache.scales.dtype.element_ty)
+    return fp4.decode(codes) * repeat(fp4.scale_values(scales, cache.has_fp8_scales), cache.group)
+
+
+@triton.jit
+def _write_fp4(cache, cell, values):
+    BLOCK: tl.constexpr = values.shape[1]
+    codes, scales = fp4.encode(values, cache.group, cache.has_fp8_scales, cache.scales.dtype.element_ty)
+    groups = tl.arange(0, BLOCK // cache.group)[None, :]
+    tl.store(_locate_scales(cache, cell) + groups, scales, groups * cache.group < cache.coded)
+    low, high = codes.reshape(1, BLOCK // 2, 2).split()
+    places = tl.arange(0, BLOCK // 2)[None, :]
+    tl.store(locate(cache, cache.codes, cell, cache.coded // 2) + places, low | high << 4, places < cache.coded // 2)
+
+
+@triton.jit
 def write(cache, cell, values, channels, mask):
-    """Write float32 `values` to the given channels of a cell. With FP8 channels, they are one whole padded entry."""
-    if cache.coded > 0:
+    """Write float32 `values` to the given channels of a cell. If some are rounded, they are one padded entry."""
+    if cache.is_fp4:
+        _write_fp4(cache, cell, values)
+    elif cache.coded > 0:
         BLOCK: tl.constexpr = values.shape[1]
-        SPAN: tl.constexpr = min(BLOCK, _GROUP)
+        SPAN: tl.constexpr = min(BLOCK, cache.group)
         magnitudes = tl.where(channels < cache.coded, tl.abs(values), 0.0).reshape(1, BLOCK // SPAN, SPAN)
         largest = tl.maximum(tl.max(magnitudes, 2), 1e-4)
         # 448 is 1.75 * 2^8, and the addend carries into the exponent just when the significand is above 1.75.

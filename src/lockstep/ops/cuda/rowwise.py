@@ -136,7 +136,12 @@ def _prepare(
     position = tl.load(positions + row)
     if cache is not None:
         slot = tl.load(slots + row)
-        cell = find_cells(cache, slot, position, slot >= 0)
+        entry = position
+        if cache.stride > 1:
+            slot = tl.where((position + 1) % cache.stride == 0, slot, -1)
+            entry = position // cache.stride
+            position = entry * cache.stride
+        cell = find_cells(cache, slot, entry, slot >= 0)
     if norm.width > 0:
         values = _normalized(values, norm, gains)
     if rope is not None:
@@ -175,6 +180,14 @@ def _load_either(takes_first, first, second, mask, other):
 
 
 @triton.jit
+def _keep_for_later_steps(raw, slot, position, own_row, BLOCK: tl.constexpr):
+    if find_pages(raw, slot, position) >= 0:
+        every = tl.arange(0, BLOCK)
+        kept = locate(raw, raw.data, find_cells(raw, slot, position), raw.width)
+        tl.store(kept + every, tl.load(own_row + every, every < raw.width), every < raw.width)
+
+
+@triton.jit
 def _compress(x, x_stride, raw, ape, norm, rope, cache, rows, BLOCK: tl.constexpr, STEP: tl.constexpr):
     """Grid: (rows). A running softmax over the pool, `STEP` positions at a time."""
     gains = _gains(norm, BLOCK)
@@ -191,10 +204,7 @@ def _compress(x, x_stride, raw, ape, norm, rope, cache, rows, BLOCK: tl.constexp
     if slot < 0:
         return
     own_row = x + row * x_stride
-    if find_pages(raw, slot, stop - 1) >= 0:
-        every = tl.arange(0, 4 * BLOCK)
-        kept = locate(raw, raw.data, find_cells(raw, slot, stop - 1), raw.width)
-        tl.store(kept + every, tl.load(own_row + every, every < raw.width), every < raw.width)
+    _keep_for_later_steps(raw, slot, stop - 1, own_row, 4 * BLOCK)
     if stop % RATIO != 0:
         return
     channels = tl.arange(0, BLOCK)[None, :]
@@ -230,6 +240,43 @@ def compress(x: Tensor, raw: Paged, ape: Tensor, norm: Norm, rope: Rope, cache: 
         _compress, (len(rows),),
         x, x.stride(0), Cache.of(raw), ape, _norm(norm), _rope(rope), Cache.of(cache),
         (rows.slots, rows.positions, rows.offsets), BLOCK=padded(cache.width, 32), STEP=8,
+    )  # fmt: skip
+
+
+@triton.jit
+def _pool_pairs(x, x_stride, raw, rows, out, out_stride, BLOCK: tl.constexpr):
+    """Grid: (rows)."""
+    await_inputs()
+    WIDTH: tl.constexpr = raw.width // 2
+    slots, positions, offsets = rows
+    row = tl.program_id(0).to(tl.int64)
+    slot = tl.load(slots + row)
+    position = tl.load(positions + row)
+    own_row = x + row * x_stride
+    if slot >= 0:
+        _keep_for_later_steps(raw, slot, position, own_row, 2 * BLOCK)
+    ends_pair = (slot >= 0) & (position % 2 == 1)
+    is_cached = tl.load(offsets + row) == 0
+    channels = tl.arange(0, BLOCK)
+    mask = ends_pair & (channels < WIDTH)
+    cached = locate(raw, raw.data, find_cells(raw, slot, position - 1, ends_pair & is_cached), raw.width) + channels
+    before = own_row - x_stride + channels
+    first_u = _load_either(is_cached, cached, before, mask, 0.0)
+    first_z = _load_either(is_cached, cached + WIDTH, before + WIDTH, mask, 0.0)
+    second_u = tl.load(own_row + channels, mask, 0.0)
+    second_z = tl.load(own_row + WIDTH + channels, mask, 0.0)
+    top = tl.maximum(first_z, second_z)
+    first_share = tl.exp(first_z - top)
+    second_share = tl.exp(second_z - top)
+    pooled = (first_share * first_u + second_share * second_u) / (first_share + second_share)
+    tl.store(out + row * out_stride + channels, pooled, channels < WIDTH)
+
+
+def pool_pairs(x: Tensor, raw: Paged, rows: Rows, out: Tensor) -> None:
+    launch(
+        _pool_pairs, (len(rows),),
+        x, x.stride(0), Cache.of(raw), (rows.slots, rows.positions, rows.offsets), out, out.stride(0),
+        BLOCK=padded(out.shape[1], 32),
     )  # fmt: skip
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from lockstep.ops.interface import Work, in_turn
-from lockstep.ops.reference import attention, copies, drafts, matrices, rows, rowwise, runs, tokens
+from lockstep.ops.reference import attention, copies, drafts, engram, matrices, rows, rowwise, runs, tokens
 from lockstep.ops.types import Matrix
 
 
@@ -67,6 +67,10 @@ class ReferenceOps:
     copy = staticmethod(copies.copy)
     add = staticmethod(copies.add)
     hyper_mean = staticmethod(copies.hyper_mean)
+    hash_ngrams = staticmethod(engram.hash_ngrams)
+    fetch_rows = staticmethod(engram.fetch_rows)
+    engram_write = staticmethod(engram.engram_write)
+    pool_pairs = staticmethod(rowwise.pool_pairs)
     expand_rows = staticmethod(rows.expand_rows)
     split_rows = staticmethod(rows.split_rows)
     next_tokens = staticmethod(rows.next_tokens)

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lockstep.ops.reference import paged
 from lockstep.ops.reference.matrices import best
-from lockstep.ops.types import Paged, Rows, Window
+from lockstep.ops.types import Candidates, Paged, Rows, Window
 
 
 def _live(rows: Rows) -> Iterator[tuple[int, int, int]]:
@@ -61,9 +62,33 @@ def sparse_attention(
         out[row] = logits.softmax(dim=1)[:, : len(entries)] @ entries[:, : out.shape[2]]
 
 
-def select(q: Tensor, weights: Tensor, keys: Paged, rows: Rows, out: Tensor) -> None:
+def select(
+    q: Tensor,
+    weights: Tensor,
+    keys: Paged,
+    rows: Rows,
+    out: Tensor,
+    among: Candidates | None = None,
+    nominate: Candidates | None = None,
+) -> None:
     out.fill_(-1)
+    if nominate is not None:
+        nominate.blocks.fill_(-1)
     for row, slot, position in _live(rows):
-        visible = _span(keys, slot, 0, (position + 1) // keys.stride)
-        chosen = best(weights[row] @ (q[row].float() @ visible.T).relu(), out.shape[1])
+        entries = torch.arange((position + 1) // keys.stride, device=q.device)
+        if among is not None:
+            entries = entries[torch.isin(entries // among.block_entries, among.blocks[row])]
+        queries = paged.rounded_like(keys, q[row].float()) if keys.is_fp4 else q[row].float()
+        scores = weights[row] @ (queries @ paged.read(keys, slot, entries).T).relu()
+        chosen = entries[best(scores, out.shape[1])]
         out[row, : len(chosen)] = chosen.sort().values
+        if nominate is not None and len(entries):
+            blocks = _best_blocks(scores, nominate)
+            nominate.blocks[row, : len(blocks)] = blocks
+
+
+def _best_blocks(scores: Tensor, candidates: Candidates) -> Tensor:
+    size = candidates.block_entries
+    block_scores = F.pad(scores, (0, -len(scores) % size)).view(-1, size).amax(dim=1)
+    older = best(block_scores[:-1], candidates.blocks.shape[1] - 1).sort().values
+    return F.pad(older, (0, 1), value=len(block_scores) - 1)

@@ -21,5 +21,7 @@ def add_up(parts: Tensor, out: Tensor) -> None:
     out.copy_(sum(parts[1:], start=parts[0].float()))
 
 
-def hyper_mean(streams: Tensor, out: Tensor) -> None:
-    out.copy_((streams[:, 0] + streams[:, 1] + streams[:, 2] + streams[:, 3]) / 4)
+def hyper_mean(streams: Tensor, out: Tensor, pre: Tensor | None = None) -> None:
+    terms = streams if pre is None else streams * pre[:, :, None]
+    total = terms[:, 0] + terms[:, 1] + terms[:, 2] + terms[:, 3]
+    out.copy_(total / 4 if pre is None else total)

@@ -6,10 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lockstep.ops.reference.paged import fp8_exponents
+from lockstep.ops.reference.paged import decode_fp4, fp8_exponents, powers_of_two
 from lockstep.ops.types import Experts, Matrix, Placement, Routing, Rows
-
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 def dequantize(matrix: Matrix) -> Tensor:
@@ -17,9 +15,7 @@ def dequantize(matrix: Matrix) -> Tensor:
     if matrix.scales is None:
         return matrix.data.float()
     if matrix.format == "mxfp4":
-        values = torch.tensor(_E2M1 + tuple(-value for value in _E2M1), device=matrix.data.device)
-        codes = torch.stack([matrix.data & 15, matrix.data >> 4], dim=-1).flatten(1)
-        return values[codes.long()] * torch.exp2(matrix.scales.float() - 127).repeat_interleave(32, dim=1)
+        return decode_fp4(matrix.data) * powers_of_two(matrix.scales).repeat_interleave(32, dim=1)
     scales = matrix.scales.repeat_interleave(matrix.block[0], dim=0).repeat_interleave(matrix.block[1], dim=1)
     return matrix.data.float() * scales[: matrix.groups * matrix.n, : matrix.k]
 

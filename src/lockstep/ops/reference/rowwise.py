@@ -1,10 +1,12 @@
 """Reference norms, ropes, cache writes and hyper-connections."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
 from lockstep.ops.reference import paged
-from lockstep.ops.types import HyperWeights, Norm, Paged, Rope, Rows
+from lockstep.ops.types import HyperShift, HyperWeights, Norm, Paged, Rope, Rows
 
 
 def _normalized(x: Tensor, norm: Norm) -> Tensor:
@@ -45,13 +47,30 @@ def rotate(x: Tensor, rope: Rope, rows: Rows, out: Tensor, norm: Norm | None = N
 
 
 def store(x: Tensor, cache: Paged, rows: Rows, norm: Norm | None = None, rope: Rope | None = None) -> None:
-    live = rows.slots >= 0
-    values = _prepared(x, rows.positions, norm, rope).flatten(1)
-    paged.write(cache, rows.slots[live], rows.positions[live], values[live])
+    entries = rows.positions // cache.stride
+    writes = (rows.slots >= 0) & ((rows.positions + 1) % cache.stride == 0)
+    values = _prepared(x, entries * cache.stride, norm, rope).flatten(1)
+    paged.write(cache, rows.slots[writes], entries[writes], values[writes])
 
 
 def compress(x: Tensor, raw: Paged, ape: Tensor, norm: Norm, rope: Rope, cache: Paged, rows: Rows) -> None:
-    ratio = cache.stride
+    for row, entry in _pool_groups(x, raw, ape, rows, cache.width):
+        own = slice(row, row + 1)
+        group_start = rows.positions[own] + 1 - cache.stride
+        values = _prepared(entry[None, None], group_start, norm, rope)[0]
+        paged.write(cache, rows.slots[own], group_start // cache.stride, values)
+
+
+def pool_pairs(x: Tensor, raw: Paged, rows: Rows, out: Tensor) -> None:
+    width = out.shape[1]
+    out.zero_()
+    for row, entry in _pool_groups(x, raw, x.new_zeros(2, width), rows, width):
+        out[row] = entry
+
+
+def _pool_groups(x: Tensor, raw: Paged, ape: Tensor, rows: Rows, width: int) -> Iterator[tuple[int, Tensor]]:
+    """Each row that ends a group, with the group's pooled values. Rows are written to `raw` on the way."""
+    ratio = len(ape)
     for row, (slot, position) in enumerate(zip(rows.slots.tolist(), rows.positions.tolist(), strict=True)):
         if slot < 0:
             continue
@@ -60,14 +79,12 @@ def compress(x: Tensor, raw: Paged, ape: Tensor, norm: Norm, rope: Rope, cache: 
         ends_group = (position + 1) % ratio == 0
         if not ends_group:
             continue
-        overlaps = ape.shape[1] > cache.width and position >= ratio
+        overlaps = ape.shape[1] > width and position >= ratio
         num_pooled = 2 * ratio if overlaps else ratio
         pooled_positions = torch.arange(position + 1 - num_pooled, position + 1, device=ape.device)
         num_in_run = min(int(rows.offsets[row]) + 1, num_pooled)
         earlier = paged.read(raw, slot, pooled_positions[:-num_in_run])
-        entry = _pooled(torch.cat([earlier, x[row + 1 - num_in_run : row + 1]]), ape, cache.width)
-        group_start = pooled_positions[-ratio:][:1]
-        paged.write(cache, slot, group_start // ratio, _prepared(entry[None, None], group_start, norm, rope)[0])
+        yield row, _pooled(torch.cat([earlier, x[row + 1 - num_in_run : row + 1]]), ape, width)
 
 
 def _pooled(inputs: Tensor, ape: Tensor, width: int) -> Tensor:
@@ -83,10 +100,15 @@ def _pooled(inputs: Tensor, ape: Tensor, width: int) -> Tensor:
     return (logits.softmax(dim=0) * values).sum(dim=0)
 
 
-def hyper_read(streams: Tensor, weights: HyperWeights, out: Tensor, mix: Tensor | None = None) -> None:
+def hyper_read(
+    streams: Tensor, weights: HyperWeights, out: Tensor, mix: Tensor | None = None, shift: HyperShift | None = None
+) -> None:
     flat = streams.flatten(1)
     projected = _normalized(flat, Norm(flat.shape[1], weights.norm_eps)) @ weights.fn.T
     pre = torch.sigmoid(weights.scale[0] * projected[:, :4] + weights.base[:4]) + weights.eps
+    if shift is not None:
+        shift.own.copy_(pre)
+        pre = shift.earlier
     out.copy_((pre[:, :, None] * streams).sum(dim=1))
     if mix is None:
         return
@@ -111,10 +133,16 @@ def hyper_write(streams: Tensor, update: Tensor, mix: Tensor) -> None:
 
 
 def hyper_step(
-    streams: Tensor, update: Tensor | None, weights: HyperWeights, norm: Norm, out: Tensor, mix: Tensor
+    streams: Tensor,
+    update: Tensor | None,
+    weights: HyperWeights,
+    norm: Norm,
+    out: Tensor,
+    mix: Tensor,
+    shift: HyperShift | None = None,
 ) -> None:
     if update is not None:
         hyper_write(streams, update, mix)
     mixed = torch.empty_like(streams[:, 0])
-    hyper_read(streams, weights, mixed, mix)
+    hyper_read(streams, weights, mixed, mix, shift)
     rms_norm(mixed, norm, out)

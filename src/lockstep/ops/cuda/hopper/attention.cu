@@ -17,6 +17,9 @@ constexpr bool MAY_READ_ONCE = SPREAD && TILE_ROWS > 1 && !CODED;
 constexpr float SLACK = 8;
 constexpr int STRIP_BYTES = 64 * 128, STRIPS = WIDTH / 64, CODED_STRIPS = CODED / 64;  // A strip is 64 channels.
 
+// FP8 codes have a power of two for each GROUP channels. With FP4, the keys instead have an e4m3 scale for each 16.
+static_assert(GROUP == 64 ? !FP4 : GROUP == 32 && CODED == 512);
+
 struct Source {
   const u16* data;
   const u8 *codes, *scales;
@@ -89,14 +92,26 @@ DEVICE int height_at(const Args& args, int row) {
   return args.slots[row] >= 0 && offset % TILE_ROWS == 0 ? height : 0;
 }
 
-// Eight e4m3 codes times 2^(exponent - 127). In a bfloat16's fields a code stands for 2^-120 of its value. Conversion
-// instructions would take four times as long; unlike them, this reads the code for NaN as 480.
+constexpr u32 TWO_TO_120 = 0x7B807B80, TWO_TO_126 = 0x7E807E80;  // Pairs of bfloat16s
+
+// Eight e4m3 codes times 2^(exponent - 127).
 DEVICE uint4 decode(uint2 codes, u32 exponent) {
-  const auto pair = [&](u32 extended) {
-    return multiply_bfloat16s(multiply_bfloat16s(extended << 4 & 0x87F087F0, 0x7B807B80), exponent * 0x00800080);
+  const auto pair = [&](u32 tiny) {
+    return multiply_bfloat16s(multiply_bfloat16s(tiny, TWO_TO_120), exponent * 0x00800080);
   };
-  return {pair(extend_bytes<0>(codes.x)), pair(extend_bytes<1>(codes.x)), pair(extend_bytes<0>(codes.y)),
-          pair(extend_bytes<1>(codes.y))};
+  return {pair(tiny_e4m3s<0>(codes.x)), pair(tiny_e4m3s<1>(codes.x)), pair(tiny_e4m3s<0>(codes.y)),
+          pair(tiny_e4m3s<1>(codes.y))};
+}
+
+// Eight e2m1 codes times a positive e4m3 scale, which is exact.
+DEVICE uint4 decode_fp4(u32 codes, u32 scale_code) {
+  const u32 scale = scale_code == 0x7F ? 0x7FC07FC0 : multiply_bfloat16s(scale_code * 0x00100010, TWO_TO_120);
+  const auto pair = [&](int byte) {
+    // The first product gives each code a half, and the second copies it to where a bfloat16 has its sign and its size.
+    const u32 tiny = (__byte_perm(codes, 0, 0x4440 + byte) * 0x1001 & 0x000F000F) * 0x1040 & 0x81C081C0;
+    return multiply_bfloat16s(multiply_bfloat16s(tiny, TWO_TO_126), scale);
+  };
+  return {pair(0), pair(1), pair(2), pair(3)};
 }
 
 // Each warp fills 16 lines of every strip. Unpinned, all their addresses would be worked out once and spilled.
@@ -132,12 +147,72 @@ DEVICE void copy_side(const Source& source, u8 (&strips)[9][STRIP_BYTES], int si
   }
 }
 
-// Thread n of a warp gives the exponents of line n % 16 on side n / 16, a byte for each strip.
-DEVICE void decode_side(u8 (&strips)[9][STRIP_BYTES], int side, u32 own_exponents) {
+// A side's 256 FP4 codes fill one line of its first strip.
+DEVICE void copy_fp4_side(const Source& source, u8 (&strips)[9][STRIP_BYTES], int side, int own_cell) {
+  const int first_line = own_first_line(), own = threadIdx.x % 32;
+  UNROLL for (int i = 0; i < 4; i++) {
+    const int cell = __shfl_sync(~0u, own_cell, 4 * i + own / 8);
+    const u8* codes = locate(source.codes, max(cell, 0), CODED / 2) + 128 * side + own % 8 * 16;
+    copy_async<16>(strips[4 * side] + swizzled(first_line + 4 * i + own / 8, own % 8), codes, cell >= 0);
+  }
+}
+
+// Thread n of a warp holds the scales of line n % 16 on side n / 16, as they were loaded.
+struct Scales {
+  u32 words[4];
+
+  DEVICE Scales(const Source& source, int cell, bool fp4) {
+    const int side = threadIdx.x % 32 / 16;
+    if constexpr (GROUP == 64) {  // One to a word
+      UNROLL for (int i = 0; i < 4; i++) {
+        const int strip = side * 4 + i;
+        words[i] = cell >= 0 && strip < CODED_STRIPS ? locate(source.scales, cell, CODED_STRIPS)[strip] : 0;
+      }
+    } else if (fp4) {
+      const uint4 four = cell >= 0 ? reinterpret_cast<const uint4*>(locate(source.scales, cell, 32))[side] : uint4{};
+      words[0] = four.x, words[1] = four.y, words[2] = four.z, words[3] = four.w;
+    } else {
+      const uint2 two = cell >= 0 ? reinterpret_cast<const uint2*>(locate(source.scales, cell, 16))[side] : uint2{};
+      words[0] = two.x, words[1] = two.y, words[2] = words[3] = 0;
+    }
+  }
+
+  // Those of the 16 channels that this thread decodes of its i-th line, a byte for each of the side's strips.
+  template <bool IS_FP4>
+  DEVICE u32 of_line(int side, int i) const {
+    const auto from_holder = [&](u32 word) { return __shfl_sync(~0u, word, 16 * side + coded_line(0, i)); };
+    const u32 quarter = threadIdx.x % 4;
+    if constexpr (GROUP == 64) return from_holder(words[0] | words[1] << 8 | words[2] << 16 | words[3] << 24);
+    const u32 first = from_holder(words[0]), second = from_holder(words[1]);
+    if constexpr (!IS_FP4) return __byte_perm(first, second, 0x6420 + quarter / 2 * 0x1111);
+    const u32 third = from_holder(words[2]), fourth = from_holder(words[3]), selector = 0x40 + quarter * 0x11;
+    return __byte_perm(__byte_perm(first, second, selector), __byte_perm(third, fourth, selector), 0x5410);
+  }
+};
+
+DEVICE void decode_fp4_side(u8 (&strips)[9][STRIP_BYTES], int side, const Scales& own_scales) {
+  const int first_line = own_first_line(), quarter = threadIdx.x % 4;
+  u32 scales[2];
+  uint2 codes[8];
+  UNROLL for (int i = 0; i < 2; i++) scales[i] = own_scales.of_line<true>(side, i);
+  UNROLL for (int n = 0; n < 8; n++) {
+    const int place = swizzled(coded_line(first_line, n % 2), n / 2 * 2 + quarter / 2) + quarter % 2 * 8;
+    codes[n] = *reinterpret_cast<uint2*>(strips[4 * side] + place);
+  }
+  __syncwarp();
+  UNROLL for (int n = 0; n < 16; n++) {
+    const int place = swizzled(coded_line(first_line, n / 2 % 2), quarter * 2 + n % 2);
+    *reinterpret_cast<uint4*>(strips[4 * side + n / 4] + place) =
+        decode_fp4(n % 2 ? codes[n / 2].y : codes[n / 2].x, scales[n / 2 % 2] >> n / 4 * 8 & 255);
+  }
+  fence_async();
+}
+
+DEVICE void decode_side(u8 (&strips)[9][STRIP_BYTES], int side, const Scales& own_scales) {
   const int first_line = own_first_line(), count = 2 * min(CODED_STRIPS - 4 * side, 4);
   u32 exponents[2];
   uint4 codes[8];
-  UNROLL for (int i = 0; i < 2; i++) exponents[i] = __shfl_sync(~0u, own_exponents, 16 * side + coded_line(0, i));
+  UNROLL for (int i = 0; i < 2; i++) exponents[i] = own_scales.of_line<false>(side, i);
   UNROLL for (int n = 0; n < count; n++) {
     codes[n] = *reinterpret_cast<uint4*>(strips[4 * side + n / 2] + coded_place(coded_line(first_line, n % 2)));
   }
@@ -151,22 +226,24 @@ DEVICE void decode_side(u8 (&strips)[9][STRIP_BYTES], int side, u32 own_exponent
   fence_async();
 }
 
-DEVICE void load_block(const Source& source, Shared& shared, int turn, const Job& job, int cell, bool once) {
+DEVICE void load_block(const Source& source, Shared& shared, int turn, const Job& job, int cell, bool once, bool fp4) {
   const int stage = turn & 1;
-  u32 bytes[4];
-  UNROLL for (int i = 0; i < 4; i++) {
-    const int strip = threadIdx.x % 32 / 16 * 4 + i;
-    bytes[i] = cell >= 0 && strip < CODED_STRIPS ? locate(source.scales, cell, CODED_STRIPS)[strip] : 0;
-  }
+  const Scales scales(source, cell, fp4);
   UNROLL for (int side = 0; side < 2; side++) {
     shared.summed[stage][side].wait(parity_of(turn) ^ 1);
-    copy_side(source, shared.entries[stage], side, cell, once);
+    if (fp4)
+      copy_fp4_side(source, shared.entries[stage], side, cell);
+    else
+      copy_side(source, shared.entries[stage], side, cell, once);
     (CODED ? shared.landed[side] : shared.loaded[stage][side]).arrive_after_copies();
     if (side == 0 && threadIdx.x == 0) shared.jobs[turn & 3] = job, shared.loaded[stage][0].arrive();
   }
   UNROLL for (int side = 0; CODED && side < 2; side++) {
     shared.landed[side].wait(turn & 1);
-    decode_side(shared.entries[stage], side, bytes[0] | bytes[1] << 8 | bytes[2] << 16 | bytes[3] << 24);
+    if (fp4)
+      decode_fp4_side(shared.entries[stage], side, scales);
+    else
+      decode_side(shared.entries[stage], side, scales);
     shared.loaded[stage][side].arrive();
   }
 }
@@ -226,7 +303,7 @@ DEVICE void feed_tile(const Args& args, Shared& shared, int& turn, Tile tile, in
       const Job job{tile, segment, min(count, BLOCK), visible, block + 1 == stop, block + 1 == num_blocks};
       find_page(block + 1, entry);
       entry = find_entry(block + 2);
-      load_block(source_of(block), shared, turn, job, cell, once);
+      load_block(source_of(block), shared, turn, job, cell, once, FP4 && !in_window(block));
     }
   }
 }

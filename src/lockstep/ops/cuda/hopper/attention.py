@@ -61,14 +61,31 @@ def _caches(keys: Paged | None, window: Window | None) -> list[Paged]:
 
 def suits(q: Tensor, out: Tensor, keys: Paged | None, window: Window | None) -> bool:
     """This depends on the model and the card alone, so a row always gets the same kernel."""
-    coded = {cache.num_coded for cache in _caches(keys, window)}
     return (
         card.current().is_hopper
         and {q.dtype, *(cache.data.dtype for cache in _caches(keys, window))} == {torch.bfloat16}
         and (q.shape[2], out.shape[2]) in ((512, 512), (576, 512))
-        and len(coded) == 1
-        and coded <= set(range(0, 513, FP8_CACHE_GROUP))
+        and _coding(keys, window) is not None
     )
+
+
+def _coding(keys: Paged | None, window: Window | None) -> dict[str, int] | None:
+    """attention.cu's constants for the caches' formats, or None if it cannot read them."""
+    caches = _caches(keys, window)
+    num_coded = caches[0].num_coded
+    if any(cache.num_coded != num_coded for cache in caches) or num_coded not in range(0, 513, FP8_CACHE_GROUP):
+        return None
+    fp8_groups = {cache.group for cache in caches if num_coded and not cache.is_fp4}
+    has_fp4 = any(cache.is_fp4 for cache in caches)
+    if not has_fp4 and fp8_groups <= {FP8_CACHE_GROUP}:
+        return {"CODED": num_coded, "GROUP": FP8_CACHE_GROUP, "FP4": False}
+
+    # V4.1's formats.
+    if num_coded != 512 or fp8_groups != {32} or (window is not None and window.cache.is_fp4):
+        return None
+    if has_fp4 and keys is not None and not (keys.group == 16 and keys.has_fp8_scales):
+        return None
+    return {"CODED": num_coded, "GROUP": 32, "FP4": has_fp4}
 
 
 def _heads_are_aligned(tensor: Tensor) -> bool:
@@ -115,7 +132,8 @@ def attend(
     spread = num_segments > 1 and num_rows <= _THREADS and num_lanes <= spread_lanes
     grid = num_sms // head_tiles * head_tiles if spread else min(num_sms, num_rows * head_tiles)
     num_octets = num_rows * ceil_div(num_heads, 8) if spread else grid * _TILE_LANES // 8
-    caches = _caches(keys, window)
+    coding = _coding(keys, window)
+    assert coding is not None
     (partials,) = workspace.take((torch.uint8, (num_octets, octet_bytes)))
     driver.launch(
         "attention", grid, _THREADS, driver.SHARED_BYTES,
@@ -123,9 +141,9 @@ def attend(
             *_source(recent), *_source(keys), q, rows.slots, rows.positions, rows.offsets, selected, sinks, out,
             partials, workspace.arrivals, *q.stride()[:2], *out.stride()[:2], num_rows, scale * math.log2(math.e),
         ),
-        **schedule, THREADS=_THREADS, SPREAD=spread, TILE_ROWS=tile_rows, TILE_HEADS=tile_heads, WIDTH=width,
-        CODED=caches[0].num_coded, PAGE=1 if keys is None else keys.page_entries,
-        WINDOW_PAGE=1 if recent is None else recent.page_entries, PAGE_BYTES=page_bytes(*caches),
+        **schedule, **coding, THREADS=_THREADS, SPREAD=spread, TILE_ROWS=tile_rows, TILE_HEADS=tile_heads, WIDTH=width,
+        PAGE=1 if keys is None else keys.page_entries,
+        WINDOW_PAGE=1 if recent is None else recent.page_entries, PAGE_BYTES=page_bytes(*_caches(keys, window)),
     )  # fmt: skip
     if spread:
         args = partials, rows.slots, rows.positions, sinks, out, *out.stride()[:2]

@@ -20,6 +20,13 @@ DEVICE u64 describe(const void* lines, u32 strip_bytes = 16) {
   return u64{(shared_address(lines) & 0x3FFFF) >> 4 | strip_bytes >> 4 << 16} | u64{1024 >> 4} << 32 | u64{1} << 62;
 }
 
+// The two e4m3 codes in a word's lower or upper half, as the bfloat16s of 2^-120 of their values. Conversion
+// instructions would take four times as long; unlike them, this reads the code for NaN as 480.
+template <int HALF>
+DEVICE u32 tiny_e4m3s(u32 word) {
+  return extend_bytes<HALF>(word) << 4 & 0x87F087F0;
+}
+
 // A thread's place in a ring of stages.
 template <int SIZE>
 struct Ring {

@@ -5,7 +5,7 @@ from torch import Tensor, float32
 from lockstep.ops.cuda import card
 from lockstep.ops.cuda.hopper import driver
 from lockstep.ops.cuda.launch import Workspace, ceil_div
-from lockstep.ops.types import HyperWeights, Norm
+from lockstep.ops.types import HyperShift, HyperWeights, Norm
 
 _WARPS = 16
 _RESIDENTS = 12  # Of hyper_project.cu, on an SM.
@@ -25,11 +25,13 @@ def hyper_step(
     norm: Norm,
     out: Tensor,
     mix: Tensor,
+    shift: HyperShift | None,
 ) -> None:
     num_rows, _, hidden = streams.shape
     strides = streams.stride()[:2]
     num_slices = ceil_div(hidden, 32)
     row_step = min(num_rows, max(card.current().num_sms * _RESIDENTS // num_slices, 1))
+    pre_buffers = (shift.earlier, shift.own) if shift else (None, None)
     (partials,) = workspace.take((float32, (num_rows, num_slices, 32)))
     driver.launch(
         "hyper_project", num_slices * row_step, 32, 0,
@@ -40,6 +42,7 @@ def hyper_step(
     driver.launch(
         "hyper_mix", num_rows, 32 * _WARPS + 32, 4 * 33 * _WARPS,
         (streams, partials, weights.base, weights.scale, norm.weight, out, mix, *strides, out.stride(0), mix.stride(0),
-         weights.iterations, float(weights.norm_eps), float(weights.eps), float(norm.eps)),
-        HIDDEN=hidden, WARPS=_WARPS,
+         weights.iterations, float(weights.norm_eps), float(weights.eps), float(norm.eps),
+         *pre_buffers),
+        HIDDEN=hidden, WARPS=_WARPS, SHIFTED=shift is not None,
     )  # fmt: skip

@@ -1,5 +1,5 @@
 // The second half of `hyper_step`, with a block for each row. WARPS mix and normalise the HIDDEN channels, four to a
-// thread at a time, while one more warp works out `mix`.
+// thread at a time, while one more warp works out `mix`. If SHIFTED, the streams are summed with `earlier_pre`.
 #include <common.cuh>
 
 struct Args {
@@ -8,6 +8,8 @@ struct Args {
   float* mix;
   int row_stride, stream_stride, out_stride, mix_stride, iterations;
   float streams_eps, eps, norm_eps;
+  const float* earlier_pre;  // [rows, 4], like `own_pre`
+  float* own_pre;
 };
 
 constexpr int SLICES = (HIDDEN + 31) / 32, ROUNDS = (HIDDEN + WARPS * 128 - 1) / (WARPS * 128);
@@ -38,6 +40,7 @@ DEVICE void write_mix(const Args& args, float logit, int lane) {
   for (int i = 1; i < args.iterations; i++) balance<4, 1>(c, args.eps), balance<1, 4>(c, args.eps);
   float own = 2 * sigmoid(logit);
   UNROLL for (int i = 0; i < 16; i++) own = lane == 8 + i ? c[i] : own;
+  if (SHIFTED && lane < 4) args.own_pre[i64{blockIdx.x} * 4 + lane] = sigmoid(logit) + args.eps;
   if (lane >= 4 && lane < 24) args.mix[i64{blockIdx.x} * args.mix_stride + lane - 4] = own;
 }
 
@@ -51,6 +54,7 @@ KERNEL(WARPS * 32 + 32, 1) {
   float4 gains[ROUNDS], x[ROUNDS][4];
   UNROLL for (int i = 0; i < ROUNDS; i++) gains[i] = four(args.gains + channel(i));
   await_inputs();
+  const float earlier_pre = SHIFTED ? args.earlier_pre[i64{blockIdx.x} * 4 + lane % 4] : 0;
   float sum = 0;
   if (warp < WARPS) {
     UNROLL for (int i = 0; i < SLICES; i += WARPS) {
@@ -71,7 +75,7 @@ KERNEL(WARPS * 32 + 32, 1) {
   float4 y[ROUNDS] = {};
   float squares = 0;
   UNROLL for (int j = 0; j < 4; j++) {
-    const float share = __shfl_sync(~0u, sigmoid(logit) + args.eps, j);
+    const float share = __shfl_sync(~0u, SHIFTED ? earlier_pre : sigmoid(logit) + args.eps, j);
     UNROLL for (int i = 0; i < ROUNDS; i++) {
       y[i] = {fmaf(share, x[i][j].x, y[i].x), fmaf(share, x[i][j].y, y[i].y), fmaf(share, x[i][j].z, y[i].z),
               fmaf(share, x[i][j].w, y[i].w)};

@@ -16,18 +16,26 @@ from torch import Tensor
 from lockstep.ops.cuda.launch import ceil_div
 from lockstep.ops.types import Matrix
 
-FORMATS = "dense", "fp8", "mxfp4"  # In product.cu's order.
+FORMATS = "dense", "fp8", "mxfp4", "mxfp8"  # In product.cu's order.
+DECODED_FORMATS = "mxfp4", "mxfp8"  # Their codes become bfloat16s in registers, and their inputs are not rounded.
 
-# MXFP4 codes are decoded to 2^-126 of their values. Scales make up for all of that but 2^32, which is left to the sums
-# so that a scale up to `MAX_MXFP4_SCALE` still is a bfloat16. A larger one becomes infinite.
-_EXPONENT_GAIN = 126 - 32
+# Codes are decoded to 2^-126 or 2^-120 of their values. Scales make up for all of that but 2^32, which is left to the
+# sums so that a scale up to `MAX_MXFP4_SCALE` still is a bfloat16. A far larger one becomes infinite.
+_EXPONENT_GAINS = {"mxfp4": 126 - 32, "mxfp8": 120 - 32}
+
+
+def format_of(matrix: Matrix) -> str:
+    """One of `FORMATS`, if product.cu takes the matrix."""
+    return "mxfp8" if matrix.microscaled else matrix.format
 
 
 def takes(matrix: Matrix, *, fp8_inputs: bool) -> bool:
     if matrix.k % 8:
         return False
+    if matrix.microscaled:
+        return True
     if matrix.format == "fp8":
-        if matrix.needs_wide_inputs or not fp8_inputs:  # product.cu multiplies FP8 weights by FP8 inputs only.
+        if matrix.needs_wide_inputs or not fp8_inputs:  # product.cu multiplies these by FP8 inputs only.
             return False
         return matrix.block[1] == 128 and scale_height(matrix) % 16 == 0  # A warp's features share a scale.
     # A router would occupy too few SMs, where Triton's kernel splits the inputs.
@@ -61,12 +69,15 @@ def pack(matrix: Matrix) -> Matrix:
     scales: Tensor | None
     if matrix.format == "mxfp4":
         data = _pack_mxfp4_codes(matrix)
-        scales = _pack_mxfp4_scales(matrix)
+        scales = _pack_exponents(matrix, matrix.scales)
+    elif matrix.microscaled:
+        data = _pack_mxfp8_codes(matrix)
+        scales = _pack_exponents(matrix, (_scales_of_features(matrix).view(torch.int32) >> 23).to(torch.uint8))
     else:
         data = _pack_values(matrix)
         scales = _pack_fp8_scales(matrix) if matrix.format == "fp8" else None
     data = data.flatten().view(matrix.data.dtype)
-    return replace(matrix, data=data, scales=scales, tiled=True, rounds_inputs=matrix.format == "fp8")
+    return replace(matrix, data=data, scales=scales, tiled=True, rounds_inputs=format_of(matrix) == "fp8")
 
 
 def _pack_values(matrix: Matrix) -> Tensor:
@@ -79,10 +90,20 @@ def _pack_values(matrix: Matrix) -> Tensor:
     return lines.gather(5, swizzle[:, :, None].expand(lines.shape)).contiguous()
 
 
-def _pack_fp8_scales(matrix: Matrix) -> Tensor:
+def _scales_of_features(matrix: Matrix) -> Tensor:
     assert matrix.scales is not None
-    of_features = matrix.scales.repeat_interleave(matrix.block[0], dim=0)[: matrix.groups * matrix.n]
-    return _by_thread(matrix, of_features, num_units(matrix))[:, :, 0].permute(0, 3, 1, 2).flatten()
+    return matrix.scales.repeat_interleave(matrix.block[0], dim=0)[: matrix.groups * matrix.n]
+
+
+def _pack_fp8_scales(matrix: Matrix) -> Tensor:
+    return _by_thread(matrix, _scales_of_features(matrix), num_units(matrix))[:, :, 0].permute(0, 3, 1, 2).flatten()
+
+
+def _pack_mxfp8_codes(matrix: Matrix) -> Tensor:
+    """To (block, 32 inputs, warp, g, t, 16 inputs, c, h), of pairs of codes, as ptx.cuh numbers them."""
+    rows = _by_thread(matrix, matrix.data.view(torch.uint8), num_units(matrix) * 128)
+    pairs: Tensor = rows.view(torch.int16).unflatten(4, (-1, 2, 2, 4))
+    return pairs.permute(0, 4, 1, 2, 7, 5, 6, 3).contiguous()
 
 
 def _pack_mxfp4_codes(matrix: Matrix) -> Tensor:
@@ -94,10 +115,11 @@ def _pack_mxfp4_codes(matrix: Matrix) -> Tensor:
     return table.index_select(0, indices.add_(starts).flatten()).view(-1, 4).sum(1, dtype=torch.int32)
 
 
-def _pack_mxfp4_scales(matrix: Matrix) -> Tensor:
-    assert matrix.scales is not None
-    exponents = matrix.scales.clamp(max=255 - _EXPONENT_GAIN) + _EXPONENT_GAIN
-    rows = _by_thread(matrix, exponents, num_units(matrix) * 4)
+def _pack_exponents(matrix: Matrix, exponents: Tensor | None) -> Tensor:
+    """`exponents` has a biased one for each feature and 32 inputs."""
+    assert exponents is not None
+    gain = _EXPONENT_GAINS[format_of(matrix)]
+    rows = _by_thread(matrix, exponents.clamp(max=255 - gain) + gain, num_units(matrix) * 4)
     pairs: Tensor = rows.unflatten(4, (-1, 2))
     return pairs.permute(0, 4, 1, 2, 5, 3).flatten()
 

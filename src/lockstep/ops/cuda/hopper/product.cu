@@ -27,7 +27,7 @@ struct Args {
   float scale, limit;
 };
 
-constexpr int LINES = FORMAT == MXFP4 ? 2 : 1;  // Of 128 bytes of a row's inputs, for each unit.
+constexpr int LINES = DECODED ? 2 : 1;  // Of 128 bytes of a row's inputs, for each unit.
 constexpr int TILE_BLOCKS = TEAMS * BLOCKS;
 
 struct Shared {
@@ -201,13 +201,22 @@ DEVICE void decode_mxfp4(u32 word, u32 scale, u32 scale_below, u32 (&pairs)[4]) 
   pairs[3] = multiply_bfloat16s(scattered, scale_below);
 }
 
+// The same for two words of FP8 codes, which become 2^-120 of their values.
+DEVICE void decode_mxfp8(u32 first, u32 second, u32 scale, u32 scale_below, u32 (&pairs)[4]) {
+  pairs[0] = multiply_bfloat16s(tiny_e4m3s<0>(first), scale);
+  pairs[1] = multiply_bfloat16s(tiny_e4m3s<1>(first), scale_below);
+  pairs[2] = multiply_bfloat16s(tiny_e4m3s<0>(second), scale);
+  pairs[3] = multiply_bfloat16s(tiny_e4m3s<1>(second), scale_below);
+}
+
 // One line of inputs is decoded while the tensor cores multiply the line before.
 template <int COUNT>
-DEVICE void multiply_mxfp4(Shared& shared, int stage, int team, float (&sums)[BLOCKS][COUNT]) {
+DEVICE void multiply_decoded(Shared& shared, int stage, int team, float (&sums)[BLOCKS][COUNT]) {
+  constexpr int LINE_CHUNKS = UNIT_BYTES / 2 / 16;  // Each thread has one of MXFP4, or two of MXFP8.
   const u64 x = describe(shared.x[stage]);
   const uint4* all_codes = reinterpret_cast<uint4*>(shared.weights[stage][team * BLOCKS]) + threadIdx.x % 128;
   const u32* all_exponents = reinterpret_cast<u32*>(shared.scales[stage][team * BLOCKS]) + threadIdx.x % 128 / 4;
-  uint4 codes = *all_codes;
+  uint4 codes = *all_codes, more_codes = FORMAT == MXFP8 ? all_codes[128] : uint4{};
   u32 exponents = *all_exponents;
   pin(sums);
   UNROLL for (int piece = 0; piece < UNITS * 2 * BLOCKS; piece++) {
@@ -215,9 +224,19 @@ DEVICE void multiply_mxfp4(Shared& shared, int stage, int team, float (&sums)[BL
     const int next = (piece + 1) % BLOCKS * UNITS * 2 + (piece + 1) / BLOCKS;
     const auto scale = [&](int i) { return __byte_perm(exponents, 0, 0x4040 + 0x101 * i) << 7; };
     u32 pairs[4][4];
-    decode_mxfp4(codes.x, scale(0), scale(1), pairs[0]), decode_mxfp4(codes.y, scale(0), scale(1), pairs[1]);
-    decode_mxfp4(codes.z, scale(2), scale(3), pairs[2]), decode_mxfp4(codes.w, scale(2), scale(3), pairs[3]);
-    if (piece + 1 < UNITS * 2 * BLOCKS) codes = all_codes[next * 128], exponents = all_exponents[next * 32];
+    if constexpr (FORMAT == MXFP4) {
+      decode_mxfp4(codes.x, scale(0), scale(1), pairs[0]), decode_mxfp4(codes.y, scale(0), scale(1), pairs[1]);
+      decode_mxfp4(codes.z, scale(2), scale(3), pairs[2]), decode_mxfp4(codes.w, scale(2), scale(3), pairs[3]);
+    } else {
+      decode_mxfp8(codes.x, codes.y, scale(0), scale(1), pairs[0]);
+      decode_mxfp8(codes.z, codes.w, scale(0), scale(1), pairs[1]);
+      decode_mxfp8(more_codes.x, more_codes.y, scale(2), scale(3), pairs[2]);
+      decode_mxfp8(more_codes.z, more_codes.w, scale(2), scale(3), pairs[3]);
+    }
+    if (piece + 1 < UNITS * 2 * BLOCKS) {
+      codes = all_codes[next * LINE_CHUNKS], exponents = all_exponents[next * 32];
+      if (FORMAT == MXFP8) more_codes = all_codes[next * LINE_CHUNKS + 128];
+    }
     pin(pairs), mma_fence();
     UNROLL for (int step = 0; step < 4; step++) mma_bf16(sums[b], pairs[step], x + line * ROWS * 8 + step * 2, true);
     mma_commit(), mma_wait<1>();
@@ -228,7 +247,7 @@ DEVICE void multiply_mxfp4(Shared& shared, int stage, int team, float (&sums)[BL
 // A thread holds two adjacent features of each of its rows, or a gate and its up.
 template <int COUNT>
 DEVICE void store(const Args& args, const Job& job, int block, const float (&sums)[COUNT]) {
-  constexpr float UNDO = FORMAT == MXFP4 ? 0x1p32f : 1;  // See layout.py.
+  constexpr float UNDO = DECODED ? 0x1p32f : 1;  // See layout.py.
   constexpr int SIZE = FLOAT32 ? 4 : 2;
   const int feature = (block * 32 + threadIdx.x % 128 / 4) * (GATED ? 1 : 2), own_row = threadIdx.x % 4 * 2;
   if (block >= job.end_block || feature >= args.n) return;
@@ -267,7 +286,7 @@ DEVICE void multiply(const Args& args, Shared& shared, const Job& job, int team,
         multiply_dense(shared, ring.stage, team, sums), mma_wait<1>();
         if (unit) release(shared.empty[last_stage]);
       } else {
-        if constexpr (FORMAT == MXFP4) multiply_mxfp4(shared, ring.stage, team, sums);
+        if constexpr (DECODED) multiply_decoded(shared, ring.stage, team, sums);
         if constexpr (FORMAT == FP8) multiply_fp8(shared, ring.stage, team, turn, sums);
         release(shared.empty[ring.stage]);
       }

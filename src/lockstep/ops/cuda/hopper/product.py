@@ -121,7 +121,7 @@ def _launch(
     driver.launch(
         "product", min(num_jobs, card.current().num_sms),
         128 * schedule.teams + 32 + 32 * schedule.loaders, stages * schedule.stage_bytes(weight), fields,
-        FORMAT=layout.FORMATS.index(weight.format), GATED=weight.gated, ROUTED=tiles is not None,
+        FORMAT=layout.FORMATS.index(layout.format_of(weight)), GATED=weight.gated, ROUTED=tiles is not None,
         FLOAT32=out.dtype == float32, PAIRED=layout.alignment(out, weight) % 2 == 0, RAGGED=width % 128 != 0,
         AFFINE=bias is not None or scale != 1,
         ROWS=schedule.rows, WIDTHS=schedule.widths, NARROWING=schedule.narrowing, UNITS=schedule.units, STAGES=stages,

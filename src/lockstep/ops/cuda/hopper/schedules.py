@@ -8,9 +8,9 @@ from lockstep.ops.cuda.hopper import layout, wide
 from lockstep.ops.cuda.launch import ceil_div, padded
 from lockstep.ops.types import Matrix
 
-_UNIT_BYTES = {"dense": 8192, "fp8": 8192 + 32, "mxfp4": 4096 + 256}
-_ROW_BYTES = {"dense": 128, "fp8": 128 + 4, "mxfp4": 256}
-_CYCLES = {"dense": 2.2, "fp8": 2.6, "mxfp4": 4}  # To multiply a row by a unit. wide.cu takes 2.
+_UNIT_BYTES = {"dense": 8192, "fp8": 8192 + 32, "mxfp4": 4096 + 256, "mxfp8": 8192 + 256}
+_ROW_BYTES = {"dense": 128, "fp8": 128 + 4, "mxfp4": 256, "mxfp8": 256}
+_CYCLES = {"dense": 2.2, "fp8": 2.6, "mxfp4": 4, "mxfp8": 4}  # To multiply a row by a unit. wide.cu takes 2.
 
 
 class Schedule(NamedTuple):
@@ -31,7 +31,7 @@ class Schedule(NamedTuple):
         return self.blocks * self.teams
 
     def stage_bytes(self, matrix: Matrix) -> int:
-        format = matrix.format
+        format = layout.format_of(matrix)
         return self.units * (self.tile_blocks * _UNIT_BYTES[format] + self.rows * _ROW_BYTES[format]) + 128
 
     def stages(self, matrix: Matrix) -> int:
@@ -42,7 +42,7 @@ class Schedule(NamedTuple):
         fitted = self._replace(units=math.gcd(self.units, layout.num_units(matrix)))
         while fitted.units > 1 and fitted.stages(matrix) < (4 if matrix.format == "dense" else 3):
             fitted = fitted._replace(units=fitted.units // 2)
-        return fitted._replace(ordered=self.ordered and matrix.format == "fp8")
+        return fitted._replace(ordered=self.ordered and layout.format_of(matrix) == "fp8")
 
 
 _TALL = [
@@ -71,7 +71,7 @@ def for_linear(matrix: Matrix, num_rows: int, *, may_be_wide: bool) -> Schedule 
     def cycles(schedule: Schedule) -> float:
         """For one unit of each wave of tiles. An SM takes in about 64 bytes a cycle."""
         num_tiles = ceil_div(rows, schedule.rows) * num_groups * ceil_div(num_blocks, schedule.tile_blocks)
-        multiplying = schedule.rows * schedule.tile_blocks * _CYCLES[matrix.format]
+        multiplying = schedule.rows * schedule.tile_blocks * _CYCLES[layout.format_of(matrix)]
         return num_waves(num_tiles) * (max(multiplying, schedule._replace(units=1).stage_bytes(matrix) / 64) + 32)
 
     def wide_cycles(tiling: wide.Tiling) -> float:
@@ -94,7 +94,7 @@ def for_experts(matrix: Matrix, num_rows: int, num_chosen: int, num_experts: int
         )
     if busy <= 64:
         return Schedule(64, 2, 2, widths=3, narrowing=16, ordered=True)
-    if matrix.format == "fp8" and busy > 128:
+    if layout.format_of(matrix) == "fp8" and busy > 128:
         return Schedule(144, 2, widths=2, narrowing=16, ordered=True)
     return Schedule(128, 2, 2, widths=3, narrowing=16 if busy <= 128 else 32, ordered=True)
 
@@ -105,6 +105,6 @@ def _narrow(matrix: Matrix, rows: int, num_blocks: int) -> Schedule:
     loaders = 1 if rows <= 16 else 3
     if matrix.format == "mxfp4" and rows == 8:  # It takes three teams to decode as fast as weights arrive.
         return Schedule(rows, min(teams, 3), kilobytes=112, loaders=loaders)
-    if matrix.format != "mxfp4" and rows <= 16 and layout.num_units(matrix) >= 16:
+    if layout.format_of(matrix) not in layout.DECODED_FORMATS and rows <= 16 and layout.num_units(matrix) >= 16:
         teams = 1  # That keeps up, and small tiles leave short tails.
     return Schedule(rows, min(teams, 4), loaders=loaders)

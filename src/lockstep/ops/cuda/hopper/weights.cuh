@@ -4,9 +4,10 @@
 
 #include <common.cuh>
 
-enum { DENSE, FP8, MXFP4 };
+enum { DENSE, FP8, MXFP4, MXFP8 };
+constexpr bool DECODED = FORMAT == MXFP4 || FORMAT == MXFP8;  // To bfloat16s, in registers.
 constexpr int UNIT_BYTES = FORMAT == MXFP4 ? 4096 : 8192;
-constexpr int SCALE_BYTES = FORMAT == MXFP4 ? 256 : FORMAT == FP8 ? 32 : 0;
+constexpr int SCALE_BYTES = DECODED ? 256 : FORMAT == FP8 ? 32 : 0;
 
 // Which tile of rows and which column of features a job takes. So many tiles of rows form a band, which sweeps the
 // weights together and so shares them through L2.

@@ -32,7 +32,8 @@ class Tiling(NamedTuple):
 def suits(matrix: Matrix, out: Tensor) -> bool:
     """The copy engine needs rows of `out` that start and end on 16 bytes."""
     is_aligned = layout.alignment(out, matrix) * out.element_size() % 16 == 0
-    return is_aligned and matrix.format != "mxfp4" and not (matrix.gated and out.dtype == float32)
+    is_decoded = layout.format_of(matrix) in layout.DECODED_FORMATS
+    return is_aligned and not is_decoded and not (matrix.gated and out.dtype == float32)
 
 
 def launch(tiling: Tiling, x: Operand, weight: Matrix, out: Tensor, limit: float | None) -> None:
