@@ -82,7 +82,7 @@ def test_bad_files(tmp_path, damage, message):
     ("override", "message"),
     [
         ({"model_type": "gpt2"}, "gpt2 is not supported"),
-        ({"model_type": "deepseek_v41"}, "DeepSeek-V4.1"),
+        ({"model_type": "deepseek_v5"}, "deepseek_v5 is not supported"),
         ({"architectures": ["LlamaForCausalLMEagle3"]}, "EAGLE3"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"hidden_act": "gelu"}, "hidden_act"),

@@ -62,6 +62,34 @@ _V4_FLASH = {
     "rope_scaling": _YARN | {"factor": 16, "original_max_position_embeddings": 65536},
     "quantization_config": _FP8,
 }
+_V41_FLASH = _V4_FLASH | {
+    "model_type": "deepseek_v41",
+    "hidden_size": 5120,
+    "num_hidden_layers": 40,
+    "q_lora_rank": 1280,
+    "compress_ratios": [0, 0, *[2] * 18, *[1] * 20],
+    "kv_source_layer_ids": [2, 8, 14, 20],
+    "index_source_layer_ids": [2, 8, 14, 20, 24, 28, 32, 36],
+    "index_n_heads": 32,
+    "candidate_source_layer_id": 20,
+    "moe_intermediate_size": 2304,
+    "n_routed_experts": 384,
+    "num_hash_layers": 0,
+    "engram_layer_ids": [1, 14],
+    "engram_max_ngram_size": 4,
+    "engram_vocab_size": 16_000_000,
+    "engram_n_heads": 8,
+    "engram_head_dim": 256,
+    "engram_pad_token_id": 2,
+    "engram_compressed_vocab_size": 99092,
+    "num_nextn_predict_layers": 3,
+    "dspark_block_size": 5,
+    "dspark_noise_token_id": 128799,
+    "dspark_target_layer_ids": [37, 38, 39],
+    "dspark_n_routed_experts": 128,
+    "dspark_num_experts_per_tok": 3,
+    "quantization_config": _FP8 | {"weight_block_size": [32, 32]},
+}
 
 SHAPES: dict[str, dict[str, Any]] = {
     "v2-lite": _LATENT
@@ -98,6 +126,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     },
     "v4-flash-dspark": _V4_FLASH
     | {"dspark_block_size": 5, "dspark_noise_token_id": 128799, "dspark_target_layer_ids": [40, 41, 42]},
+    "v4.1-flash": _V41_FLASH,
 }
 
 

@@ -25,6 +25,7 @@ class HousedExperts(Experts):
     host: Tensor
     device: Tensor
     index: int = 0  # Among the layers of experts that an `Offload` serves.
+    is_late: bool = False  # It runs in a later phase of the step than the first layers, and perhaps on fewer rows.
 
     @property
     def resident(self) -> bool:

@@ -47,7 +47,7 @@ class Offload:
     def __init__(
         self, ops: Ops, target: Sequence[HousedExperts], draft: Sequence[HousedExperts], ep_size: int = 1
     ) -> None:
-        """Every pass of the target must run all of `target`'s layers, in this order: each prefetches the next."""
+        """A phase of the target must run all of its layers in `target`, in this order: each prefetches the next."""
         self._ops = ops
         self._layers = [*target, *draft]
         self._ep_size = ep_size

@@ -38,7 +38,8 @@ class Staging:
         # These three are keyed by the layer's index.
         self._spans: dict[int, range] = {}  # The layer's bytes of the buffer.
         self._staged: dict[int, HousedExperts] = {}  # The layer with an address table that points into the buffer.
-        self._successors = {layer.index: successor for layer, successor in pairwise(target)}
+        # A recording must wait for the copies that it starts, so no layer prefetches one of another phase.
+        self._successors = {layer.index: later for layer, later in pairwise(target) if layer.is_late == later.is_late}
         for place, layer in enumerate(layers):
             start = 0 if place % 2 == 0 else len(self._buffer) - layer.host.nbytes
             self._spans[layer.index] = range(start, start + layer.host.nbytes)

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 from torch import Tensor
 
 from lockstep.layers.step import Step
-from lockstep.ops.types import Format
+from lockstep.ops.types import MICROSCALED_INPUTS, Format
 from lockstep.weights.formats import FORMATS
 from lockstep.weights.plan import WeightPlan
 from lockstep.weights.reshape import as_gated
@@ -39,6 +39,8 @@ class StoredMlp(NamedTuple):
     @property
     def cut_unit(self) -> int:
         """The width can be cut between ranks at multiples of this."""
+        if self.down.is_microscaled:
+            return MICROSCALED_INPUTS
         return _DENSE_CUT_UNIT if self.down.format == "dense" else FORMATS[self.down.format].cut_unit
 
     def cut(self, span: range) -> "StoredMlp":

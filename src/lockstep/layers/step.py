@@ -27,7 +27,7 @@ class Tap:
     name: str
     shape: tuple[int, ...]  # Of one row.
     dtype: torch.dtype | None = None  # None is the activations'.
-    layers: tuple[int, ...] = ()  # Those after which it is taken, if not after the last.
+    layers: tuple[int, ...] = ()  # Those at which it is taken, if not after the last.
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The model families, by config.json's `model_type`."""
 
-from lockstep.models import deepseek_v3, deepseek_v4, llama
+from lockstep.models import deepseek_v3, deepseek_v4, deepseek_v41, llama
 from lockstep.models.base import Model
 from lockstep.models.family import Family
 from lockstep.protocol.errors import CheckpointError
@@ -12,6 +12,7 @@ FAMILIES: dict[str, Family] = {
     "deepseek_v3": deepseek_v3.V3,
     "deepseek_v32": deepseek_v3.V32,
     "deepseek_v4": deepseek_v4.V4,
+    "deepseek_v41": deepseek_v41.V41,
     "granitemoe": llama.GRANITE_MOE,
     "llama": llama.LLAMA,
     "qwen2": llama.QWEN2,
@@ -26,8 +27,9 @@ def find_family(checkpoint: Checkpoint) -> Family:
         raise CheckpointError(f"{checkpoint.folder} is an EAGLE3 drafter, which is not supported")
     model_type = str(config.get("model_type"))
     if model_type not in FAMILIES:
-        name = "DeepSeek-V4.1 (deepseek_v41)" if model_type == "deepseek_v41" else f"the model_type {model_type}"
-        raise CheckpointError(f"{checkpoint.folder}: {name} is not supported; these are: {', '.join(FAMILIES)}")
+        raise CheckpointError(
+            f"{checkpoint.folder}: the model_type {model_type} is not supported; these are: {', '.join(FAMILIES)}"
+        )
     return FAMILIES[model_type]
 
 

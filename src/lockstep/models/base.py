@@ -1,7 +1,7 @@
 """What the runner needs of a model, and the outline that most families share."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -22,6 +22,19 @@ class Model(Protocol):
 
     def logits(self, step: Step, hidden: Tensor, out: Tensor) -> Tensor:
         """Write the float32 logits of final states to `out`."""
+
+
+@runtime_checkable
+class SplitModel(Protocol):
+    """A model whose `forward` is these two parts. The streams of the second say which rows need it: `tail_tokens`."""
+
+    skips_rows: bool  # False if every row is to run both.
+
+    def forward_early(self, step: Step) -> None:
+        """Leaves its results in the step's scratch."""
+
+    def forward_late(self, step: Step, out: Tensor) -> Tensor:
+        """`step` has the first rows of the step that `forward_early` has just run."""
 
 
 class Decoder:

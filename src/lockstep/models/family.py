@@ -18,7 +18,8 @@ class Family:
     config: type[ModelConfig]
     build: Callable[[WeightPlan, Any], Model]
     defaults: Mapping[str, Any] = field(default_factory=dict)  # For missing keys, as transformers has them.
-    kv_cache_dtype: Literal["auto", "fp8_e4m3"] = "auto"  # "auto" is the model's dtype.
+    kv_cache_dtype: Literal["auto", "fp8_e4m3", "fp4_e2m1"] = "auto"  # "auto" is the model's dtype.
+    page_tokens: int | None = None  # None is the smallest page that suits its streams.
 
     # The drafters that its checkpoints may bring. The third argument is the target.
     build_nextn: Callable[[WeightPlan, Any, Any], NextNLayer] | None = None

@@ -30,6 +30,11 @@ class Models:
     drafter: Drafter | None
 
     @property
+    def host_table_bytes(self) -> int:
+        """Of this rank's part of Engram's tables."""
+        return sum(plan.host_table_bytes for plan in self.weight_plans)
+
+    @property
     def weight_plans(self) -> tuple[WeightPlan, WeightPlan]:
         return self.target, self.draft
 
@@ -57,7 +62,7 @@ def _declare_target(settings: Settings, layout: Layout, *, download: bool) -> tu
     overrides = settings.json_model_override_args
     checkpoint = _open(settings, settings.model_path, settings.revision, overrides, download=download)
     find_family(checkpoint)  # An unknown model is reported before an unknown quantisation.
-    plan = _new_plan(settings, checkpoint, layout)
+    plan = _new_plan(settings, checkpoint, layout, may_skip_rows=not settings.disable_prefill_skipping)
     model = plan_model(plan)
     plan.check()
     return plan, model
@@ -84,20 +89,30 @@ def _open(
     return open_checkpoint(folder, settings.load_format if is_here else "dummy", overrides)
 
 
-def _new_plan(settings: Settings, checkpoint: Checkpoint, layout: Layout) -> WeightPlan:
-    fuse = not settings.disable_shared_experts_fusion
-    return WeightPlan(checkpoint, layout, fuse_shared_experts=fuse, quantization=settings.quantization)
+def _new_plan(settings: Settings, checkpoint: Checkpoint, layout: Layout, *, may_skip_rows: bool = False) -> WeightPlan:
+    return WeightPlan(
+        checkpoint,
+        layout,
+        fuse_shared_experts=not settings.disable_shared_experts_fusion,
+        quantization=settings.quantization,
+        tokenizer_path=settings.tokenizer_path,
+        may_skip_rows=may_skip_rows,
+    )
 
 
 def _resolve_formats(settings: Settings, plan: WeightPlan, config: ModelConfig) -> Settings:
+    family = find_family(plan.checkpoint)
+    settings = replace(settings, page_size=settings.page_size or family.page_tokens)
     if settings.dtype == "auto":
         stored: Any = config.dtype if config.dtype in ("float16", "float32") else "bfloat16"
         settings = replace(settings, dtype=stored)
     if settings.kv_cache_dtype == "auto" and settings.dtype != "float32":
-        settings = replace(settings, kv_cache_dtype=find_family(plan.checkpoint).kv_cache_dtype)
+        settings = replace(settings, kv_cache_dtype=family.kv_cache_dtype)
 
     if settings.kv_cache_dtype == "fp8_e4m3" and not any(stream.fp8_channels for stream in plan.streams):
         raise SettingsError(f"--kv-cache-dtype fp8_e4m3 is for the DeepSeek families, not for {config.model_type}")
+    if settings.kv_cache_dtype == "fp4_e2m1" and not any(stream.fp4 for stream in plan.streams):
+        raise SettingsError(f"--kv-cache-dtype fp4_e2m1 is for DeepSeek-V4.1, not for {config.model_type}")
     if settings.kv_cache_dtype == "bfloat16" and settings.dtype != "bfloat16":
         raise SettingsError(f"--kv-cache-dtype bfloat16 needs --dtype bfloat16, not {settings.dtype}")
     if plan.fp8_block is None:

@@ -59,6 +59,8 @@ def _describe_formats(settings: Settings, ops: Ops) -> str:
     formats: list[str] = [settings.dtype]
     if settings.kv_cache_dtype == "fp8_e4m3":
         formats.append("kv_fp8")
+    if settings.kv_cache_dtype == "fp4_e2m1":
+        formats.append("kv_fp4")
     if settings.quantization != "none":
         formats.append(settings.quantization)
     if settings.disable_fp8_activations:

@@ -79,7 +79,7 @@ def _load_experts(
     ]
     with ThreadPoolExecutor(_NUM_PINNING_THREADS) as threads, closing(threads.map(pin, num_on_host, sizes)) as hosts:  # type: ignore[type-var]
         for index, ((layer, loader), host) in enumerate(zip(layers, hosts, strict=True)):
-            layer.load(replace(loader, host_cells=host, expert_layer=index))
+            layer.load(replace(loader, host_cells=host, expert_layer=index, is_late_layer=layer.is_late))
 
 
 def check_loaded(models: Models, ops: Ops, cache_format: CacheFormat) -> None:

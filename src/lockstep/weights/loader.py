@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lockstep.experts.cells import Expert, house
 from lockstep.ops.interface import Ops
-from lockstep.ops.types import Experts, Matrix
+from lockstep.ops.types import MAX_MXFP4_SCALE, Experts, Matrix
 from lockstep.protocol.errors import CheckpointError, EngineError
 from lockstep.weights.audit import Audit, Limit
 from lockstep.weights.checkpoint import Checkpoint, Source
@@ -28,10 +28,21 @@ class Loader:
     audit: Audit | None = field(default=None, kw_only=True)  # Sees every tensor that is read.
     host_cells: Tensor | None = field(default=None, kw_only=True)  # For the first experts of the layer being loaded.
     expert_layer: int = field(default=0, kw_only=True)  # That layer's number.
+    is_late_layer: bool = field(default=False, kw_only=True)  # Whether a prompt's rows may skip it.
 
-    def read(self, source: Source, *index: int | slice, limit: Limit = _ANY_FINITE, is_scale: bool = False) -> Tensor:
-        """tensor[index], contiguous and on the device. On the CPU it may point into the file, so never write to it."""
-        device = self.ops.device
+    def read(
+        self,
+        source: Source,
+        *index: int | slice,
+        limit: Limit = _ANY_FINITE,
+        is_scale: bool = False,
+        device: torch.device | None = None,
+    ) -> Tensor:
+        """tensor[index], contiguous and by default on the ops' device.
+
+        On the CPU it may point into the file, so never write to it.
+        """
+        device = device or self.ops.device
         part = self.checkpoint.read(source, index, device)
         dtype = torch.float8_e8m0fnu if is_scale and part.dtype == torch.uint8 else part.dtype
         if dtype == torch.float8_e8m0fnu:  # PyTorch has few kernels for it.
@@ -44,16 +55,30 @@ class Loader:
             part = part.to(device, copy=True)
         return part.view(dtype)
 
+    def derived(self, name: str, values: Tensor) -> Tensor:
+        """`values` on the device. They come from another of the checkpoint's files, and count as if they were read."""
+        if self.audit:
+            self.audit.add(name, (), values, _ANY_FINITE)
+        return values.to(self.ops.device)
+
     def matrix(self, stored: StoredMatrix) -> Matrix:
         """In the "rows" layout."""
         if stored.scales is None:
             return self._dense_matrix(stored)
         format = FORMATS[stored.format]
         codes = self.read(stored.weight, *stored.weight_index(format.values_per_element))
-        scales = self.read(stored.scales, *stored.scales_index, limit=self._scale_limit(stored), is_scale=True)
+        scales = self.read(stored.scales, *stored.scales_index, limit=self.scale_limit(stored), is_scale=True)
         codes, scales = format.to_matrix(codes, scales)
         scales = _onto_cut_grid(scales, stored)
-        return Matrix(format=stored.format, n=stored.n, k=stored.k, data=codes, scales=scales, block=stored.cut_block)
+        return Matrix(
+            format=stored.format,
+            n=stored.n,
+            k=stored.k,
+            data=codes,
+            scales=scales,
+            block=stored.cut_block,
+            microscaled=stored.is_microscaled,
+        )
 
     def prepare(self, matrix: Matrix, name: str) -> Matrix:
         """`matrix` in the form that the kernels read. A stage that did not happen fails here, not in the output."""
@@ -76,7 +101,7 @@ class Loader:
     def experts(self, read: Callable[["Loader", int], Expert], count: int) -> Experts:
         """A layer's experts, each packed by `read`."""
         housed = house((read(self, index) for index in range(count)), count, self.ops, self.host_cells)
-        return replace(housed, index=self.expert_layer)
+        return replace(housed, index=self.expert_layer, is_late=self.is_late_layer)
 
     def _dense_matrix(self, stored: StoredMatrix) -> Matrix:
         limit = Limit(torch.finfo(self.dtype).max, f"it overflows {_name_of(self.dtype)}; choose a wider --dtype")
@@ -85,12 +110,13 @@ class Loader:
             data = data.to(self.dtype)
         return Matrix(format="dense", n=stored.n, k=stored.k, data=data)
 
-    def _scale_limit(self, stored: StoredMatrix) -> Limit:
+    def scale_limit(self, stored: StoredMatrix) -> Limit:
         format = FORMATS[stored.format]
         dtype = self.ops.activation_dtype  # Kernels may hold a scaled weight in it.
         largest = torch.finfo(dtype).max / format.largest_code
-        if format.largest_scale < largest:
-            return Limit(format.largest_scale, f"the {stored.format} kernels cannot hold such a scale")
+        largest_scale = MAX_MXFP4_SCALE if stored.is_microscaled else format.largest_scale
+        if largest_scale < largest:
+            return Limit(largest_scale, f"the {stored.format} kernels cannot hold such a scale")
         return Limit(largest, f"weights with such a scale overflow {_name_of(dtype)}")
 
 

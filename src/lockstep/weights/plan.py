@@ -11,13 +11,14 @@ from torch import Tensor
 
 from lockstep.experts.cells import CELL_ALIGNMENT_BYTES, Expert
 from lockstep.ops.footprint import MatrixBytes, matrix_bytes, round_up
-from lockstep.ops.types import Experts, Format, Matrix
+from lockstep.ops.types import TABLE_GROUP, Experts, Format, HostTable, Matrix
 from lockstep.parallel.layout import Layout
 from lockstep.parallel.share import Share
 from lockstep.protocol.errors import CheckpointError
 from lockstep.protocol.streams import Stream
 from lockstep.weights.checkpoint import Checkpoint, Fill, Source
 from lockstep.weights.formats import FLOAT_DTYPES, ScaleStyle, find_matrix, stored_dtype
+from lockstep.weights.host_table import load_table, table_bytes
 from lockstep.weights.loader import Loader
 from lockstep.weights.quantization_config import read_fp8_block
 from lockstep.weights.quantize import QUANTIZATIONS, SCHEMES, Role, quantize
@@ -35,7 +36,8 @@ class WeightPlan:
 
     `plan / "name"` is a view for a submodule: it adds to the same lists, under a longer prefix. Formats follow the
     stored dtypes; only a dummy checkpoint takes them from the config, as published. `quantization` applies to a
-    checkpoint that has none of its own.
+    checkpoint that has none of its own. `tokenizer_path` is for one that lacks a tokenizer, and whose weights depend on
+    it. With `may_skip_rows`, a `SplitModel` lets a prompt's rows skip its late layers.
     """
 
     def __init__(
@@ -45,16 +47,21 @@ class WeightPlan:
         *,
         fuse_shared_experts: bool = True,
         quantization: str = "none",
+        tokenizer_path: str | None = None,
+        may_skip_rows: bool = False,
     ) -> None:
         self.checkpoint = checkpoint
         self.layout = layout or Layout()
         self.fuse_shared_experts = fuse_shared_experts
+        self.tokenizer_path = tokenizer_path
+        self.may_skip_rows = may_skip_rows
         self.fp8_block = read_fp8_block(checkpoint)
         self.quantization = quantization if self.fp8_block is None else "none"
 
         # Each view has its own:
         self.prefix = ""
         self.lookahead = 0  # Given to every stream that is declared.
+        self.tail_tokens = 0  # Given to every window that is declared. Above 0, the view is that of a late layer.
         self.scale_style = ScaleStyle()
 
         # All views share:
@@ -63,6 +70,7 @@ class WeightPlan:
         self.streams: list[Stream] = []
         self.digests: dict[str, bytes] = {}  # Of the parts of tensors that the last load read. See `Audit`.
         self._matrices: dict[StoredMatrix, Format] = {}  # This rank's, experts aside, and what it rounds them to.
+        self._host_tables: list[StoredMatrix] = []  # This rank's parts.
         self._num_floats: list[int] = []  # In each of the small float32 tensors.
         self._ignored: list[Callable[[str], bool]] = []
 
@@ -138,6 +146,21 @@ class WeightPlan:
         self._num_floats.append(math.prod(source.shape))
         return self.declare([source], lambda loader: loader.read(source, part).to(torch.float32, copy=True))
 
+    def constant(self, values: Tensor) -> Weight[Tensor]:
+        """A small tensor that follows from the config."""
+        return self.declare((), lambda loader: values.to(loader.ops.device))
+
+    def host_table(self, name: str, rows: Share, width: int) -> Weight[HostTable]:
+        """Some rows of the FP8 matrix `name.weight`, which stay in host memory."""
+        full_name = f"{self.prefix}{name}.weight"
+        headers = self.checkpoint.headers or {}
+        whole = find_matrix(headers, full_name, (rows.total, width), "fp8", (1, TABLE_GROUP), self.scale_style)
+        if not whole.is_microscaled:
+            raise CheckpointError(f"{full_name} must be stored as it was published: in FP8, with F8_E8M0 scales")
+        own = whole.cut(rows.span)
+        self._host_tables.append(own)
+        return self.declare(own.sources, lambda loader: load_table(loader, own))
+
     def matrix(
         self,
         *parts: StoredMatrix,
@@ -166,7 +189,7 @@ class WeightPlan:
 
         sources = _sources_of_one_format([part for mlp in mlps for part in mlp])
         weight = self.declare(sources, lambda loader: loader.experts(read, len(mlps)))
-        self.expert_layers.append(ExpertLayer(weight, len(mlps), mlps[0], read))
+        self.expert_layers.append(ExpertLayer(weight, len(mlps), mlps[0], read, is_late=self.tail_tokens > 0))
         return weight
 
     def leave_to_other_ranks(self, matrices: Iterable[StoredMatrix]) -> None:
@@ -178,7 +201,8 @@ class WeightPlan:
         retention = stream.retention
         if retention:
             retention = replace(retention, back=retention.back + self.lookahead)
-        declared = replace(stream, retention=retention, lookahead=self.lookahead)
+        tail_tokens = self.tail_tokens if retention else 0
+        declared = replace(stream, retention=retention, lookahead=self.lookahead, tail_tokens=tail_tokens)
         self.streams.append(declared)
         return declared
 
@@ -188,6 +212,10 @@ class WeightPlan:
     def sources(self) -> list[Source]:
         by_name = {source.name: source for weight in self.weights for source in weight.sources}
         return list(by_name.values())
+
+    @property
+    def host_table_bytes(self) -> int:
+        return sum(map(table_bytes, self._host_tables))
 
     def bytes_without_experts(self, backend: str, dtype: torch.dtype) -> int:
         """What this rank's weights take once loaded for the back end `backend`, the routed experts aside."""
@@ -243,7 +271,7 @@ def _packed_bytes(part: StoredMatrix, target: Format, backend: str, dtype: torch
     itemsize = min(part.weight.dtype.itemsize, dtype.itemsize)
     if part.format == "dense" and target != "dense":
         return matrix_bytes(backend, target, part.n, part.k, (1, SCHEMES[target].block), itemsize)
-    return matrix_bytes(backend, part.format, part.n, part.k, part.cut_block, itemsize)
+    return matrix_bytes(backend, part.format, part.n, part.k, part.cut_block, itemsize, microscaled=part.is_microscaled)
 
 
 def _sources_of_one_format(parts: Sequence[StoredMatrix]) -> list[Source]:

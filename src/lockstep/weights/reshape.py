@@ -50,7 +50,15 @@ def transpose_groups(matrix: Matrix) -> Matrix:
     height = math.gcd(matrix.block[0], matrix.n)
     width = math.gcd(matrix.block[1], matrix.k)
     scales = None if matrix.scales is None else transpose(_refined(matrix, (height, width)))
-    return replace(matrix, n=matrix.k, k=matrix.n, data=transpose(matrix.data), scales=scales, block=(width, height))
+    return replace(
+        matrix,
+        n=matrix.k,
+        k=matrix.n,
+        data=transpose(matrix.data),
+        scales=scales,
+        block=(width, height),
+        microscaled=False,
+    )
 
 
 def to_fnuz(matrix: Matrix) -> Matrix:

@@ -3,7 +3,9 @@
 import math
 from dataclasses import dataclass, replace
 
-from lockstep.ops.types import Format
+import torch
+
+from lockstep.ops.types import MICROSCALED_INPUTS, Format
 from lockstep.weights.checkpoint import Index, Source
 
 
@@ -23,6 +25,13 @@ class StoredMatrix:
     @property
     def sources(self) -> list[Source]:
         return [self.weight] if self.scales is None else [self.weight, self.scales]
+
+    @property
+    def is_microscaled(self) -> bool:
+        """Whether it is FP8 with a power of two as the scale of each 32 inputs."""
+        if self.format != "fp8" or self.scales is None:
+            return False
+        return self.scales.dtype == torch.float8_e8m0fnu and self.block[1] == self.cut_block[1] == MICROSCALED_INPUTS
 
     def cut(self, rows: range | None = None, columns: range | None = None) -> "StoredMatrix":
         rows = rows or range(self.n)

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar, cast
 from torch import Tensor
 
 from lockstep.experts.cells import Expert, HousedExperts, refill
-from lockstep.ops.types import Experts, Matrix
+from lockstep.ops.types import Experts, HostTable, Matrix
 from lockstep.weights.checkpoint import Source
 from lockstep.weights.loader import Loader
 from lockstep.weights.stored import StoredMatrix
@@ -47,6 +47,7 @@ class ExpertLayer:
     count: int
     first: Sequence[StoredMatrix]  # The first expert's gate, up and down projection. All have these shapes.
     read: Callable[[Loader, int], Expert]
+    is_late: bool = False  # A prompt's rows may skip it.
 
     @property
     def is_loaded(self) -> bool:
@@ -65,6 +66,10 @@ def _overwrite(old: object, new: object) -> None:
         _overwrite(old.data, new.data)
         if old.scales is not None:
             _overwrite(old.scales, new.scales)
+        return
+    if isinstance(old, HostTable) and isinstance(new, HostTable):
+        _overwrite(old.codes, new.codes)
+        _overwrite(old.scales, new.scales)
         return
     assert isinstance(old, Tensor) and isinstance(new, Tensor)
     assert (old.dtype, old.shape) == (new.dtype, new.shape)

@@ -1,19 +1,20 @@
 """DeepSeek-V4's blocks. They work on four residual streams, which hyper-connections read and write."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from lockstep.layers.basic import RmsNorm
-from lockstep.layers.decoder import Sublayer
 from lockstep.layers.mlp import StoredMlp
 from lockstep.layers.moe import Moe
 from lockstep.layers.rope import RopeScaling, Rotary
 from lockstep.layers.step import Step
 from lockstep.models.deepseek_v4.attention import Attention
 from lockstep.models.deepseek_v4.config import V4Config
-from lockstep.ops.types import Format, HyperWeights, Routing
+from lockstep.models.deepseek_v4.heads import Heads
+from lockstep.ops.types import Format, HyperShift, HyperWeights, Routing
 from lockstep.protocol.errors import CheckpointError
 from lockstep.weights.formats import ScaleStyle
 from lockstep.weights.loader import Loader
@@ -57,11 +58,19 @@ class SublayerInput:
         self._connection = HyperConnection(plan, f"hc_{name}", config)
         self._norm = RmsNorm(plan, f"{name}_norm", config.hidden_size, config.rms_norm_eps)
 
-    def __call__(self, step: Step, streams: Tensor, update: Tensor | None) -> Tensor:
+    def __call__(self, step: Step, streams: Tensor, update: Tensor | None, shift: HyperShift | None = None) -> Tensor:
         """First writes `update`, the result of the sublayer before, into the streams."""
-        x = step.buffer("hc.input", streams.shape[2])
-        step.ops.hyper_step(streams, update, self._connection.value, self._norm.value, x, _mix_buffer(step))
+        x = input_buffer(step, streams)
+        step.ops.hyper_step(streams, update, self._connection.value, self._norm.value, x, _mix_buffer(step), shift)
         return x
+
+
+class Block(Protocol):
+    @property
+    def heads(self) -> Heads: ...
+
+    def __call__(self, step: Step, streams: Tensor, update: Tensor | None) -> Tensor:
+        """`update` is the result of the block before, if that is still to be written. So is the one returned."""
 
 
 class HyperBlock:
@@ -75,32 +84,46 @@ class HyperBlock:
         hashed: bool = False,
         block_rows: int = 0,
     ) -> None:
-        self.attention = Attention(plan / "attn", config, rotary, ratio, block_rows)
-        self.moe: Sublayer = _moe(plan / "ffn", config, hashed=hashed)
+        self._attention = Attention(plan / "attn", config, rotary, ratio, block_rows)
+        self._moe = plan_moe(plan / "ffn", config, hashed=hashed)
         self.attention_input = SublayerInput(plan, "attn", config)
-        self.moe_input = SublayerInput(plan, "ffn", config)
+        self._moe_input = SublayerInput(plan, "ffn", config)
+        self.heads = self._attention.heads
+
+    def __call__(self, step: Step, streams: Tensor, update: Tensor | None) -> Tensor:
+        update = self._attention(step, self.attention_input(step, streams, update))
+        return self._moe(step, self._moe_input(step, streams, update))
 
 
-def run_hyper_blocks(step: Step, blocks: Sequence[HyperBlock], streams: Tensor) -> None:
+def run_hyper_blocks(step: Step, blocks: Sequence[Block], streams: Tensor) -> None:
     update = None
     for block in blocks:
-        update = block.attention(step, block.attention_input(step, streams, update))
-        update = block.moe(step, block.moe_input(step, streams, update))
+        update = block(step, streams, update)
+    write_update(step, streams, update)
+
+
+def write_update(step: Step, streams: Tensor, update: Tensor | None) -> None:
+    """Write the latest sublayer's result, if there is one, into the streams."""
     if update is not None:
         step.ops.hyper_write(streams, update, _mix_buffer(step))
 
 
 class Readout:
-    """From the streams to the state that the output head takes."""
+    """From the streams to the state that the output head takes. `mix` sums the streams into its last argument."""
 
-    def __init__(self, plan: WeightPlan, config: V4Config) -> None:
-        self._connection = HyperConnection(plan, "hc_head", config)
+    def __init__(self, plan: WeightPlan, config: V4Config, mix: Callable[[Step, Tensor, Tensor], None]) -> None:
+        self._mix = mix
         self.norm = RmsNorm(plan, "norm", config.hidden_size, config.rms_norm_eps)
+
+    @classmethod
+    def with_own_connection(cls, plan: WeightPlan, config: V4Config) -> "Readout":
+        connection = HyperConnection(plan, "hc_head", config)
+        return cls(plan, config, lambda step, streams, out: step.ops.hyper_read(streams, connection.value, out))
 
     def mixed(self, step: Step, streams: Tensor) -> Tensor:
         """The state before its norm."""
         out = step.buffer("hc", streams.shape[2], dtype=torch.float32)
-        step.ops.hyper_read(streams, self._connection.value, out)
+        self._mix(step, streams, out)
         return out
 
     def __call__(self, step: Step, streams: Tensor, out: Tensor | None = None) -> Tensor:
@@ -119,11 +142,16 @@ def compressed_rotary(plan: WeightPlan, config: V4Config) -> Rotary:
     return Rotary(plan, frequencies, interleaved=True)
 
 
+def input_buffer(step: Step, streams: Tensor) -> Tensor:
+    """It holds the input of the latest sublayer."""
+    return step.buffer("hc.input", streams.shape[2])
+
+
 def _mix_buffer(step: Step) -> Tensor:
     return step.buffer("hc.mix", _NUM_MIX_TERMS, dtype=torch.float32)
 
 
-def _moe(plan: WeightPlan, config: V4Config, *, hashed: bool) -> Moe:
+def plan_moe(plan: WeightPlan, config: V4Config, *, hashed: bool = False) -> Moe:
     hidden = config.hidden_size
     count = config.n_routed_experts
     width = config.moe_intermediate_size

@@ -69,8 +69,12 @@ class V4Config(ModelConfig, frozen=True, kw_only=True):
             self.qk_rope_head_dim <= min(self.head_dim, self.index_head_dim),
             "qk_rope_head_dim exceeds head_dim or index_head_dim",
         )
-        require(self.rope_interleave, "rope_interleave false is not supported for deepseek_v4")
-        require(not self.tie_word_embeddings, "tie_word_embeddings is not supported for deepseek_v4")
+        require(self.rope_interleave, f"rope_interleave false is not supported for {self.model_type}")
+        require(not self.tie_word_embeddings, f"tie_word_embeddings is not supported for {self.model_type}")
+
+    @property
+    def num_dspark_stages(self) -> int:
+        return self.n_mtp_layers
 
     @property
     def arithmetic(self) -> dict[str, Any]:

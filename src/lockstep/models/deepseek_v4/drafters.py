@@ -4,17 +4,19 @@ import torch
 from torch import Tensor
 
 from lockstep.layers.basic import Embedding, Linear, RmsNorm
+from lockstep.layers.rope import Rotary
 from lockstep.layers.step import Step, Tap
 from lockstep.models.deepseek_v4.blocks import (
     NUM_STREAMS,
     SCALE_STYLE,
+    Block,
     HyperBlock,
     Readout,
     run_hyper_blocks,
     window_rotary,
 )
 from lockstep.models.deepseek_v4.config import V4Config
-from lockstep.models.deepseek_v4.model import DeepseekV4, streams_buffer
+from lockstep.models.deepseek_v4.model import DeepseekV4, HyperModel, streams_buffer
 from lockstep.models.drafting import holds_tensors
 from lockstep.protocol.errors import CheckpointError
 from lockstep.weights.checkpoint import Checkpoint
@@ -49,7 +51,7 @@ class Mtp:
         self._e_proj = Linear(plan, hidden, {"e_proj": hidden}, float32=True)
         self._h_proj = Linear(plan, hidden, {"h_proj": hidden}, float32=True)
         self._block = HyperBlock(plan, config, window_rotary(plan, config))
-        self._readout = Readout(plan, config)
+        self._readout = Readout.with_own_connection(plan, config)
         self._target = target
         self.state_width = NUM_STREAMS * hidden
         self.tap: Tap | None = target.streams_tap
@@ -59,7 +61,7 @@ class Mtp:
 
     def remember(self, step: Step, state: Tensor) -> None:
         self._join_in_place(step, state)
-        self._block.attention.remember(step, self._block.attention_input(step, state, None))
+        self._block.heads.remember(step, self._block.attention_input(step, state, None))
 
     def forward(self, step: Step, state: Tensor) -> Tensor:
         self._join_in_place(step, state)
@@ -82,10 +84,13 @@ class Mtp:
 class Dspark:
     """A few blocks whose windows are made from the target's taps, and the heads that draw from their result."""
 
-    def __init__(self, plan: WeightPlan, config: V4Config, target: DeepseekV4, depth: int | None) -> None:
+    remedy = "use NEXTN for its MTP layer"  # For a checkpoint without DSpark.
+    markov_names = "markov_head.markov_w1", "markov_head.markov_w2"
+
+    def __init__(self, plan: WeightPlan, config: V4Config, target: HyperModel, depth: int | None) -> None:
         folder = plan.checkpoint.folder
         if not config.dspark_block_size:
-            raise CheckpointError(f"{folder} has no DSpark drafter (no dspark_block_size): use NEXTN for its MTP layer")
+            raise CheckpointError(f"{folder} has no DSpark drafter (no dspark_block_size): {self.remedy}")
         taps = config.dspark_target_layer_ids
         valid_taps = set(taps) & set(range(target.config.num_hidden_layers))
         if not taps or len(valid_taps) < len(taps):
@@ -102,7 +107,7 @@ class Dspark:
 
         plan = plan.only("mtp")
         plan.scale_style = SCALE_STYLE
-        layers = [plan / index for index in range(config.n_mtp_layers)]
+        layers = [plan / index for index in range(config.num_dspark_stages)]
         for layer in layers:
             layer.ignore_tensors(*_COPIES_OF_THE_TARGET)
         first = layers[0]
@@ -112,16 +117,23 @@ class Dspark:
         rotary = window_rotary(plan, config)
         self._main_proj = Linear(first, len(taps) * hidden, {"main_proj": hidden})
         self._main_norm = RmsNorm(first, "main_norm", hidden, config.rms_norm_eps)
-        self._blocks = [HyperBlock(layer, config, rotary, block_rows=self.num_rows) for layer in layers]
-        self._readout = Readout(last, config)
-        self.markov_w1 = Embedding(last, "markov_head.markov_w1", config.vocab_size, rank, replicated=True)
-        self.markov_w2 = Embedding(last, "markov_head.markov_w2", config.vocab_size, rank, replicated=True)
+        self._blocks = [self.plan_stage(layer, config, rotary) for layer in layers]
+        self._readout = self.plan_readout(last, config)
+        w1_name, w2_name = self.markov_names
+        self.markov_w1 = Embedding(last, w1_name, config.vocab_size, rank, replicated=True)
+        self.markov_w2 = Embedding(last, w2_name, config.vocab_size, rank, replicated=True)
         self.confidence_head = Linear(last, hidden + rank, {"confidence_head.proj": 1}, published="dense", float32=True)
+
+    def plan_stage(self, plan: WeightPlan, config: V4Config, rotary: Rotary) -> Block:
+        return HyperBlock(plan, config, rotary, block_rows=self.num_rows)
+
+    def plan_readout(self, plan: WeightPlan, config: V4Config) -> Readout:
+        return Readout.with_own_connection(plan, config)
 
     def remember(self, step: Step, tapped: Tensor) -> None:
         context = self._main_norm(step, self._main_proj(step, tapped.flatten(1)))
         for block in self._blocks:
-            block.attention.remember(step, context)
+            block.heads.remember(step, context)
 
     def forward(self, step: Step) -> tuple[Tensor, Tensor]:
         streams = streams_buffer(step, self._target.config.hidden_size)

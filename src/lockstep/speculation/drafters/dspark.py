@@ -24,7 +24,7 @@ class DsparkDrafter:
         target = request.target
         build = request.target_family.build_dspark
         if build is None:
-            raise CheckpointError(f"DSpark is supported for DeepSeek-V4, not for {target.config.model_type}")
+            raise CheckpointError(f"DSpark is supported for DeepSeek-V4 and V4.1, not for {target.config.model_type}")
         depth = request.settings.speculative_num_steps
         self._network = build(request.plan, request.read_config_for_target(), target, depth)
         self._target = target

@@ -49,8 +49,7 @@ def _plan_layer(request: DrafterRequest) -> NextNLayer:
     config = request.read_config_for_target()
     build = request.target_family.build_nextn
     if build is None or not config.num_nextn_predict_layers:
-        raise CheckpointError(
-            f"{plan.checkpoint.folder} has no NextN layer: use --speculative-algorithm NGRAM or STANDALONE"
-        )
+        others = "DSPARK" if build is None and request.target_family.build_dspark else "NGRAM or STANDALONE"
+        raise CheckpointError(f"{plan.checkpoint.folder} has no NextN layer: use --speculative-algorithm {others}")
     plan.lookahead = 1
     return build(plan, config, request.target)

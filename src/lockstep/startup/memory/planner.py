@@ -17,6 +17,7 @@ from lockstep.startup.memory.steps import measure_steps
 from lockstep.startup.resolve import resolve_sizes
 from lockstep.system.memory import gigabytes
 from lockstep.tiers.sizes import host_ratio, staging_bytes
+from lockstep.weights.host_table import SHORTER_TABLES
 
 _LEAST_CACHE_TOKENS = 16 << 10  # Experts go to the host if no such cache fits,
 _OFFLOADING_CACHE_TOKENS = 128 << 10  # and then leave room for one of this size.
@@ -32,7 +33,10 @@ _SHRINKING = ((_MODEST_CHUNK_TOKENS, math.inf), (_MODEST_CHUNK_TOKENS, _MODEST_S
 
 def lay_out_cache(models: Models, least_of_ranks: Callable[[int], int] = int) -> CacheLayout:
     settings = models.settings
-    cache_format = CacheFormat(getattr(torch, settings.dtype), fp8=settings.kv_cache_dtype == "fp8_e4m3")
+    fp4 = settings.kv_cache_dtype == "fp4_e2m1"
+    cache_format = CacheFormat(
+        getattr(torch, settings.dtype), fp8=fp4 or settings.kv_cache_dtype == "fp8_e4m3", fp4=fp4
+    )
     streams = models.target.streams + models.draft.streams
     return CacheLayout.of(streams, cache_format, settings.page_size, least_of_ranks)
 
@@ -50,7 +54,20 @@ def weights_of(models: Models) -> tuple[int, ExpertPlacement]:
 
 def plan_memory(models: Models, cache: CacheLayout, budget: MemoryBudget) -> MemoryPlan:
     """Raises `CapacityError` if no plan fits."""
-    return _Planner(models, cache, budget).plan()
+    return _Planner(models, cache, _beside_host_tables(models, budget)).plan()
+
+
+def _beside_host_tables(models: Models, budget: MemoryBudget) -> MemoryBudget:
+    """A GPU needs Engram's tables pinned. The CPU maps their file, whose pages give way like any cached file's."""
+    num_bytes = models.host_table_bytes if budget.is_dedicated else 0
+    if num_bytes > budget.host_bytes:
+        is_dummy = models.settings.load_format == "dummy"
+        remedy = f". Dummy tables can be shortened with {SHORTER_TABLES}" if is_dummy else ""
+        raise CapacityError(
+            f"Engram's tables take {gigabytes(num_bytes)} of host memory for each rank, but "
+            f"{_describe_host(budget)}{remedy}"
+        )
+    return replace(budget, host_bytes=budget.host_bytes - num_bytes)
 
 
 def is_cramped(plan: MemoryPlan, settings: Settings) -> bool:
@@ -171,13 +188,15 @@ class _Planner:
             )
         return CapacityError(
             f"to leave room for a cache, {gigabytes(least.host_bytes)} of each rank's experts must stay in host "
-            f"memory, but {self._describe_host()}"
+            f"memory, but {_describe_host(self._budget)}"
         )
 
     def _experts_as_asked(self) -> ExpertPlacement:
         experts = self._experts.with_host_bytes(self._asked_host_bytes or 0)
         if experts.host_bytes > self._budget.host_bytes:
-            raise CapacityError(f"--cpu-offload-gb takes {gigabytes(experts.host_bytes)}, but {self._describe_host()}")
+            raise CapacityError(
+                f"--cpu-offload-gb takes {gigabytes(experts.host_bytes)}, but {_describe_host(self._budget)}"
+            )
         return experts
 
     def _check_offload_flag(self) -> None:
@@ -206,7 +225,7 @@ class _Planner:
         elif on_host == self._asked_host_bytes:
             why = f", and --cpu-offload-gb puts only {gigabytes(on_host)} in host memory"
         else:
-            why = f", and {self._describe_host()}"
+            why = f", and {_describe_host(self._budget)}"
         raise CapacityError(
             f"the weights need {gigabytes(weight_bytes)} on each rank, but its device has only "
             f"{gigabytes(self._budget.free_bytes)} of memory free for it{why}"
@@ -225,11 +244,12 @@ class _Planner:
         remedies.append("use more GPUs with --tp-size" if self._budget.is_dedicated else "free some memory")
         return "To make room, " + ", or ".join(remedies)
 
-    def _describe_host(self) -> str:
-        return (
-            f"the host has {gigabytes(self._budget.host_bytes)} of memory to spare for each rank "
-            "(what is available, within the cgroup's limit, less a reserve)"
-        )
+
+def _describe_host(budget: MemoryBudget) -> str:
+    return (
+        f"the host has {gigabytes(budget.host_bytes)} of memory to spare for each rank "
+        "(what is available, within the cgroup's limit, less a reserve)"
+    )
 
 
 def _ever_smaller(chunk_tokens: int, num_slots: int) -> Iterator[tuple[int, int]]:

@@ -1,0 +1,143 @@
+"""What the attention of V4 and of V4.1 share: the heads with their window, and the indexer's queries."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lockstep.layers.basic import GroupedLinear, Linear, RmsNorm
+from lockstep.layers.rope import Rotary
+from lockstep.layers.step import Step
+from lockstep.models.deepseek_v4.config import V4Config
+from lockstep.ops.types import Candidates, Norm, Paged, Window
+from lockstep.protocol.streams import Retention, Stream
+from lockstep.weights.plan import WeightPlan
+
+
+class OwnRows(NamedTuple):
+    """The rows whose attention this rank computes."""
+
+    step: Step
+    x: Tensor
+    q_latent: Tensor  # The queries' normalised low-rank form.
+
+
+class Queries(NamedTuple):
+    step: Step  # Of this rank's own rows.
+    q: Tensor
+    selected: Tensor | None = None  # The compressed entries that each row attends to. None for all of them.
+
+
+class Indexer:
+    """Chooses the compressed entries that each row attends to."""
+
+    def __init__(self, plan: WeightPlan, config: V4Config, rotary: Rotary) -> None:
+        num_heads = config.index_n_heads
+        self._wq_b = Linear(plan, config.q_lora_rank, {"wq_b": num_heads * config.index_head_dim})
+        self._weights_proj = Linear(
+            plan, config.hidden_size, {"weights_proj": num_heads}, published="dense", float32=True
+        )
+        self._config = config
+        self._rotary = rotary
+
+    def __call__(
+        self, own: OwnRows, keys: Paged, among: Candidates | None = None, nominate: Candidates | None = None
+    ) -> Tensor:
+        step = own.step
+        width = self._config.index_head_dim
+        q = self._wq_b(step, own.q_latent).view(len(step.rows), -1, width)
+        step.ops.rotate(q, self._rotary.at(width - self._rotary.width), step.rows, q)
+        selected = selection_buffer(step, self._config)
+        step.ops.select(q, self._weights_proj(step, own.x), keys, step.rows, selected, among, nominate)
+        return selected
+
+
+def selection_buffer(step: Step, config: V4Config) -> Tensor:
+    """It holds the choice of the latest indexer."""
+    return step.buffer("selected", config.index_topk, dtype=torch.int32)
+
+
+class Heads:
+    """One vector per entry is both key and value for every head.
+
+    `entry` gives the format of the window's entries. With `block_rows`, each run has that many rows, which all see one
+    another.
+    """
+
+    def __init__(
+        self,
+        plan: WeightPlan,
+        config: V4Config,
+        rotary: Rotary,
+        entry: Stream,
+        *,
+        block_rows: int,
+        normalizes_queries: bool,
+    ) -> None:
+        hidden = config.hidden_size
+        width = config.head_dim
+        q_rank = config.q_lora_rank
+        heads_per_group = config.num_attention_heads // config.o_groups
+        groups = plan.layout.attention.share(config.o_groups)
+        heads = groups * heads_per_group
+
+        self._down = Linear(plan, hidden, {"wq_a": q_rank, "wkv": width})
+        self._q_norm = RmsNorm(plan, "q_norm", q_rank, config.rms_norm_eps)
+        self._kv_norm = RmsNorm(plan, "kv_norm", width, config.rms_norm_eps)
+        self._wq_b = Linear(plan, q_rank, {"wq_b": heads * width})
+        self._sinks = plan.floats(plan.source("attn_sink", (heads.total,), torch.float32), heads)
+        self._wo_a = GroupedLinear(plan, "wo_a", config.o_lora_rank, heads_per_group * width, groups)
+        self._wo_b = Linear(plan, groups * config.o_lora_rank, {"wo_b": hidden})
+
+        back = config.sliding_window if block_rows else config.sliding_window - 1
+        self._recent = plan.stream(replace(entry, retention=Retention(back)))
+        self._head_norm = Norm(width, config.rms_norm_eps) if normalizes_queries else None
+        self._config = config
+        self._rotary = rotary
+        self._groups = groups
+        self._nope = width - rotary.width
+        self._block_rows = block_rows
+
+    def remember(self, step: Step, x: Tensor) -> Tensor:
+        """Write the rows' window entries. Returns the queries' low-rank input, which the same product gives."""
+        q, kv = self._down.split(step, x)
+        rope = self._rotary.at(self._nope)
+        step.ops.store(kv[:, None], step.caches[self._recent], step.rows, self._kv_norm.value, rope)
+        return q
+
+    def project_down(self, step: Step, x: Tensor) -> OwnRows:
+        q = self.remember(step, x)
+        if not self._block_rows:  # A block's rows stay together.
+            step, (x, q) = step.own_queries(x, q)
+        return OwnRows(step, x, self._q_norm(step, q))
+
+    def project_up(self, own: OwnRows, select: Callable[[], Tensor] | None = None) -> Queries:
+        """`select` runs beside the projection."""
+        q, selected = own.step.both(lambda: self._rotated_queries(own), select)
+        return Queries(own.step, q, selected)
+
+    def attend(self, step: Step, queries: Queries, entries: Paged | None) -> Tensor:
+        """The sublayer's result, from the window and the compressed `entries`."""
+        own = queries.step
+        out = own.buffer("attention", *queries.q.shape[1:])
+        window = Window(step.caches[self._recent], self._config.sliding_window, self._block_rows)
+        scale = self._config.head_dim**-0.5
+        own.ops.sparse_attention(queries.q, own.rows, scale, out, window, entries, queries.selected, self._sinks.value)
+        return step.join_queries(own, self._project_out(own, out), counts=self._groups.counts)
+
+    def _rotated_queries(self, own: OwnRows) -> Tensor:
+        step = own.step
+        q = self._wq_b(step, own.q_latent).view(len(step.rows), -1, self._config.head_dim)
+        step.ops.rotate(q, self._rotary.at(self._nope), step.rows, q, self._head_norm)
+        return q
+
+    def _project_out(self, step: Step, heads: Tensor) -> Tensor:
+        """The values were rotated as keys, so the heads' results are first rotated back by the query's position."""
+        rotated = heads[:, :, self._nope :]
+        step.ops.rotate(rotated, self._rotary.at(0, back=True), step.rows, rotated)
+        num_groups = len(self._groups)
+        reduced = step.buffer("attention.reduced", num_groups, self._config.o_lora_rank)
+        self._wo_a(step, heads.view(len(step.rows), num_groups, -1), reduced)
+        return self._wo_b(step, reduced.flatten(1))
