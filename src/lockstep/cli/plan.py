@@ -67,6 +67,7 @@ def _describe(forecast: "Forecast") -> dict[str, Any]:
         "speculative_algorithm": settings.speculative_algorithm,
         "total_bytes": budget.total_bytes,
         "system_bytes": budget.total_bytes - budget.free_bytes,
+        "host_table_bytes": forecast.models.host_table_bytes,
     }
     plan = forecast.plan
     if plan is None:
@@ -124,6 +125,9 @@ def _lines(report: dict[str, Any]) -> list[str]:
     lines = [f"The tightest rank of {report['tp_size']}, on a {device}. Drafter: {report['speculative_algorithm']}."]
     lines += [f"  {label:<32}{gigabytes(report[key]):>10}" for key, label in _PARTS.items() if key in report]
     lines += _capacity_lines(report) if report["fits"] else [f"It does not fit: {report['error']}."]
+    if table_bytes := report["host_table_bytes"]:
+        where = "of pinned host memory" if device == "GPU" else "of the checkpoint's files, which stay mapped,"
+        lines.append(f"Engram's tables take {gigabytes(table_bytes)} {where} for each rank.")
     if report["suggestion"]:
         lines.append(f"With {report['suggestion']}, all of it fits on such GPUs.")
     elif not report["fits"] and device == "CPU":
