@@ -13,10 +13,16 @@ PROMPTS = {
     "/generate": {"text": "Beijing is", "input_ids": None},
     "/v1/completions": {"prompt": "Beijing is"},
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hello"}]},
+    "/v1/messages": {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4},
+    "/v1/messages/count_tokens": {"messages": [{"role": "user", "content": "Hello"}]},
+    "/v1/responses": {"input": "Hello", "max_output_tokens": 4},
+    "/v1/responses/input_tokens": {},
     "/tokenize": {},
     "/detokenize": {},
     "/abort_request": {},
 }
+COUNTING_PATHS = ("/v1/messages/count_tokens", "/v1/responses/input_tokens")  # They read what the paths above them do.
+PATHS = [pytest.param(path, marks=[pytest.mark.slow] if path in COUNTING_PATHS else []) for path in PROMPTS]
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +43,7 @@ def test_the_document_is_valid(schema):
 
 
 @pytest.mark.parametrize("mode", list(schemathesis.GenerationMode))
-@pytest.mark.parametrize("path", PROMPTS)
+@pytest.mark.parametrize("path", PATHS)
 def test_generated_requests(short, schema, path, mode):
     @settings(
         max_examples=15,
