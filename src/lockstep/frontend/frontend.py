@@ -173,6 +173,10 @@ class Frontend:
             self.token_cache.clear()
         return flushed
 
+    async def clear_storage(self) -> bool:
+        """Empty the prefix cache's disk tier. False if there is none."""
+        return await self._worker.ask(wire.ClearStorage())
+
     async def is_responsive(self, seconds: float) -> bool:
         """Whether the step loop, busy or idle, has been silent for less than `seconds`."""
         if self._running:

@@ -36,7 +36,7 @@ _UNBUILT_NAMES = {
     "the old function-calling API (use tools)": "functions function_call",
     "this extra output": (
         "return_hidden_states return_routed_experts return_indexer_topk return_sampling_mask return_entropy "
-        "return_token_ids return_prompt_token_ids return_cached_tokens_details prompt_logprobs"
+        "return_token_ids return_prompt_token_ids prompt_logprobs"
     ),
     "this vLLM extension": (
         "guided_json guided_regex guided_choice guided_grammar structured_outputs bad_words allowed_token_ids "

@@ -29,6 +29,7 @@ class MetaInfo(SpecDetails, total=False):
     prompt_tokens: Required[int]
     completion_tokens: Required[int]
     cached_tokens: Required[int]
+    cached_tokens_details: Required[dict[str, int]]  # By tier.
     reasoning_tokens: Required[int]
     sampling_seed: Required[int]
     truncation_details: Truncation
@@ -57,6 +58,7 @@ def meta_info(event: ReplyEvent, weight_version: str) -> MetaInfo:
         prompt_tokens=reply.prompt_tokens,
         completion_tokens=len(reply.tokens),
         cached_tokens=reply.cached_tokens,
+        cached_tokens_details=reply.cached_tokens_by_tier,
         reasoning_tokens=reply.reasoning_tokens,
         sampling_seed=reply.seed,
     )
