@@ -178,7 +178,7 @@ class Engine:
 
 async def _generate(frontend: Frontend, prompts: list[str | list[int]], queries: list[Query]) -> list[Completion]:
     with frontend.admit(len(prompts)) as group:
-        jobs = [await frontend.prepare.completion(*pair) for pair in zip(prompts, queries, strict=True)]
+        jobs = await frontend.prepare.completions(prompts, queries)
         frontend.submit(group, jobs)
         return await whole_replies(group, _completion)
 

@@ -1,22 +1,18 @@
 """From text to token ids, off the event loop, and without tokenising all of a text that is far too long."""
 
 import asyncio
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TypeVar
 
 from lockstep.chat.formats import Conversation, Prompt, ThinkState
+from lockstep.chat.tokenizer import Segment, Text
 from lockstep.frontend import limits
 from lockstep.frontend.context import prompt_too_long, text_too_long
 from lockstep.frontend.text import TextModel
+from lockstep.frontend.threads import LONG_CALL, working_on
+from lockstep.frontend.token_cache import TokenCache
 from lockstep.frontend.truncation import Truncation, truncate_chat
 from lockstep.protocol.messages import EngineInfo
 
-T = TypeVar("T")
-
-_LONG_TEXT_CHARS = 1 << 16
-_NUM_LONG_TEXT_THREADS = 2
 # A prompt that is too long still gets its exact count, which agents use, if it is within either of these.
 _COUNTED_CHARS = 1 << 18
 _COUNTED_CHARS_PER_CONTEXT_TOKEN = 8
@@ -30,27 +26,18 @@ class EncodedPrompt:
 
 
 class PromptEncoder:
-    def __init__(self, text: TextModel, info: EngineInfo) -> None:
+    """A `salt` is the request's `cache_salt`, which partitions the token cache."""
+
+    def __init__(self, text: TextModel, info: EngineInfo, cache: TokenCache) -> None:
         self._text = text
         self._info = info
-        # Threads of their own, so that long texts cannot take all of those that short requests need.
-        self._long_texts = ThreadPoolExecutor(_NUM_LONG_TEXT_THREADS, "lockstep-long-text")
+        self._cache = cache
 
-    def close(self) -> None:
-        self._long_texts.shutdown(wait=False, cancel_futures=True)
-
-    async def on_thread(self, num_chars: int, work: Callable[[], T]) -> T:
-        """Run work whose cost grows with a text of `num_chars` characters."""
-        threads = self._long_texts if num_chars > _LONG_TEXT_CHARS else None
-        return await asyncio.get_running_loop().run_in_executor(threads, work)
-
-    async def raw(self, prompt: str | list[int], *, truncate: bool) -> EncodedPrompt:
+    async def raw(self, prompt: str | list[int], salt: str, *, truncate: bool) -> EncodedPrompt:
         """With `truncate`, a prompt that leaves no room for a token loses its end, as in SGLang."""
         if isinstance(prompt, str):
             _check_num_chars(len(prompt))
-            if not truncate:
-                await self._refuse_if_hopeless(prompt)
-            ids = await self.on_thread(len(prompt), lambda: self._text.tokenizer.encode(prompt))
+            ids = await self._encode([Text(prompt, "opening")], len(prompt), salt, must_fit=not truncate)
         else:
             ids = prompt
         max_tokens = self._info.max_request_tokens - 1
@@ -58,44 +45,46 @@ class PromptEncoder:
             return EncodedPrompt(ids[:max_tokens], Truncation(dropped_tokens=len(ids) - max_tokens))
         return EncodedPrompt(ids)
 
-    async def chat(self, conversation: Conversation, *, truncate: bool, reply_tokens: int | None) -> EncodedPrompt:
+    async def chat(
+        self, conversation: Conversation, salt: str, *, truncate: bool, reply_tokens: int | None
+    ) -> EncodedPrompt:
         """With `truncate`, a conversation that leaves no room for a token is shortened, with room for the reply."""
-        prompt = await self._render(conversation)
-        if not truncate:
-            await self._refuse_if_hopeless(prompt.text)
-        ids = await self._tokenize(prompt)
+        prompt, segments = await asyncio.to_thread(self._render, conversation)
+        ids = await self._encode(segments, prompt.num_chars, salt, must_fit=not truncate)
         if not truncate or len(ids) < self._info.max_request_tokens:
             return EncodedPrompt(ids, think_state=prompt.think_state)
-        return await self.on_thread(prompt.num_chars, lambda: self._truncated(conversation, len(ids), reply_tokens))
+        with working_on(LONG_CALL):
+            return await asyncio.to_thread(self._truncated, conversation, salt, len(ids), reply_tokens)
 
-    async def whole_chat(self, conversation: Conversation) -> list[int]:
+    async def whole_chat(self, conversation: Conversation, salt: str) -> list[int]:
         """A conversation's prompt, whether or not it fits the context."""
-        return await self._tokenize(await self._render(conversation))
+        _, segments = await asyncio.to_thread(self._render, conversation)
+        return await self._cache.encode(segments, salt)
 
-    async def _render(self, conversation: Conversation) -> Prompt:
-        prompt = await asyncio.to_thread(self._text.dialect.render, conversation)
+    def _render(self, conversation: Conversation) -> tuple[Prompt, list[Segment]]:
+        prompt = self._text.dialect.render(conversation)
         _check_num_chars(prompt.num_chars)
-        return prompt
+        return prompt, self._text.dialect.segments(prompt)
 
-    async def _tokenize(self, prompt: Prompt) -> list[int]:
-        return await self.on_thread(prompt.num_chars, lambda: self._text.dialect.tokenize(prompt))
-
-    async def _refuse_if_hopeless(self, text: str) -> None:
+    async def _encode(self, segments: list[Segment], num_chars: int, salt: str, *, must_fit: bool) -> list[int]:
         context_tokens = self._info.max_request_tokens
-        if len(text) <= max(_COUNTED_CHARS, _COUNTED_CHARS_PER_CONTEXT_TOKEN * context_tokens):
-            return
-        if await self.on_thread(len(text), lambda: self._text.tokenizer.exceeds(text, context_tokens)):
-            raise text_too_long(self._info, len(text))
+        if not must_fit or num_chars <= max(_COUNTED_CHARS, _COUNTED_CHARS_PER_CONTEXT_TOKEN * context_tokens):
+            return await self._cache.encode(segments, salt)
+        if num_chars <= context_tokens * self._text.tokenizer.max_token_chars:
+            ids = await self._cache.encode(segments, salt, max_tokens=context_tokens)
+            if len(ids) <= context_tokens:
+                return ids
+        raise text_too_long(self._info, num_chars)
 
-    def _truncated(self, conversation: Conversation, num_tokens: int, reply_tokens: int | None) -> EncodedPrompt:
-        dialect = self._text.dialect
+    def _truncated(
+        self, conversation: Conversation, salt: str, num_tokens: int, reply_tokens: int | None
+    ) -> EncodedPrompt:
         context_tokens = self._info.max_request_tokens
 
         def encode(candidate: Conversation) -> list[int] | None:
-            prompt = dialect.render(candidate)
-            if prompt.num_chars > _LONG_TEXT_CHARS and dialect.tokenizer.exceeds(prompt.text, context_tokens):
-                return None
-            return dialect.tokenize(prompt)
+            _, segments = self._render(candidate)
+            ids = self._cache.encode_blocking(segments, salt, max_tokens=context_tokens)
+            return ids if len(ids) <= context_tokens else None
 
         result = truncate_chat(
             conversation, encode, num_tokens=num_tokens, context_tokens=context_tokens, reply_tokens=reply_tokens
@@ -103,8 +92,8 @@ class PromptEncoder:
         if result is None:
             raise prompt_too_long(self._info, num_tokens)
         shortened, truncation = result
-        prompt = dialect.render(shortened)
-        return EncodedPrompt(dialect.tokenize(prompt), truncation, prompt.think_state)
+        prompt, segments = self._render(shortened)
+        return EncodedPrompt(self._cache.encode_blocking(segments, salt), truncation, prompt.think_state)
 
 
 def _check_num_chars(num_chars: int) -> None:

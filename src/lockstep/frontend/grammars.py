@@ -69,3 +69,14 @@ class GrammarBuilder:
         checker = GrammarChecker(tokenizer.source, [token for token in self._text.eos_ids if token < tokenizer.size])
         self._cleanup.callback(checker.close)
         return checker
+
+
+def same_grammar(query: Query, other: Query) -> bool:
+    """Whether two queries took their grammar from one field. Schemas that are only equal may differ in their order."""
+
+    def origin(of: Query) -> tuple[object, ...]:
+        given = {kind: id(value) for kind, value in of.params.grammars().items()}
+        answer = of.answer_format
+        return given, answer and (id(answer.schema), answer.strict), of.params.ignore_eos
+
+    return origin(query) == origin(other)

@@ -4,6 +4,7 @@ import asyncio
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from lockstep.chat.formats import Conversation
@@ -13,12 +14,14 @@ from lockstep.frontend import limits
 from lockstep.frontend.context import reply_limit
 from lockstep.frontend.encoding import EncodedPrompt, PromptEncoder
 from lockstep.frontend.field_names import errors_naming
-from lockstep.frontend.grammars import GrammarBuilder
+from lockstep.frontend.grammars import GrammarBuilder, same_grammar
 from lockstep.frontend.job import Job, Parsing, Thinking
 from lockstep.frontend.params import SamplingParams, as_list
 from lockstep.frontend.query import ChatQuery, Query
 from lockstep.frontend.query import ToolChoice as ToolChoice
 from lockstep.frontend.text import TextModel
+from lockstep.frontend.token_cache import TokenCache
+from lockstep.frontend.turns import Turns
 from lockstep.protocol.errors import RequestError
 from lockstep.protocol.messages import (
     EngineInfo,
@@ -35,22 +38,49 @@ T = TypeVar("T")
 
 
 class Preparer:
-    def __init__(self, text: TextModel, info: EngineInfo, *, truncate: bool) -> None:
+    def __init__(
+        self,
+        text: TextModel,
+        info: EngineInfo,
+        token_cache: TokenCache | None = None,
+        turns: Turns | None = None,
+        *,
+        truncate: bool,
+    ) -> None:
+        self._turns = turns or Turns()
         self._text = text
         self._info = info
         self._truncate = truncate
         self._eos_ids = tuple(token for token in text.eos_ids if token < info.vocab_size)
         self._seeds = random.Random(info.settings.random_seed)
-        self._encoder = PromptEncoder(text, info)
+        self._encoder = PromptEncoder(text, info, token_cache or TokenCache(text, 0))
         self._grammars = GrammarBuilder(text)
 
     def close(self) -> None:
         self._grammars.close()
-        self._encoder.close()
 
     async def on_thread(self, num_chars: int, work: Callable[[], T]) -> T:
         """Run work whose cost grows with a text of `num_chars` characters."""
-        return await self._encoder.on_thread(num_chars, work)
+        return await asyncio.to_thread(work)
+
+    async def completions(
+        self,
+        prompts: Sequence[str | list[int]],
+        queries: Sequence[Query],
+        *,
+        return_first_draft: bool = False,
+        thinks: bool = False,
+    ) -> list[Job]:
+        """`completion` for a batch. A grammar that its prompts share is built once."""
+        jobs: list[Job] = []
+        for prompt, query in zip(prompts, queries, strict=True):
+            grammar = jobs[0].request.sampling.grammar if jobs and same_grammar(query, queries[0]) else None
+            jobs.append(
+                await self.completion(
+                    prompt, query, return_first_draft=return_first_draft, thinks=thinks, grammar=grammar
+                )
+            )
+        return jobs
 
     async def completion(
         self,
@@ -59,8 +89,12 @@ class Preparer:
         *older: Any,
         return_first_draft: bool = False,
         thinks: bool = False,
+        grammar: Grammar | None = None,
     ) -> Job:
-        """With `thinks`, the reply opens with reasoning, which is counted and which a grammar waits for."""
+        """With `thinks`, the reply opens with reasoning, which is counted and which a grammar waits for.
+
+        `grammar` is the query's, if it has been built already.
+        """
         if isinstance(query, SamplingParams):
             query = Query(params=query)
         if older:
@@ -68,15 +102,16 @@ class Preparer:
         with errors_naming(query.field_names):
             query.check()
             seed = self._seed(query.params)
-            encoded = await self._encoder.raw(prompt, truncate=self._truncate)
+            encoded = await self._encoder.raw(prompt, query.cache_salt, truncate=self._truncate)
             max_new_tokens = reply_limit(self._info, len(encoded.ids), query.params, may_shorten=self._truncate)
             thinking = None
             if thinks or query.params.thinking_budget is not None:
                 is_open = thinks or await asyncio.to_thread(self._ends_in_reasoning, encoded.ids)
                 thinking = self._thinking(query.params, is_open=is_open, expected=True)
-            grammar = await self._grammars.raw(query, thinks=thinks)
+            grammar = grammar or await self._grammars.raw(query, thinks=thinks)
             sampling = self._sampling(query.params, max_new_tokens, seed, grammar, thinking)
-            return await asyncio.to_thread(self._job, query, encoded, sampling, thinking, return_first_draft)
+            stops = await self._stops(query.params)
+            return await asyncio.to_thread(self._job, query, encoded, sampling, stops, thinking, return_first_draft)
 
     async def conversation(
         self, messages: Sequence[Any], tools: Sequence[Any] | None = None, **options: Any
@@ -85,9 +120,9 @@ class Preparer:
         limits.at_most("messages: the number of messages", len(messages), limits.MAX_MESSAGES)
         return await asyncio.to_thread(self._text.dialect.read, messages, tools, **options)
 
-    async def chat_ids(self, conversation: Conversation, choice: ToolChoice) -> list[int]:
+    async def chat_ids(self, conversation: Conversation, choice: ToolChoice, cache_salt: str = "") -> list[int]:
         """The prompt of a chat, whether or not it fits the context."""
-        return await self._encoder.whole_chat(_as_shown(conversation, choice))
+        return await self._encoder.whole_chat(_as_shown(conversation, choice), cache_salt)
 
     async def chat(self, query: ChatQuery, *older: Any) -> Job:
         if older:
@@ -99,7 +134,9 @@ class Preparer:
         with errors_naming(query.field_names):
             query.check()
             seed = self._seed(params)
-            encoded = await self._encoder.chat(conversation, truncate=truncate, reply_tokens=params.max_new_tokens)
+            encoded = await self._encoder.chat(
+                conversation, query.cache_salt, truncate=truncate, reply_tokens=params.max_new_tokens
+            )
             max_new_tokens = reply_limit(self._info, len(encoded.ids), params, may_shorten=True)
             thinks = is_open = encoded.think_state == "open"
             if dialect.reasoning:
@@ -110,7 +147,8 @@ class Preparer:
                 thinking = self._thinking(params, is_open=is_open, expected=thinks)
             grammar = await self._grammars.chat(query, conversation, query.tool_choice, thinks=thinks)
             sampling = self._sampling(params, max_new_tokens, seed, grammar, thinking)
-            job = await asyncio.to_thread(self._job, query, encoded, sampling, thinking)
+            stops = await self._stops(params)
+            job = await asyncio.to_thread(self._job, query, encoded, sampling, stops, thinking)
 
         may_call = bool(conversation.all_tools) and query.tool_choice.mode != "none"
         parsing = Parsing(
@@ -121,6 +159,11 @@ class Preparer:
             single_call=not query.tool_choice.parallel,
         )
         return replace(job, skipped=job.skipped - dialect.marker_ids, parsing=parsing)
+
+    async def _stops(self, params: SamplingParams) -> Stops:
+        build = partial(Stops, as_list(params.stop), as_list(params.stop_regex), keep=params.no_stop_trim)
+        # RE2 holds the GIL while it compiles, so a thread would not keep it from the event loop.
+        return await self._turns.call(build) if params.stop_regex else build()
 
     def _seed(self, params: SamplingParams) -> int:
         return self._seeds.getrandbits(SEED_BITS) if params.sampling_seed is None else params.sampling_seed
@@ -166,6 +209,7 @@ class Preparer:
         query: Query,
         prompt: EncodedPrompt,
         sampling: Sampling,
+        stops: Stops,
         thinking: Thinking | None,
         return_first_draft: bool = False,
     ) -> Job:
@@ -184,7 +228,7 @@ class Preparer:
         tokenizer = self._text.tokenizer if needs_text else self._text.optional_tokenizer
         return Job(
             request=request,
-            stops=Stops(as_list(params.stop), as_list(params.stop_regex), keep=params.no_stop_trim),
+            stops=stops,
             skipped=tokenizer.special_ids if tokenizer and params.skip_special_tokens else frozenset(),
             thinking=thinking,
             truncation=prompt.truncation,

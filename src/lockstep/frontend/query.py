@@ -55,6 +55,7 @@ class ChatQuery(Query):
 
 def joint_salt(cache_salt: str, extra_key: str) -> str:
     """SGLang has two fields that partition the cache. Requests share prefixes only if they agree in both."""
+    limits.at_most("cache_salt: its length", len(cache_salt) + len(extra_key), limits.MAX_NAME_CHARS)
     return f"{len(cache_salt)}:{cache_salt}{extra_key}" if extra_key else cache_salt
 
 

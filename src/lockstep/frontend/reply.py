@@ -21,7 +21,7 @@ from lockstep.protocol.messages import Draft, Finish, Scored, Update
 FinishReason = Literal["stop", "length", "abort"]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, slots=True)
 class ReplyStep:
     """What one step of the engine added to a reply."""
 

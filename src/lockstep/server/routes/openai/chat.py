@@ -11,6 +11,7 @@ from lockstep.frontend.events import ReplyEvent, stream_events, whole_replies
 from lockstep.frontend.truncation import Truncation
 from lockstep.protocol.messages import Scored
 from lockstep.server.endpoint import RequestContext
+from lockstep.server.long_json import long_list
 from lockstep.server.meta_info import MetaInfo, meta_info
 from lockstep.server.routes.openai.chat_request import ChatRequest as ChatRequest
 from lockstep.server.routes.openai.chat_request import MessageJson as MessageJson
@@ -146,12 +147,12 @@ class _ChoiceWriter:
     def _logprobs(self, tokens: Sequence[Scored]) -> ChatLogprobs | None:
         if not (self._body.logprobs or self._body.top_logprobs):
             return None
-        content = []
-        for scored in tokens:
-            entry = self._token_logprob(scored.token, scored.logprob)
-            entry.top_logprobs = [self._token_logprob(token, logprob) for token, logprob in scored.top]
-            content.append(entry)
-        return ChatLogprobs(content)
+        return ChatLogprobs(long_list(map(self._position, tokens), 1 + self._body.top_logprobs))
+
+    def _position(self, scored: Scored) -> TokenLogprob:
+        entry = self._token_logprob(scored.token, scored.logprob)
+        entry.top_logprobs = [self._token_logprob(token, logprob) for token, logprob in scored.top]
+        return entry
 
     def _token_logprob(self, token: int, logprob: float) -> TokenLogprob:
         return TokenLogprob(self._tokenizer.token_text(token), list(self._tokenizer.token_bytes(token)), logprob)

@@ -1,12 +1,13 @@
 """`/v1/completions`."""
 
-import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
+from itertools import chain
 
 from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
 from lockstep.chat.tokenizer import Detokenizer, Tokenizer
+from lockstep.frontend.decoding import TextDecoder
 from lockstep.frontend.events import ReplyEvent, stream_events, whole_replies
 from lockstep.frontend.job import Job
 from lockstep.frontend.query import Query, per_prompt
@@ -15,6 +16,7 @@ from lockstep.frontend.truncation import Truncation
 from lockstep.protocol.messages import LogprobQuery, Scored
 from lockstep.server.body import read_prompts
 from lockstep.server.endpoint import RequestContext
+from lockstep.server.long_json import long_list
 from lockstep.server.routes.openai.envelope import EnvelopeWriter
 from lockstep.server.routes.openai.request import OpenAIRequest
 
@@ -78,12 +80,9 @@ async def complete(context: RequestContext, body: CompletionRequest) -> object:
     prompts, _ = read_prompts(body.prompt, "prompt")
     group = context.admit(len(prompts), body.n, stream=body.stream)
     tokenizer = context.frontend.text.tokenizer
-    jobs = []
-    echoes = []
-    for prompt, query in zip(prompts, body.queries(len(prompts)), strict=True):
-        job = await context.frontend.prepare.completion(prompt, query)
-        jobs.append(job)
-        echoes.append(await _echo(prompt, job, tokenizer) if body.echo else "")
+    jobs = await context.frontend.prepare.completions(prompts, body.queries(len(prompts)))
+    decoder = TextDecoder(tokenizer, "echo", num_copies=body.n)
+    echoes = [await _echo(prompt, job, decoder) if body.echo else "" for prompt, job in zip(prompts, jobs, strict=True)]
 
     envelopes = EnvelopeWriter(context, body, group, "text_completion")
     context.frontend.submit(group, jobs, envelopes.rids(len(jobs)))
@@ -110,11 +109,11 @@ async def complete(context: RequestContext, body: CompletionRequest) -> object:
     return envelopes.whole(await whole_replies(group, write))
 
 
-async def _echo(prompt: str | list[int], job: Job, tokenizer: Tokenizer) -> str:
+async def _echo(prompt: str | list[int], job: Job, decoder: TextDecoder) -> str:
     """The prompt, as far as the model read it."""
     if isinstance(prompt, str) and not job.truncation:
-        return prompt
-    return await asyncio.to_thread(tokenizer.decode, job.request.input_ids, skip_special_tokens=bool(job.skipped))
+        return decoder.counted(prompt)
+    return await decoder.decode(job.request.input_ids, skip_special_tokens=bool(job.skipped))
 
 
 class _ChoiceWriter:
@@ -137,26 +136,33 @@ class _ChoiceWriter:
         )
 
     def _logprobs(self, event: ReplyEvent) -> Logprobs:
-        logprobs = Logprobs([], [], [], [])
         request = event.reply.job.request
-        if event.is_first and request.logprobs.prompt_start is not None:
-            self._append(logprobs, request.input_ids[0], None, None)
-            for scored in event.reply.prompt_logprobs:
-                self._append(logprobs, scored.token, scored.logprob, self._top(scored))
+        has_prompt = event.is_first and request.logprobs.prompt_start is not None
+        prompt_ids = request.input_ids[: 1 + len(event.reply.prompt_logprobs)] if has_prompt else []
+        output_ids = [scored.token for scored in event.tokens]
+        unscored = [None] if has_prompt else []  # Nothing predicts the first token.
+        positions = event.reply.prompt_logprobs + event.tokens if has_prompt else event.tokens
+        return Logprobs(
+            tokens=long_list(map(self._tokenizer.token_text, chain(prompt_ids, output_ids))),
+            token_logprobs=long_list(chain(unscored, (scored.logprob for scored in positions))),
+            top_logprobs=long_list(chain(unscored, map(self._top, positions)), request.logprobs.num_top),
+            text_offset=long_list(self._text_offsets(prompt_ids, output_ids)),
+        )
+
+    def _text_offsets(self, prompt_ids: list[int], output_ids: list[int]) -> Iterator[int]:
+        """It goes on from where the event before it ended, which has been sent by the time that this is read."""
+        yield from map(self._advance, prompt_ids)
+        if prompt_ids:
             self._text_offset = len(self._echo)
-        for scored in event.tokens:
-            self._append(logprobs, scored.token, scored.logprob, self._top(scored))
-        return logprobs
+        yield from map(self._advance, output_ids)
+
+    def _advance(self, token: int) -> int:
+        offset = self._text_offset
+        self._text_offset += len(self._detokenizer.push(token))
+        return offset
 
     def _top(self, scored: Scored) -> dict[str, float]:
         top: dict[str, float] = {}
         for token, logprob in scored.top:  # Parts of characters share a text, and the likeliest keeps it.
             top.setdefault(self._tokenizer.token_text(token), logprob)
         return top
-
-    def _append(self, logprobs: Logprobs, token: int, logprob: float | None, top: dict[str, float] | None) -> None:
-        logprobs.tokens.append(self._tokenizer.token_text(token))
-        logprobs.token_logprobs.append(logprob)
-        logprobs.top_logprobs.append(top)
-        logprobs.text_offset.append(self._text_offset)
-        self._text_offset += len(self._detokenizer.push(token))

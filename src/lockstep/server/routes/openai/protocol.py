@@ -1,5 +1,6 @@
 """OpenAI's conventions, as SGLang speaks them: a bearer key, flat errors, and `data:` events that end in `[DONE]`."""
 
+from collections.abc import Iterator
 from http import HTTPStatus
 
 import msgspec
@@ -9,6 +10,7 @@ from starlette.responses import Response
 from lockstep.frontend.context import ContextOverflowError
 from lockstep.frontend.field_names import field_of
 from lockstep.protocol.errors import LockstepError
+from lockstep.server import long_json
 from lockstep.server.body import Body
 from lockstep.server.errors import status_of
 from lockstep.server.protocol import SSE_COMMENT, json_response
@@ -41,12 +43,13 @@ class OpenAIProtocol:
             "code": error.code if isinstance(error, ContextOverflowError) else status,
         }
 
-    def frame(self, event: object) -> bytes:
-        return b"data: " + msgspec.json.encode(event) + b"\n\n"
+    def frame(self, event: object) -> bytes | Iterator[bytes]:
+        return long_json.encode(event, prefix=b"data: ", suffix=b"\n\n")
 
     def frame_error(self, error: LockstepError) -> bytes:
         status = status_of(error)
-        return self.frame({"error": {"message": str(error), "type": _error_type(status), "code": status}})
+        event = {"error": {"message": str(error), "type": _error_type(status), "code": status}}
+        return b"data: " + msgspec.json.encode(event) + b"\n\n"
 
 
 def _error_type(status: int) -> str:
