@@ -34,14 +34,14 @@ class ReplyEvent:
     finish_reason: FinishReason | None  # Set in the last event.
 
 
-async def stream_events(group: ReplyGroup, chat: object = None) -> AsyncIterator[ReplyEvent]:
+async def stream_events(group: ReplyGroup) -> AsyncIterator[ReplyEvent]:
     """The events of all the replies as they come. Raises the error of a reply that fails."""
     readers = [_EventReader(reply) for reply in group.replies]
     async for reply in group.changes():
         yield readers[reply.index].read()
 
 
-async def whole_replies(group: ReplyGroup, write: Callable[[ReplyEvent], T], chat: object = None) -> list[T]:
+async def whole_replies(group: ReplyGroup, write: Callable[[ReplyEvent], T]) -> list[T]:
     """Wait for every reply to finish, and `write` each as one event. Long replies are written on a thread."""
     replies = await group.finished()
 

@@ -52,7 +52,3 @@ class Job:
         sampling = self.request.sampling
         assert sampling.seed is not None
         return seed_of_choice(sampling.seed, sampling.choice)
-
-    @property
-    def job(self) -> "Job":
-        return self

@@ -17,8 +17,7 @@ from lockstep.frontend.field_names import errors_naming
 from lockstep.frontend.grammars import GrammarBuilder, same_grammar
 from lockstep.frontend.job import Job, Parsing, Thinking
 from lockstep.frontend.params import SamplingParams, as_list
-from lockstep.frontend.query import ChatQuery, Query
-from lockstep.frontend.query import ToolChoice as ToolChoice
+from lockstep.frontend.query import ChatQuery, Query, ToolChoice
 from lockstep.frontend.text import TextModel
 from lockstep.frontend.token_cache import TokenCache
 from lockstep.frontend.turns import Turns
@@ -86,7 +85,7 @@ class Preparer:
         self,
         prompt: str | list[int],
         query: Query | SamplingParams,
-        *older: Any,
+        *,
         return_first_draft: bool = False,
         thinks: bool = False,
         grammar: Grammar | None = None,
@@ -97,8 +96,6 @@ class Preparer:
         """
         if isinstance(query, SamplingParams):
             query = Query(params=query)
-        if older:
-            query = replace(query, logprobs=older[0])
         with errors_naming(query.field_names):
             query.check()
             seed = self._seed(query.params)
@@ -124,9 +121,7 @@ class Preparer:
         """The prompt of a chat, whether or not it fits the context."""
         return await self._encoder.whole_chat(_as_shown(conversation, choice), cache_salt)
 
-    async def chat(self, query: ChatQuery, *older: Any) -> Job:
-        if older:
-            query = ChatQuery(conversation=query, params=older[0], tool_choice=older[1])  # type: ignore[arg-type]
+    async def chat(self, query: ChatQuery) -> Job:
         dialect = self._text.dialect
         params = query.params
         conversation = _as_shown(query.conversation, query.tool_choice)

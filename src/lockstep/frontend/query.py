@@ -8,7 +8,7 @@ with frontend.admit(num_choices=n) as group:
 """
 
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any
 
 from lockstep.chat.formats import Conversation
 from lockstep.chat.reply_grammar import AnswerFormat as AnswerFormat
@@ -18,8 +18,6 @@ from lockstep.frontend.field_names import FieldNames
 from lockstep.frontend.params import SamplingParams
 from lockstep.protocol.errors import RequestError
 from lockstep.protocol.messages import LogprobQuery
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +57,7 @@ def joint_salt(cache_salt: str, extra_key: str) -> str:
     return f"{len(cache_salt)}:{cache_salt}{extra_key}" if extra_key else cache_salt
 
 
-def per_prompt(name: str, value: T | list[T], num_prompts: int) -> list[T]:
+def per_prompt(name: str, value: object, num_prompts: int) -> list[Any]:
     """A batch's field, which has one value for all prompts or a list with one for each."""
     if not isinstance(value, list):
         return [value] * num_prompts

@@ -13,8 +13,7 @@ from lockstep.chat.tokenizer import Detokenizer, Tokenizer
 from lockstep.frontend.acceptance import Acceptance
 from lockstep.frontend.endings import TextWatcher
 from lockstep.frontend.field_names import rename_fields
-from lockstep.frontend.job import Job as Job
-from lockstep.frontend.job import Thinking
+from lockstep.frontend.job import Job, Thinking
 from lockstep.protocol.errors import LockstepError
 from lockstep.protocol.messages import Draft, Finish, Scored, Update
 

@@ -9,4 +9,4 @@ def seed_of_choice(seed: int, choice: int) -> int:
     """The seed of one of a request's `n` choices. The first has the request's, so any choice can be replayed alone."""
     if choice == 0:
         return seed
-    return (seed + choice * _CHOICE_STRIDE) % 2**SEED_BITS
+    return (seed + choice * _CHOICE_STRIDE) % (1 << SEED_BITS)

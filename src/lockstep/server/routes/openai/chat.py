@@ -13,8 +13,7 @@ from lockstep.protocol.messages import Scored
 from lockstep.server.endpoint import RequestContext
 from lockstep.server.long_json import long_list
 from lockstep.server.meta_info import MetaInfo, meta_info
-from lockstep.server.routes.openai.chat_request import ChatRequest as ChatRequest
-from lockstep.server.routes.openai.chat_request import MessageJson as MessageJson
+from lockstep.server.routes.openai.chat_request import ChatRequest
 from lockstep.server.routes.openai.envelope import EnvelopeWriter
 
 
