@@ -98,7 +98,7 @@ def test_metrics_count_what_the_reply_says(server):
 def test_every_route_needs_the_key_unless_it_is_listed(v4, method, path):
     is_open = path in ("/", "/health", "/health_generate", "/ready", "/liveness", "/metrics")
     right, other = "user-key", "admin-key"
-    if path in ("/flush_cache", "/abort_request"):
+    if path in ("/flush_cache", "/hicache/storage-backend/clear", "/clear_hicache_storage_backend", "/abort_request"):
         right, other = other, right
     with httpx.Client(base_url=v4.url, trust_env=False, verify=False) as http:
         for header in (None, "Bearer wrong", f"Bearer {other}", right, f"Basic {right}"):

@@ -17,6 +17,7 @@ from lockstep.system.clock import RunningClock
 
 _READ_BYTES = 1 << 18
 _EXIT_SECONDS = 5
+_FLUSH_SECONDS = 12
 _WATCH_SECONDS = 0.1
 
 
@@ -97,6 +98,7 @@ class WorkerClient:
 
     async def close(self) -> None:
         """Fail whatever is still open, and wait until the worker has gone."""
+        await self._let_disk_catch_up()
         self._end(EngineError("the engine has been shut down"))
         for task in self._tasks:
             task.cancel()
@@ -108,6 +110,13 @@ class WorkerClient:
             self._writer.transport.abort()
         if self._process:
             await self._reap()
+
+    async def _let_disk_catch_up(self) -> None:
+        """A flush waits some seconds for the cache's pages that are still on their way to the disk."""
+        is_serving = self._ready.is_set() and not self._error
+        if is_serving and self.info.settings.hicache_storage_backend:
+            with suppress(LockstepError, TimeoutError):
+                await asyncio.wait_for(self.ask(wire.FlushCache()), _FLUSH_SECONDS)
 
     def _send(self, command: wire.Command) -> None:
         if self._error:

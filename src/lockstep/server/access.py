@@ -10,7 +10,9 @@ from lockstep.server.protocol import ApiProtocol
 from lockstep.server.service import ServerSettings
 
 OPEN_PATHS = frozenset({"/", "/health", "/health_generate", "/ready", "/liveness", "/metrics"})
-ADMIN_PATHS = frozenset({"/flush_cache", "/abort_request"})
+ADMIN_PATHS = frozenset(
+    {"/flush_cache", "/hicache/storage-backend/clear", "/clear_hicache_storage_backend", "/abort_request"}
+)
 
 
 class KeyCheck:

@@ -48,6 +48,9 @@ ENDPOINTS = [
     Endpoint(SGLANG, ["GET"], ["/health_generate"], control.health_generate, phases=ALL_PHASES),
     Endpoint(SGLANG, ["GET", "POST"], ["/flush_cache"], control.flush_cache),
     Endpoint(
+        SGLANG, ["POST"], ["/hicache/storage-backend/clear", "/clear_hicache_storage_backend"], control.clear_storage
+    ),
+    Endpoint(
         SGLANG, ["POST"], ["/abort_request"], control.abort_request, body=control.AbortRequest, phases=RUNNING_PHASES
     ),
 ]

@@ -58,7 +58,16 @@ async def flush_cache(context: RequestContext) -> Response:
         if time.monotonic() >= deadline:
             return PlainTextResponse("Cache not flushed: requests are still in flight.\n", 400)
         await asyncio.sleep(_FLUSH_RETRY_SECONDS)
+    if context.frontend.info.settings.hicache_storage_backend:
+        return PlainTextResponse("Cache flushed.\nPages on disk stay: /hicache/storage-backend/clear removes them.\n")
     return PlainTextResponse("Cache flushed.\n")
+
+
+async def clear_storage(context: RequestContext) -> Response:
+    """Remove the prefix cache's pages from the disk, which `/flush_cache` leaves."""
+    if not await context.frontend.clear_storage():
+        return PlainTextResponse("There is no cache on disk: see --hicache-storage-backend.\n", 400)
+    return PlainTextResponse("Cache storage cleared.\n")
 
 
 async def abort_request(context: RequestContext, body: AbortRequest) -> Response:
