@@ -3,7 +3,7 @@
 import logging
 import re
 
-import huggingface_hub
+import huggingface_hub.constants
 
 from lockstep.system import logs
 from lockstep.system.hub import find_model
