@@ -4,10 +4,12 @@ import json
 from pathlib import Path
 
 from lockstep.chat.formats import TOOL_STYLES, Call
+from lockstep.chat.formats.tools import read_tools
 from lockstep.chat.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS, Delta, ReplyParser
 
 TOYS = Path(__file__).parents[1] / "toy-models"
-TOOL_FORMATS = ["deepseekv3", "deepseekv31", "deepseekv32", "deepseekv4", "qwen25"]
+TOOL_FORMATS = ["deepseekv3", "deepseekv31", "deepseekv32", "deepseekv4", "deepseekv41", "qwen25", "llama3", "granite"]
+DSML_FORMATS = ["deepseekv32", "deepseekv4", "deepseekv41"]
 
 
 def tool(name="f", parameters=None):
@@ -40,16 +42,31 @@ def write_calls(tool_format, calls):
     return "".join(piece.text for piece in TOOL_STYLES[tool_format].calls(made))
 
 
-def parser(tools=None, reasoning=None, state="closed"):
-    return ReplyParser(REASONING_PARSERS.get(reasoning), TOOL_CALL_PARSERS.get(tools), state)
+def declare(**schemas):
+    return read_tools([tool(name, schema) for name, schema in schemas.items()], "tools")
 
 
-def parse(chunks, tools=None, reasoning=None, state="closed"):
+FIND = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}, "required": ["city"]}
+DECLARED = declare(find=FIND, done=None, note={"properties": {"text": {"type": "string"}, "tags": {"type": "array"}}})
+
+
+def parser(tools=None, reasoning=None, state="closed", declared=(), **options):
+    return ReplyParser(REASONING_PARSERS.get(reasoning), TOOL_CALL_PARSERS.get(tools), state, declared, **options)
+
+
+def parse(chunks, *arguments, cut_short=False, **options):
     """Parse a whole text, or a list of chunks."""
-    reader = parser(tools, reasoning, state)
+    reader = parser(*arguments, **options)
     if isinstance(chunks, str):
-        return reader.feed(chunks, final=True)
-    return Delta.join([*map(reader.feed, chunks), reader.feed("", final=True)])
+        return reader.feed(chunks, final=True, cut_short=cut_short)
+    return Delta.join([*map(reader.feed, chunks), reader.feed("", final=True, cut_short=cut_short)])
+
+
+def read(text, tools, reasoning=None, state="closed", declared=DECLARED, **options):
+    """The reply to a request with tools, which must be the same whole and a character at a time."""
+    reply = parse(text, tools, reasoning, state, declared, **options)
+    assert parse(list(text), tools, reasoning, state, declared, **options) == reply, text
+    return reply
 
 
 def calls_of(reply):

@@ -29,6 +29,11 @@ QWEN = "<tool_call> add_generation_prompt"
         ("qwen3", f"<think> {QWEN}", {}, ("template", None, "qwen25")),
         ("qwen3", f"{QWEN} <think>", {}, ("template", "qwen3", "qwen25")),
         ("qwen3", f"{QWEN} enable_thinking </think>", {}, ("template", "qwen3", "qwen25")),
+        ("deepseek_v41", None, {}, ("deepseek-v41", "deepseek-v41", "deepseekv41")),
+        ("deepseek_v41", "<｜DSML｜ calls> thinking <think>", {}, ("deepseek-v41", "deepseek-v41", "deepseekv41")),
+        ("llama", "<|start_header_id|>ipython", {}, ("template", None, "llama3")),
+        ("llama", "<|start_header_id|>", {}, ("template", None, None)),
+        ("granitemoe", "<|start_of_role|> <|tool_call|>", {}, ("template", None, "granite")),
         ("llama", None, {}, (None, None, None)),
     ],
 )

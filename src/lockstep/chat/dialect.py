@@ -8,8 +8,9 @@ from typing import Any
 from lockstep.chat import formats, parsers, template
 from lockstep.chat.formats import ChatFormat, Conversation, Prompt
 from lockstep.chat.formats.escaping import token_pattern
+from lockstep.chat.formats.fields import to_json
 from lockstep.chat.grammar import grammar_text
-from lockstep.chat.reply_grammar import AnswerFormat, ToolChoice
+from lockstep.chat.reply_grammar import AnswerFormat, AnswerSpec, ToolChoice, plan_reply
 from lockstep.chat.tokenizer import Segment, Text, Tokenizer
 from lockstep.protocol.errors import RequestError, SettingsError
 
@@ -102,18 +103,31 @@ class Dialect:
         return self._format.encode(conversation)
 
     def grammar(
-        self, conversation: Conversation, choice: ToolChoice, answer: AnswerFormat | None = None
+        self,
+        conversation: Conversation,
+        choice: ToolChoice,
+        answer: AnswerFormat | None = None,
+        *,
+        drops_repeats: bool = False,
     ) -> tuple[str, str] | None:
-        """The arguments of `GrammarCompiler.compile` for a reply, or None if the reply is free."""
-        if choice.mode != "required":
-            return ("json_schema", grammar_text(answer.field, answer.schema)) if answer else None
-        if not conversation.all_tools:
-            raise RequestError("a forced tool_choice needs tools")
-        if self.tools is None:
-            raise RequestError("a forced tool_choice needs a server started with --tool-call-parser")
-        tools = [tool for tool in conversation.all_tools if choice.allowed is None or tool.name in choice.allowed]
-        source = self.tools.grammar(tools, self.tokenizer.token_id, name=choice.name, parallel=choice.parallel)
-        return "tool_choice", grammar_text("tool_choice", source)
+        """The arguments of `GrammarCompiler.compile` for a reply, or None if the reply is free.
+
+        `drops_repeats` says that the reply's parser will be given the answer's schema.
+        """
+        spec = plan_reply(
+            conversation.all_tools,
+            choice,
+            AnswerSpec(answer.schema, answer.strict, answer.field, drops_repeats) if answer else None,
+            self.selection.tool_call_parser,
+            self.tokenizer.token_id,
+        )
+        if spec is None:
+            return None
+        if spec.parser or not answer:
+            return "tools", grammar_text("tools", to_json(spec))
+        return answer.field, grammar_text(
+            answer.field, answer.schema if answer.field == "json_schema" else to_json(spec)
+        )
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         return self.tokenizer.encode_segments(self.segments(prompt))

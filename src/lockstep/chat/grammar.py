@@ -7,13 +7,14 @@ from typing import Any
 import llguidance
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, StructTag
 
+from lockstep.chat.formats.fields import to_json
+from lockstep.chat.parsers.lark import JSON_LAYOUT
+from lockstep.chat.reply_grammar import AnswerSpec, ReplySpec
 from lockstep.protocol.errors import RequestError
 
 MAX_GRAMMAR_CHARS = 1 << 18
 
 _MAX_MESSAGE_CHARS = 500
-# Free white space would let a model pad for ever.
-_JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 class GrammarCompiler:
@@ -23,9 +24,11 @@ class GrammarCompiler:
         self._vocabulary = LLTokenizer(tokenizer_json, eos_token=eos_ids or None)
 
     def compile(self, kind: str, text: str) -> str:
-        """`kind` is the request field that `text` came from; that of `tool_choice` is a grammar already."""
+        """`kind` is the request field that `text` came from. Unless that holds a grammar, `text` is a `ReplySpec`."""
         try:
             source = self._translate(kind, text)
+        except RequestError:
+            raise
         except (ValueError, RecursionError) as error:
             raise RequestError(f"{kind} is invalid: {str(error)[:_MAX_MESSAGE_CHARS]}") from error
         matcher = LLMatcher(self._vocabulary, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
@@ -38,14 +41,15 @@ class GrammarCompiler:
     def _translate(self, kind: str, text: str) -> str:
         match kind:
             case "json_schema":
-                return LLMatcher.grammar_from_json_schema(text, defaults=_JSON_LAYOUT)
+                return _json_grammar(AnswerSpec(text, strict=True, field=kind, drops_repeats=False))
             case "regex":
                 return LLMatcher.grammar_from_regex(text)
             case "ebnf":
                 return llguidance.grammar_from("ebnf", text)
             case "structural_tag":
                 return self._structural_tag(json.loads(text))
-        return text
+        spec = ReplySpec.from_json(text)
+        return _json_grammar(spec.answer) if spec.answer and not spec.parser else spec.lark()
 
     def _structural_tag(self, spec: Any) -> str:
         """Free text in which each trigger must go on as one of the structures that begin with it."""
@@ -67,12 +71,16 @@ def grammar_text(kind: str, value: str | Mapping[str, Any]) -> str:
     return text
 
 
+def _json_grammar(answer: AnswerSpec) -> str:
+    return LLMatcher.grammar_from_json_schema(to_json(answer.enforceable_schema()), defaults=JSON_LAYOUT)
+
+
 def _tag(structure: Any, triggers: Sequence[Any]) -> StructTag:
     match structure:
         case {"begin": str(begin), "schema": dict(schema), "end": str(end)}:
             for trigger in triggers:
                 if isinstance(trigger, str) and trigger and begin.startswith(trigger):
                     return StructTag(
-                        trigger=trigger, begin=begin, grammar={"x-guidance": _JSON_LAYOUT} | schema, end=end
+                        trigger=trigger, begin=begin, grammar={"x-guidance": JSON_LAYOUT} | schema, end=end
                     )
     raise ValueError("each structure needs a schema, an end, and a begin that starts with a trigger")

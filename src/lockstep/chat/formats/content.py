@@ -1,6 +1,6 @@
 """A message's content, given as a string or as a list of parts, turned into text."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,8 +20,23 @@ class Content:
     refusals: list[str] = field(default_factory=list)
 
 
-def read_content(value: Any, where: str, role: str, tools: Mapping[str, Tool]) -> Content:
-    """`tools` are those that a part may refer to, by name."""
+class ToolReferences:
+    """Describes a tool where a part first refers to it. A conversation's messages are read with one of these."""
+
+    def __init__(self, tools: Sequence[Tool]) -> None:
+        self._tools = {tool.name: tool for tool in tools}
+        self._described: set[str] = set()
+
+    def text(self, name: str) -> str:
+        if name not in self._tools:
+            return f"[The tool {name} is not available.]"
+        if name in self._described:
+            return f"[The tool {name} is described above.]"
+        self._described.add(name)
+        return f"This tool can now be called: {to_json(self._tools[name].function)}\n"
+
+
+def read_content(value: Any, where: str, role: str, tools: ToolReferences) -> Content:
     if value is None or isinstance(value, str):
         return Content(texts=[value] if value else [])
     if not isinstance(value, list):
@@ -32,7 +47,7 @@ def read_content(value: Any, where: str, role: str, tools: Mapping[str, Tool]) -
     return content
 
 
-def _read_part(content: Content, part: dict[str, Any], where: str, role: str, tools: Mapping[str, Tool]) -> None:
+def _read_part(content: Content, part: dict[str, Any], where: str, role: str, tools: ToolReferences) -> None:
     def string(key: str) -> str:
         return expect(part.get(key), str, f"{where}.{key}")
 
@@ -52,12 +67,6 @@ def _read_part(content: Content, part: dict[str, Any], where: str, role: str, to
             content.texts.append(FILE_NOTE)
             content.refusals.append(f"{where} is a file, and file input is not supported: send only text")
         case "tool_reference":
-            content.texts.append(_describe(string("tool_name"), tools))
+            content.texts.append(tools.text(string("tool_name")))
         case _:
             raise RequestError(f"{where}.type must be text, thinking or refusal: the model reads nothing else")
-
-
-def _describe(name: str, tools: Mapping[str, Tool]) -> str:
-    if name not in tools:
-        return f"[The tool {name} is not available.]"
-    return f"This tool can now be called: {to_json(tools[name].function)}\n"

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
-from lockstep.chat.formats.content import read_content
+from lockstep.chat.formats.content import ToolReferences, read_content
 from lockstep.chat.formats.fields import check_choice, expect, optional
 from lockstep.chat.formats.tools import Call, Tool, read_call, read_tools
 from lockstep.protocol.errors import RequestError
@@ -95,8 +95,8 @@ def read_conversation(
     if not expect(messages, list, "messages"):
         raise RequestError("messages must not be empty")
     declared = read_tools(tools, "tools")
-    by_name = {tool.name: tool for tool in declared}
-    read = [_read_message(message, f"messages[{index}]", by_name, rules) for index, message in enumerate(messages)]
+    references = ToolReferences(declared)
+    read = [_read_message(message, f"messages[{index}]", references, rules) for index, message in enumerate(messages)]
     for index, message in enumerate(read):
         if message.role == "system":
             declared += read_tools(messages[index].get("tools"), f"messages[{index}].tools")
@@ -153,7 +153,7 @@ def _decide_thinking(
     return default
 
 
-def _read_message(value: Any, where: str, declared: Mapping[str, Tool], rules: ReadingRules) -> Message:
+def _read_message(value: Any, where: str, references: ToolReferences, rules: ReadingRules) -> Message:
     message = expect(value, dict, where)
 
     def string(key: str) -> str | None:
@@ -171,7 +171,7 @@ def _read_message(value: Any, where: str, declared: Mapping[str, Tool], rules: R
     tools = read_tools(message.get("tools"), f"{where}.tools") if role == "developer" else ()
 
     # Some clients send the same reasoning or refusal both as a field and as a part.
-    content = read_content(message.get("content"), f"{where}.content", role, declared)
+    content = read_content(message.get("content"), f"{where}.content", role, references)
     reasoning = string("reasoning_content") or string("reasoning")
     if reasoning and reasoning != "".join(content.thoughts):
         content.thoughts.insert(0, reasoning)

@@ -1,4 +1,4 @@
-"""Checks on a request's decoded JSON. `where` is the path of a field, with which its error begins."""
+"""Reading and writing JSON, and checking a request's fields. `where` is a field's path, which begins its error."""
 
 import json
 from collections.abc import Sequence
@@ -7,6 +7,9 @@ from typing import Any, TypeVar
 from lockstep.protocol.errors import RequestError
 
 T = TypeVar("T")
+
+NOT_JSON: Any = object()
+_MAX_DEPTH = 100
 
 
 def expect(value: Any, kind: type[T], where: str) -> T:
@@ -31,3 +34,21 @@ def to_json(value: Any) -> str:
         return json.dumps(value, ensure_ascii=False)
     except RecursionError:
         raise RequestError("a tool's schema or arguments are nested too deeply") from None
+
+
+def parse_json(text: str) -> Any:
+    """The value, or NOT_JSON. A value can be walked by recursion, and written as JSON in UTF-8 again."""
+    try:
+        value = json.loads(text)
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # An escape may spell half a character.
+    except (ValueError, RecursionError):
+        return NOT_JSON
+    level = [value]
+    for _ in range(_MAX_DEPTH):
+        containers = [
+            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
+        ]
+        level = [item for container in containers for item in container]
+        if not level:
+            return value
+    return NOT_JSON

@@ -63,8 +63,3 @@ def _dsml_tags(block_name: str, gap: str = "", no_parameters: str = "") -> DsmlT
 V32_TAGS = _dsml_tags("function_calls")
 V4_TAGS = _dsml_tags("tool_calls")
 V41_TAGS = _dsml_tags("calls", gap=" ", no_parameters="\n")
-
-INVOKE = V4_TAGS.invoke
-INVOKE_END = V4_TAGS.invoke_end
-PARAMETER = V4_TAGS.parameter
-PARAMETER_END = V4_TAGS.parameter_end

@@ -135,6 +135,9 @@ TOOL_STYLES: Mapping[str, ToolStyle] = {
     "deepseekv31": V31Style(),
     "deepseekv32": V32Style(),
     "deepseekv4": V4Style(),
+    "deepseekv41": V41Style(),
+    "granite": GraniteStyle(),
+    "llama3": LlamaStyle(),
     "qwen": QwenStyle(),
     "qwen25": QwenStyle(),
 }

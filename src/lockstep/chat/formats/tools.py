@@ -1,19 +1,17 @@
 """A request's tools, and the calls in its earlier turns."""
 
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from lockstep.chat.formats.fields import check_choice, expect, optional, to_json
+from lockstep.chat.formats.fields import check_choice, expect, optional, parse_json, to_json
 from lockstep.protocol.errors import RequestError
 
 # No tool-call format has a way to escape these characters in a name.
 TOOL_NAME = re.compile(r'[^"<>\\\x00-\x1f\ud800-\udfff]{1,256}')
 
 _SERVER_OPTIONS = ("strict", "defer_loading")  # The keys of a function that are not meant for the model.
-_MAX_ARGUMENTS_DEPTH = 100
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,10 @@ def read_call(call: Any, where: str) -> Call:
     name, function = _read_function(call, where)
     given = function.get("arguments") or {}
     text = given if isinstance(given, str) else to_json(given)
-    return Call(optional(call.get("id"), str, f"{where}.id"), name, _parse_arguments(text), text)
+    arguments = parse_json(text)
+    if not isinstance(arguments, dict):
+        arguments = {"arguments": text}
+    return Call(optional(call.get("id"), str, f"{where}.id"), name, arguments, text)
 
 
 def _read_tool(tool: Any, where: str) -> Tool:
@@ -71,24 +72,3 @@ def _read_function(value: Any, where: str) -> tuple[str, dict[str, Any]]:
     if not TOOL_NAME.fullmatch(name):
         raise RequestError(f'{where}.function.name must be 1 to 256 printable characters other than " < > \\')
     return name, function
-
-
-def _parse_arguments(text: str) -> Mapping[str, Any]:
-    try:
-        arguments = json.loads(text)
-        to_json(arguments).encode()  # An escape may stand for half a character, which no prompt can hold.
-    except (ValueError, RecursionError):
-        arguments = None
-    if isinstance(arguments, dict) and _depth(arguments) <= _MAX_ARGUMENTS_DEPTH:
-        return arguments
-    return {"arguments": text}
-
-
-def _depth(value: Any) -> int:
-    depth = 0
-    level = [value]
-    while level:
-        depth += 1
-        containers = [item.values() if isinstance(item, dict) else item for item in level]
-        level = [item for container in containers for item in container if isinstance(item, dict | list)]
-    return depth

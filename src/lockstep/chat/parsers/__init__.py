@@ -1,4 +1,4 @@
-"""Parsers of a model's output, as pure text, and the grammars that force tool calls.
+"""Parsers of a model's output, as pure text, and the grammar of each format's calls.
 
 At start:
 
@@ -8,12 +8,11 @@ At start:
 
 The detokeniser must keep `reasoning.tokens` and `tools.tokens` even where it skips special tokens. For each choice:
 
-    parser = ReplyParser(reasoning, tools, prompt.think_state)  # `tools` is None if the request allows no calls.
-    delta = parser.feed(text, final=is_last)                    # `Delta.join` adds deltas up.
+    parser = ReplyParser(reasoning, tools, prompt.think_state, conversation.all_tools)
+    delta = parser.feed(text, final=is_last)   # `Delta.join` adds deltas up.
 
-For a forced `tool_choice`:
-
-    source = tools.grammar(conversation.all_tools, tokenizer.token_to_id, name=..., parallel=...)
+A reply is read in three layers. The `Scanner` hides how the text was split. A format's lexer finds tags however they
+are spelt. Its `CallReader` decides what they mean, and hands calls and content to the `Writer`.
 
 Any grammar starts after `reasoning.end_token` if `reasoning.expects_reasoning(prompt.think_state)`, else at once.
 """

@@ -1,34 +1,41 @@
 """The grammar of one DSML call, from a tool's JSON schema."""
 
-from collections.abc import Mapping
 from typing import Any
 
-from lockstep.chat.formats import Tool
 from lockstep.chat.formats.fields import to_json
-from lockstep.chat.formats.markers import DSML, INVOKE, INVOKE_END, JSON_VALUE, PARAMETER, PARAMETER_END, RAW_VALUE
+from lockstep.chat.formats.markers import DSML, JSON_VALUE, RAW_VALUE, DsmlTags
 from lockstep.chat.formats.tools import TOOL_NAME
-from lockstep.chat.parsers.lark import DEFINITIONS, NOTES, LarkBuilder, lists_its_parameters
-
-Schema = Mapping[str, Any]
+from lockstep.chat.parsers.lark import LarkBuilder, lists_its_parameters
+from lockstep.chat.schemas import DEFINITIONS, NOTES, Schema
 
 MAX_COPIED_CHARS = 1 << 20  # Each parameter that refers to a definition gets its own copy of them all.
 _REFERENCE = '"$ref": "'
 _NUM_JSON_TYPES = 7
 
 
-def invoke_rule(lark: LarkBuilder, tool: Tool) -> str:
+def invoke_rule(lark: LarkBuilder, tags: DsmlTags, name: str, schema: Schema | None) -> str:
     """Parameters come in the schema's order. A schema that cannot be split by parameter gets one JSON object."""
-    schema = tool.parameters
-    head = lark.text(f'{INVOKE}{tool.name}">\n')
+    head = lark.text(f'{tags.invoke}{name}">\n')
+    end = lark.text(tags.invoke_end)
+    if tags.no_parameters:
+        end = f"{lark.text(tags.no_parameters)}? {end}"
+    if schema is None:
+        return f"{head} {_any_parameter_rule(lark, tags)}* {end}"
     if not _can_split_by_parameter(schema):
-        return " ".join([head, lark.arguments(tool), lark.text("\n" + INVOKE_END)])
+        return " ".join([head, lark.arguments(schema), lark.text("\n" + tags.invoke_end)])
     definitions = {key: schema[key] for key in DEFINITIONS if key in schema}
     required = set(schema.get("required", ()))
     parameters = [
-        _parameter_rule(lark, key, value, definitions) + ("" if key in required else "?")
+        _parameter_rule(lark, tags, key, value, definitions) + ("" if key in required else "?")
         for key, value in schema["properties"].items()
     ]
-    return " ".join([head, *parameters, lark.text(INVOKE_END)])
+    return " ".join([head, *parameters, end])
+
+
+def _any_parameter_rule(lark: LarkBuilder, tags: DsmlTags) -> str:
+    key = lark.lexeme(r'/[^"\n]+/')
+    kind = f"({lark.text(RAW_VALUE)} | {lark.text(JSON_VALUE)})"
+    return lark.rule(f"{lark.text(tags.parameter)} {key} {kind} {_raw_value(lark, tags, {})}")
 
 
 def _can_split_by_parameter(schema: Schema) -> bool:
@@ -44,19 +51,21 @@ def _can_split_by_parameter(schema: Schema) -> bool:
     )
 
 
-def _parameter_rule(lark: LarkBuilder, key: str, schema: Schema, definitions: Schema) -> str:
+def _parameter_rule(lark: LarkBuilder, tags: DsmlTags, key: str, schema: Schema, definitions: Schema) -> str:
     """Strings are raw text, as the model is used to. Other values, and strings with a pattern or format, are JSON."""
     choices = []
     others = []
     for branch in _branches(schema, definitions):
-        raw = _raw_value(lark, branch)
+        raw = _raw_value(lark, tags, branch)
         if raw:
-            choices.append(f"{lark.text(PARAMETER + key + RAW_VALUE)} {raw}")
+            choices.append(f"{lark.text(tags.parameter + key + RAW_VALUE)} {raw}")
         else:
             others.append(branch)
     if others:
         value = lark.json({"anyOf": others, **(definitions if _REFERENCE in to_json(others) else {})})
-        choices.append(" ".join([lark.text(PARAMETER + key + JSON_VALUE), value, lark.text(PARAMETER_END + "\n")]))
+        choices.append(
+            " ".join([lark.text(tags.parameter + key + JSON_VALUE), value, lark.text(tags.parameter_end + "\n")])
+        )
     return lark.rule(" | ".join(choices))
 
 
@@ -81,7 +90,7 @@ def _resolve(schema: Schema, definitions: Schema) -> Schema:
     return {key: value for key, value in schema.items() if key not in NOTES}
 
 
-def _raw_value(lark: LarkBuilder, schema: Any) -> str | None:
+def _raw_value(lark: LarkBuilder, tags: DsmlTags, schema: Any) -> str | None:
     """The raw text that `schema` allows and the closing tag, if raw text can express the schema."""
     if not isinstance(schema, dict) or schema.get("type", "string") != "string":
         return None
@@ -100,7 +109,7 @@ def _raw_value(lark: LarkBuilder, schema: Any) -> str | None:
     else:
         return None
     # llguidance's lexer is greedy and never backs up, so the value's lexeme must hold the text that ends it.
-    closer = PARAMETER_END + "\n"
+    closer = tags.parameter_end + "\n"
     cut = closer.index(DSML) if DSML in lark.token_ids else len(closer)
     lexeme = lark.lexeme(f"({body}) {to_json(closer[:cut])}")
     return f"{lexeme} {lark.text(closer[cut:])}"

@@ -4,16 +4,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from lockstep.chat.formats import Tool
 from lockstep.chat.formats.fields import to_json
-from lockstep.protocol.errors import RequestError
-
-# Schema keywords that constrain nothing.
-NOTES = ("$schema", "$comment", "title", "description", "default", "examples", "deprecated")
-DEFINITIONS = ("$defs", "definitions")
+from lockstep.chat.schemas import DEFINITIONS, NOTES
 
 # Free white space would let a model pad for ever. These are the separators that it saw in training.
-_JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 class LarkBuilder:
@@ -30,14 +25,13 @@ class LarkBuilder:
         return " ".join(f"<[{self.token_ids[part]}]>" if part in self.token_ids else to_json(part) for part in parts)
 
     def json(self, schema: Mapping[str, Any]) -> str:
-        return self.rule(f"%json {to_json({**schema, 'x-guidance': _JSON_LAYOUT})}")
+        return self.rule(f"%json {to_json({**schema, 'x-guidance': JSON_LAYOUT})}")
 
-    def arguments(self, tool: Tool) -> str:
-        """A tool's arguments as one JSON object."""
-        schema = dict(tool.parameters)
-        kind = schema.get("type", "object")
-        if "object" not in (kind if isinstance(kind, list) else [kind]):
-            raise RequestError(f"the parameters of the tool {tool.name!r} must be a schema of type object")
+    def arguments(self, schema: Mapping[str, Any] | None) -> str:
+        """A tool's arguments as one JSON object. Without a schema, any object in any layout."""
+        if schema is None:
+            return self.rule('%json {"type": "object"}')
+        schema = dict(schema)
         # Where a tool lists its parameters, invented ones are of no use to it.
         if lists_its_parameters(schema):
             schema.setdefault("additionalProperties", False)

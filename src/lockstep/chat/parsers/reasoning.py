@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from lockstep.chat.formats import ThinkState
 from lockstep.chat.formats.markers import THINK, THINK_END
-from lockstep.chat.parsers.reply import Writer
 from lockstep.chat.parsers.scanner import Reading, Scanner
 
 
@@ -26,24 +25,17 @@ class ReasoningFormat:
         """Whether the reply is reasoning from its first character, even without an opening tag."""
         return state == "open" or (self.may_omit_tag and self.expects_reasoning(state))
 
-    def read(self, scanner: Scanner, out: Writer, state: ThinkState) -> Reading[None]:
-        """Read up to the start of the content. A block that is never closed is all reasoning."""
-        out.in_reasoning = self.starts_inside(state)
+    def read_opening(self, scanner: Scanner, state: ThinkState) -> Reading[bool]:
+        """Read the opening tag, if there is one. Returns whether reasoning follows."""
         spaces: list[str] = []
         yield from scanner.spaces(spaces.append)
         if (yield from scanner.accept(THINK)):
-            out.in_reasoning = True
-            yield from self._skip_padding(scanner)
-        elif self.starts_inside(state):
-            out.reasoning("".join(spaces))
-        else:
-            scanner.put_back("".join(spaces))
-            return
-        yield from scanner.until(out.reasoning, THINK_END)
-        out.in_reasoning = False
-        yield from self._skip_padding(scanner)
+            yield from self.skip_padding(scanner)
+            return True
+        scanner.put_back("".join(spaces))
+        return self.starts_inside(state)
 
-    def _skip_padding(self, scanner: Scanner) -> Reading[None]:
+    def skip_padding(self, scanner: Scanner) -> Reading[None]:
         while self.pads_tags and (yield from scanner.accept("\n")):
             pass
 
@@ -53,5 +45,6 @@ REASONING_PARSERS: Mapping[str, ReasoningFormat] = {
     "deepseek-r1": ReasoningFormat(thinks_unasked=True, may_omit_tag=True, pads_tags=True),
     "deepseek-v3": ReasoningFormat(),
     "deepseek-v4": ReasoningFormat(),
+    "deepseek-v41": ReasoningFormat(),
     "qwen3": ReasoningFormat(thinks_unasked=True, pads_tags=True),
 }

@@ -1,8 +1,12 @@
 """What parsers produce: the parts of a reply, and the writer that collects them."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Self
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from lockstep.chat import schemas
+from lockstep.chat.formats import Tool
+from lockstep.chat.parsers.arguments import ArgumentsFilter
 
 
 @dataclass(frozen=True)
@@ -40,48 +44,73 @@ class Delta:
         return cls("".join(reasoning), "".join(content), tuple(joined))
 
 
-@dataclass
 class Writer:
-    """Takes a parser's output.
+    """Takes a parser's output. With `single_call`, it takes nothing after the first call has closed."""
 
-    Text that looks like markup is *held* until the parser knows. Then it is either dropped as markup or released as
-    content, so nothing else can go missing.
-    """
+    def __init__(self, tools: Sequence[Tool], *, single_call: bool = False) -> None:
+        self.tools = {tool.name: tool for tool in tools}
+        self.num_calls = 0
+        self.num_closed_calls = 0
+        self.has_content = False  # Other than white space.
+        self._single_call = single_call
+        self._num_backticks = 0
+        self._parameters: dict[str, Mapping[str, Any]] = {}
+        self._filter: ArgumentsFilter | None = None
+        self._deltas: list[Delta] = []
 
-    num_calls: int = 0
-    num_closed_calls: int = 0
-    in_reasoning: bool = False
-    _deltas: list[Delta] = field(default_factory=list)
-    _held: list[str] = field(default_factory=list)
+    @property
+    def is_in_code(self) -> bool:
+        """Whether the content so far has opened Markdown code and not closed it."""
+        return self._num_backticks % 2 == 1
+
+    def parameters(self, name: str) -> Mapping[str, Any]:
+        """The schema of each parameter of a tool."""
+        if name not in self._parameters:
+            self._parameters[name] = schemas.declared_parameters(self.tools[name].parameters)
+        return self._parameters[name]
 
     def reasoning(self, text: str) -> None:
         self._deltas.append(Delta(reasoning=text))
 
     def content(self, text: str) -> None:
-        self._deltas.append(Delta(content=text))
+        if text and not self._is_finished:
+            self.has_content = self.has_content or not text.isspace()
+            self._num_backticks += text.count("`")
+            self._deltas.append(Delta(content=text))
 
     def call(self, name: str) -> None:
-        """Start a call. What is held was its markup."""
-        self.drop()
+        if self._is_finished:
+            return
         self._deltas.append(Delta(calls=(CallDelta(self.num_calls, name, ""),)))
         self.num_calls += 1
+        tool = self.tools.get(name)
+        self._filter = ArgumentsFilter(tool, self.parameters(name) if tool else {})
 
     def arguments(self, text: str) -> None:
-        if text:
-            self._deltas.append(Delta(calls=(CallDelta(self.num_calls - 1, None, text),)))
+        if self._filter:
+            self._add_arguments(self._filter.push(text))
 
-    def hold(self, text: str) -> None:
-        self._held.append(text)
+    def close_call(self) -> None:
+        if self._filter:
+            self.flush()
+            self.num_closed_calls += 1
 
-    def drop(self) -> None:
-        self._held.clear()
-
-    def release(self) -> None:
-        self.content("".join(self._held))
-        self.drop()
+    def flush(self) -> None:
+        """Release whatever is held back of the newest call."""
+        if self._filter:
+            self._add_arguments(self._filter.finish())
+        self._filter = None
 
     def take(self) -> Delta:
         """All that was written since the last time."""
         delta = Delta.join(self._deltas)
         self._deltas.clear()
         return delta
+
+    @property
+    def _is_finished(self) -> bool:
+        return self._single_call and self.num_closed_calls > 0
+
+    def _add_arguments(self, text: str) -> None:
+        if text:
+            self._deltas.append(Delta(calls=(CallDelta(self.num_calls - 1, None, text),)))

@@ -18,27 +18,71 @@ class Scanner:
     """A cursor over a growing text.
 
     A method waits until later text can no longer change its answer, so the way the text was split cannot show.
-    Less than one marker's length is ever read twice, which keeps the time linear. Of the markers given to one call,
-    none may be the start of another.
+    It never looks more than a marker or a window ahead, which keeps the time linear. Of the markers given to one
+    call, none may be the start of another.
     """
 
     def __init__(self) -> None:
         self._text = ""
         self._cursor = 0
         self._ended = False
+        self.is_cut_short = False  # The text has ended, and not because the model had finished.
+        self.last_char = ""  # The one before the cursor.
 
-    def extend(self, text: str, *, ended: bool) -> None:
+    def extend(self, text: str, *, ended: bool, cut_short: bool = False) -> None:
         self._text = self._text[self._cursor :] + text
         self._cursor = 0
         self._ended = ended
+        self.is_cut_short = ended and cut_short
 
     def put_back(self, text: str) -> None:
         """Have `text` read next. This copies the unread text, so it is not for use in a loop."""
         self._text = text + self._text[self._cursor :]
         self._cursor = 0
+        self.last_char = ""
 
-    def until(self, sink: Sink, *markers: str) -> Reading[str]:
-        """Send text to `sink` up to the first marker. Consume and return that marker, or "" at the end."""
+    def take(self, num_chars: int) -> str:
+        """Consume characters that another method has shown to be there."""
+        text = self._text[self._cursor : self._cursor + num_chars]
+        self._cursor += len(text)
+        self.last_char = text[-1:] or self.last_char
+        return text
+
+    def next_char(self) -> Reading[str]:
+        """The character at the cursor, or "" at the end."""
+        while self._cursor == len(self._text) and not self._ended:
+            yield
+        return self._text[self._cursor : self._cursor + 1]
+
+    def window(self, pattern: re.Pattern[str]) -> Reading[tuple[str, str]]:
+        """What `pattern` matches at the cursor, and the character after that, or "" at the end.
+
+        The pattern must be of bounded length, and must match every start of a text that it matches.
+        """
+        while True:
+            match = pattern.match(self._text, self._cursor)
+            assert match is not None
+            if match.end() < len(self._text) or self._ended:
+                return match[0], self._text[match.end() : match.end() + 1]
+            yield
+
+    def marker_here(self, *markers: str) -> Reading[str]:
+        """The marker at the cursor, or "" if there is none."""
+        pattern = _marker_or_start(markers)
+        while match := pattern.match(self._text, self._cursor):
+            if match["marker"] is not None:
+                return match["marker"]
+            if self._ended:
+                break
+            yield
+        return ""
+
+    def accept(self, *markers: str) -> Reading[str]:
+        """As `marker_here`, and consume the marker."""
+        return self.take(len((yield from self.marker_here(*markers))))
+
+    def skip_to(self, sink: Sink, *markers: str) -> Reading[str]:
+        """Send text to `sink` up to the first marker. Return that marker, or "" at the end."""
         pattern = _marker_or_start(markers)
         while True:
             match = pattern.search(self._text, self._cursor)
@@ -48,21 +92,12 @@ class Scanner:
                 return ""
             self._advance(match.start(), sink)
             if match["marker"] is not None:
-                self._cursor = match.end()
                 return match["marker"]
             yield
 
-    def accept(self, *markers: str) -> Reading[str]:
-        """Consume and return the marker at the cursor, or return "" if there is none."""
-        pattern = _marker_or_start(markers)
-        while match := pattern.match(self._text, self._cursor):
-            if match["marker"] is not None:
-                self._cursor = match.end()
-                return match["marker"]
-            if self._ended:
-                break
-            yield
-        return ""
+    def until(self, sink: Sink, *markers: str) -> Reading[str]:
+        """As `skip_to`, and consume the marker."""
+        return self.take(len((yield from self.skip_to(sink, *markers))))
 
     def spaces(self, sink: Sink) -> Reading[None]:
         """Send white space to `sink` up to the next other character."""
@@ -73,15 +108,6 @@ class Scanner:
             if self._cursor < len(self._text) or self._ended:
                 return
             yield
-
-    def json_until(self, sink: Sink, *markers: str) -> Reading[str]:
-        """As `until`, but blind to markers inside JSON strings."""
-        while True:
-            marker = yield from self.until(sink, '"', *markers)
-            if marker != '"':
-                return marker
-            sink(marker)
-            yield from self.json_string(sink)
 
     def json_string(self, sink: Sink) -> Reading[None]:
         """Send the rest of an open JSON string. A raw newline ends it too, which bounds the harm of a lost quote."""
@@ -95,8 +121,7 @@ class Scanner:
 
     def _advance(self, end: int, sink: Sink) -> None:
         if end > self._cursor:
-            sink(self._text[self._cursor : end])
-            self._cursor = end
+            sink(self.take(end - self._cursor))
 
 
 @cache

@@ -5,14 +5,18 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from lockstep.chat.formats.markers import CALLS, DSML, QWEN_CALL, THINK
+from lockstep.chat.formats.markers import CALLS, DSML, GRANITE_CALLS, QWEN_CALL, THINK, V4_TAGS, V41_TAGS
 from lockstep.chat.parsers.parser import TOOL_CALL_PARSERS
 from lockstep.chat.parsers.reasoning import REASONING_PARSERS
 from lockstep.protocol.errors import SettingsError
 
-FormatName = Literal["template", "deepseek-v32", "deepseek-v4"]
+FormatName = Literal["template", "deepseek-v32", "deepseek-v4", "deepseek-v41"]
 
-_BUILT_IN_FORMATS: Mapping[str | None, FormatName] = {"deepseekv32": "deepseek-v32", "deepseekv4": "deepseek-v4"}
+_BUILT_IN_FORMATS: Mapping[str | None, FormatName] = {
+    "deepseekv32": "deepseek-v32",
+    "deepseekv4": "deepseek-v4",
+    "deepseekv41": "deepseek-v41",
+}
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,9 @@ def select(
 
 
 def _native_tools(model_type: str, source: str) -> str | None:
-    if model_type == "deepseek_v4":
+    if model_type == "deepseek_v41" or V41_TAGS.block in source:
+        return "deepseekv41"
+    if model_type == "deepseek_v4" or V4_TAGS.block in source:
         return "deepseekv4"
     if CALLS in source:  # V3.2-Exp is among these: it has V3.2's architecture and V3.1's template.
         return "deepseekv3" if "```json" in source else "deepseekv31"
@@ -56,6 +62,10 @@ def _native_tools(model_type: str, source: str) -> str | None:
         return "deepseekv32"
     if QWEN_CALL in source and "<function=" not in source:  # Qwen3-Coder puts another syntax in the same tags.
         return "qwen25"
+    if "<|start_of_role|>" in source and GRANITE_CALLS in source:
+        return "granite"
+    if "<|start_header_id|>" in source and "ipython" in source:  # Llama 3.1 brought tools, and this role for them.
+        return "llama3"
     if model_type == "deepseek_v3" and source:
         return "deepseekv31" if _has_switch(source) else "deepseekv3"
     return None
@@ -63,7 +73,7 @@ def _native_tools(model_type: str, source: str) -> str | None:
 
 def _native_reasoning(built_in: FormatName | None, source: str) -> str | None:
     if built_in:
-        return "deepseek-v4" if built_in == "deepseek-v4" else "deepseek-v3"
+        return "deepseek-v3" if built_in == "deepseek-v32" else built_in
     if "think>" not in source:
         return None
     if _has_switch(source):

@@ -1,0 +1,120 @@
+"""Recognises a DSML tag in any release's spelling, and when it is misspelt, cut short or oddly quoted."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+
+from lockstep.chat.formats.markers import DSML
+from lockstep.chat.parsers.scanner import Reading, Scanner
+from lockstep.chat.parsers.tags import Role, Tag, closest_name, lex_stump, shared_length
+
+_ROLES: Mapping[str, Role] = {
+    "toolcalls": Role.BLOCK,
+    "functioncalls": Role.BLOCK,
+    "calls": Role.BLOCK,
+    "invoke": Role.CALL,
+    "parameter": Role.PARAMETER,
+}
+FIRST_CHARS = ("<", "｜", "/｜")  # Of a tag, which may have lost its bracket.
+TAG_STARTS = (f"<{DSML}", f"</{DSML}")
+
+# The most that may belong to a tag up to the end of its first word, and from the start of that word.
+_HEAD_WINDOW = re.compile(r"[</｜| ]{0,8}[\w:▁]{0,32}[｜|/ ]{0,5}[\w▁-]{0,32}")
+_HEAD = re.compile(
+    r"""
+    (?P<bracket><?) [ ]* (?P<slash>/?) [ ]*
+    (?P<marker> [｜|]* [ ]? (?i:dsml) [｜|:]* | [｜|]+ [A-Za-z]{2,5} [｜|]+ )?
+    [ ]* (?P<late_slash>/?) (?P<word>[\w▁-]*)
+    """,
+    re.VERBOSE,
+)
+_REST_WINDOW = re.compile(r'[\w▁-]{0,64}(?: name="[^"\n｜]{0,256}"?)?[^<>]{0,256}')
+_ATTRIBUTE = re.compile(
+    r"""
+    [\s,]*+ (?P<key>[\w-]*+) \s*+ (?P<equals>[=:]++ \s*+)?
+    (?:
+        (?P<quoted> "[^"\n]*+(?<!=)" | '[^'\n]*+(?<!=)' | “[^”\n]*+” )
+      | (?(equals)|(?!)) \\?["'“”]* (?P<unquoted>[^\s"'“”<>\\]*?) (?: \\?["'“”]++ | (?=[\s<>\\]|/>|\Z) )
+    )
+    | [ \t]++ [\w-]++
+    """,
+    re.VERBOSE,
+)
+_CUT_NAME = re.compile(r' name="(?:(?P<whole>[^"\n<>]*)"(?= s|\s|\Z)|(?P<start>[\w.-]*)(?P<quote>"?))')
+_TAG_END = re.compile(r"""[\s"'｜]*+(?P<slash>/?)\s*+>""")
+
+
+def lex_dsml(scanner: Scanner, open_key: str | None) -> Reading[Tag | None]:
+    """`open_key` is that of the parameter that is being read, which a model may close by that name."""
+    window, next_char = yield from scanner.window(_HEAD_WINDOW)
+    head = _HEAD.match(window)
+    assert head is not None
+    is_marked = DSML in head[0]
+    role = Role.PARAMETER if head["slash"] and head["word"] == open_key else _role(head["word"], is_marked)
+    if is_marked:
+        is_tag = bool(head["bracket"] or head["slash"]) or role is not Role.UNKNOWN
+    else:
+        is_tag = role is not Role.UNKNOWN and bool(head["marker"] or head["bracket"])
+    if not is_tag:
+        return lex_stump(scanner, window + next_char, TAG_STARTS)
+
+    text = scanner.take(head.start("word"))
+    tag = Tag(role, text, closes=bool(head["slash"] or head["late_slash"]), is_marked=is_marked)
+    word = head["word"]
+    window, next_char = yield from scanner.window(_REST_WINDOW)
+    rest = (window + next_char).removeprefix(word)
+    length, tag = _read_whole(tag, word, rest) or _read_cut(tag, word, rest)
+    return replace(tag, text=text + scanner.take(length))
+
+
+def _role(word: str, is_marked: bool) -> Role:
+    """After the DSML token, one letter is enough to tell a tag by."""
+    name = closest_name(word, tuple(_ROLES))
+    letters = word.lower().replace("_", "")
+    if name is None and len(letters) >= (1 if is_marked else 4):
+        name = next((name for name in _ROLES if name.startswith(letters)), None)
+    return _ROLES[name] if name else Role.UNKNOWN
+
+
+def _read_whole(tag: Tag, word: str, rest: str) -> tuple[int, Tag] | None:
+    """Reads the attributes in `rest`, up to the closing bracket. Returns the length from the start of `word`, too."""
+    values: dict[str, str] = {}
+    position = 0
+    while not (end := _TAG_END.match(rest, position)):
+        attribute = _ATTRIBUTE.match(rest, position)
+        if attribute is None:
+            return None
+        position = attribute.end()
+        if attribute["key"] is not None:
+            values.setdefault(closest_name(attribute["key"], ("name", "string", "value")) or "", _value(attribute))
+
+    name = values.get("name")
+    if name is None and not tag.closes:  # It may have lost its key, or stand in place of the tag's own word.
+        name = values.get("", word if tag.role is Role.UNKNOWN and word else None)
+    return len(word) + end.end(), replace(
+        tag,
+        name=name,
+        is_string={"true": True, "false": False}.get(values.get("string", "").strip().lower()),
+        value=values.get("value", ""),
+        closes_itself=bool(end["slash"]),
+    )
+
+
+def _read_cut(tag: Tag, word: str, rest: str) -> tuple[int, Tag]:
+    """A tag without its bracket ends where the text stops going on as the tag would. A value may follow at once."""
+    tag = replace(tag, is_whole=False)
+    name = None if tag.closes else _CUT_NAME.match(rest)
+    if name is None:
+        is_word_whole = tag.closes or rest[:1] in ("", "\r", "\n")
+        length = shared_length(word + rest, ['parameter name="', 'invoke name="'])
+        return max(length, len(word)) if is_word_whole else length, tag
+    if name["whole"] is None and not name["quote"]:
+        return len(word) + name.end(), replace(tag, name=name["start"], name_is_cut=True)
+    after_name = rest[name.end() :]
+    length = shared_length(after_name, [' string="true"', ' string="false"']) if tag.role is Role.PARAMETER else 0
+    is_string = {"t": True, "f": False}.get(after_name[:length].partition('"')[2][:1])
+    return len(word) + name.end() + length, replace(tag, name=name["whole"] or name["start"], is_string=is_string)
+
+
+def _value(attribute: re.Match[str]) -> str:
+    return str(attribute["quoted"][1:-1] if attribute["quoted"] else attribute["unquoted"])
