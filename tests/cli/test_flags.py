@@ -136,7 +136,7 @@ def test_vllms_drafter_may_name_the_targets_ranks():
         (vllm(method="mtp") + " --speculative-num-steps 2", "not both"),
         ("--json-model-override-args [1]", "--json-model-override-args"),
         ("--max-total-tokens lots", "--max-total-tokens"),
-        ("--reasoning-parser deepseek-v41", "deepseek-v41"),
+        ("--reasoning-parser kimi", "kimi"),
         ("--api-key ''", "empty"),
         ("--port 70000", "--port"),
         ("--log-level loud", "--log-level"),

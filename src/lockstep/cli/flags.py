@@ -153,7 +153,7 @@ ENGINE_FLAGS = {
     ),
     "Chat": (
         Flag("--chat-template", str,
-             "A Jinja file, a JSON file with `chat_template`, or a built-in format: `deepseek-v32`, `deepseek-v4`."),
+             "A Jinja file, a JSON file with `chat_template`, or `deepseek-v32`, `deepseek-v4` or `deepseek-v41`."),
         Flag("--default-chat-template-kwargs", json_object, "Defaults for a request's `chat_template_kwargs`."),
         Flag("--reasoning-parser", str, f"`auto`, `none`, {quoted(REASONING_PARSERS)}."),
         Flag("--tool-call-parser", str, f"`auto`, `none`, {quoted(TOOL_CALL_PARSERS)}."),
