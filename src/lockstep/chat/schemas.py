@@ -1,6 +1,7 @@
 """Questions about a client's JSON schema. Any JSON is taken: what is not a schema says nothing."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
@@ -15,6 +16,7 @@ COMBINERS = ("allOf", "anyOf", "oneOf")
 PART_KEYWORDS = ("items", "prefixItems", "additionalItems", "additionalProperties")
 NAMED_PART_KEYWORDS = ("properties", "patternProperties")
 
+_INDEX = re.compile("[0-9]{1,9}")
 _TYPE_NAMES: Mapping[type, str] = {str: "string", type(None): "null"}
 
 
@@ -25,9 +27,10 @@ def resolve(reference: Any, root: Schema) -> Any:
     target: Any = root
     for step in reference.split("/")[1:]:
         key = unquote(step).replace("~1", "/").replace("~0", "~")
-        if isinstance(target, list):
-            target = {str(index): item for index, item in enumerate(target)}
-        target = target.get(key) if isinstance(target, dict) else None
+        if isinstance(target, list) and _INDEX.fullmatch(key) and int(key) < len(target):
+            target = target[int(key)]
+        else:
+            target = target.get(key) if isinstance(target, dict) else None
     return target
 
 
