@@ -9,7 +9,7 @@ from lockstep.chat.formats.markers import THINK_END
 from lockstep.chat.grammar import grammar_text
 from lockstep.chat.grammar_checker import GrammarChecker
 from lockstep.chat.reply_grammar import AnswerFormat, ToolChoice
-from lockstep.frontend.query import Query
+from lockstep.frontend.query import ChatQuery, Query
 from lockstep.frontend.text import TextModel
 from lockstep.protocol.errors import RequestError
 from lockstep.protocol.messages import Grammar
@@ -54,7 +54,9 @@ class GrammarBuilder:
             return await self._compile(kind, grammar_text(kind, value), thinks)
         if not answer and not conversation.all_tools and choice == ToolChoice():
             return None
-        source = await asyncio.to_thread(self._text.dialect.grammar, conversation, choice, answer)
+        drops_repeats = isinstance(query, ChatQuery) and query.strict_schema is not None
+        dialect = self._text.dialect
+        source = await asyncio.to_thread(dialect.grammar, conversation, choice, answer, drops_repeats=drops_repeats)
         return await self._compile(*source, thinks) if source else None
 
     async def _compile(self, kind: str, text: str, thinks: bool) -> Grammar:

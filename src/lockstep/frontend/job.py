@@ -1,6 +1,8 @@
 """A request that is ready to run."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from lockstep.chat.formats import ThinkState, Tool
 from lockstep.chat.parsers import ReasoningFormat, ReplyParser, ToolFormat
@@ -29,9 +31,17 @@ class Parsing:
     tool_format: ToolFormat | None = None
     tools: tuple[Tool, ...] = ()
     single_call: bool = False  # The reply ends with its first call.
+    answer_schema: Mapping[str, Any] | None = None
 
     def new_parser(self) -> ReplyParser:
-        return ReplyParser(self.reasoning, self.tool_format, self.think_state, self.tools, single_call=self.single_call)
+        return ReplyParser(
+            self.reasoning,
+            self.tool_format,
+            self.think_state,
+            self.tools,
+            single_call=self.single_call,
+            answer_schema=self.answer_schema,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

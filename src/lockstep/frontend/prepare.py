@@ -152,6 +152,7 @@ class Preparer:
             tool_format=dialect.tools if may_call else None,
             tools=conversation.all_tools,
             single_call=not query.tool_choice.parallel,
+            answer_schema=query.strict_schema,
         )
         return replace(job, skipped=job.skipped - dialect.marker_ids, parsing=parsing)
 

@@ -7,6 +7,7 @@ with frontend.admit(num_choices=n) as group:
     async for event in stream_events(group): ...
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -49,6 +50,12 @@ class ChatQuery(Query):
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
     separate_reasoning: bool = True
     truncate: bool | None = None  # Whether to shorten a conversation that does not fit. None leaves it to the flag.
+
+    @property
+    def strict_schema(self) -> Mapping[str, Any] | None:
+        """The schema of a strict answer format. The reply's parser drops the repeats in its sets."""
+        answer = self.answer_format
+        return answer.schema if answer and answer.strict and not isinstance(answer.schema, str) else None
 
 
 def joint_salt(cache_salt: str, extra_key: str) -> str:
