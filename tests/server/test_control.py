@@ -104,7 +104,10 @@ def test_every_route_needs_the_key_unless_it_is_listed(v4, method, path):
         for header in (None, "Bearer wrong", f"Bearer {other}", right, f"Basic {right}"):
             response = http.request(method, path, headers={"Authorization": header} if header else {})
             assert response.status_code == (200 if is_open else 401)
-            assert is_open or response.json() == {"error": "Unauthorized"}
+            if path.startswith(("/v1/messages", "/v1/responses")):  # These protocols have their own errors.
+                assert "key" in response.json()["error"]["message"]
+            elif not is_open:
+                assert response.json() == {"error": "Unauthorized"}
         assert http.request(method, path, headers={"Authorization": f"Bearer {right}"}).status_code != 401
 
 
