@@ -22,7 +22,7 @@ TOY = Tokenizer(Path(V4))
 SENTENCE = "The lantern swung, and 12 moths followed it.\n"
 # What a cut could go wrong beside: contractions, runs of spaces and digits, combining marks, and added tokens.
 FRAGMENTS = [
-    *'aZ9я北ぁ가कا ,.:;"()，。\n\r\t\'-_<｜>²\u0301\u0338\u1161\u11a8\u093e🙂',
+    *"aZ9я北ぁ가कا ,.:;\"()，。\n\r\t'-_<｜>²\u0301\u0338\u1161\u11a8\u093e🙂",
     *("'s", "'ll", "  ", "\n\n", "1234", " the", "self.price", "a b", "b.c", "<think>", "<｜User｜>", "<|im_end|>"),
 ]
 TEXTS = st.lists(st.sampled_from(FRAGMENTS) | st.characters(codec="utf-8"), max_size=40).map("".join)
@@ -161,6 +161,19 @@ def test_a_text_that_is_far_too_long_is_not_read_to_its_end(tokenised):
     cache, _ = cache_for(TOY)
     text = "".join(f"{line} {SENTENCE}" for line in range(50_000))
     assert len(asyncio.run(cache.encode([Text(text, "raw")], "", max_tokens=1000))) > 1000
+    assert tokenised() < 100_000
+
+
+def test_a_hang_up_ends_the_work_on_a_long_text(tokenised):
+    cache, _ = cache_for(TOY)
+    text = "".join(f"{line} {SENTENCE}" for line in range(50_000))
+
+    async def hang_up():
+        encoding = asyncio.create_task(cache.encode([Text(text, "raw")], ""))
+        await asyncio.sleep(0)
+        encoding.cancel()
+
+    asyncio.run(hang_up())  # It waits for its threads.
     assert tokenised() < 100_000
 
 

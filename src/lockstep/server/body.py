@@ -2,14 +2,15 @@
 
 import asyncio
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, ClassVar, Self, TypeVar
 
 import msgspec
 from starlette.requests import Request
 
 from lockstep.frontend import limits
-from lockstep.frontend.budget import Account, Budget
-from lockstep.frontend.threads import SMALL_REQUEST_BYTES
+from lockstep.frontend.budget import Account
+from lockstep.frontend.threads import SMALL_REQUEST_BYTES, giving_way
 from lockstep.protocol.errors import RequestError
 from lockstep.server.errors import HttpError, SchemaViolation
 
@@ -63,7 +64,8 @@ T = TypeVar("T")
 
 def convert(value: Any, kind: type[T]) -> T:
     try:
-        return msgspec.convert(value, kind, strict=False, str_keys=True)
+        with giving_way():
+            return msgspec.convert(value, kind, strict=False, str_keys=True)
     except msgspec.ValidationError as error:
         raise SchemaViolation(str(error)) from error
 
@@ -101,22 +103,17 @@ async def decode_body(data: bytearray, kind: type[B], account: Account) -> B:
     return await asyncio.to_thread(_decode, data, kind)
 
 
-async def read_body(request: Request, kind: type[B]) -> B:
-    with Budget(1 << 40).account() as account:
-        return await decode_body(await receive_body(request, account), kind, account)
-
-
 def read_prompts(value: Any, name: str) -> tuple[list[str | list[int]], bool]:
     """The prompts in a text, a list of ids, or a list of either; and whether it was such a list."""
     if isinstance(value, str):
         return [value], False
-    if value and not isinstance(value[0], int):
-        limits.at_most(f"{name}: the number of prompts", len(value), limits.MAX_SEQUENCES)
-    kinds = set(map(type, value))
-    if len(kinds) > 1:
-        raise RequestError(f"{name} must not mix token ids, texts and lists")
-    if not kinds or int in kinds:
+    with suppress(TypeError):
+        sum(value)  # Only ids add up, and no other way to look at millions of them is as quick.
         return [value], False
+    if not isinstance(value[0], int):
+        limits.at_most(f"{name}: the number of prompts", len(value), limits.MAX_SEQUENCES)
+    if isinstance(value[0], int) or len(set(map(type, value))) > 1:
+        raise RequestError(f"{name} must not mix token ids, texts and lists")
     return value, True
 
 
@@ -133,7 +130,8 @@ def _decode(data: bytearray, kind: type[B]) -> B:
     if num_brackets > MAX_BRACKETS:
         raise HttpError(f"the body has {num_brackets} opening brackets, above the limit of {MAX_BRACKETS}")
     try:
-        fields = msgspec.json.decode(data)
+        with giving_way():
+            fields = msgspec.json.decode(data)
     except RecursionError:
         raise _too_deep() from None
     except (msgspec.DecodeError, UnicodeError) as error:
