@@ -27,6 +27,9 @@ class Core:
         self.info = replace(parts.info, tokenizer_checksum=parts.grammars.tokenizer_checksum)
         self.runner = parts.runner
         self.scheduler = parts.scheduler
+        self.new_scheduler = parts.new_scheduler
+        if leader and parts.lower_tiers:
+            leader.carry_transfers(parts.lower_tiers.ranks)
         self._leader = leader
         self._offload = parts.offload
         self._constraints = Constraints(parts.grammars, self.info)
@@ -37,7 +40,7 @@ class Core:
 
     @property
     def busy(self) -> bool:
-        return bool(len(self.scheduler) or self._in_flight or self._updates)
+        return bool(len(self.scheduler) or self._in_flight or self._updates or self.scheduler.ledger.is_copying)
 
     def submit(self, *choices: Request, group: str | None = None) -> None:
         """Take all the choices of one prompt, or none. See `wire.Submit`."""
@@ -50,7 +53,7 @@ class Core:
             seed = request.sampling.seed
             if seed is None:
                 seed = self._seeds.getrandbits(64)
-            self.scheduler.add(request, seed)
+            self.scheduler.add(request, seed, group_key)
             self._constraints.add(request, group_key)
 
     def abort(self, request_id: str) -> None:
@@ -59,7 +62,9 @@ class Core:
 
     def step(self) -> list[Update]:
         """Launch a step, and return what has come back: that step's results or, with overlap, the previous one's."""
-        depth_caps, errors = self._constraints.prepare(idle=self._previous_step_end is None)
+        is_idle = self._previous_step_end is None and self._in_flight is None
+        self.scheduler.ledger.advance(is_idle=is_idle)
+        depth_caps, errors = self._constraints.prepare(idle=is_idle)
         for request_id, error in errors.items():
             self._end(request_id, Finish.of(error))
         plan = self.scheduler.plan(depth_caps)
@@ -77,7 +82,7 @@ class Core:
     def flush_cache(self) -> bool:
         if len(self.scheduler):
             return False
-        self.scheduler.ledger.tree.clear()
+        self.scheduler.ledger.flush()
         return True
 
     def stats(self) -> EngineStats:

@@ -29,6 +29,7 @@ class Run(Struct, frozen=True, array_like=True):
     scored_span: tuple[int, int] = (0, 0)
     wants_draft: bool = False  # The reply shows this proposal.
     greedy: bool = True
+    early_only: bool = False  # Its rows stop before the model's late layers. Such runs are the last of their step.
 
     @property
     def max_rows(self) -> int:

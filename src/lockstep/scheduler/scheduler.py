@@ -1,16 +1,21 @@
-"""Continuous batching: first come, first served, and the youngest gives way when pages run out."""
+"""Continuous batching: planning each step's runs, and committing their results. See docs/scheduling.md."""
 
-from collections import deque
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from lockstep.protocol.messages import EngineStats, Finish, Request, Update
-from lockstep.protocol.step_plan import Admission, Drafting, Outcome, Run, StepPlan
+from lockstep.protocol.step_plan import Drafting, Outcome, Run, StepPlan
+from lockstep.scheduler.admission import Admitter
 from lockstep.scheduler.cache.ledger import Ledger
 from lockstep.scheduler.cache.sizes import MAX_STEPS_IN_FLIGHT
-from lockstep.scheduler.sequence import Sequence, SlotState
+from lockstep.scheduler.prefill import PrefillShares, StepBound
+from lockstep.scheduler.priority import Priorities
+from lockstep.scheduler.queue import WaitingQueue
+from lockstep.scheduler.running import Running
+from lockstep.scheduler.sequence import Group, Sequence, SlotState
 from lockstep.speculation.policy import DepthPolicy, Measurement
 
 
@@ -32,30 +37,37 @@ class Limits:
         return MAX_STEPS_IN_FLIGHT * self.decode_rows
 
 
-@dataclass(slots=True)
-class _NextStep:
-    """A step while it is being planned."""
-
-    runs: list[Run]
-    prefill_budget: int  # The prompt rows that it can still take.
-    preempted: bool = False
-
-
 class Scheduler:
     """`plan` may run a step ahead of `commit`: it then reserves pages for the case that every draft is accepted."""
 
-    def __init__(self, ledger: Ledger, limits: Limits, policy: DepthPolicy | None = None) -> None:
+    def __init__(
+        self,
+        ledger: Ledger,
+        limits: Limits,
+        policy: DepthPolicy | None = None,
+        priorities: Priorities | None = None,
+        bound: StepBound | None = None,
+    ) -> None:
         self.ledger = ledger
         self._limits = limits
         self._decode_rows = limits.decode_rows
         self._policy = policy
+        self._priorities = priorities or Priorities()
         self._sequences: dict[str, Sequence] = {}
-        self._waiting: deque[Sequence] = deque()
-        self._running: list[Sequence] = []  # Oldest first.
-        self._free_slots = list(reversed(range(limits.num_slots)))
-        self._admissions: dict[int, Admission] = {}  # By slot, until a plan carries them.
+        self._groups: dict[tuple[Hashable, int], Group] = {}
+        self._arrivals = itertools.count()
+        self._queue = WaitingQueue()
+        self._running = Running(ledger, self._queue, limits.num_slots)
+        self._admitter = Admitter(
+            ledger,
+            self._queue,
+            self._running,
+            chunk_tokens=limits.chunk_tokens,
+            overshoot_tokens=limits.overshoot_tokens,
+            preemption_threshold=self._priorities.preemption_threshold,
+        )
+        self._shares = PrefillShares(limits.chunk_tokens, bound or StepBound())
         self._num_steps = 0
-        self._num_preemptions = 0
 
     def __len__(self) -> int:
         return len(self._sequences)
@@ -63,43 +75,51 @@ class Scheduler:
     def __contains__(self, request_id: str) -> bool:
         return request_id in self._sequences
 
-    def add(self, request: Request, seed: int) -> None:
+    def add(self, request: Request, seed: int, group_key: Hashable | None = None) -> None:
+        """Sequences with the same `group_key` belong to one client request."""
         assert request.id not in self._sequences
-        sequence = Sequence(request, seed)
+        arrival = next(self._arrivals)
+        key = object() if group_key is None else group_key
+        priority = self._priorities.resolve(request.priority)
+        if (key, priority) not in self._groups:
+            self._groups[key, priority] = Group(key=key, priority=priority, arrival=arrival)
+        group = self._groups[key, priority]
+        group.num_sequences += 1
+        sequence = Sequence(request, seed, group, arrival)
         self._sequences[request.id] = sequence
-        self._waiting.append(sequence)
+        self._queue.add(sequence)
 
     def end(self, request_id: str, finish: Finish) -> Update:
         """End a request early. Results in flight for it are dropped."""
-        sequence = self._sequences.pop(request_id)
-        if sequence.state is None:
-            self._waiting.remove(sequence)
-        else:
-            self._vacate(sequence)
-        return Update(
-            id=request_id, cached_tokens=sequence.cached_tokens, num_retractions=sequence.num_retractions, finish=finish
-        )
+        return self._remove(request_id).last_update(finish)
 
     def plan(self, caps: Mapping[str, int | None] = {}) -> StepPlan | None:
         """The next step, or None if nothing can run yet. `caps` bound some requests' depths; None sits one out."""
-        drafting = self._choose_drafting()
-        step = _NextStep([], self._limits.chunk_tokens)
-        for sequence in self._running_then_admitted(step, caps):
-            state = sequence.state
-            assert state is not None
-            max_depth = caps.get(sequence.request.id, self._limits.depth)
-            if max_depth is None:
-                continue
-            if state.num_unplanned:
-                self._plan_prefill(step, sequence, state)
-            else:
-                self._plan_decode(step, sequence, state, max_depth)
-        if not step.runs:
+        held = {request_id for request_id, cap in caps.items() if cap is None}
+        self._admitter.admit(held)
+        decoding, prompts = self._ready_sequences(held)
+        shares = self._shares.share(prompts, decoding) if prompts else {}
+
+        # Reserving may preempt any sequence, so the runs are made only afterwards.
+        for sequence, state in decoding.items():
+            self._running.reserve(sequence, state.max_length + self._decode_rows)
+        for sequence, num_rows in shares.items():
+            self._running.reserve(sequence, prompts[sequence].max_length + num_rows)
+        decoding = {sequence: state for sequence, state in decoding.items() if sequence.state}
+        shares = {sequence: num_rows for sequence, num_rows in shares.items() if sequence.state}
+        if not decoding and not shares:
             return None
+
+        admissions = self._running.take_admissions()
+        if self._policy:
+            for admission in admissions:
+                self._policy.admit(admission.slot, sampled=admission.sampling.temperature > 0)
+        drafting = self._choose_drafting(decoding)
+        runs = [self._decode_run(sequence, state, caps) for sequence, state in decoding.items()]
+        prefill_runs = [self._prefill_run(sequence, prompts[sequence], rows) for sequence, rows in shares.items()]
+        runs += sorted(prefill_runs, key=lambda run: run.early_only)
         self._num_steps += 1
-        admissions = list(self._admissions.values())
-        self._admissions.clear()
-        return StepPlan(step.runs, admissions, self.ledger.take_writes(), drafting)
+        return StepPlan(runs, admissions, self.ledger.take_writes(), drafting)
 
     def commit(self, plan: StepPlan, outcomes: list[Outcome], measurement: Measurement | None = None) -> list[Update]:
         """Take the results of the oldest plan in flight."""
@@ -112,8 +132,7 @@ class Scheduler:
             if sequence is None or state is None or not state.receive(run):
                 continue  # It ended, or was preempted, after this step was planned.
 
-            in_prompt = state.length < len(sequence.request.input_ids)
-            decodes = run.samples and not in_prompt
+            decodes = run.samples and state.length >= len(sequence.request.input_ids)
             update = sequence.commit(run, outcome, verified=decodes and speculates, looked_up=outcome.looked_up)
             if decodes and update.output:
                 decoded.append((run, outcome))
@@ -122,38 +141,55 @@ class Scheduler:
 
             if update.finish is None or update.finish.reason != "error":
                 self.ledger.commit(state.page_table, sequence.tokens, state.length)
-            if in_prompt and update.output:  # The prompt has just ended, and a later request may branch here.
-                self.ledger.mark(state.page_table)
             if update.finish is not None:
-                self._vacate(self._sequences.pop(update.id))
+                self._remove(update.id)
         if measurement and decoded:
             self._teach_policy(plan, decoded, measurement)
         return updates
 
     def stats(self) -> EngineStats:
-        ledger = self.ledger
         return EngineStats(
             num_running=len(self._running),
-            num_waiting=len(self._waiting),
-            used_tokens=ledger.used_tokens,
-            evictable_tokens=ledger.tree.num_idle * ledger.page_tokens,
+            num_waiting=len(self._sequences) - len(self._running),
+            used_tokens=self.ledger.used_tokens,
+            evictable_tokens=self.ledger.evictable_tokens,
             num_steps=self._num_steps,
-            num_preemptions=self._num_preemptions,
+            num_preemptions=self._running.num_preemptions,
+            tiers=self.ledger.tier_stats(),
         )
+
+    def _remove(self, request_id: str) -> Sequence:
+        sequence = self._sequences.pop(request_id)
+        if sequence.state is None:
+            self._admitter.withdraw(sequence)
+        else:
+            self._running.vacate(sequence)
+        group = sequence.group
+        group.num_sequences -= 1
+        if not group.num_sequences:
+            del self._groups[group.key, group.priority]
+        return sequence
 
     # Runs
 
-    def _plan_prefill(self, step: _NextStep, sequence: Sequence, state: SlotState) -> None:
+    def _ready_sequences(self, held: set[str]) -> tuple[dict[Sequence, SlotState], dict[Sequence, SlotState]]:
+        """Those that can decode in the next step, and those that have prompt rows for it."""
+        decoding = {}
+        prompts = {}
+        for sequence, state in self._running.states.items():
+            if sequence.request.id in held:
+                continue
+            if state.num_unplanned:
+                if self.ledger.is_ready(state.page_table):
+                    prompts[sequence] = state
+            elif state.samples_in_flight < sequence.num_wanted:  # Or what is in flight is sure to end it.
+                decoding[sequence] = state
+        return decoding, prompts
+
+    def _prefill_run(self, sequence: Sequence, state: SlotState, num_rows: int) -> Run:
         request = sequence.request
-        num_rows = min(state.num_unplanned, step.prefill_budget)
-        if request.chunk_tokens:
-            num_rows = min(num_rows, request.chunk_tokens)
-        if not num_rows:
-            return
         start = state.max_length
         end = start + num_rows
-        if not self.ledger.reserve(state.page_table, end) and not self._preempt_for(step, sequence, end):
-            return
         samples = end == len(sequence.tokens) and sequence.num_wanted > 0
         unscored = sequence.unscored
         run = Run(
@@ -164,26 +200,25 @@ class Scheduler:
             samples=samples,
             masked=samples and sequence.is_masked_up_to(end),
             scored_span=(max(unscored.start - start, 0), min(unscored.stop - start, num_rows)),
+            early_only=start < state.page_table.late_from,
         )
         state.num_unplanned -= num_rows
+        state.served_at = self._admitter.now
         state.send(run)
-        step.runs.append(run)
-        step.prefill_budget -= num_rows
+        return run
 
-    def _plan_decode(self, step: _NextStep, sequence: Sequence, state: SlotState, max_depth: int) -> None:
-        if state.samples_in_flight >= sequence.num_wanted:
-            return  # What is in flight is sure to end it.
-        end = state.max_length + self._decode_rows
-        if not self.ledger.reserve(state.page_table, end) and not self._preempt_for(step, sequence, end):
-            return
+    def _decode_run(self, sequence: Sequence, state: SlotState, caps: Mapping[str, int | None]) -> Run:
         request = sequence.request
         slot = state.page_table.slot
         if request.depth is not None:
-            depth = min(request.depth, max_depth)
+            depth = request.depth
         elif self._policy is None or sequence.owes_draft:
-            depth = min(self._limits.depth, max_depth)
+            depth = self._limits.depth
         else:
-            depth = min(self._policy.depths[slot], sequence.num_wanted - 1, max_depth)
+            depth = min(self._policy.depths[slot], sequence.num_wanted - 1)
+        cap = caps.get(request.id)
+        if cap is not None:
+            depth = min(depth, cap)
         run = Run(
             request.id,
             slot,
@@ -195,91 +230,17 @@ class Scheduler:
             greedy=request.sampling.temperature == 0,
         )
         state.send(run)
-        step.runs.append(run)
-
-    # Admission and preemption
-
-    def _running_then_admitted(self, step: _NextStep, caps: Mapping[str, int | None]) -> Iterator[Sequence]:
-        """The running sequences, oldest first, and then as many waiting ones as `step` has room for."""
-        yield from self._running  # Preemption shortens the list meanwhile, but only from its end.
-        while step.prefill_budget and not step.preempted and self._admit_next(caps):
-            yield self._running[-1]
-
-    def _admit_next(self, caps: Mapping[str, int | None]) -> bool:
-        """Move the first waiting sequence into a slot, if there is one and the pages suffice."""
-        sequence = next((waiting for waiting in self._waiting if caps.get(waiting.request.id, 0) is not None), None)
-        if sequence is None or not self._free_slots:
-            return False
-        ledger = self.ledger
-        request = sequence.request
-        tokens = sequence.tokens
-        # A resumed sequence's last token is left to a decoding step, so that even its drafts stay the same.
-        prefill_end = max(len(request.input_ids), len(tokens) - 1)
-        # The cache holds no logits, so a row that is scored or sampled from must run.
-        max_cached = sequence.unscored.start if sequence.unscored else prefill_end - 1
-        path = ledger.tree.match(tokens, max_cached)
-        num_new_pages = ledger.pools[0].pages_for(len(tokens) + self._limits.overshoot_tokens) - len(path)
-        # Leave each running sequence a page to grow into, or this one would be preempted at once.
-        if num_new_pages + len(self._running) > ledger.num_available - ledger.tree.count_idle(path):
-            return False
-
-        slot = self._free_slots.pop()
-        length = len(path) * ledger.page_tokens
-        sequence.state = SlotState(ledger.open(slot, path), length, prefill_end - length)
-        if not sequence.num_retractions:
-            sequence.cached_tokens = length
-        self._waiting.remove(sequence)
-        self._running.append(sequence)
-        self._admissions[slot] = Admission(
-            slot, request.sampling, sequence.seed, list(tokens), len(request.input_ids), length
-        )
-        if self._policy:
-            self._policy.admit(slot, sampled=request.sampling.temperature > 0)
-        return True
-
-    def _preempt_for(self, step: _NextStep, sequence: Sequence, end: int) -> bool:
-        """Preempt the youngest until `sequence` has its pages up to `end`. False if it had to give way itself."""
-        step.preempted = True
-        while True:
-            self._preempt_youngest()
-            if sequence.state is None:
-                return False
-            if self.ledger.reserve(sequence.state.page_table, end):
-                return True
-
-    def _preempt_youngest(self) -> None:
-        assert len(self._running) > 1, "the pools hold any one request"
-        sequence = self._running[-1]
-        self._vacate(sequence)
-        self._waiting.appendleft(sequence)
-        sequence.num_retractions += 1
-        self._num_preemptions += 1
-
-    def _vacate(self, sequence: Sequence) -> None:
-        assert sequence.state is not None
-        self.ledger.close(sequence.state.page_table)
-        self._free_slots.append(sequence.state.page_table.slot)
-        self._running.remove(sequence)
-        sequence.state = None
+        return run
 
     # The depth policy
 
-    def _choose_drafting(self) -> Drafting | None:
+    def _choose_drafting(self, decoding: Mapping[Sequence, SlotState]) -> Drafting | None:
         """None leaves the step to the drafter alone, as a request with a depth of its own needs."""
-        if self._policy is None:
+        if self._policy is None or not decoding:
             return None
-        decoding_slots = []
-        for sequence in self._running:
-            state = sequence.state
-            assert state is not None
-            if state.num_unplanned:
-                continue
-            if sequence.request.depth is not None or sequence.owes_draft:
-                return None
-            decoding_slots.append(state.page_table.slot)
-        if not decoding_slots:
+        if any(sequence.request.depth is not None or sequence.owes_draft for sequence in decoding):
             return None
-        return self._policy.choose(decoding_slots)
+        return self._policy.choose([state.page_table.slot for state in decoding.values()])
 
     def _teach_policy(self, plan: StepPlan, decoded: list[tuple[Run, Outcome]], measurement: Measurement) -> None:
         if self._policy is None or plan.drafting is None:
