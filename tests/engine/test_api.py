@@ -43,6 +43,35 @@ def test_chat(engine):
     assert (reply.reasoning, reply.text) == ("Mo starts with 18 shells. 18 + 9 = 27.", r"The answer is \boxed{27}.")
 
 
+def test_a_result_has_the_seed_that_replays_it(engine):
+    hot = {"temperature": 2, "max_new_tokens": 12, "ignore_eos": True}
+    first = engine.generate([STORY, STORY], SamplingParams(**hot), priority=1, cache_salt="a")
+    params = [SamplingParams(**hot, sampling_seed=reply.seed) for reply in first]
+    assert first[0].token_ids != first[1].token_ids
+    assert [reply.token_ids for reply in engine.generate([STORY, STORY], params)] == [r.token_ids for r in first]
+    assert {chunk.seed for chunk in engine.stream(STORY, params[1])} == {first[1].seed}
+
+
+def test_a_chat_takes_a_budget_and_a_tool_choice(engine):
+    tools = [{"type": "function", "function": {"name": name}} for name in ("start", "stop")]
+    reply = engine.chat(
+        [{"role": "user", "content": SUM}],
+        SamplingParams(temperature=0, max_thinking_tokens=3, max_new_tokens=10**6),
+        tools=tools,
+        tool_choice="required",
+        allowed_tools=["stop"],
+        parallel_tool_calls=False,
+        chat_template_kwargs={"thinking": True},
+    )
+    assert (reply.reasoning_tokens, [call.name for call in reply.tool_calls]) == (4, ["stop"])
+
+
+def test_a_full_context_has_its_own_error(engine):
+    with pytest.raises(lockstep.ContextOverflowError) as raised:
+        engine.generate([5] * 20000)
+    assert (raised.value.prompt_tokens, raised.value.max_tokens) == (20000, 16384)
+
+
 def test_threads_and_batches_change_nothing(engine):
     prompts, params = [STORY, CODE, SUM] * 4, SamplingParams(sampling_seed=1, max_new_tokens=20)
     with ThreadPoolExecutor(len(prompts)) as pool:

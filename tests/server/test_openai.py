@@ -112,6 +112,16 @@ def test_reasoning_can_stay_in_the_content_or_come_in_one_piece(server):
     assert pieces == ["Mo starts with 18 shells. 18 + 9 = 27."]
 
 
+@pytest.mark.parametrize("budget", [0, 5])
+def test_a_thinking_budget_ends_the_reasoning_and_keeps_the_promise(server, plain, budget):
+    options = {"logprobs": True, "max_tokens": 30, "extra_body": THINK | {"thinking_token_budget": budget}}
+    fast, slow = (chat(each, SUM, **options) for each in (server, plain))
+    assert fast.choices == slow.choices
+    assert fast.usage.completion_tokens_details.reasoning_tokens == budget + 1
+    assert fast.choices[0].logprobs.content[budget].token == "</think>"
+    assert fast.choices[0].message.content
+
+
 def test_the_environment_sets_the_default_and_a_request_overrides_it(v4):
     assert chat(v4, SUM).choices[0].message.reasoning_content.startswith("Mo starts")
     assert chat(v4, SUM, reasoning_effort="none").choices[0].message.reasoning_content is None

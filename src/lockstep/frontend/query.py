@@ -7,6 +7,8 @@ with frontend.admit(num_choices=n) as group:
     async for event in stream_events(group): ...
 """
 
+import hashlib
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -60,8 +62,11 @@ class ChatQuery(Query):
 
 def joint_salt(cache_salt: str, extra_key: str) -> str:
     """SGLang has two fields that partition the cache. Requests share prefixes only if they agree in both."""
-    limits.at_most("cache_salt: its length", len(cache_salt) + len(extra_key), limits.MAX_NAME_CHARS)
-    return f"{len(cache_salt)}:{cache_salt}{extra_key}" if extra_key else cache_salt
+    for name, salt in {"cache_salt": cache_salt, "extra_key": extra_key}.items():
+        limits.at_most(f"{name}: its length", len(salt), limits.MAX_NAME_CHARS)
+    if not extra_key:
+        return cache_salt
+    return hashlib.sha256(json.dumps([cache_salt, extra_key]).encode()).hexdigest()
 
 
 def per_prompt(name: str, value: object, num_prompts: int) -> list[Any]:

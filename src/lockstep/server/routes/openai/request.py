@@ -74,8 +74,6 @@ class GenerationBody(_SamplingBody, kw_only=True):
         }
         if budget := lowest_budget(self.thinking_budgets()):
             names["max_thinking_tokens"] = budget[0]
-        if not self.cache_salt:
-            names["cache_salt"] = "extra_key"
         return names
 
     def sampling_params(self, max_tokens: int | None, defaults: Mapping[str, Any]) -> SamplingParams:
