@@ -10,7 +10,7 @@ import torch
 from lockstep.experts.store import DeviceExperts, ExpertStore
 from lockstep.layers.scratch import Scratch
 from lockstep.layers.step import Step
-from lockstep.models.base import Model
+from lockstep.models.base import Model, SplitModel
 from lockstep.ops.interface import Ops
 from lockstep.ops.transfer import Fence
 from lockstep.ops.types import Rows
@@ -75,6 +75,9 @@ class Runner:
         self._verifier = Verifier(model, table, self.batch, self._hidden, shape.logit_rows, self._step)
         self._logprobs = ExtraLogprobs(self._verifier, table, self.batch, self._hidden, shape.scored_rows)
         self._forward = self._add_phase(self._run_target, shape.max_rows)
+        self._forward_late = None
+        if isinstance(model, SplitModel) and model.skips_rows:
+            self._forward_late = self._add_phase(partial(self._run_late_layers, model), shape.max_rows)
         self._verify = self._add_phase(self._verifier.verify, shape.max_picks)
         self._masks = MaskBuffer(shape.max_picks, config.vocab_size, device)
         self._verify_masked = self._add_phase(partial(self._verifier.verify, masks=self._masks.words), shape.max_picks)
@@ -115,6 +118,10 @@ class Runner:
         num_rows = sum(run.num_known for run in runs) + num_drafts
         num_picks = sum(run.samples for run in runs) + num_drafts
         self._forward(num_rows)
+        # The runs that stop early come last. Where padding takes in some of their rows, nothing reads the results.
+        num_late_rows = num_rows - sum(run.num_known for run in runs if run.early_only)
+        if self._forward_late and num_late_rows:
+            self._forward_late(num_late_rows)
         self._logprobs.score_prompts(runs, extras)
         return BegunStep(plan, masked_drafts, extras, num_rows, num_picks, num_recorded)
 
@@ -196,9 +203,19 @@ class Runner:
     def _step(self, rows: Rows) -> Step:
         return Step(self.ops, rows, self.caches.streams, self.scratch, self._layout, self._experts)
 
-    def _run_target(self, num_rows: int) -> None:
+    def _target_step(self, num_rows: int) -> Step:
         step = self._step(self.batch.rows.head(num_rows))
-        if self.drafting:
-            step = replace(step, taps=self.drafting.taps(num_rows))
+        return replace(step, taps=self.drafting.taps(num_rows)) if self.drafting else step
+
+    def _run_target(self, num_rows: int) -> None:
+        """All of the target's layers, or if rows may skip its late ones, those before them."""
+        step = self._target_step(num_rows)
         self.ops.lay_out(self.batch.runs, self._slots.table, self.batch.proposals.counts, step.rows)
-        self._model.forward(step, self._hidden[:num_rows])
+        if self._forward_late:
+            assert isinstance(self._model, SplitModel)
+            self._model.forward_early(step)
+        else:
+            self._model.forward(step, self._hidden[:num_rows])
+
+    def _run_late_layers(self, model: SplitModel, num_rows: int) -> None:
+        model.forward_late(self._target_step(num_rows), self._hidden[:num_rows])
