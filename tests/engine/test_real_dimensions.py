@@ -13,17 +13,20 @@ from lockstep.ops.reference import ReferenceOps
 from lockstep.protocol.messages import LogprobQuery
 from lockstep.self_check.decoding import check_decoding
 from tests.engine.driving import request, run, run_alone, small, start
+from tests.startup.published import FEW_V41_LAYERS
 
 pytestmark = pytest.mark.gpu
 
 V3 = {"num_hidden_layers": 2, "first_k_dense_replace": 1}
 V4 = {"num_hidden_layers": 4}  # Two window layers, then one at each ratio; the last is routed by score.
+V41 = {"n_routed_experts": 32, "dspark_n_routed_experts": 16, "candidate_topk_blocks": 128}
 CUTS = {  # With fewer experts, so that all fit on one card at once. The ops are tested with all of them.
     "v2-lite": ({"num_hidden_layers": 3}, "NGRAM"),
     "v3": (V3 | {"n_routed_experts": 64}, "NEXTN"),
     "v3.2": (V3 | {"n_routed_experts": 32}, "NEXTN"),
     "v4-flash": (V4 | {"n_routed_experts": 128}, "NEXTN"),
     "v4-flash-dspark": (V4 | {"n_routed_experts": 32, "dspark_target_layer_ids": [1, 2, 3]}, "DSPARK"),
+    "v4.1-flash": (FEW_V41_LAYERS | V41, "DSPARK"),
 }
 LONG = 2600  # Past the 2048 positions up to which both indexers keep everything.
 
@@ -71,7 +74,39 @@ def test_the_tuned_path_agrees_with_the_reference(shape, tmp_path, monkeypatch):
     assert ours < 1.4 * inherent
 
 
-@shapes("v3", "v4-flash", "v4-flash-dspark")
+@shapes("v4.1-flash")
+def test_v41s_tuned_path_agrees_with_the_reference(shape, tmp_path):
+    folder = write_config(shape, tmp_path, **CUTS[shape][0])
+    requests = [request(0, prompt(LONG), logprobs=LogprobQuery(prompt_start=LONG - 257), max_new_tokens=0)]
+
+    def logprobs(**settings):
+        (reply,) = served(folder, run, requests, disable_cuda_graph=True, chunked_prefill_size=LONG, **settings)
+        return torch.tensor([scored.logprob for scored in reply.prompt])
+
+    reference = logprobs(kernel_backend="reference", kv_cache_dtype="bfloat16")
+    errors = (logprobs(kv_cache_dtype="bfloat16") - reference).abs()
+    print(f"{shape}: median error {errors.median():.4f}, mean {errors.mean():.4f}, spread {reference.std():.2f}")
+    assert reference.std() > 0.8
+    assert errors.median() < 0.03
+    assert errors.mean() < 0.06
+
+    # FP4 caches cost the kernels what they cost plain PyTorch.
+    ours = (logprobs() - reference).abs().median()
+    inherent = (logprobs(kernel_backend="reference") - reference).abs().median()
+    print(f"{shape}: with FP4 caches {ours:.4f}, and {inherent:.4f} in the reference")
+    assert ours < 1.4 * inherent
+
+
+@shapes("v4.1-flash")
+def test_skipping_changes_no_bit(shape, tmp_path):
+    folder = write_config(shape, tmp_path, **CUTS[shape][0])
+    requests = [request(index, prompt(length), max_new_tokens=20) for index, length in enumerate([700, LONG, 5001])]
+    skipping = served(folder, run, requests, speculative_algorithm="DSPARK", chunked_prefill_size=2048)
+    assert skipping == served(folder, run_alone, requests, disable_prefill_skipping=True, disable_cuda_graph=True)
+    assert {reply.finish.reason for reply in skipping} == {"length"}
+
+
+@shapes("v3", "v4-flash", "v4-flash-dspark", "v4.1-flash")
 def test_the_self_check_raises_no_false_alarm(shape, tmp_path):
     changes, algorithm = CUTS[shape]
     gc.collect()

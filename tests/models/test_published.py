@@ -9,7 +9,7 @@ import torch
 from lockstep.bench.shapes import write_config
 from lockstep.models import plan_model
 from lockstep.protocol.settings import Settings
-from lockstep.protocol.streams import group_streams
+from lockstep.protocol.streams import group_streams, tail_tokens
 from lockstep.runner.caches import CacheFormat
 from lockstep.speculation.drafters import plan_drafter
 from lockstep.weights.plan import WeightPlan
@@ -48,6 +48,7 @@ def published(tmp_path):
         ("V4-Flash", "NONE", 156_015_698_140),
         ("V4-Flash", "NEXTN", 159_609_485_896),
         ("V4-Flash-DSpark", "DSPARK", 166_878_536_440),
+        ("V4.1-Flash", "NONE", 501_382_611_408),
     ],
 )
 def test_bytes(published, name, algorithm, num_bytes):
@@ -60,6 +61,16 @@ def test_tensor_counts(published, name, num_tensors):
         2  # The NextN layer's copies of the embedding and the head, which are the target's and are not read again.
     )
     assert len(sources(published(name), "NEXTN")) + repeated == num_tensors
+
+
+def test_every_tensor_of_v41_is_planned_or_belongs_to_vision(published):
+    planned = sources(published("V4.1-Flash"), "DSPARK")
+    toy = open_checkpoint(TOYS / "deepseek-v41")
+    skipped = toy.headers.keys() - sources(toy, "DSPARK").keys()
+    assert all(name.startswith(("vision.", "aligner.", "image_")) for name in skipped)
+    # The toy has the published names, with one layer of vision where the release has 32.
+    num_in_a_vision_layer = sum(name.startswith("vision.blocks.0.") for name in skipped)
+    assert len(planned) + len(skipped) + 31 * num_in_a_vision_layer == 96_085
 
 
 @pytest.mark.parametrize(
@@ -88,6 +99,15 @@ def test_cache_bytes_per_token(published, name, fp8, bytes_per_token):
     assert CacheFormat(torch.bfloat16, fp8).page_bytes(pool) // pool.page_tokens == bytes_per_token
 
 
+def test_v41_keeps_890_bytes_a_token_and_skips_all_but_a_tail(published):
+    plan = WeightPlan(published("V4.1-Flash"), may_skip_rows=True)
+    plan_model(plan)
+    pools = group_streams(plan.streams, None)
+    assert CacheFormat(torch.bfloat16, fp8=True, fp4=True).page_bytes(pools[0]) == 890 * pools[0].page_tokens
+    assert tail_tokens(pools) + 1 == 2414 + 127  # The first late layer's outputs, and the window before them.
+    assert plan.host_table_bytes == (384_006_168 + 384_016_682) * 264
+
+
 @pytest.mark.parametrize(
     ("toy", "algorithm"), [("deepseek-v3", "NEXTN"), ("deepseek-v4", "NEXTN"), ("deepseek-v4-dspark", "DSPARK")]
 )
@@ -108,6 +128,7 @@ def test_a_config_alone_gives_the_tensors_on_disk(toy, algorithm):
         ("v4-flash", "V4-Flash", "NEXTN"),
         ("v4-pro", "V4-Pro", "NEXTN"),
         ("v4-flash-dspark", "V4-Flash-DSpark", "DSPARK"),
+        ("v4.1-flash", "V4.1-Flash", "DSPARK"),
     ],
 )
 def test_the_benchmarks_shapes_are_the_published_ones(published, tmp_path, shape, name, algorithm):

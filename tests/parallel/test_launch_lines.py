@@ -6,8 +6,6 @@ Only the program, the paths, `--host`, `--port` and `--device` differ from the p
 import json
 import shlex
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -16,7 +14,7 @@ from lockstep.cli.serve import read_settings
 from lockstep.protocol.errors import SettingsError
 from tests.engine.driving import TOYS, golden
 from tests.engine.test_golden import golden_passes
-from tests.parallel.servers import START_SECONDS, ask, descendants, listening, logprobs, ranks_of, ready, wait_gone
+from tests.parallel.servers import ask, descendants, listening, logprobs, ranks_of, ready, wait_gone
 from tests.server.process import Server
 
 OLD, NEW = ("lockstep.launch_server",), ("lockstep", "serve")
@@ -81,10 +79,39 @@ def test_a_launch_line_starts_its_ranks_and_answers(name):
     start_and_ask(program, toy, layout, depth, words[len(env) :], env)
 
 
-def start_and_ask(program, toy, layout, depth, flags, env):
-    """`depth` is the number of NextN drafts that the line asks for, if it does."""
+def assert_golden(server, toy, depth, speculates):
     # The lines compute in bfloat16, where only a clear lead decides a token.
     cases = [case for case in golden(toy) if min(case["margins"]) > 1]
+    replies = ask(server, cases)
+    assert len(cases) >= 3
+    assert [reply["output_ids"] for reply in replies] == [case["output_ids"] for case in cases]
+    errors = [
+        abs(actual - expected)
+        for case, reply in zip(cases, replies, strict=True)
+        for actual, expected in zip(logprobs(reply), case["logprobs"], strict=True)
+    ]
+    assert sum(errors) / len(errors) < 0.01
+    num_passes = sum(reply["meta_info"].get("spec_verify_ct", 0) for reply in replies)
+    if depth == 3:
+        assert 0 < num_passes <= 1.1 * sum(golden_passes(case["drafts"]["nextn"]) for case in cases)
+    elif depth == 2:
+        assert 0 < num_passes < len(errors) / 2
+    elif speculates:
+        assert 0 < num_passes < 0.75 * len(errors)
+
+
+def assert_follows_the_golden_text(server, toy):
+    """For a toy with random weights, whose logprobs FP4 caches move by up to 1.2: as far as its lead is wider."""
+    num_compared = 0
+    for case, reply in zip(golden(toy), ask(server, golden(toy)), strict=True):
+        num_clear = next(index for index, margin in enumerate(case["margins"]) if margin < 1.2)
+        assert reply["output_ids"][:num_clear] == case["output_ids"][:num_clear]
+        num_compared += num_clear
+    assert num_compared >= 3
+
+
+def start_and_ask(program, toy, layout, depth, flags, env):
+    """`depth` is the number of NextN drafts that the line asks for, if it does."""
     with Server(*flags, "--device", "cpu", env=env, module=program) as server:
         processes = descendants(ready(server).process)
         ranks = ranks_of(server.process)
@@ -92,22 +119,10 @@ def start_and_ask(program, toy, layout, depth, flags, env):
         assert all(env.items() <= rank.environ().items() for rank in ranks.values())
         assert set(listening(processes)) == {"127.0.0.1"}
 
-        replies = ask(server, cases)
-        assert len(cases) >= 3
-        assert [reply["output_ids"] for reply in replies] == [case["output_ids"] for case in cases]
-        errors = [
-            abs(actual - expected)
-            for case, reply in zip(cases, replies, strict=True)
-            for actual, expected in zip(logprobs(reply), case["logprobs"], strict=True)
-        ]
-        assert sum(errors) / len(errors) < 0.01
-        num_passes = sum(reply["meta_info"].get("spec_verify_ct", 0) for reply in replies)
-        if depth == 3:
-            assert 0 < num_passes <= 1.1 * sum(golden_passes(case["drafts"]["nextn"]) for case in cases)
-        elif depth == 2:
-            assert 0 < num_passes < len(errors) / 2
-        elif "--speculative-algorithm" in flags:
-            assert 0 < num_passes < 0.75 * len(errors)
+        if toy == "deepseek-v41":
+            assert_follows_the_golden_text(server, toy)
+        else:
+            assert_golden(server, toy, depth, speculates="--speculative-algorithm" in flags)
 
         chat = server.post("/v1/chat/completions", messages=[{"role": "user", "content": "Hi"}], max_tokens=2)
         assert f"-{layout}-" in chat["system_fingerprint"]
@@ -151,7 +166,7 @@ def distinct_cookbook_lines():
     """One line for each model, layout, drafter and cache format. The others differ from these in sizes alone."""
     distinct = {}
     for line in COOKBOOK:
-        if line["family"] != "v41" and not refused_flag(line):
+        if not refused_flag(line):
             words = line["flags"].split()
             deciding = ("--tp", "--ep-size", "--attn-cp-size", "--speculative-algorithm", "--kv-cache-dtype")
             values = [words[words.index(name) + 1] if name in words else None for name in deciding]
@@ -181,14 +196,3 @@ def test_a_cookbook_line_starts_its_ranks_and_answers(line):
     settings = cookbook_settings(line)
     depth = settings.speculative_num_steps if settings.speculative_algorithm == "NEXTN" else None
     start_and_ask(NEW, f"deepseek-{line['family']}", layout_of(settings), depth, cookbook_flags(line), {})
-
-
-@needs_cookbook
-@pytest.mark.slow
-def test_a_v41_line_is_refused_for_its_model():
-    line = next(line for line in COOKBOOK if line["name"] == "v41-b200-low-latency")
-    model = COOKBOOK_FILE.parents[1] / "toy-models" / "deepseek-v41"
-    command = [sys.executable, "-m", *NEW, str(model), *shlex.split(line["flags"]), "--device", "cpu", "--port", "0"]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=START_SECONDS)
-    assert result.returncode != 0
-    assert "DeepSeek-V4.1" in result.stderr.splitlines()[-1]

@@ -18,7 +18,20 @@ LINES = {
     "v4-flash": ("v4-flash", V4),
     "v4-flash-dspark": ("v4-flash-dspark", "--tp 4 --speculative-algorithm DSPARK"),
     "v4-pro": ("v4-pro", V4),
+    "v4.1": ("v4.1-flash", "--tp 4 --ep-size 4 --speculative-algorithm DSPARK --cuda-graph-max-bs-decode 64"),
     "v4-pro-defaults": ("v4-pro", "--tp 8"),
+}
+
+# Every kind of V4.1's layers comes up in these.
+FEW_V41_LAYERS = {
+    "num_hidden_layers": 6,
+    "compress_ratios": [0, 2, 2, 1, 1, 1],
+    "kv_source_layer_ids": [1, 3],
+    "index_source_layer_ids": [1, 3, 5],
+    "candidate_source_layer_id": 3,
+    "engram_layer_ids": [1, 2],
+    "engram_vocab_size": 10_000,
+    "dspark_target_layer_ids": [3, 4, 5],
 }
 
 

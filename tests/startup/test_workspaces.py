@@ -8,7 +8,7 @@ import torch
 
 from lockstep.experts.cells import cell_bytes
 from lockstep.ops import load_ops
-from lockstep.ops.types import Experts, Matrix
+from lockstep.ops.types import Experts, HostTable, Matrix
 from lockstep.parallel.layout import Layout
 from lockstep.runner.caches import Caches
 from lockstep.runner.replay import buckets
@@ -18,7 +18,7 @@ from lockstep.startup.memory.budget import parse_gpu_bytes
 from lockstep.startup.memory.forecast import forecast
 from lockstep.weights.loader import Loader
 from tests.engine.driving import small
-from tests.startup.published import LINES, settings_of
+from tests.startup.published import FEW_V41_LAYERS, LINES, settings_of
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter in place of a GPU")
@@ -62,6 +62,9 @@ def load(models, ops, monkeypatch):
         for weight in plan.weights:
             if weight.sources and weight.sources[0].name.endswith("tid2eid"):  # Loading it looks at its values.
                 weight.value = torch.empty(weight.sources[0].shape, dtype=torch.int32, device=META)
+            elif weight.sources and weight.sources[0].name.endswith("engram.embed.weight"):  # It stays on the host.
+                codes = torch.empty((1, 256), dtype=torch.float8_e4m3fn, device=META)
+                weight.value = HostTable(codes=codes, scales=torch.empty((1, 8), dtype=torch.uint8, device=META))
             else:
                 weight.value = weight.build(Loader(plan.checkpoint, ops, torch.bfloat16))
             parts = (*weight.value.gate_up, *weight.value.down) if isinstance(weight.value, Experts) else [weight.value]
@@ -77,7 +80,9 @@ def cases(gpu, quick, slow):
     ("ops", "line"),
     [
         *cases(
-            "h200", ["r1", "v3.2", "v4-flash-dspark", "v4-pro"], ["r1-large-chunks", "r1-ep", "v3.2-cp", "v4-flash"]
+            "h200",
+            ["r1", "v3.2", "v4-flash-dspark", "v4-pro"],
+            ["r1-large-chunks", "r1-ep", "v3.2-cp", "v4-flash", "v4.1"],
         ),
         *cases("mi300x", ["v4-pro"], ["r1", "v3.2"]),
     ],
@@ -85,6 +90,8 @@ def cases(gpu, quick, slow):
 )
 def test_no_step_takes_more_than_was_planned(ops, line, tmp_path, monkeypatch):
     changes = FEW_LAYERS | ({"dspark_target_layer_ids": [1, 2, 3]} if "dspark" in line else {})
+    if line == "v4.1":
+        changes = FEW_V41_LAYERS
     planned = forecast(settings_of(*LINES[line], tmp_path, **changes), parse_gpu_bytes("h200"))
     models, plan, layout = planned.models, planned.plan, planned.models.target.layout
     assert load(models, ops, monkeypatch) == pytest.approx(plan.weight_bytes, rel=0.005)

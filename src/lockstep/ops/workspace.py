@@ -85,7 +85,8 @@ class WorkspaceBounds:
 
     def _experts(self, x: Tensor, experts: object, ids: Tensor, *_: object, **__: object) -> int:
         """Each pair of a row and an expert has its inner values, their rounding, its result and its place."""
-        inner_bytes = self._expert_width * x.element_size() + _operand_bytes(1, self._expert_width)
+        rounded_bytes = round_up(self._expert_width, 128) // 128 * (128 + 4)  # FP8 codes and their scales.
+        inner_bytes = self._expert_width * x.element_size() + rounded_bytes
         pair_bytes = inner_bytes + x.shape[1] * x.element_size() + 64
         return ids.numel() * pair_bytes + _operand_bytes(*x.shape)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from lockstep.experts.cells import Expert
 from lockstep.ops.interface import Ops
 from lockstep.ops.reference import ReferenceOps
-from lockstep.ops.types import Experts, Matrix
+from lockstep.ops.types import Experts, HostTable, Matrix
 from lockstep.protocol.errors import SelfCheckError
 from lockstep.self_check.reference import DecodingLoader, relative_errors
 from lockstep.weights.checkpoint import Checkpoint
@@ -41,7 +41,7 @@ class _SamplingLoader(DecodingLoader):
 
 
 def check_weights(plan: WeightPlan, ops: Ops, dtype: torch.dtype) -> None:
-    """One of this rank's loaded matrices for each format and shape, and two experts of each kind of layer."""
+    """Of this rank's weights: one matrix of each format and shape, two experts of each kind of layer, and tables."""
     one_of_each: dict[object, Weight[Matrix] | Weight[Experts]] = {}
     for weight in plan.weights:
         if isinstance(weight.value, Matrix | Experts):
@@ -50,6 +50,21 @@ def check_weights(plan: WeightPlan, ops: Ops, dtype: torch.dtype) -> None:
             one_of_each.setdefault(kind, weight)
     for weight in one_of_each.values():
         _check_weight(weight, plan.checkpoint, ops, dtype)
+    for weight in plan.weights:
+        if isinstance(weight.value, HostTable):
+            _check_table(weight, ops)
+
+
+def _check_table(weight: Weight[HostTable], ops: Ops) -> None:
+    """The kernel reads host memory in place, at offsets of many gigabytes. PyTorch reads the same rows on the host."""
+    table = weight.value
+    num_rows, width = table.codes.shape
+    indices = torch.tensor([[0, num_rows // 2, num_rows - 1]], dtype=torch.int32, device=ops.device)
+    got, expected = torch.empty((2, *indices.shape, width), dtype=ops.activation_dtype, device=ops.device)
+    ops.fetch_rows(table, indices, got)
+    ReferenceOps.fetch_rows(table, indices, expected)
+    if float(relative_errors(got, expected).max()) > _TOLERANCES[ops.activation_dtype]:
+        raise SelfCheckError(f"self-check: the {ops.name} kernel misreads {weight.sources[0].name} in host memory")
 
 
 def _check_weight(

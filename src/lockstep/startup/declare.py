@@ -111,7 +111,7 @@ def _resolve_formats(settings: Settings, plan: WeightPlan, config: ModelConfig) 
 
     if settings.kv_cache_dtype == "fp8_e4m3" and not any(stream.fp8_channels for stream in plan.streams):
         raise SettingsError(f"--kv-cache-dtype fp8_e4m3 is for the DeepSeek families, not for {config.model_type}")
-    if settings.kv_cache_dtype == "fp4_e2m1" and not any(stream.fp4 for stream in plan.streams):
+    if settings.kv_cache_dtype == "fp4_e2m1" and family.kv_cache_dtype != "fp4_e2m1":
         raise SettingsError(f"--kv-cache-dtype fp4_e2m1 is for DeepSeek-V4.1, not for {config.model_type}")
     if settings.kv_cache_dtype == "bfloat16" and settings.dtype != "bfloat16":
         raise SettingsError(f"--kv-cache-dtype bfloat16 needs --dtype bfloat16, not {settings.dtype}")

@@ -196,6 +196,12 @@ class WeightPlan:
         """Check the names and shapes of `matrices` like the rest, without loading them."""
         self.declare((source for matrix in matrices for source in matrix.sources), lambda loader: None)
 
+    def leave_unread(self, source: Source) -> None:
+        """Count a part of the model that is never used. A copy of the checkpoint may have dropped it."""
+        headers = self.checkpoint.headers
+        if headers is None or source.name in headers:
+            self.declare([source], lambda loader: None)
+
     def stream(self, stream: Stream) -> Stream:
         # A layer that looks ahead runs as far behind the length, and so reads as much further back.
         retention = stream.retention

@@ -24,7 +24,7 @@ class ShiftedBlock:
         self._attention_input = SublayerInput(plan, "attn", config)
         self._moe_input = SublayerInput(plan, "ffn", config)
         self.heads = attention.heads
-        plan.ignore_tensors("ffn.gate.bias_vl")  # It routes the tokens of images.
+        plan.leave_unread(plan.source("ffn.gate.bias_vl", (config.n_routed_experts,), torch.float32))  # For images.
 
     def __call__(self, step: Step, streams: Tensor, update: Tensor | None) -> Tensor:
         self.begin(step, streams, update)
