@@ -22,6 +22,8 @@ from lockstep.runner.caches import Caches
 from lockstep.runner.runner import Runner
 from lockstep.sampling.grammar import Grammars
 from lockstep.scheduler.cache.ledger import Ledger
+from lockstep.scheduler.prefill import StepBound
+from lockstep.scheduler.priority import Priorities
 from lockstep.scheduler.scheduler import Scheduler
 from lockstep.speculation.policy import DepthPolicy
 from lockstep.startup.declare import Models
@@ -33,6 +35,7 @@ from lockstep.startup.memory.fit import fit_models
 from lockstep.startup.memory.plan import MemoryPlan
 from lockstep.startup.rendezvous import Join
 from lockstep.startup.resolve import moves_data_through_host, resolve_fp8_format, resolve_sizes
+from lockstep.startup.step_bound import choose_step_bound
 from lockstep.startup.tiers import LowerTiers, check_host_tier, name_pages, plan_host_tier
 from lockstep.system.memory import gigabytes
 from lockstep.tiers.files import PageFiles
@@ -79,7 +82,11 @@ class LoadedRank:
             tiers=lower_tiers.new_books() if lower_tiers else None,
             namespace=lower_tiers.namespace if lower_tiers else "",
         )
-        return Scheduler(ledger, self.memory.limits, policy)
+        return Scheduler(ledger, self.memory.limits, policy, Priorities.of(settings), self._step_bound)
+
+    @cached_property
+    def _step_bound(self) -> StepBound:
+        return choose_step_bound(self.models, self.memory)
 
     @cached_property
     def grammars(self) -> Grammars:
