@@ -1,6 +1,5 @@
 """The start-up check that speculation and batching give the same bits as plain decoding, on two short requests."""
 
-from copy import deepcopy
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -20,9 +19,10 @@ def check_decoding(core: "Core") -> None:
     settings = core.info.settings
     if settings.skip_self_check or settings.kernel_backend == "reference":  # Its bits may depend on the batch.
         return
-    fresh_scheduler = deepcopy(core.scheduler)
+    serving_scheduler = core.scheduler
+    core.scheduler = core.new_scheduler()
     _probe(core, settings.speculative_num_steps or 0)
-    core.scheduler = fresh_scheduler
+    core.scheduler = serving_scheduler
 
 
 def _probe(core: "Core", max_depth: int) -> None:

@@ -65,10 +65,6 @@ class Ledger:
         max_waypoints = int(sizes.num_pages * WAYPOINT_SHARE) // max(saved_window_pages(pools), 1)
         self.tree = PrefixTree(self._token_pages, self._window_pages, max_waypoints, self._wait)
         self._finder = Finder(pools, self.tree, tiers, namespace)
-        self.tree.match = self._match  # type: ignore
-
-    def _match(self, tokens: Sequence[int], limit: int) -> list[Node]:
-        return self.peek(Prefix(), tokens, limit).match.path
 
     @property
     def num_available(self) -> int:
@@ -107,14 +103,8 @@ class Ledger:
         """As `peek`, once the disk has added what it can. None while it is being read: ask again later."""
         return self._finder.look_up(prefix, tokens, limit)
 
-    def open(self, slot: int, hit: Hit, prompt_length: int = 0) -> PageTable:
+    def open(self, slot: int, hit: Hit, prompt_length: int) -> PageTable:
         """Start a sequence at the end of a hit, whose unshared pages must be available. See `is_ready`."""
-        if isinstance(hit, list):
-            prefix = Prefix()
-            self.look_up(prefix, [], 0)
-            match = Match(path=hit, lower_keys=[], lower_windows=None, is_partial=False, branch_depth=0, exact_from=0)
-            length = len(hit) * self.page_tokens
-            hit = Hit(prefix=prefix, match=match, length=length, num_shared_pages=0, host_tokens=0, storage_tokens=0)
         match = hit.match
         path = list(match.path)
         self.tree.hold(path)
@@ -193,11 +183,6 @@ class Ledger:
         page_table.resume_points.branch_depths.add(depth)
         if self._has_windows and 0 < depth <= len(page_table.path):
             self._raise_worth(page_table.path[depth - 1], Worth.LANDMARK)
-
-    def mark(self, page_table: PageTable) -> None:
-        """Note that a later sequence is likely to resume where this one now stands."""
-        if page_table.path and self._has_windows:
-            self._raise_worth(page_table.path[-1], Worth.LANDMARK)
 
     def close(self, page_table: PageTable) -> None:
         path = page_table.path
