@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lockstep.frontend.turns import Turns
-from lockstep.server.long_json import LongList, encode, in_turns, long_list
+from lockstep.server.long_json import LongList, encode, in_turns, long_list, mapped_list
 
 
 def sent(value):
@@ -26,6 +26,11 @@ def test_items_are_made_only_as_their_chunk_is_sent():
     chunks = encode({"numbers": long_list(numbers)})
     assert next(chunks).startswith(b'{"numbers":[0,1,2,')
     assert next(numbers) < 20_000
+
+
+def test_a_mapped_list_can_be_sent_twice():
+    mapped = mapped_list(str, range(3))
+    assert sent([mapped, mapped]) == [b'[["0","1","2"],["0","1","2"]]']
 
 
 def test_a_kept_list_grows_and_encodes_each_item_once():

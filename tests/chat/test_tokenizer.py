@@ -1,6 +1,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import tokenizers
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 from tokenizers import decoders
 
 from lockstep.chat import tokenizer as module
-from lockstep.chat.tokenizer import SAMPLE_CHARS, Detokenizer, Tokenizer
+from lockstep.chat.tokenizer import Detokenizer, Tokenizer
 from lockstep.protocol.errors import CheckpointError, RequestError
 from tests.server.process import V3
 
@@ -53,26 +54,10 @@ def test_the_first_token_is_added_once_whichever_file_asks_for_it(tmp_path):
     assert Tokenizer(tmp_path).encode("hi") == TOY.encode("hi") == [0, *bare]
 
 
-@pytest.mark.parametrize("unit", ["the lantern ", " ", "北京🙂", "<｜begin▁of▁sentence｜>"])
-def test_a_text_that_just_fits_never_exceeds(unit):
-    text = unit * (3 * SAMPLE_CHARS // len(unit))
-    num_tokens = len(TOY.encode(text, add_special_tokens=False))
-    assert not TOY.exceeds(text, num_tokens)
-    assert TOY.exceeds(text, num_tokens // 4)
-
-
-def test_a_text_that_is_far_too_long_is_not_read_to_its_end(monkeypatch):
-    read, encode = [], module._encode
-
-    def record_and_encode(tokenizer, text, add_special_tokens):
-        read.append(text)
-        return encode(tokenizer, text, add_special_tokens)
-
-    monkeypatch.setattr(module, "_encode", record_and_encode)
-    text, limit = "q" * (20 * SAMPLE_CHARS), 2 * SAMPLE_CHARS
-    assert len(text) < limit * TOY.max_token_chars  # Or the longest token alone would decide.
-    assert TOY.exceeds(text, limit)
-    assert sum(map(len, read)) == 3 * SAMPLE_CHARS
+@given(st.lists(st.integers(0, TOY.size + 5)), st.booleans())
+def test_any_tokens_in_parts_give_the_librarys_text(ids, skip):
+    with mock.patch.object(module, "_DECODED_IDS", 3):
+        assert "".join(TOY.decode_in_parts(ids, skip_special_tokens=skip)) == TOY.decode(ids, skip_special_tokens=skip)
 
 
 def test_errors(tmp_path):

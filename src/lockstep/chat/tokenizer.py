@@ -21,7 +21,6 @@ _BYTE_OF_CHAR = {chr(byte): byte for byte in _PRINTABLE} | {
 
 MAX_UNCUT_BYTES = 1 << 22  # The library needs over a hundred times as much memory to encode them.
 
-SAMPLE_CHARS = 1 << 16
 _DECODED_IDS = 1 << 13
 
 
@@ -116,28 +115,6 @@ class Tokenizer:
         if add_special_tokens and self.config.get("add_bos_token") and bos is not None and ids[:1] != [bos]:
             ids.insert(0, bos)
         return ids
-
-    def exceeds(self, text: str, num_tokens: int) -> bool:
-        """Whether `text` has clearly more than `num_tokens` tokens, at a cost that `num_tokens` bounds, not `text`.
-
-        A text that is only a little too long gets False: `encode` must decide.
-        """
-        if len(text) > num_tokens * self.max_token_chars:
-            return True
-        tokens_left = num_tokens
-        for start in range(0, len(text), SAMPLE_CHARS):
-            if len(text) - start <= tokens_left:  # What remains costs no more to encode than a prompt that fits.
-                return False
-            ids = _encode(self._tokenizer, text[start : start + SAMPLE_CHARS], add_special_tokens=False)
-            # At worst, a cut leaves the tokens on both of its sides spelt out one character at a time.
-            tokens_left -= max(len(ids) - 2 * self.max_token_chars, 0)
-            if tokens_left < 0:
-                return True
-        return False
-
-    def encode_literal(self, texts: Sequence[str]) -> list[list[int]]:
-        """Texts in which nothing is a special token."""
-        return [self.encode_segments([Text(text, "literal")]) for text in texts]
 
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
         text: str = self._tokenizer.decode_batch([ids], skip_special_tokens=skip_special_tokens)[0]

@@ -80,7 +80,9 @@ class Frontend:
         pool_tokens = self.info.settings.max_total_tokens or 0
         self.budget.capacity_bytes = capacity_bytes(self.settings.frontend_memory_gb, pool_tokens)
         self.token_cache = TokenCache(self.text, self.budget.capacity_bytes // _TOKEN_CACHE_SHARE)
-        self.prepare = Preparer(self.text, self.info, truncate=self.settings.allow_auto_truncate)
+        self.prepare = Preparer(
+            self.text, self.info, self.token_cache, self.turns, truncate=self.settings.allow_auto_truncate
+        )
         self._cleanup.callback(self.prepare.close)
 
     async def close(self) -> None:

@@ -16,6 +16,7 @@ from lockstep.server.errors import HttpError, SchemaViolation
 
 MAX_BODY_BYTES = 32 << 20
 MAX_BRACKETS = 1 << 20  # Bounds the lists and objects that a body can make the server allocate.
+MAX_COMMAS = 1 << 20  # Outside the fields of `_Prompts`. Bounds the other values, which cost far more than token ids.
 MAX_NESTING = 64
 MAX_UPLOAD_PAUSE_SECONDS = 60
 
@@ -56,6 +57,15 @@ class Body(msgspec.Struct, kw_only=True):
     def from_json(cls, fields: dict[str, Any]) -> Self:
         refuse_unbuilt(fields, cls.unbuilt)
         return convert({name: value for name, value in fields.items() if value is not None}, cls)
+
+
+class _Prompts(msgspec.Struct):
+    """The fields that may be millions of values long, as their JSON."""
+
+    text: msgspec.Raw = msgspec.Raw()
+    input_ids: msgspec.Raw = msgspec.Raw()
+    prompt: msgspec.Raw = msgspec.Raw()
+    tokens: msgspec.Raw = msgspec.Raw()
 
 
 B = TypeVar("B", bound=Body)
@@ -130,6 +140,7 @@ def _decode(data: bytearray, kind: type[B]) -> B:
     if num_brackets > MAX_BRACKETS:
         raise HttpError(f"the body has {num_brackets} opening brackets, above the limit of {MAX_BRACKETS}")
     try:
+        _check_commas(data)
         with giving_way():
             fields = msgspec.json.decode(data)
     except RecursionError:
@@ -142,6 +153,15 @@ def _decode(data: bytearray, kind: type[B]) -> B:
     if num_brackets > MAX_NESTING and _is_too_deep(fields):
         raise _too_deep()
     return kind.from_json(fields)
+
+
+def _check_commas(data: bytearray) -> None:
+    num_commas = data.count(b",")
+    if num_commas > MAX_COMMAS:
+        prompts = msgspec.structs.astuple(msgspec.json.decode(data, type=_Prompts))
+        num_commas -= sum(bytes(prompt).count(b",") for prompt in prompts)
+    if num_commas > MAX_COMMAS:
+        raise HttpError(f"the body has {num_commas} commas outside its prompts, above the limit of {MAX_COMMAS}")
 
 
 def _is_too_deep(fields: dict[str, Any]) -> bool:

@@ -5,7 +5,7 @@ reply never exists as a whole, and other requests run in between.
 """
 
 from collections import deque
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any, TypeVar, cast
 
@@ -15,6 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from lockstep.frontend.turns import Turns
 
+S = TypeVar("S")
 T = TypeVar("T")
 
 _CHUNK_BYTES = 1 << 16
@@ -62,6 +63,11 @@ def long_list(items: Iterable[T], entries_per_item: int = 1) -> list[T]:
     return cast(list[T], result)
 
 
+def mapped_list(convert: Callable[[S], T], items: Sequence[S], entries_per_item: int = 1) -> list[T]:
+    """`long_list(map(convert, items))`, for a list that several events hold. It is converted again for each."""
+    return cast(list[T], _MappedList(convert, items, entries_per_item))
+
+
 def encode(value: object, prefix: bytes = b"", suffix: bytes = b"") -> bytes | Iterator[bytes]:
     """The JSON of `value` between `prefix` and `suffix`. If it has a `LongList`, it comes in chunks."""
     long_lists: list[LongList] = []
@@ -94,6 +100,17 @@ def long_json_response(value: object, turns: Turns) -> Response:
     if len(first) < _CHUNK_BYTES:
         return Response(first, media_type="application/json")
     return _ChunkedResponse(in_turns(chain([first], encoded), turns), media_type="application/json")
+
+
+class _MappedList(LongList):
+    def __init__(self, convert: Callable[[Any], object], items: Sequence[object], entries_per_item: int) -> None:
+        super().__init__(entries_per_item)
+        self._convert = convert
+        self._items = items
+
+    def parts(self) -> Iterator[bytes]:
+        self.extend(map(self._convert, self._items))
+        return super().parts()
 
 
 class _ChunkedResponse(StreamingResponse):

@@ -1,13 +1,14 @@
 """SGLang's `meta_info`: what is known about one reply."""
 
 from collections.abc import Sequence
-from typing import Any, Required, TypedDict
+from typing import Any, Literal, Required, TypedDict, cast
 
 from lockstep.chat.tokenizer import Tokenizer
 from lockstep.frontend.events import ReplyEvent
 from lockstep.frontend.reply import Reply
 from lockstep.frontend.truncation import Truncation
-from lockstep.protocol.messages import Draft, Scored
+from lockstep.protocol.messages import Draft, LogprobQuery, Scored
+from lockstep.server.long_json import LongList
 
 LogprobEntry = tuple[float | None, int, str | None]  # Logprob, token, text.
 
@@ -108,24 +109,40 @@ def _finish_reason(event: ReplyEvent) -> dict[str, Any] | None:
 
 
 class LogprobLists:
-    """The logprob lists of one side of a reply, prompt or output. Each token is converted once."""
+    """The logprob lists of one side of a reply, prompt or output. A position is converted only when it is sent.
 
-    def __init__(self, tokenizer: Tokenizer | None) -> None:
+    With `repeated`, the lists can be sent again and again as they grow.
+    """
+
+    def __init__(self, query: LogprobQuery, tokenizer: Tokenizer | None, *, repeated: bool) -> None:
+        self._query = query
         self._tokenizer = tokenizer
-        self.chosen: list[LogprobEntry] = []
-        self.top: list[list[LogprobEntry] | None] = []
-        self.asked: list[list[LogprobEntry] | None] = []
+        self._chosen = LongList(kept=repeated)
+        self._top = LongList(query.num_top, kept=repeated)
+        self._asked = LongList(len(query.token_ids), kept=repeated)
 
     def add_unscored(self, token: int) -> None:
-        self.chosen.append(self._entry(token, None))
-        self.top.append(None)
-        self.asked.append(None)
+        self._chosen.extend([self._entry(token, None)])
+        self._top.extend([None])
+        self._asked.extend([None])
 
-    def add(self, tokens: Sequence[Scored]) -> None:
-        for scored in tokens:
-            self.chosen.append(self._entry(scored.token, scored.logprob))
-            self.top.append([self._entry(*pair) for pair in scored.top])
-            self.asked.append([self._entry(*pair) for pair in scored.asked])
+    def add(self, positions: Sequence[Scored]) -> None:
+        self._chosen.extend(self._entry(scored.token, scored.logprob) for scored in positions)
+        if self._query.num_top:
+            self._top.extend(self._entries(scored.top) for scored in positions)
+        if self._query.token_ids:
+            self._asked.extend(self._entries(scored.asked) for scored in positions)
+
+    def fields(self, side: Literal["input", "output"]) -> MetaInfo:
+        lists = {f"{side}_token_logprobs": self._chosen}
+        if self._query.num_top:
+            lists[f"{side}_top_logprobs"] = self._top
+        if self._query.token_ids:
+            lists[f"{side}_token_ids_logprobs"] = self._asked
+        return cast(MetaInfo, lists)
+
+    def _entries(self, pairs: Sequence[tuple[int, float]]) -> list[LogprobEntry]:
+        return [self._entry(token, logprob) for token, logprob in pairs]
 
     def _entry(self, token: int, logprob: float | None) -> LogprobEntry:
         return logprob, token, self._tokenizer.token_text(token) if self._tokenizer else None

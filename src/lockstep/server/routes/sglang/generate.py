@@ -2,21 +2,26 @@
 
 import uuid
 from collections.abc import AsyncIterator
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
+from lockstep.frontend import limits
 from lockstep.frontend.events import ReplyEvent, stream_events, whole_replies
 from lockstep.frontend.params import SamplingParams
 from lockstep.frontend.query import Query, joint_salt, per_prompt
+from lockstep.frontend.reply import Reply
 from lockstep.protocol.errors import RequestError
-from lockstep.protocol.messages import LogprobQuery
+from lockstep.protocol.messages import MAX_TOKEN_IDS_LOGPROB, LogprobQuery
 from lockstep.server.body import UNBUILT, Body, read_prompts, refuse_unbuilt
 from lockstep.server.endpoint import RequestContext
 from lockstep.server.errors import SchemaViolation
+from lockstep.server.long_json import LongList
 from lockstep.server.meta_info import LogprobLists, MetaInfo, meta_info
 from lockstep.server.routes.openai.thinking import CustomParams, lowest_budget, without_budget_processor
+
+_REPEATED_LOGPROBS_PER_TOKEN = 1024
 
 
 class GenerateParams(SamplingParams, frozen=True, kw_only=True):
@@ -81,15 +86,21 @@ async def generate(context: RequestContext, body: GenerateRequest) -> object:
     group = context.admit(len(prompts), params[0].n, stream=body.stream)
 
     queries = _logprob_queries(body, len(prompts))
-    jobs = []
-    for prompt, query in zip(prompts, _queries(body, params, queries), strict=True):
-        job = await context.frontend.prepare.completion(
-            prompt, query, return_first_draft=body.return_first_draft, thinks=body.require_reasoning
-        )
-        jobs.append(job)
+    jobs = await context.frontend.prepare.completions(
+        prompts,
+        _queries(body, params, queries),
+        return_first_draft=body.return_first_draft,
+        thinks=body.require_reasoning,
+    )
+    is_cumulative = body.stream and not context.service.settings.incremental_streaming_output
+    if is_cumulative and any(queries):
+        group.demand.repeats_logprobs = True
+        group.min_event_tokens = _tokens_worth_an_event
     context.frontend.submit(group, jobs, _rids(body, len(prompts), group.num_choices))
 
-    writers = [_ReplyWriter(context, body, queries[group.prompt_index(reply)]) for reply in group.replies]
+    writers = [
+        _ReplyWriter(context, body, queries[group.prompt_index(reply)], is_cumulative) for reply in group.replies
+    ]
     is_list = is_batch or group.num_choices > 1
 
     def write(event: ReplyEvent) -> GenerateReply:
@@ -111,27 +122,30 @@ async def generate(context: RequestContext, body: GenerateRequest) -> object:
 class _ReplyWriter:
     """Writes one reply's events: all of the reply so far, or with --incremental-streaming-output what is new."""
 
-    def __init__(self, context: RequestContext, body: GenerateRequest, query: LogprobQuery | None) -> None:
+    def __init__(
+        self, context: RequestContext, body: GenerateRequest, query: LogprobQuery | None, is_cumulative: bool
+    ) -> None:
         self._query = query
         self._settings = context.service.settings
         self._tokenizer = context.frontend.text.tokenizer if body.return_text_in_logprobs else None
-        self._reset()
+        self._is_cumulative = is_cumulative
 
     def write(self, event: ReplyEvent) -> GenerateReply:
-        if self._settings.incremental_streaming_output:
+        if event.is_first or not self._is_cumulative:
             self._reset()
         self._text += event.content
-        self._ids += [scored.token for scored in event.tokens]
+        self._ids.extend(scored.token for scored in event.tokens)
         meta = meta_info(event, self._settings.weight_version)
         if self._query is not None:
             self._add_logprobs(meta, event, self._query)
-        return GenerateReply(self._text, self._ids, meta)
+        return GenerateReply(self._text, cast(list[int], self._ids), meta)
 
     def _reset(self) -> None:
         self._text = ""
-        self._ids: list[int] = []
-        self._input = LogprobLists(self._tokenizer)
-        self._output = LogprobLists(self._tokenizer)
+        self._ids = LongList(kept=self._is_cumulative)
+        if self._query is not None:
+            self._input = LogprobLists(self._query, self._tokenizer, repeated=self._is_cumulative)
+            self._output = LogprobLists(self._query, self._tokenizer, repeated=self._is_cumulative)
 
     def _add_logprobs(self, meta: MetaInfo, event: ReplyEvent, query: LogprobQuery) -> None:
         input_ids = event.reply.job.request.input_ids
@@ -139,14 +153,14 @@ class _ReplyWriter:
             self._input.add_unscored(input_ids[query.prompt_start])
             self._input.add(event.reply.prompt_logprobs)
         self._output.add(event.tokens)
-        meta["input_token_logprobs"] = self._input.chosen
-        meta["output_token_logprobs"] = self._output.chosen
-        if query.num_top:
-            meta["input_top_logprobs"] = self._input.top
-            meta["output_top_logprobs"] = self._output.top
-        if query.token_ids:
-            meta["input_token_ids_logprobs"] = self._input.asked
-            meta["output_token_ids_logprobs"] = self._output.asked
+        meta.update(self._input.fields("input"))
+        meta.update(self._output.fields("output"))
+
+
+def _tokens_worth_an_event(reply: Reply) -> int:
+    """An event of a cumulative stream repeats every logprob before it, so the more there are, the longer it waits."""
+    num_positions = len(reply.prompt_logprobs) + len(reply.tokens)
+    return num_positions * reply.job.request.logprobs.entries_per_position // _REPEATED_LOGPROBS_PER_TOKEN
 
 
 def _queries(body: GenerateRequest, params: list[GenerateParams], logprobs: list[LogprobQuery | None]) -> list[Query]:
@@ -188,6 +202,10 @@ def _logprob_queries(body: GenerateRequest, num_prompts: int) -> list[LogprobQue
 
 def _asked_ids(value: list[Any]) -> tuple[int, ...] | list[tuple[int, ...]]:
     """One tuple of ids for all prompts, or a list with a tuple for each."""
+    is_flat = bool(value) and isinstance(value[0], int)
+    limits.at_most(
+        "token_ids_logprob: its length", len(value), MAX_TOKEN_IDS_LOGPROB if is_flat else limits.MAX_SEQUENCES
+    )
     is_id = [isinstance(item, int) for item in value]
     if all(is_id):
         return tuple(value)
@@ -199,6 +217,7 @@ def _asked_ids(value: list[Any]) -> tuple[int, ...] | list[tuple[int, ...]]:
 def _without_unused(params: Any) -> Any:
     """Clients send nulls and empty lists for what they do not use. A null `max_new_tokens` alone means no limit."""
     if isinstance(params, list):
+        limits.at_most("sampling_params: the number of prompts", len(params), limits.MAX_SEQUENCES)
         return [_without_unused(entry) for entry in params]
     if not isinstance(params, dict):
         return params
