@@ -2,10 +2,10 @@
 
 import asyncio
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from lockstep.chat.formats import Conversation
 from lockstep.chat.formats.markers import THINK, THINK_END
@@ -33,34 +33,22 @@ from lockstep.protocol.messages import (
 )
 from lockstep.protocol.seeds import SEED_BITS
 
-T = TypeVar("T")
-
 
 class Preparer:
     def __init__(
-        self,
-        text: TextModel,
-        info: EngineInfo,
-        token_cache: TokenCache | None = None,
-        turns: Turns | None = None,
-        *,
-        truncate: bool,
+        self, text: TextModel, info: EngineInfo, token_cache: TokenCache, turns: Turns, *, truncate: bool
     ) -> None:
-        self._turns = turns or Turns()
+        self._turns = turns
         self._text = text
         self._info = info
         self._truncate = truncate
         self._eos_ids = tuple(token for token in text.eos_ids if token < info.vocab_size)
         self._seeds = random.Random(info.settings.random_seed)
-        self._encoder = PromptEncoder(text, info, token_cache or TokenCache(text, 0))
+        self._encoder = PromptEncoder(text, info, token_cache)
         self._grammars = GrammarBuilder(text)
 
     def close(self) -> None:
         self._grammars.close()
-
-    async def on_thread(self, num_chars: int, work: Callable[[], T]) -> T:
-        """Run work whose cost grows with a text of `num_chars` characters."""
-        return await asyncio.to_thread(work)
 
     async def completions(
         self,
