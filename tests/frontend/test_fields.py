@@ -13,6 +13,8 @@ from openai.types.chat import completion_create_params as chat_create_params
 
 from lockstep.frontend.params import SamplingParams
 from lockstep.frontend.prepare import Preparer
+from lockstep.frontend.token_cache import TokenCache
+from lockstep.frontend.turns import Turns
 from lockstep.protocol.messages import Finish, ThinkingBudget
 from lockstep.server.routes.openai.chat_request import ChatRequest
 from lockstep.server.routes.openai.completions import CompletionRequest
@@ -209,7 +211,8 @@ def test_random_seed_fixes_the_seeds_that_are_drawn(scripted):
     async def draw(random_seed):
         settings = dataclasses.replace(info.settings, random_seed=random_seed)
         text = scripted.service.frontend.text
-        with closing(Preparer(text, msgspec.structs.replace(info, settings=settings), truncate=False)) as prepare:
+        seeded = msgspec.structs.replace(info, settings=settings)
+        with closing(Preparer(text, seeded, TokenCache(text, 0), Turns(), truncate=False)) as prepare:
             return [(await prepare.completion([5], SamplingParams())).seed for _ in range(3)]
 
     first, again, other, unfixed = (asyncio.run(draw(random_seed)) for random_seed in (1, 1, 2, None))
