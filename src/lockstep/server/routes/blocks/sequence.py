@@ -11,9 +11,13 @@ BlockKind = Literal["reasoning", "text", "call"]
 Event = dict[str, Any]  # One event of a streamed reply. Its "type" names it.
 
 
-def named_frame(event: Any) -> bytes:
-    """A server-sent event that bears its type as its name."""
-    return b"event: %s\ndata: %s\n\n" % (event["type"].encode(), msgspec.json.encode(event))
+def frame_opening(event: Any) -> bytes:
+    """What comes before the JSON of a server-sent event that bears its type as its name."""
+    return f"event: {event['type']}\ndata: ".encode()
+
+
+def named_frame(event: object) -> bytes:
+    return frame_opening(event) + msgspec.json.encode(event) + b"\n\n"
 
 
 class BlockWriter(Protocol):

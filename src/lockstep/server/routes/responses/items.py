@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
+from lockstep.protocol.messages import Scored
 from lockstep.server.routes.blocks.arguments import FreeTextArgument, ObjectArguments
 from lockstep.server.routes.blocks.request import new_id
 from lockstep.server.routes.blocks.sequence import Event
@@ -111,20 +112,22 @@ class TextWriter:
         self._events = _ItemEvents(self.item, index)
         self._logprobs = logprobs
         self._pieces: list[str] = []
-        self._taken: list[Logprob] = []
+        self._tokens: list[Scored] = []
 
     def start(self) -> Iterator[Event]:
         yield self._events.added()
         yield self._events.within("content_part.added", content_index=0, part=OutputText())
 
     def add(self, text: str) -> Iterator[Event]:
-        logprobs = self._logprobs.take(text)
+        tokens = self._logprobs.take(text)
         self._pieces.append(text)
-        self._taken += logprobs
+        self._tokens += tokens
+        logprobs = self._logprobs.as_json(tokens)
         yield self._events.within("output_text.delta", content_index=0, delta=text, logprobs=logprobs)
 
     def finish(self, *, is_cut: bool) -> Iterator[Event]:
-        part = OutputText("".join(self._pieces), logprobs=self._taken + self._logprobs.take("", is_last=True))
+        self._tokens += self._logprobs.take("", is_last=True)
+        part = OutputText("".join(self._pieces), logprobs=self._logprobs.as_json(self._tokens))
         self.item.content = [part]
         yield self._events.within("output_text.done", content_index=0, text=part.text, logprobs=part.logprobs)
         yield self._events.within("content_part.done", content_index=0, part=part)

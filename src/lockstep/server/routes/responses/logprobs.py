@@ -1,11 +1,13 @@
 """The logprobs of a response's text. The protocol has no place for those of reasoning, calls or markup."""
 
 from collections import deque
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, cast
 
 from lockstep.chat.tokenizer import Tokenizer
 from lockstep.frontend.events import ReplyEvent
 from lockstep.protocol.messages import Scored
+from lockstep.server.long_json import LongList
 
 Logprob = dict[str, Any]
 
@@ -24,7 +26,7 @@ class TextLogprobs:
         self._tokens += event.tokens[num_of_reasoning:]
         self._num_seen += len(event.tokens)
 
-    def take(self, text: str, *, is_last: bool = False) -> list[Logprob]:
+    def take(self, text: str, *, is_last: bool = False) -> list[Scored]:
         """The tokens that `text` completes. The last one of an item may reach beyond its text."""
         if not self._num_seen:
             return []
@@ -39,10 +41,30 @@ class TextLogprobs:
             scored = self._tokens.popleft()
             if is_next:
                 start += len(spelling)
-                alternatives = [self._logprob(token, logprob) for token, logprob in scored.top]
-                taken.append(self._logprob(scored.token, scored.logprob) | {"top_logprobs": alternatives})
+                taken.append(scored)
         self._unmatched = b"" if is_last else unmatched[start:]
         return taken
+
+    def as_json(self, tokens: list[Scored]) -> list[Logprob]:
+        """A list that is good for nothing but to be encoded."""
+        return cast(list[Logprob], _LogprobList(tokens, self._tokenizer)) if tokens else []
+
+
+class _LogprobList(LongList):
+    """Several events repeat an item's logprobs. Each makes them afresh, so they are never all in memory."""
+
+    def __init__(self, tokens: list[Scored], tokenizer: Tokenizer) -> None:
+        super().__init__(entries_per_item=1 + len(tokens[0].top))
+        self._tokens = tokens
+        self._tokenizer = tokenizer
+
+    def parts(self) -> Iterator[bytes]:
+        self.extend(map(self._position, self._tokens))
+        return super().parts()
+
+    def _position(self, scored: Scored) -> Logprob:
+        alternatives = [self._logprob(token, logprob) for token, logprob in scored.top]
+        return self._logprob(scored.token, scored.logprob) | {"top_logprobs": alternatives}
 
     def _logprob(self, token: int, logprob: float) -> Logprob:
         spelling = self._tokenizer.token_bytes(token)

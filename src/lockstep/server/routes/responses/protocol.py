@@ -1,5 +1,6 @@
 """The conventions of the Responses API: a bearer key, errors with a code, and named events."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from starlette.datastructures import Headers
@@ -8,9 +9,10 @@ from starlette.responses import Response
 from lockstep.frontend.context import ContextOverflowError
 from lockstep.frontend.field_names import field_of
 from lockstep.protocol.errors import LockstepError
+from lockstep.server import long_json
 from lockstep.server.errors import HttpError, status_of
 from lockstep.server.protocol import SSE_COMMENT, json_response
-from lockstep.server.routes.blocks.sequence import named_frame
+from lockstep.server.routes.blocks.sequence import frame_opening, named_frame
 from lockstep.server.routes.openai.protocol import OPENAI
 from lockstep.server.routes.responses.request import ResponsesRequest
 
@@ -31,8 +33,8 @@ class ResponsesProtocol:
     def error_body(self, error: LockstepError) -> object:
         return {"error": error_object(error)}
 
-    def frame(self, event: object) -> bytes:
-        return named_frame(event)
+    def frame(self, event: object) -> bytes | Iterator[bytes]:
+        return long_json.encode(event, prefix=frame_opening(event), suffix=b"\n\n")
 
     def frame_error(self, error: LockstepError) -> bytes:
         return named_frame(error_object(error) | {"type": "error"})

@@ -36,6 +36,7 @@ class Toolbox:
         self._tools: dict[str, Json] = {}  # In the chat's shape. This and the next are keyed by flat name.
         self._addresses: dict[str, ToolAddress] = {}
         self._namesakes: dict[str, list[ToolAddress]] = defaultdict(list)  # By name, whatever the namespace.
+        self._loaded_late: set[str] = set()
         # Without a search that the client runs, nothing could load a deferred tool.
         self._may_defer = any(map(_is_client_search, tools))
         for tool in tools:
@@ -61,6 +62,8 @@ class Toolbox:
                 deferred = is_late or (self._may_defer and bool(member.optional("defer_loading", bool)))
                 names.append(self._add(member, address, preface, deferred=deferred))
                 preface = None  # A namespace is described once, with the first of its tools.
+        if is_late:
+            self._loaded_late.update(names)
         return names
 
     def address(self, name: str) -> ToolAddress:
@@ -80,6 +83,8 @@ class Toolbox:
         name = self._chosen_name(node)
         if name is None:
             raise node.bad_value("type", "a built-in tool that this server does not have")
+        if name not in self._loaded_late:  # The model must see the tool that it has to call.
+            self._tools[name]["function"].pop("defer_loading", None)
         return ToolChoice("required", name, parallel=False)
 
     def _chosen_name(self, reference: Node) -> str | None:
