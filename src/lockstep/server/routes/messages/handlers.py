@@ -68,7 +68,7 @@ async def count_tokens(context: RequestContext, body: CountRequest) -> TokenCoun
     context.admit()
     reader = await asyncio.to_thread(MessagesReader, body)
     conversation = await _conversation(context, body, reader)
-    return TokenCount(len(await context.frontend.prepare.chat_ids(conversation, body.chosen_tools)))
+    return TokenCount(len(await context.frontend.prepare.chat_ids(conversation, body.chosen_tools, body.salt)))
 
 
 async def _conversation(context: RequestContext, body: CountRequest, reader: MessagesReader) -> Conversation:

@@ -66,7 +66,8 @@ async def count_tokens(context: RequestContext, body: ResponsesRequest) -> Input
     context.admit()
     reader = await asyncio.to_thread(ResponsesReader, body)
     conversation = await body.conversation(context, reader.history, reader.toolbox.chat_tools)
-    return InputTokenCount(len(await context.frontend.prepare.chat_ids(conversation, reader.tool_choice)))
+    ids = await context.frontend.prepare.chat_ids(conversation, reader.tool_choice, body.salt)
+    return InputTokenCount(len(ids))
 
 
 async def refuse_stored(context: RequestContext) -> NoReturn:

@@ -1,13 +1,12 @@
 """The logprobs of a response's text. The protocol has no place for those of reasoning, calls or markup."""
 
 from collections import deque
-from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any
 
 from lockstep.chat.tokenizer import Tokenizer
 from lockstep.frontend.events import ReplyEvent
 from lockstep.protocol.messages import Scored
-from lockstep.server.long_json import LongList
+from lockstep.server.long_json import mapped_list
 
 Logprob = dict[str, Any]
 
@@ -46,21 +45,8 @@ class TextLogprobs:
         return taken
 
     def as_json(self, tokens: list[Scored]) -> list[Logprob]:
-        """A list that is good for nothing but to be encoded."""
-        return cast(list[Logprob], _LogprobList(tokens, self._tokenizer)) if tokens else []
-
-
-class _LogprobList(LongList):
-    """Several events repeat an item's logprobs. Each makes them afresh, so they are never all in memory."""
-
-    def __init__(self, tokens: list[Scored], tokenizer: Tokenizer) -> None:
-        super().__init__(entries_per_item=1 + len(tokens[0].top))
-        self._tokens = tokens
-        self._tokenizer = tokenizer
-
-    def parts(self) -> Iterator[bytes]:
-        self.extend(map(self._position, self._tokens))
-        return super().parts()
+        """They are converted only as they are sent."""
+        return mapped_list(self._position, tokens, 1 + len(tokens[0].top)) if tokens else []
 
     def _position(self, scored: Scored) -> Logprob:
         alternatives = [self._logprob(token, logprob) for token, logprob in scored.top]
