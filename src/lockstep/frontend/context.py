@@ -28,9 +28,12 @@ def prompt_too_long(info: EngineInfo, num_tokens: int) -> ContextOverflowError:
     return ContextOverflowError(problem, info, num_tokens)
 
 
-def text_too_long(info: EngineInfo, num_chars: int) -> ContextOverflowError:
-    problem = f"prompt is too long: its {num_chars} characters cannot fit"
-    return ContextOverflowError(problem, info, info.max_request_tokens + 1)
+def text_too_long(info: EngineInfo, num_chars: int, min_tokens: int) -> ContextOverflowError:
+    problem = (
+        f"prompt is too long: {min_tokens} tokens > {info.max_request_tokens - 1} maximum. "
+        f"That count is a lower bound, since its {num_chars} characters cannot fit"
+    )
+    return ContextOverflowError(problem, info, min_tokens)
 
 
 def reply_limit(info: EngineInfo, num_prompt_tokens: int, params: SamplingParams, *, may_shorten: bool) -> int:

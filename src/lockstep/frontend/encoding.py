@@ -70,11 +70,13 @@ class PromptEncoder:
         context_tokens = self._info.max_request_tokens
         if not must_fit or num_chars <= max(_COUNTED_CHARS, _COUNTED_CHARS_PER_CONTEXT_TOKEN * context_tokens):
             return await self._cache.encode(segments, salt)
-        if num_chars <= context_tokens * self._text.tokenizer.max_token_chars:
+        min_tokens = -(-num_chars // self._text.tokenizer.max_token_chars)
+        if min_tokens <= context_tokens:
             ids = await self._cache.encode(segments, salt, max_tokens=context_tokens)
             if len(ids) <= context_tokens:
                 return ids
-        raise text_too_long(self._info, num_chars)
+            min_tokens = len(ids)
+        raise text_too_long(self._info, num_chars, min_tokens)
 
     def _truncated(
         self, conversation: Conversation, salt: str, num_tokens: int, reply_tokens: int | None
