@@ -19,6 +19,7 @@ _BENCHMARKS = {
         "bench_engine",
         "Time one prompt to its first token: on a GPU, against the card's matmul rate and with its peak memory.",
     ),
+    "cache": ("bench_engine", "Time one prompt to its first token: computed, and from each tier of the prefix cache."),
     "memory": ("bench_memory", "Run one rank's worst step on a GPU, and compare its peak memory with the plan."),
     "launch": ("bench_launch", "Start a server, and time it from launch to first token."),
 }

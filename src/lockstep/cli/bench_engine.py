@@ -1,9 +1,10 @@
-"""`lockstep bench decode` and `prefill`, which run the engine in this process."""
+"""`lockstep bench decode`, `prefill` and `cache`, which run the engine in this process."""
 
 import os
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -109,4 +110,26 @@ def _prefill(parser: Parser, arguments: list[str], folder: Path) -> None:
         step_tables.profiles(core, steps.DirectDriver(core), [], fields["prompt_tokens"])
 
 
-_BENCHMARKS: dict[str, Callable[[Parser, list[str], Path], None]] = {"decode": _decode, "prefill": _prefill}
+def _cache(parser: Parser, arguments: list[str], folder: Path) -> None:
+    parser.add_argument("--prompt-tokens", type=positive_count, nargs="+", default=[131072], help="Default: 128Ki.")
+    fields, settings = _read(parser, [*arguments, "--enable-hierarchical-cache"], folder)
+    if fields["profile"]:
+        raise SettingsError("--profile is for `bench decode` and `bench prefill`")
+    if settings.max_total_tokens is None:  # Or the host tier would be a multiple of all the device's memory.
+        settings = replace(settings, max_total_tokens=2 * max(fields["prompt_tokens"]))
+    settings = replace(settings, max_running_requests=settings.max_running_requests or 1)
+
+    from lockstep.bench import cache, steps
+
+    core, _ = steps.start(settings)
+    if fields["pause"]:
+        pause()
+    with frozen_heap():  # As in a server.
+        cache.print_table(core, fields["prompt_tokens"], fields["rounds"])
+
+
+_BENCHMARKS: dict[str, Callable[[Parser, list[str], Path], None]] = {
+    "decode": _decode,
+    "prefill": _prefill,
+    "cache": _cache,
+}
