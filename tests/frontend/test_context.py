@@ -44,7 +44,7 @@ def test_a_chat_that_does_not_fit_gets_its_counts(scripted, text, stream):
 @pytest.mark.parametrize(
     ("path", "body", "start"),
     [
-        (CHAT, {"messages": [user(LONG * 50)]}, "prompt is too long: its"),
+        (CHAT, {"messages": [user(LONG * 50)]}, "prompt is too long: "),
         (CHAT, {"min_tokens": 3000}, "min_tokens is 3000"),
         (COMPLETE, {"prompt": [5] * 2048}, "prompt is too long: 2048 tokens > 2047"),
         (COMPLETE, {"prompt": [5] * 2000, "max_tokens": 49}, "max_tokens is 49, but the prompt's 2000 tokens"),
@@ -59,6 +59,11 @@ def test_every_overflow_has_the_words_and_the_code(scripted, path, body, start):
     assert error["message"].startswith(start)
     assert SGLANGS_WORDS in error["message"].lower()
     assert error["code"] == "context_length_exceeded"
+
+
+def test_a_prompt_that_is_not_counted_gets_a_lower_bound(scripted):
+    message = refusal(scripted, messages=[user(LONG * 50)])["message"]
+    assert 2048 < int(COUNTS.search(message)[1]) <= 50 * len(scripted.encode(LONG))
 
 
 def test_what_just_fits_is_served(scripted):

@@ -105,7 +105,7 @@ class Preparer:
         limits.at_most("messages: the number of messages", len(messages), limits.MAX_MESSAGES)
         return await asyncio.to_thread(self._text.dialect.read, messages, tools, **options)
 
-    async def chat_ids(self, conversation: Conversation, choice: ToolChoice, cache_salt: str = "") -> list[int]:
+    async def chat_ids(self, conversation: Conversation, choice: ToolChoice, cache_salt: str) -> list[int]:
         """The prompt of a chat, whether or not it fits the context."""
         return await self._encoder.whole_chat(_as_shown(conversation, choice), cache_salt)
 
