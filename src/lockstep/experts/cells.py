@@ -33,7 +33,7 @@ class HousedExperts(Experts):
 
 
 def cell_bytes(expert: Expert) -> int:
-    tensors = [tensor for matrix in expert for tensor in (matrix.data, matrix.scales) if tensor is not None]
+    tensors = [tensor for matrix in expert for tensor in matrix.tensors if tensor is not None]
     return sum(_aligned_bytes(tensor) for tensor in tensors)
 
 
@@ -80,7 +80,8 @@ def _copy_into(cell: Tensor, expert: Expert) -> list[Matrix]:
     for matrix in expert:
         data = append(matrix.data)
         scales = None if matrix.scales is None else append(matrix.scales)
-        copies.append(replace(matrix, data=data, scales=scales))
+        up = None if matrix.up is None else replace(matrix.up, data=append(matrix.up.data), is_mapped=False)
+        copies.append(replace(matrix, data=data, scales=scales, up=up, is_mapped=False))
     return copies
 
 

@@ -4,6 +4,8 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from itertools import groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,11 +17,19 @@ from lockstep.parallel.share import Share
 from lockstep.protocol.errors import SettingsError
 from lockstep.weights.loader import Loader
 from lockstep.weights.plan import WeightPlan
+from lockstep.weights.quantize import Role
+from lockstep.weights.stored import StoredMatrix
 from lockstep.weights.weight import Weight
 
 
+class _Product(NamedTuple):
+    weight: Weight[Matrix]
+    bias: Weight[Tensor | None] | None
+    columns: slice  # Of the result.
+
+
 class Linear:
-    """Projections of one input, fused: `widths` maps each one's name to its output width.
+    """Projections of one input: `widths` maps each one's name to its output width. Neighbours of one type are fused.
 
     With a share of `k` the result is partial, and the bias is in the first rank's.
     """
@@ -35,9 +45,17 @@ class Linear:
         float32: bool = False,
     ) -> None:
         outputs = {name: Share.whole(width) for name, width in widths.items()}
-        parts = [plan.stored(name, share, k, published) for name, share in outputs.items()]
-        self._weight = plan.matrix(*parts, role="exact" if published == "dense" else "projection")
-        self._bias = _declare_bias(plan, outputs, Share.whole(k)) if bias else None
+        parts = {name: plan.stored(name, share, k, published) for name, share in outputs.items()}
+        role: Role = "exact" if published == "dense" else "projection"
+        self._products: list[_Product] = []
+        start = 0
+        for names in _fused_together(parts):
+            weight = plan.matrix(*(parts[name] for name in names), role=role)
+            shares = {name: outputs[name] for name in names}
+            fused_bias = _declare_bias(plan, shares, Share.whole(k)) if bias else None
+            stop = start + sum(map(len, shares.values()))
+            self._products.append(_Product(weight, fused_bias, slice(start, stop)))
+            start = stop
         self._buffer_name = _path_within_layer(plan) + "+".join(widths)
         self._widths = [len(share) for share in outputs.values()]
         self._dtype = torch.float32 if float32 else None
@@ -45,12 +63,19 @@ class Linear:
     def __call__(self, step: Step, x: Tensor, out: Tensor | None = None) -> Tensor:
         if out is None:
             out = step.buffer(self._buffer_name, sum(self._widths), dtype=self._dtype)
-        step.ops.linear(x, self._weight.value, out, self._bias.value if self._bias else None)
+        for weight, bias, columns in self._products:
+            step.ops.linear(x, weight.value, out[:, columns], bias.value if bias else None)
         return out
 
     def split(self, step: Step, x: Tensor) -> tuple[Tensor, ...]:
         """Each projection's result."""
         return torch.split(self(step, x), self._widths, dim=1)
+
+
+def _fused_together(parts: Mapping[str, StoredMatrix]) -> list[list[str]]:
+    if not all(part.mixes_freely for part in parts.values()):
+        return [list(parts)]
+    return [list(names) for _, names in groupby(parts, lambda name: parts[name].stored_type)]
 
 
 def _path_within_layer(plan: WeightPlan) -> str:
@@ -64,7 +89,7 @@ def _declare_bias(plan: WeightPlan, outputs: Mapping[str, Share], inputs: Share)
     def build(loader: Loader) -> Tensor | None:
         if inputs.span.start > 0:
             return None
-        return torch.cat([loader.read(source, share.slice).float() for source, share in shares.items()])
+        return torch.cat([loader.read_floats(source, share.slice) for source, share in shares.items()])
 
     return plan.declare(shares, build)
 

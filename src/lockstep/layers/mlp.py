@@ -8,7 +8,6 @@ from lockstep.layers.step import Step
 from lockstep.ops.types import MICROSCALED_INPUTS, Format
 from lockstep.weights.formats import FORMATS
 from lockstep.weights.plan import WeightPlan
-from lockstep.weights.reshape import as_gated
 from lockstep.weights.stored import StoredMatrix
 
 MlpNames = tuple[str, str, str]
@@ -39,6 +38,8 @@ class StoredMlp(NamedTuple):
     @property
     def cut_unit(self) -> int:
         """The width can be cut between ranks at multiples of this."""
+        if self.down.has_blocks:
+            return self.down.block[1]
         if self.down.is_microscaled:
             return MICROSCALED_INPUTS
         return _DENSE_CUT_UNIT if self.down.format == "dense" else FORMATS[self.down.format].cut_unit
@@ -51,7 +52,7 @@ class Mlp:
     def __init__(self, plan: WeightPlan, stored: StoredMlp, limit: float | None = None) -> None:
         self._share = plan.layout.experts.share(stored.width, stored.cut_unit)
         own = stored.cut(self._share.span)
-        self._gate_up = plan.matrix(own.gate, own.up, groups=2, reshape=as_gated)
+        self._gate_up = plan.gated(own.gate, own.up)
         self._down = plan.matrix(own.down)
         self._limit = limit
 

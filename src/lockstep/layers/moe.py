@@ -84,7 +84,7 @@ class Moe:
 def _as_routed(shared: StoredMlp, routed: StoredMlp) -> list[StoredMlp]:
     """`shared` as experts shaped like `routed`, or none if the formats differ."""
     width = routed.width
-    same_formats = all(ours.weight.dtype == theirs.weight.dtype for ours, theirs in zip(shared, routed, strict=True))
+    same_formats = all(ours.stored_type == theirs.stored_type for ours, theirs in zip(shared, routed, strict=True))
     same_grids = shared.width == width or all(width % size == 0 for size in routed.down.block)
     if not (same_formats and same_grids):
         return []

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from lockstep.gguf.types import BLOCK_TYPES
 from lockstep.ops.types import Format
 
 _VALUE_BITS = {"fp8": 8, "int8": 8, "mxfp4": 4}
@@ -30,6 +31,8 @@ def matrix_bytes(
     microscaled: bool = False,
 ) -> MatrixBytes:
     """Of an [n, k] matrix with one scale for each `block`, as the back end `backend` packs it."""
+    if format in BLOCK_TYPES:
+        return MatrixBytes(n * BLOCK_TYPES[format].bytes_of(k))
     if backend == "cuda":
         n = round_up(n, _CUDA_TILE[0])
         k = round_up(k, _CUDA_TILE[1])

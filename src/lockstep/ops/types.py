@@ -7,7 +7,9 @@ from typing import Literal, Self
 import torch
 from torch import Tensor
 
-Format = Literal["dense", "fp8", "int8", "mxfp4"]
+from lockstep.gguf.types import BLOCK_TYPES, BlockType
+
+Format = Literal["dense", "fp8", "int8", "mxfp4"] | BlockType
 FP8_CACHE_GROUP = 64
 MICROSCALED_INPUTS = 32
 TABLE_GROUP = 32  # Channels of a `HostTable` that share a scale.
@@ -25,6 +27,7 @@ class Matrix:
     | fp8    | [N, k] float8_e4m3fn                     | float32 [ceil(N / block[0]), ceil(k / block[1])] |
     | int8   | [N, k] int8, k a multiple of 4           | bfloat16 [N, ceil(k / 32)]                       |
     | mxfp4  | [N, k / 2] uint8, low nibble first, e2m1 | uint8 [N, k / 32], b standing for 2^(b - 127)    |
+    | Q4_K.. | [N, bytes of k values] uint8             | None                                             |
 
     The weight is the stored value times its block's scale. FP8 blocks are powers of two up to 128, at least 16 along
     k; the last along either axis may be short. `Ops.pack` turns "rows" into the layout that a back end's kernels read.
@@ -34,6 +37,11 @@ class Matrix:
     matrix, unless it `needs_wide_inputs`.
 
     An FP8 matrix is `microscaled` if each 32 inputs have a scale that is a power of two, as in MXFP4.
+
+    A format in capitals is one of ggml's `BLOCK_TYPES`, with its bytes as they lie in a GGUF file: each row is whole
+    blocks, which hold their own scales. So "MXFP4" has the values of "mxfp4" in another order. Such rows are
+    contiguous, but need not be aligned. If a gate or its up projection has such a type, the gated matrix is the gate
+    alone, in one group, and `up` is the other. Each of an expert's three matrices may be dense or have any block type.
     """
 
     format: Format
@@ -44,6 +52,8 @@ class Matrix:
     block: tuple[int, int] = (1, 1)
     groups: int = 1
     gated: bool = False  # Its two groups are for `gated_linear` or `experts` alone, so `pack` may interleave them.
+    up: "Matrix | None" = None  # A gated matrix's second group, where that is kept apart. `pack` packs it too.
+    is_mapped: bool = False  # Its tensors are the checkpoint's own, as mapped. The loader clears this if `pack` copies.
     microscaled: bool = False
     fnuz: bool = False  # FP8 codes are e4m3fnuz.
     rounds_inputs: bool = False
@@ -52,8 +62,18 @@ class Matrix:
     tiled: bool = False  # The cuda back end packed it for its CUDA C++ kernel.
 
     @property
+    def has_blocks(self) -> bool:
+        """Whether it or its `up` has one of ggml's block types."""
+        return self.format in BLOCK_TYPES or self.up is not None
+
+    @property
+    def tensors(self) -> tuple[Tensor, Tensor | None]:
+        """Its data, and then its scales or the data of its `up`. No matrix has both."""
+        return self.data, self.scales if self.up is None else self.up.data
+
+    @property
     def nbytes(self) -> int:
-        return self.data.nbytes + (0 if self.scales is None else self.scales.nbytes)
+        return sum(tensor.nbytes for tensor in self.tensors if tensor is not None)
 
 
 @dataclass(frozen=True)
@@ -62,7 +82,7 @@ class Experts:
 
     gate_up: tuple[Matrix, ...]
     down: tuple[Matrix, ...]
-    addresses: Tensor  # int64 [experts, 4]: gate_up's data and scales, then down's; 0 for no scales. 16-byte aligned.
+    addresses: Tensor  # int64 [experts, 4]: gate_up's `tensors`, then down's; 0 for None. 16-byte aligned.
 
     @property
     def resident(self) -> bool:
@@ -72,7 +92,7 @@ class Experts:
     @classmethod
     def of(cls, gate_up: Sequence[Matrix], down: Sequence[Matrix]) -> Self:
         table = [
-            [0 if part is None else part.data_ptr() for part in (first.data, first.scales, second.data, second.scales)]
+            [0 if part is None else part.data_ptr() for part in (*first.tensors, *second.tensors)]
             for first, second in zip(gate_up, down, strict=True)
         ]
         return cls(tuple(gate_up), tuple(down), torch.tensor(table, dtype=torch.int64, device=down[0].data.device))

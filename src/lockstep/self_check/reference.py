@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lockstep.ops.reference.blocks import decode_blocks
 from lockstep.ops.types import Matrix
 from lockstep.weights.loader import Loader
 from lockstep.weights.stored import StoredMatrix
@@ -15,6 +16,9 @@ class DecodingLoader(Loader):
     """Reads every quantised matrix as float32 values, so that no later stage handles a code or a scale."""
 
     def matrix(self, stored: StoredMatrix) -> Matrix:
+        if stored.has_blocks:
+            blocks = self.read(stored.weight, *stored.weight_index())
+            return Matrix(format="dense", n=stored.n, k=stored.k, data=decode_blocks(blocks, stored.format))
         if stored.scales is None:
             return super().matrix(stored)
         values, scales = _DECODERS[stored.format](self, stored, self.read(stored.scales))

@@ -46,7 +46,7 @@ def check_weights(plan: WeightPlan, ops: Ops, dtype: torch.dtype) -> None:
     for weight in plan.weights:
         if isinstance(weight.value, Matrix | Experts):
             first = _first(weight.value)
-            kind = type(weight.value), first.format, first.n, first.k, first.groups, first.block, first.tiled
+            kind = _formats(weight.value), first.n, first.k, first.groups, first.block, first.tiled
             one_of_each.setdefault(kind, weight)
     for weight in one_of_each.values():
         _check_weight(weight, plan.checkpoint, ops, dtype)
@@ -99,6 +99,13 @@ def _check_weight(
 
 def _first(value: Matrix | Experts) -> Matrix:
     return value if isinstance(value, Matrix) else value.gate_up[0]
+
+
+def _formats(value: Matrix | Experts) -> tuple[str, ...]:
+    matrices = (
+        (value, value.up) if isinstance(value, Matrix) else (value.gate_up[0], value.gate_up[0].up, value.down[0])
+    )
+    return tuple(matrix.format if matrix else "" for matrix in matrices)
 
 
 def _apply(ops: Ops, value: Matrix | Experts, num_rows: int) -> Tensor:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lockstep.gguf.types import BLOCK_TYPES
 from lockstep.ops.types import MAX_MXFP4_SCALE, Format
 from lockstep.protocol.errors import CheckpointError
 from lockstep.weights.checkpoint import Header, Source
@@ -78,6 +79,10 @@ def find_matrix(
 ) -> StoredMatrix:
     """The whole matrix `name`, in the format that it is stored in. Without headers, in the `published` one."""
     n, k = shape
+    if name in headers and (block_type := headers[name].block_type):
+        blocks = Source(name, shape, torch.uint8, block_type=block_type)
+        return StoredMatrix(block_type, n, k, blocks, block=(1, BLOCK_TYPES[block_type].block_values))
+
     is_published_dense = published == "dense" or (FORMATS[published].block or fp8_block) is None
     dtype = stored_dtype(headers, name, torch.bfloat16 if is_published_dense else FORMATS[published].code_dtypes[0])
     if dtype in FLOAT_DTYPES:

@@ -1,14 +1,17 @@
 """Reading planned tensors onto the device, through the stages that end in the form that the kernels declare."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 import torch
 from torch import Tensor
 
 from lockstep.experts.cells import Expert, house
+from lockstep.gguf.types import BLOCK_TYPES
 from lockstep.ops.interface import Ops
+from lockstep.ops.reference.blocks import decode_blocks
 from lockstep.ops.types import MAX_MXFP4_SCALE, Experts, Matrix
 from lockstep.protocol.errors import CheckpointError, EngineError
 from lockstep.weights.audit import Audit, Limit
@@ -18,6 +21,7 @@ from lockstep.weights.reshape import to_fnuz
 from lockstep.weights.stored import StoredMatrix
 
 _ANY_FINITE = Limit()
+_EXPERT_ALIGNMENT_BYTES = 16  # See `Experts.addresses`.
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,15 @@ class Loader:
             part = part.to(device, copy=True)
         return part.view(dtype)
 
+    def read_floats(self, source: Source, part: slice = slice(None)) -> Tensor:
+        """A float32 copy of tensor[part], for a small tensor of any type."""
+        if source.block_type:
+            values = decode_blocks(self.read(source), source.block_type)
+            if not values.isfinite().all():
+                raise CheckpointError(f"{source.name} holds a value that is not finite, so the checkpoint is damaged")
+            return values[part].clone()
+        return self.read(source, part).to(torch.float32, copy=True)
+
     def derived(self, name: str, values: Tensor) -> Tensor:
         """`values` on the device. They come from another of the checkpoint's files, and count as if they were read."""
         if self.audit:
@@ -63,6 +76,8 @@ class Loader:
 
     def matrix(self, stored: StoredMatrix) -> Matrix:
         """In the "rows" layout."""
+        if stored.has_blocks:
+            return self._block_matrix(stored)
         if stored.scales is None:
             return self._dense_matrix(stored)
         format = FORMATS[stored.format]
@@ -89,7 +104,10 @@ class Loader:
             raise CheckpointError(f"{name} is FP8, and would be cut at other than multiples of {unit} inputs")
         if is_fp8 and ops.fnuz:
             matrix = to_fnuz(matrix)
+        address = matrix.data.data_ptr()
         matrix = ops.pack(matrix)
+        if matrix.is_mapped and matrix.data.data_ptr() != address:
+            matrix = replace(matrix, is_mapped=False)
         if is_fp8 and matrix.fnuz != ops.fnuz:
             raise EngineError(f"{name} was not converted to e4m3fnuz, which the {ops.name} kernels read here")
         if matrix.layout != ops.layout:
@@ -99,9 +117,41 @@ class Loader:
         return matrix
 
     def experts(self, read: Callable[["Loader", int], Expert], count: int) -> Experts:
-        """A layer's experts, each packed by `read`."""
-        housed = house((read(self, index) for index in range(count)), count, self.ops, self.host_cells)
+        """A layer's experts, each packed by `read`. Those that the kernels can read in the mapped file stay there."""
+        first = read(self, 0)
+        experts: Iterable[Expert] = chain([first], (read(self, index) for index in range(1, count)))
+        if self.host_cells is None and all(matrix.is_mapped for matrix in first):
+            experts = list(experts)
+            in_place = Experts.of(*zip(*experts, strict=True))
+            if not (in_place.addresses % _EXPERT_ALIGNMENT_BYTES).any():
+                return in_place
+        housed = house(experts, count, self.ops, self.host_cells)
         return replace(housed, index=self.expert_layer, is_late=self.is_late_layer)
+
+    def _block_matrix(self, stored: StoredMatrix) -> Matrix:
+        index = stored.weight_index()
+        data = self.read(stored.weight, *index)
+        if self.audit:
+            self._audit_block_scales(self.audit, stored)
+        has_whole_rows = stored.k == stored.weight.shape[-1]
+        is_mapped = data.is_cpu and has_whole_rows
+        return Matrix(format=stored.format, n=stored.n, k=stored.k, data=data, is_mapped=is_mapped)
+
+    def _audit_block_scales(self, audit: Audit, stored: StoredMatrix) -> None:
+        """Codes are valid whatever their bits, so only a scale can be out of range."""
+        block_type = BLOCK_TYPES[stored.format]
+        index = stored.weight_index()
+        rows = self.checkpoint.read(stored.weight, index, torch.device("cpu"))
+        blocks = rows.unflatten(1, (-1, block_type.block_bytes))
+        if stored.format == "MXFP4":
+            scales = blocks[:, :, 0].contiguous().view(torch.float8_e8m0fnu)
+            limit = Limit(MAX_MXFP4_SCALE, "the MXFP4 kernels cannot hold such a scale")
+        elif offsets := block_type.scale_offsets:
+            scales = blocks.view(torch.float16)[:, :, offsets[0] // 2 : offsets[-1] // 2 + 1].contiguous()
+            limit = _ANY_FINITE
+        else:
+            return
+        audit.add(f"a scale of {stored.weight.name}", index, scales, limit)
 
     def _dense_matrix(self, stored: StoredMatrix) -> Matrix:
         limit = Limit(torch.finfo(self.dtype).max, f"it overflows {_name_of(self.dtype)}; choose a wider --dtype")

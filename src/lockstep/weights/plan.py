@@ -22,7 +22,7 @@ from lockstep.weights.host_table import load_table, table_bytes
 from lockstep.weights.loader import Loader
 from lockstep.weights.quantization_config import read_fp8_block
 from lockstep.weights.quantize import QUANTIZATIONS, SCHEMES, Role, quantize
-from lockstep.weights.reshape import as_gated, stack
+from lockstep.weights.reshape import join_gated, stack
 from lockstep.weights.stored import StoredMatrix
 from lockstep.weights.weight import ExpertLayer, Weight, trim_heap
 
@@ -111,9 +111,12 @@ class WeightPlan:
         fill: Fill = "normal",
         magnitude: float = 0.02,
     ) -> Source:
-        """An unquantised tensor."""
+        """A tensor that is published unquantised. `Loader.read_floats` reads one that a GGUF file has in blocks."""
         name = self.prefix + name
-        dtype = stored_dtype(self.checkpoint.headers or {}, name, published)
+        headers = self.checkpoint.headers or {}
+        if published.is_floating_point and name in headers and headers[name].block_type:
+            return Source(name, shape, torch.uint8, block_type=headers[name].block_type)
+        dtype = stored_dtype(headers, name, published)
         allowed = FLOAT_DTYPES if published.is_floating_point else (torch.int32, torch.int64)
         if dtype not in allowed:
             raise CheckpointError(f"{name} is stored as {dtype}, where {published} or its like is expected")
@@ -144,7 +147,7 @@ class WeightPlan:
         """A small tensor, or a share of its first axis, in float32."""
         part = share.slice if share else slice(None)
         self._num_floats.append(math.prod(source.shape))
-        return self.declare([source], lambda loader: loader.read(source, part).to(torch.float32, copy=True))
+        return self.declare([source], lambda loader: loader.read_floats(source, part))
 
     def constant(self, values: Tensor) -> Weight[Tensor]:
         """A small tensor that follows from the config."""
@@ -176,7 +179,14 @@ class WeightPlan:
             fused = stack([loader.matrix(part) for part in parts], groups)
             return _packed(loader, reshape(fused), target, parts[0])
 
-        return self.declare(_sources_of_one_format(parts), build)
+        _check_one_type(parts)
+        return self.declare([source for part in parts for source in part.sources], build)
+
+    def gated(self, gate: StoredMatrix, up: StoredMatrix) -> Weight[Matrix]:
+        """The first half of a gated MLP, packed for the back end."""
+        target = self.rounds_to("projection")
+        self._matrices.update(dict.fromkeys((gate, up), target))
+        return self.declare(_sources_of_mlp([gate, up]), lambda loader: _packed_gated(loader, gate, up, target))
 
     def experts(self, mlps: Sequence[tuple[StoredMatrix, StoredMatrix, StoredMatrix]]) -> Weight[Experts]:
         """Experts of one shape, from each one's gate, up and down projection."""
@@ -184,10 +194,11 @@ class WeightPlan:
 
         def read(loader: Loader, index: int) -> Expert:
             gate, up, down = mlps[index]
-            gate_up = as_gated(stack([loader.matrix(gate), loader.matrix(up)], groups=2))
-            return _packed(loader, gate_up, target, gate), _packed(loader, loader.matrix(down), target, down)
+            return _packed_gated(loader, gate, up, target), _packed(loader, loader.matrix(down), target, down)
 
-        sources = _sources_of_one_format([part for mlp in mlps for part in mlp])
+        sources = _sources_of_mlp([part for mlp in mlps for part in mlp])
+        for projections in zip(*mlps, strict=True):
+            _check_one_type(projections)
         weight = self.declare(sources, lambda loader: loader.experts(read, len(mlps)))
         self.expert_layers.append(ExpertLayer(weight, len(mlps), mlps[0], read, is_late=self.tail_tokens > 0))
         return weight
@@ -230,9 +241,11 @@ class WeightPlan:
         return of_matrices + sum(self._num_floats) * torch.float32.itemsize
 
     def bytes_per_expert(self, layer: ExpertLayer, backend: str, dtype: torch.dtype) -> int:
-        """Of its cell, where the gate and up projections are one matrix, and each tensor is aligned."""
+        """Of its cell, in which each tensor is aligned. The gate and up projections are one, except in block types."""
         gate, up, down = (_packed_bytes(part, self.rounds_to("expert"), backend, dtype) for part in layer.first)
         tensors = gate.data + up.data, gate.scales + up.scales, down.data, down.scales
+        if any(part.has_blocks for part in layer.first[:2]):
+            tensors = gate.data, up.data, down.data, down.scales
         return sum(round_up(num_bytes, CELL_ALIGNMENT_BYTES) for num_bytes in tensors)
 
     def check(self) -> None:
@@ -273,6 +286,10 @@ def _packed(loader: Loader, matrix: Matrix, target: Format, first_part: StoredMa
     return loader.prepare(quantize(matrix, target, name, loader.dtype), name)
 
 
+def _packed_gated(loader: Loader, gate: StoredMatrix, up: StoredMatrix, target: Format) -> Matrix:
+    return _packed(loader, join_gated(loader.matrix(gate), loader.matrix(up)), target, gate)
+
+
 def _packed_bytes(part: StoredMatrix, target: Format, backend: str, dtype: torch.dtype) -> MatrixBytes:
     itemsize = min(part.weight.dtype.itemsize, dtype.itemsize)
     if part.format == "dense" and target != "dense":
@@ -280,15 +297,20 @@ def _packed_bytes(part: StoredMatrix, target: Format, backend: str, dtype: torch
     return matrix_bytes(backend, part.format, part.n, part.k, part.cut_block, itemsize, microscaled=part.is_microscaled)
 
 
-def _sources_of_one_format(parts: Sequence[StoredMatrix]) -> list[Source]:
-    first = parts[0].weight
+def _sources_of_mlp(parts: Sequence[StoredMatrix]) -> list[Source]:
+    if not all(part.mixes_freely for part in parts):
+        _check_one_type(parts)
+    return [source for part in parts for source in part.sources]
+
+
+def _check_one_type(parts: Sequence[StoredMatrix]) -> None:
+    first = parts[0]
     for part in parts:
-        if part.weight.dtype != first.dtype:
+        if part.stored_type != first.stored_type:
             raise CheckpointError(
-                f"{part.weight.name} is {part.weight.dtype} but {first.name} is {first.dtype}; "
+                f"{part.weight.name} is {part.stored_type} but {first.weight.name} is {first.stored_type}; "
                 "they run in one kernel and need one type"
             )
-    return [source for part in parts for source in part.sources]
 
 
 def _name_some(names: Sequence[str]) -> str:

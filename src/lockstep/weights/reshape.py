@@ -20,11 +20,21 @@ def stack(parts: Sequence[Matrix], groups: int = 1) -> Matrix:
     block = block_height, first.block[1]
     scales = None if first.scales is None else torch.cat([_refined(part, block) for part in parts])
     data = torch.cat([part.data.view(torch.uint8) for part in parts]).view(first.data.dtype)
-    return replace(first, n=n, groups=groups, data=data, scales=scales, block=block)
+    return replace(first, n=n, groups=groups, data=data, scales=scales, block=block, is_mapped=False)
 
 
 def as_gated(matrix: Matrix) -> Matrix:
     return replace(matrix, gated=True)
+
+
+def join_gated(gate: Matrix, up: Matrix) -> Matrix:
+    """Block types stay apart, so that they can differ and need not be copied."""
+    if gate.has_blocks or up.has_blocks:
+        return as_gated(replace(gate, up=up, is_mapped=gate.is_mapped and up.is_mapped))
+    if gate.data.dtype != up.data.dtype:  # Two dense types, under --dtype float32.
+        gate = replace(gate, data=gate.data.float())
+        up = replace(up, data=up.data.float())
+    return as_gated(stack([gate, up], groups=2))
 
 
 def slice_groups(matrix: Matrix, start: int, stop: int) -> Matrix:

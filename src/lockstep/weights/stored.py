@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from lockstep.gguf.types import BLOCK_TYPES
 from lockstep.ops.types import MICROSCALED_INPUTS, Format
+from lockstep.protocol.errors import SettingsError
 from lockstep.weights.checkpoint import Index, Source
 
 
@@ -27,6 +29,20 @@ class StoredMatrix:
         return [self.weight] if self.scales is None else [self.weight, self.scales]
 
     @property
+    def has_blocks(self) -> bool:
+        """Whether it has one of ggml's block types."""
+        return self.format in BLOCK_TYPES
+
+    @property
+    def stored_type(self) -> str | torch.dtype:
+        return self.weight.block_type or self.weight.dtype
+
+    @property
+    def mixes_freely(self) -> bool:
+        """Whether the other matrices of its MLP or fused projection may have other types, as in a GGUF file."""
+        return self.scales is None
+
+    @property
     def is_microscaled(self) -> bool:
         """Whether it is FP8 with a power of two as the scale of each 32 inputs."""
         if self.format != "fp8" or self.scales is None:
@@ -37,6 +53,11 @@ class StoredMatrix:
         rows = rows or range(self.n)
         columns = columns or range(self.k)
         top, left = self.origin
+        if self.has_blocks and (columns.start % self.block[1] or columns.stop % self.block[1]):
+            raise SettingsError(
+                f"{self.weight.name} is {self.format}, whose blocks of {self.block[1]} inputs cannot be cut, but a "
+                f"rank would take the inputs {columns.start} to {columns.stop - 1} of {self.k}: lower --tp-size"
+            )
         return replace(self, n=len(rows), k=len(columns), origin=(top + rows.start, left + columns.start))
 
     @property
@@ -49,7 +70,11 @@ class StoredMatrix:
         """Where this part lies in `weight`."""
         top, left = self.origin
         rows = slice(top, top + self.n)
-        columns = slice(left // values_per_element, (left + self.k) // values_per_element)
+        if self.has_blocks:
+            block_type = BLOCK_TYPES[self.format]
+            columns = slice(block_type.bytes_of(left), block_type.bytes_of(left + self.k))
+        else:
+            columns = slice(left // values_per_element, (left + self.k) // values_per_element)
         return (rows, columns) if self.index is None else (self.index, rows, columns)
 
     @property

@@ -63,9 +63,13 @@ class ExpertLayer:
 
 def _overwrite(old: object, new: object) -> None:
     if isinstance(old, Matrix) and isinstance(new, Matrix):
-        _overwrite(old.data, new.data)
-        if old.scales is not None:
-            _overwrite(old.scales, new.scales)
+        for old_tensor, new_tensor in zip(old.tensors, new.tensors, strict=True):
+            if old_tensor is not None:
+                _overwrite(old_tensor, new_tensor)
+        return
+    if isinstance(old, Experts) and isinstance(new, Experts):
+        for old_matrix, new_matrix in zip(old.gate_up + old.down, new.gate_up + new.down, strict=True):
+            _overwrite(old_matrix, new_matrix)
         return
     if isinstance(old, HostTable) and isinstance(new, HostTable):
         _overwrite(old.codes, new.codes)

@@ -6,12 +6,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lockstep.gguf.types import BLOCK_TYPES
+from lockstep.ops.reference.blocks import decode_blocks
 from lockstep.ops.reference.paged import decode_fp4, fp8_exponents, powers_of_two
 from lockstep.ops.types import Experts, Matrix, Placement, Routing, Rows
 
 
 def dequantize(matrix: Matrix) -> Tensor:
-    """The float32 [groups * n, k] values of a matrix in the "rows" layout."""
+    """The float32 [groups * n, k] values of a matrix in the "rows" layout. Those of its `up` follow."""
+    if matrix.up is not None:
+        return torch.cat([dequantize(replace(matrix, up=None)), dequantize(matrix.up)])
+    if matrix.format in BLOCK_TYPES:
+        return decode_blocks(matrix.data, matrix.format)
     if matrix.scales is None:
         return matrix.data.float()
     if matrix.format == "mxfp4":
