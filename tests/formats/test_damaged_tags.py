@@ -33,6 +33,14 @@ RESPELLINGS = [
     (DSML, "｜dsml｜"),
     (DSML, "｜DMSL｜"),
     (DSML, "dsml:"),
+    (DSML, "｜ DSML ｜"),
+    (DSML, "｜DSMLL｜"),
+    (f"/{DSML}", "｜/DSML｜"),
+    ("</", "<//"),
+    (">", "\n>"),
+    ("parameter>", "parameter>>"),
+    ("invoke>", "invoke>>"),
+    ("end｜>", "end｜>>"),
     (f"/{DSML}", f"{DSML}/"),
     ("｜", "|"),
     ("▁", "_"),
@@ -108,14 +116,20 @@ def damaged(text, damage):
             yield tag[0], version, text[: tag.start()] + version + text[tag.end() :]
 
 
-@pytest.mark.parametrize("tools", TOOL_FORMATS)
+# V3.2's tags differ from V4's in one word.
+each_format = pytest.mark.parametrize(
+    "tools", [pytest.param(name, marks=[pytest.mark.slow] if name == "deepseekv32" else []) for name in TOOL_FORMATS]
+)
+
+
+@each_format
 def test_a_misspelt_tag_changes_nothing(tools):
     for _, version, text in damaged("Hi." + write_calls(tools, CALLS), respelt):
         reply = parse(text, tools, declared=DECLARED)
         assert (reply.content.strip(), calls_of(reply)) == ("Hi.", CALLS), version
 
 
-@pytest.mark.parametrize("tools", TOOL_FORMATS)
+@each_format
 def test_a_tag_that_is_missing_or_cut_short_changes_nothing(tools):
     for tag, version, text in damaged("Hi." + write_calls(tools, CALLS), shortened):
         expected = CALLS
@@ -147,7 +161,7 @@ def test_no_markup_gets_out_under_any_one_damaged_tag_and_any_chunking(data, too
     assert not MARKUP.search(reply.content + "".join(made.name + made.arguments for made in reply.calls)), text
 
 
-@pytest.mark.parametrize("tools", TOOL_FORMATS)
+@each_format
 @pytest.mark.parametrize("before", ["", "Hi."])
 def test_a_reply_cut_anywhere_leaks_nothing_and_passes_for_no_other_call(tools, before):
     text = before + write_calls(tools, CALLS)
@@ -189,7 +203,7 @@ def test_a_value_that_quotes_tags_stays_intact(tools):
         assert (reply.content, calls_of(reply)) == ("", calls)
 
 
-@pytest.mark.parametrize("tools", TOOL_FORMATS)
+@each_format
 @pytest.mark.parametrize(
     "text",
     [
@@ -219,6 +233,8 @@ BOTH = ("find", {"city": "Oslo", "days": 3})
     [
         ('<§tool_calls>\n<§invoke name="done"/>\n<§invoke name="done" />\n</§tool_calls>', "", [("done", {})] * 2),
         (f'<§invoke name="find">\n{OSLO}\n{DAYS}\n</§invoke>', "", [BOTH]),
+        (f'<§invoke name="find">\n{DAYS}\n{OSLO}</§parameter name="city">\n</§invoke name="find">', "", [BOTH]),
+        (f'<§invoke name="find">\n{DAYS}\n{OSLO}</§parameter name="city" string="true">\n</§invoke>', "", [BOTH]),
         (f'<§invoke name="find">{OSLO}{DAYS}</§invoke>', "", [BOTH]),
         (f'<§invoke name="find">\r\n  {OSLO}\r\n  {DAYS}\r\n</§invoke>\r\n', "", [BOTH]),
         (f'<§invoke name="find">\n{DAYS}\n{OSLO}', "", [BOTH]),

@@ -160,6 +160,18 @@ def test_a_call_without_its_optional_marker_is_bound_too(vocabulary, tools, mark
     assert vocabulary.accepts(matcher, '{"name": "finder"}') == (mode == "auto")
 
 
+def test_granites_own_spelling_of_its_marker_opens_a_bound_call(vocabulary):
+    matcher = vocabulary.matcher("granite", strict(FIND, "find"), mode="auto")
+
+    def accepts(arguments):
+        text = "Hi." + write_calls("granite", [("find", arguments)]).replace(GRANITE_CALLS, QWEN_CALL)
+        ids = [id for char in text for id in vocabulary.tokenizer.encode(char, add_special_tokens=False).ids]
+        return matcher.deep_copy().try_consume_tokens(ids) == len(ids)
+
+    assert accepts({"city": "Oslo"})
+    assert not accepts({"city": 1})
+
+
 def test_free_text_may_hold_any_token(toy):
     mask = toy.matcher("deepseekv4", strict(FIND), mode="auto").compute_bitmask()
     assert np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")[: toy.tokenizer.get_vocab_size()].all()

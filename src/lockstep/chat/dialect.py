@@ -123,11 +123,9 @@ class Dialect:
         )
         if spec is None:
             return None
-        if spec.parser or not answer:
-            return "tools", grammar_text("tools", to_json(spec))
-        return answer.field, grammar_text(
-            answer.field, answer.schema if answer.field == "json_schema" else to_json(spec)
-        )
+        kind = "tools" if spec.parser or not answer else answer.field
+        # A field that holds a grammar of its own is compiled from that.
+        return kind, grammar_text(kind, answer.schema if answer and kind == "json_schema" else to_json(spec))
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         return self.tokenizer.encode_segments(self.segments(prompt))

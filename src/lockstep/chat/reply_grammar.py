@@ -180,11 +180,14 @@ class _CallRules:
         # A text that begins as an unmarked call does is no longer free.
         beginnings = [to_json(head(name)) for name in self._schemas] if head else []
         not_a_call = f" & ~(({' | '.join(beginnings)}) {_ANY_TEXT})" if beginnings else ""
-        text = lark.lexeme(f"{_ANY_TEXT} & ~({_ANY_TEXT} {to_json(marker)} {_ANY_TEXT}){not_a_call}")
+        spellings = " | ".join(map(to_json, self._format.openers if head else [marker]))
+        text = lark.lexeme(f"{_ANY_TEXT} & ~({_ANY_TEXT} ({spellings}) {_ANY_TEXT}){not_a_call}")
         if not self._schemas:
             return f"{text}?"
-        opening = lark.lexeme(f"{text} {to_json(marker)}") if marker_id is None else f"{text}? <[{marker_id}]>"
-        return " | ".join([f"{text}?", f"{opening} {self._after_marker()}", *self.unmarked()])
+        openings = [lark.lexeme(f"{text} ({spellings})")]
+        if marker_id is not None:
+            openings.append(f"{text}? <[{marker_id}]>")
+        return " | ".join([f"{text}?", f"({' | '.join(openings)}) {self._after_marker()}", *self.unmarked()])
 
     def _after_marker(self) -> str:
         opening = self._format.block.partition(self._format.tokens[0])[2] + self._format.padding

@@ -64,6 +64,8 @@ class CallReader(ABC):
     def _read_run(self, tag: Tag) -> Reading[None]:
         while True:
             self._run.append(tag)
+            if self._run_has_call:
+                yield from self._tags.skip_doubled_bracket()
             yield from self._read_call(tag)
             following = yield from self._tags.peek()
             if following is None or following.role is Role.END:

@@ -25,7 +25,7 @@ _ROLES: Mapping[str, Role] = {
     "toolsep": Role.SEPARATOR,
     "toolseparator": Role.SEPARATOR,
 }
-_TAG_WINDOW = re.compile(r"""<?[\w▁｜|/ ="'-]{0,48}""")
+_TAG_WINDOW = re.compile(r"""<?[\w▁｜|/ ="'-]{0,48}\n?""")
 _FENCE = "```"
 _FENCE_WINDOW = re.compile(r"`{0,4} ?[A-Za-z]{0,16}")  # With the name of a language.
 _BACKTICKS = re.compile(r"`{0,4}")
@@ -84,6 +84,8 @@ class _V3Reader(CallReader):
         return "".join(parts), end
 
     def _name_follows(self) -> Reading[bool]:
+        while (following := (yield from self._tags.peek())) and following.role is Role.SEPARATOR:
+            self._tags.skip()
         return (yield from self._tags.peek_char()) not in ("", "{", "`")
 
     def _tool_name(self, before: Tag, text: str) -> str:

@@ -53,7 +53,7 @@ class _DsmlReader(CallReader):
         if opens_parameter(tag) and tag.is_marked and (self._follows_markup or not tag.is_inline):
             self._tags.give_back(tag)
             yield from self._read_unnamed_call(Tag(Role.CALL, ""))
-        elif _opens_call(tag) and (yield from self._is_meant(tag)):
+        elif self._opens_call(tag) and (yield from self._is_meant(tag)):
             name = self._tool_name(tag)
             following = yield from self._tags.peek()
             if name is None or (tag.name_is_cut and following and following.role is Role.END):
@@ -76,6 +76,11 @@ class _DsmlReader(CallReader):
         if is_parameter and (tag.role is not Role.CALL or tag.is_string is not None):
             return replace(tag, role=Role.PARAMETER)
         return tag
+
+    def _opens_call(self, tag: Tag) -> bool:
+        """A tag with a name opens a call even if it has a slash, unless it is the one that ends a call."""
+        ends_call = self._run_has_call and len(self._run) == 1
+        return tag.role is Role.CALL and (not tag.closes or (tag.name is not None and not ends_call))
 
     def _starts_its_block(self, tag: Tag) -> bool:
         return tag.is_string is None and len(self._run) > 1 and self._run[-2].role is Role.BLOCK
@@ -132,6 +137,7 @@ class _DsmlReader(CallReader):
         write("{")
         keyless_values: list[str] = []
         while True:
+            yield from self._tags.skip_doubled_bracket()
             parts: list[str] = []
             tag = self._by_its_attributes((yield from self._tags.next(parts.append)))
             stray_text = "".join(parts)
@@ -190,11 +196,6 @@ class _DsmlReader(CallReader):
         arguments.add_key(missing[0])
         types = schemas.types_of(arguments.declared[missing[0]], arguments.schema)
         arguments.write(value_as_json(values[0], is_string=None, types=types))
-
-
-def _opens_call(tag: Tag) -> bool:
-    """Outside a call, a tag with a name opens one even if it has a slash."""
-    return tag.role is Role.CALL and (not tag.closes or tag.name is not None)
 
 
 def _without_stump(text: str) -> str:

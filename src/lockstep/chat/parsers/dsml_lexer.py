@@ -19,12 +19,12 @@ FIRST_CHARS = ("<", "｜", "/｜")  # Of a tag, which may have lost its bracket.
 TAG_STARTS = (f"<{DSML}", f"</{DSML}")
 
 # The most that may belong to a tag up to the end of its first word, and from the start of that word.
-_HEAD_WINDOW = re.compile(r"[</｜| ]{0,8}[\w:▁]{0,32}[｜|/ ]{0,5}[\w▁-]{0,32}")
+_HEAD_WINDOW = re.compile(r"[</｜| ]{0,8}(?:[\w:▁-]{0,32}[｜|/ ]{0,5}){0,3}")
 _HEAD = re.compile(
     r"""
-    (?P<bracket><?) [ ]* (?P<slash>/?) [ ]*
-    (?P<marker> [｜|]* [ ]? (?i:dsml) [｜|:]* | [｜|]+ [A-Za-z]{2,5} [｜|]+ )?
-    [ ]* (?P<late_slash>/?) (?P<word>[\w▁-]*)
+    (?P<bracket><?) [ /]*
+    (?P<marker> \w? [｜|]+ [/\w ]{2,7} [｜|]+ | [｜|]* [ ]? (?i:dsml) [｜|:]* )?
+    [ /]* (?P<word>[\w▁-]*)
     """,
     re.VERBOSE,
 )
@@ -50,16 +50,17 @@ def lex_dsml(scanner: Scanner, open_key: str | None) -> Reading[Tag | None]:
     head = _HEAD.match(window)
     assert head is not None
     is_marked = DSML in head[0]
-    role = Role.PARAMETER if head["slash"] and head["word"] == open_key else _role(head["word"], is_marked)
+    closes = "/" in head[0]
+    role = Role.PARAMETER if closes and head["word"] == open_key else _role(head["word"], is_marked)
     if is_marked:
-        is_tag = bool(head["bracket"] or head["slash"]) or role is not Role.UNKNOWN
+        is_tag = bool(head["bracket"]) or closes or role is not Role.UNKNOWN
     else:
         is_tag = role is not Role.UNKNOWN and bool(head["marker"] or head["bracket"])
     if not is_tag:
         return lex_stump(scanner, window + next_char, TAG_STARTS)
 
     text = scanner.take(head.start("word"))
-    tag = Tag(role, text, closes=bool(head["slash"] or head["late_slash"]), is_marked=is_marked)
+    tag = Tag(role, text, closes=closes, is_marked=is_marked)
     word = head["word"]
     window, next_char = yield from scanner.window(_REST_WINDOW)
     rest = (window + next_char).removeprefix(word)
@@ -83,7 +84,12 @@ def _read_whole(tag: Tag, word: str, rest: str) -> tuple[int, Tag] | None:
     while not (end := _TAG_END.match(rest, position)):
         attribute = _ATTRIBUTE.match(rest, position)
         if attribute is None:
-            return None
+            # After a parameter's opening tag that is cut short, what is no attribute is the value.
+            may_have_value = tag.role in (Role.PARAMETER, Role.UNKNOWN) and not tag.closes
+            if may_have_value or not tag.is_marked or rest[position : position + 1] in ("", "\r", "\n", "{", "<"):
+                return None
+            position += 1
+            continue
         position = attribute.end()
         if attribute["key"] is not None:
             values.setdefault(closest_name(attribute["key"], ("name", "string", "value")) or "", _value(attribute))

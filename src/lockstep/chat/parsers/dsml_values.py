@@ -83,6 +83,9 @@ class ValueReader:
             sink(tag.gap + tag.text)
 
     def _is_own_closer(self, tag: Tag, following: Tag | None) -> Reading[bool]:
+        repeats_opener = tag.closes and tag.role is Role.PARAMETER and tag.name == self._opener.name
+        if repeats_opener and self._counts(tag):
+            return True
         if not closes_parameter(tag):
             # Another level's closing tag, directly after the value, where the call then goes on.
             if not (tag.closes and self._counts(tag) and following and not tag.gap and not self._quoted[tag.role]):

@@ -23,7 +23,7 @@ from lockstep.chat.parsers.tool_format import ToolFormat
 
 _TAGS = (QWEN_CALL, QWEN_CALL_END, LLAMA_CALLS, GRANITE_CALLS)
 _TAG_NAMES = ("toolcall", "functioncall", "pythontag")
-_TAG_WINDOW = re.compile(r"""<?[\w/| ="'-]{0,48}""")
+_TAG_WINDOW = re.compile(r"""<?[\w/| ="'-]{0,48}\n?""")
 _ARGUMENTS_KEYS = ("arguments", "parameters")
 
 # An object may be a call if it has one of a call's keys first.
@@ -190,7 +190,7 @@ LLAMA = ToolFormat(
 )
 GRANITE = ToolFormat(
     tokens=(GRANITE_CALLS,),
-    openers=(GRANITE_CALLS,),
+    openers=(GRANITE_CALLS, QWEN_CALL),  # Granite 3.1 writes the second, though its prompt asks for the first.
     block=GRANITE_CALLS + "[",
     block_end="]",
     separator=(", ",),

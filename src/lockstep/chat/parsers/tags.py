@@ -126,6 +126,10 @@ class TagReader:
         else:
             self._gap = ""
 
+    def skip_doubled_bracket(self) -> Reading[None]:
+        if not self._ahead and not self._gap and self._scanner.last_char == ">":
+            yield from self._scanner.accept(">")
+
     def give_back(self, *items: Tag | str) -> None:
         """Have these read next, in this order. Text is not searched for tags again."""
         self._ahead += [item for item in reversed(items) if item]

@@ -13,7 +13,7 @@ from lockstep.chat.parsers.scanner import Scanner
 @dataclass(frozen=True, kw_only=True)
 class ToolFormat:
     tokens: tuple[str, ...]  # The markers that are single tokens, which the detokeniser must keep.
-    openers: tuple[str, ...]  # The texts by which calls are noticed within reasoning.
+    openers: tuple[str, ...]  # The texts by which calls are noticed within reasoning or free text.
     block: str  # Opens the calls. It holds the first of `tokens`.
     block_end: str = ""
     padding: str = ""  # What the model writes just inside `block` and `block_end`.
