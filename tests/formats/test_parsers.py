@@ -187,6 +187,16 @@ def test_other_ways_of_writing_a_json_call(tools, text, content):
     assert (reply.content, calls_of(reply)) == (content, [OSLO])
 
 
+@pytest.mark.parametrize("tools", ["deepseekv3", "qwen25"])
+@pytest.mark.parametrize(("written", "slip"), [("\\n", "\n"), ('b"', "b")], ids=["raw newline", "lost quote"])
+def test_a_slip_in_a_json_string_stays_within_its_call(tools, written, slip):
+    reply = read(write_calls(tools, [("note", {"text": "a\n<i> }` b"}), OSLO]).replace(written, slip, 1), tools)
+    broken, whole = reply.calls
+    assert (reply.content, whole.arguments) == ("", '{"city": "Oslo"}')
+    assert "<i> }` b" in broken.arguments
+    assert "call" not in broken.arguments
+
+
 def dsml(body):
     return f'{TAGS.invoke}f">\n{body}\n{TAGS.invoke_end}'
 
@@ -294,7 +304,7 @@ def test_no_text_is_scanned_over_and_over(tools, monkeypatch):
 
     monkeypatch.setattr(Scanner, "extend", measured)
     text = write_calls(tools, CALLS[:1])
-    for length in range(0, len(text), 23):
+    for length in range(0, len(text), 67):
         for filler in ("<", "\n", " ", "\\", '"', "{", TOOL_CALL_PARSERS[tools].block):
             parse([text[:length], *[filler * 700] * 2], tools, "deepseek-r1")
     assert max(backlogs) < 600

@@ -109,16 +109,6 @@ class Scanner:
                 return
             yield
 
-    def json_string(self, sink: Sink) -> Reading[None]:
-        """Send the rest of an open JSON string. A raw newline ends it too, which bounds the harm of a lost quote."""
-        while True:
-            marker = yield from self.until(sink, '"', "\n", '\\"', "\\\\")
-            if not marker:
-                return
-            sink(marker)
-            if marker in ('"', "\n"):
-                return
-
     def _advance(self, end: int, sink: Sink) -> None:
         if end > self._cursor:
             sink(self.take(end - self._cursor))

@@ -12,9 +12,11 @@ from enum import Enum, auto
 from functools import lru_cache
 from itertools import takewhile
 
+from lockstep.chat.formats.markers import QWEN_CALL_END
 from lockstep.chat.parsers.scanner import Reading, Scanner, Sink
 
 _LINE_BREAKS = ("\n", "\r\n")
+_MARKUP_LINES = ("<｜", "</｜", "```<｜", QWEN_CALL_END)
 _BEFORE_A_MENTION = (" ", "`", '"', "'", "(")
 _MIN_SIMILARITY = 0.75
 _ATTRIBUTES = re.compile(r"\s[\w-]+\s*=.*")
@@ -94,7 +96,7 @@ class TagReader:
             sink(self._gap + char)
             self._gap = ""
             if char in quote:
-                yield from self._scanner.json_string(sink)
+                yield from self._read_json_string(sink)
 
     def peek(self) -> Reading[Tag | None]:
         """The tag that comes after nothing but white space, or None if text comes first."""
@@ -133,6 +135,14 @@ class TagReader:
     def give_back(self, *items: Tag | str) -> None:
         """Have these read next, in this order. Text is not searched for tags again."""
         self._ahead += [item for item in reversed(items) if item]
+
+    def _read_json_string(self, sink: Sink) -> Reading[None]:
+        """Send the rest of an open JSON string. A line that begins with markup shows that its quote is lost."""
+        while True:
+            marker = yield from self._scanner.until(sink, '"', "\n", '\\"', "\\\\")
+            sink(marker)
+            if marker in ("", '"') or (marker == "\n" and (yield from self._scanner.marker_here(*_MARKUP_LINES))):
+                return
 
     def _read_gap(self) -> Reading[None]:
         spaces = [self._gap]
