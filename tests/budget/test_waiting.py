@@ -1,6 +1,7 @@
 """Requests under a small budget, over an engine that plays scripts: who waits, who passes, and what is returned."""
 
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from unittest import mock
@@ -116,6 +117,18 @@ def test_a_prompt_and_its_grammar_are_built_and_sent_once_for_all_choices(server
     assert [len(message.choices()) for message in submitted] == [128] * 4
     assert len({message.group for message in submitted}) == 1
     assert build.call_count == 1
+
+
+def test_a_long_prompt_is_held_once_for_all_choices(server):
+    server.play(*["Hi"] * 128)
+    body = {"input_ids": [300] * 131_000, "sampling_params": {"n": 128, "max_new_tokens": 4}}
+    tracemalloc.start()
+    try:
+        assert len(server.http.post("/generate", json=body).json()) == 128
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak_bytes < 30 << 20  # The client, the front end and the stand-in together. A copy takes 5 MB.
 
 
 def test_a_reply_that_outgrows_the_limit_on_logprobs_fails_alone(server):
