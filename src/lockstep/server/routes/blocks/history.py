@@ -75,6 +75,7 @@ class History:
 
     def __init__(self) -> None:
         self.effort: Any = None  # The last one that the client set. The chat checks it.
+        self.has_only_system_text = True
         self._effort_field = "reasoning_effort"
         self._turns: list[_Turn] = []
         self._open_turn: _Turn | None = None  # The assistant's, while more blocks may join it.
@@ -85,10 +86,6 @@ class History:
     @property
     def is_empty(self) -> bool:
         return not self._turns
-
-    @property
-    def has_only_system_text(self) -> bool:
-        return all(turn.role == "system" for turn in self._turns)
 
     @property
     def ends_in_assistant_text(self) -> bool:
@@ -113,7 +110,7 @@ class History:
 
     def add_message(self, role: str, parts: list[Json]) -> None:
         """What the user or the system says."""
-        self._turns.append(_Turn(role, parts))
+        self._append(_Turn(role, parts))
         self._open_turn = None
 
     def add_reasoning(self, text: str) -> None:
@@ -154,5 +151,10 @@ class History:
     def _assistant_turn(self) -> _Turn:
         if self._open_turn is None:
             self._open_turn = _Turn("assistant")
-            self._turns.append(self._open_turn)
+            self._append(self._open_turn)
         return self._open_turn
+
+    def _append(self, turn: _Turn) -> None:
+        self._turns.append(turn)
+        if turn.role != "system":
+            self.has_only_system_text = False
