@@ -8,12 +8,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lockstep.protocol import wire
 from lockstep.protocol.errors import SettingsError
-from lockstep.protocol.messages import Finish, LogprobQuery, Request, Sampling, Scored
+from lockstep.protocol.messages import Finish, Grammar, LogprobQuery, Request, Sampling, Scored
 from lockstep.protocol.step_plan import Outcome
 from lockstep.protocol.streams import Retention, Stream, group_streams
 from lockstep.scheduler.cache.ledger import NO_PAGE, Ledger
 from lockstep.scheduler.cache.sizes import CacheSizes, request_window_pages, slot_window_pages
+from lockstep.scheduler.prefill import StepBound
 from lockstep.scheduler.scheduler import Limits, Scheduler
 
 STOP = 0
@@ -51,11 +53,12 @@ class Device:
     def run_one(self, run):
         tokens, start = self.tokens[run.slot], self.lengths[run.slot]
         first_draw, output = start + run.num_known, []
-        for _ in range(self.rng.randint(0, run.depth) + 1 if run.samples else 0):
+        is_late = run.masked and self.rng.random() < 0.2  # Its first mask came too late, so it keeps no token.
+        for _ in range(self.rng.randint(0, run.depth) + 1 if run.samples and not is_late else 0):
             assert len(tokens) == first_draw + len(output)
             tokens.append(following(tokens))
             output.append(Scored(tokens[-1], -1.0))
-        self.lengths[run.slot] = length = first_draw + max(len(output) - 1, 0)
+        self.lengths[run.slot] = length = first_draw + len(output) - run.samples
         for index, pool in enumerate(self.pools):
             for stream in pool.streams:
                 for position in range(start, start + run.max_rows):
@@ -98,9 +101,20 @@ def random_request(name, rng, stems):
     return Request(
         id=str(name),
         input_ids=prompt,
-        sampling=Sampling(max_new_tokens=rng.randint(0, 96 - len(prompt)), stop_token_ids=(STOP,)),
+        sampling=Sampling(
+            max_new_tokens=rng.randint(0, 96 - len(prompt)),
+            stop_token_ids=(STOP,),
+            grammar=rng.choice([None, None, Grammar("")]),
+        ),
+        priority=rng.choice([None, None, None, 1, 20]),
+        cache_salt=rng.choice(["", "", "other"]),
         logprobs=LogprobQuery(prompt_start=rng.choice([None, None, rng.randint(0, len(prompt))])),
     )
+
+
+def random_submit(name, rng, stems):
+    other_ids = [f"{name}.{choice}" for choice in range(1, rng.choice([1, 1, 1, 2, 5]))]
+    return wire.Submit(random_request(name, rng, stems), other_ids, group=rng.choice([name, name, "batch"]))
 
 
 def pools_of(layout):
@@ -110,7 +124,7 @@ def pools_of(layout):
     return tokens, *(replace(pool, page_tokens=size) for pool, size in zip(windows, (8, 2, 4), strict=True))
 
 
-def scheduler_of(pools, limits, pool_tokens, num_spare_slots=0):
+def scheduler_of(pools, limits, pool_tokens, num_spare_slots=0, **options):
     overshoot = limits.overshoot_tokens
     token_pages = pools[0].pages_for(pool_tokens + overshoot)
     window_pages = request_window_pages(pools, limits.chunk_tokens, overshoot)
@@ -120,25 +134,33 @@ def scheduler_of(pools, limits, pool_tokens, num_spare_slots=0):
         request_window_pages=window_pages,
         overshoot_tokens=overshoot,
     )
-    return Scheduler(Ledger(pools, sizes, share_prefixes=True), limits)
+    return Scheduler(Ledger(pools, sizes, share_prefixes=True), limits, **options)
 
 
 def simulate(seed, layout, *, depth, chunk, overlap, pool_tokens):
     rng, pools = random.Random(seed), pools_of(layout)
     limits = Limits(num_slots=4, chunk_tokens=chunk, depth=depth)
     # In the smaller caches, the windows of some sequences take pages from the tokens.
-    scheduler = scheduler_of(pools, limits, pool_tokens, num_spare_slots=pool_tokens // 100)
+    bound = rng.choice([None, StepBound(max_cost=8, min_rows=2, cost_per_position=0.05)])
+    scheduler = scheduler_of(pools, limits, pool_tokens, num_spare_slots=pool_tokens // 100, bound=bound)
     device = Device(pools, rng)
     stems = [[rng.randint(1, 2) for _ in range(60)] for _ in range(2)]
-    requests = {str(name): random_request(name, rng, stems) for name in range(16)}
-    arriving, in_flight, updates = deque(requests.values()), deque(), []
+    arriving = deque(random_submit(name, rng, stems) for name in range(10))
+    requests = {request.id: request for submit in arriving for request in submit.choices()}
+    names = list(requests)
+    in_flight = deque()
+    updates = []
     for _ in range(20_000):
         while arriving and rng.random() < 0.3:
-            scheduler.add(arriving.popleft(), seed=0)
-        if (name := str(rng.randrange(2000))) in scheduler:
+            submit = arriving.popleft()
+            for request in submit.choices():
+                scheduler.add(request, 0, submit.group)
+        if rng.random() < 0.02 and (name := rng.choice(names)) in scheduler:
             updates.append(scheduler.end(name, Finish("abort")))
         caps = {name: rng.choice([None, 0]) for name in requests if rng.random() < 0.1}  # As slow grammars ask.
         if plan := scheduler.plan(caps):
+            assert sum(run.num_known for run in plan.runs) <= chunk + sum(run.num_known == 1 for run in plan.runs)
+            assert len({run.slot for run in plan.runs}) == len(plan.runs)
             in_flight.append((plan, device.run(plan)))
         while len(in_flight) > bool(overlap and plan):
             updates += scheduler.commit(*in_flight.popleft())
@@ -174,6 +196,7 @@ def test_every_row_reads_its_own_history_and_every_page_returns(seed, layout, de
             [] if start is None else request.input_ids[start + 1 :]
         )
     assert scheduler.stats().used_tokens == 0
+    assert not (scheduler._groups or scheduler._queue or scheduler._running or scheduler._admitter._forks._fork_of)
     scheduler.ledger.tree.clear()
     assert len(scheduler.ledger.free) == scheduler.ledger.free.num_pages
 

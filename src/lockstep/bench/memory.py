@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from msgspec.structs import replace
 
-from lockstep.bench.steps import Load, checked_step, random_prompt
+from lockstep.bench.steps import GROUP, Load, checked_step, random_prompt
 from lockstep.engine.core import Core
 from lockstep.protocol.errors import EngineError
 from lockstep.protocol.messages import LogprobQuery, Request, Sampling
@@ -65,7 +65,7 @@ def run_worst_step(core: Core) -> WorstStep:
     load = Load(settings.max_running_requests - 1, _SHORT_PROMPT_TOKENS, num_steps=2 * _NUM_CHUNKS, depth=depth)
     verifying = [replace(request, logprobs=top) for request in load.requests(core)]
     for request in verifying:
-        core.submit(request)
+        core.submit(request, group=GROUP)
     while len(checked_step(core)) < len(verifying):
         if not core.busy:
             raise EngineError(f"the cache does not hold {len(verifying)} short requests at once")
@@ -73,7 +73,8 @@ def run_worst_step(core: Core) -> WorstStep:
     num_tokens = min(_NUM_CHUNKS * settings.chunked_prefill_size, core.info.max_request_tokens - 1)
     prompt = random_prompt(core, num_tokens, seed=len(verifying))
     scored = replace(top, prompt_start=0)
-    core.submit(Request(id="prompt", input_ids=prompt, sampling=Sampling(max_new_tokens=1), logprobs=scored))
+    prefilling = Request(id="prompt", input_ids=prompt, sampling=Sampling(max_new_tokens=1), logprobs=scored)
+    core.submit(prefilling, group=GROUP)
     steps = []
     while "prompt" in core.scheduler:
         updates = checked_step(core)

@@ -15,12 +15,15 @@ from lockstep.bench.shard import Echo
 from lockstep.engine.core import Core
 from lockstep.ops.observed import ObservedOps
 from lockstep.protocol.errors import EngineError
-from lockstep.protocol.messages import Request, Sampling, Update
+from lockstep.protocol.messages import Grammar, Request, Sampling, Update
 from lockstep.protocol.settings import Settings
 
 NUM_SETTLING_STEPS = 4
 _NUM_COUNTED_STEPS = 8
 _NUM_STEERED_TOKENS = 256
+_NUM_COMPILING_STEPS = 256  # That the other sequences may take before those with a grammar have started.
+# A load's sequences count as one client request, so that its prompts run in order and in whole chunks.
+GROUP = "load"
 
 Step = Callable[[], Sequence[Update]]
 
@@ -33,12 +36,15 @@ class Load:
     prompt_tokens: int
     num_steps: int
     depth: int | None = None  # Drafts to verify in each step. None leaves that to the engine.
+    grammars: Sequence[Grammar] = ()  # Of the first sequences.
 
     def requests(self, core: Core) -> list[Request]:
         settings = core.info.settings
         requests = []
         num_chunks = self.batch_size * self.prompt_tokens // (settings.chunked_prefill_size or 1)
         num_steps = max(self.num_steps, _NUM_COUNTED_STEPS) + num_chunks + 2 * NUM_SETTLING_STEPS
+        if self.grammars:
+            num_steps += _NUM_COMPILING_STEPS
         for index in range(self.batch_size):
             prompt = random_prompt(core, self.prompt_tokens, index)
             # N-gram lookup finds nothing in random text, unless the output is steered to the prompt's own tokens.
@@ -48,6 +54,7 @@ class Load:
                 temperature=1.0 if looks_up else 0.0,
                 seed=index,
                 logit_bias=dict.fromkeys(prompt[-_NUM_STEERED_TOKENS:] if looks_up else [], 100.0),
+                grammar=self.grammars[index] if index < len(self.grammars) else None,
             )
             requests.append(Request(id=str(index), input_ids=prompt, sampling=sampling, depth=self.depth))
         return requests
@@ -96,7 +103,7 @@ class DirectDriver:
         requests = load.requests(self._core)
         core.flush_cache()
         for request in requests:
-            core.submit(request)
+            core.submit(request, group=None if request.sampling.grammar else GROUP)  # Each compiles its own grammar.
 
         def step() -> Sequence[Update]:
             updates = checked_step(core)
@@ -104,8 +111,9 @@ class DirectDriver:
                 raise batch_too_large(load)
             return updates
 
-        while len(step()) < load.batch_size:
-            pass
+        started: set[str] = set()
+        while len(started) < load.batch_size:
+            started.update(update.id for update in step())
         let_drafter_observe(core, observes=load.depth != 0)
         yield step
         let_drafter_observe(core, observes=True)

@@ -95,7 +95,7 @@ class Runner:
                 add_phase=self._add_phase,
             )
 
-    def launch(self, plan: StepPlan, _: object = None) -> Readback:
+    def launch(self, plan: StepPlan) -> Readback:
         """A whole step without masks."""
         return self.finish(self.begin(plan), StepMasks())
 

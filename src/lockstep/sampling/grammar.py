@@ -8,13 +8,10 @@ from typing import Self
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
-from numpy.typing import NDArray
 
 from lockstep.protocol.errors import CheckpointError, RequestError
 from lockstep.sampling.masks import Mask, allows, mask_of
 from lockstep.system.hub import find_model
-
-Masks = NDArray[np.int32]
 
 
 class LexerOverflow(RequestError):

@@ -23,7 +23,7 @@ _DEMAND_ROUNDS = 32  # For which a look-up is trusted to say that a sequence can
 # When only those that passed it keep a sequence from its pages, they have this long to end before they are preempted.
 GRACE_ROUNDS = 512
 _PASSER_SHARE = 1 / 4  # Of its pages, the most that one of them may need. Little is lost if that one is preempted.
-_GROWTH_TOKENS = 256  # That a passer must leave room for, in each running sequence that may need them.
+_GROWTH_TOKENS = 256  # A passer must leave every sequence room for so many tokens, unless it ends sooner itself.
 
 
 @dataclass
@@ -48,6 +48,7 @@ class Admitter:
         preemption_threshold: float,
     ) -> None:
         self.now = 0
+        self.num_deferred = 0  # Client requests that the last round kept waiting because of other prompts' rows.
         self._ledger = ledger
         self._queue = queue
         self._running = running
@@ -67,6 +68,7 @@ class Admitter:
     def admit(self, held: Container[str]) -> None:
         """One round. The requests with the ids in `held` are not ready to start."""
         self.now += 1
+        self.num_deferred = 0
         self._forks.release(self.now)
         if not self._queue:
             return
@@ -100,7 +102,10 @@ class Admitter:
 
     def _try(self, sequence: Sequence) -> bool:
         """Whether the sequence has left the queue."""
-        if not self._gets_rows_soon(sequence) or self._victims_for(sequence) is None:
+        if not self._gets_rows_soon(sequence):
+            self.num_deferred += 1
+            return False
+        if self._victims_for(sequence) is None:
             return False
         ledger = self._ledger
         hit = ledger.look_up(sequence.prefix, sequence.tokens, sequence.max_cached)
@@ -242,17 +247,18 @@ class Admitter:
 
     def _leaves_room_to_grow(self, passer: Sequence) -> bool:
         """Passers would otherwise keep the pool so full that every new page cost a preemption."""
-        num_tokens = sum(min(sequence.num_wanted, _GROWTH_TOKENS) for sequence in (passer, *self._running.states))
+        horizon = min(passer.num_wanted, _GROWTH_TOKENS)
+        num_tokens = sum(min(sequence.num_wanted, horizon) for sequence in (passer, *self._running.states))
         return self._shortfall(passer) + num_tokens // self._ledger.page_tokens <= 0
 
     def _overdue_passers(self, blocked: Sequence) -> list[Sequence] | None:
         """Start or check the grace of the sequences that have passed `blocked`. Returns them once it is over."""
-        if blocked.blocked_at is None:
-            blocked.blocked_at = self.now
+        if blocked.first_passer is None:
+            blocked.first_passer = self._running.num_admissions
         passers = [
             other
             for other, state in self._running.states.items()
-            if state.admitted_at >= blocked.blocked_at and other.group.priority <= blocked.group.priority
+            if state.number >= blocked.first_passer and other.group.priority <= blocked.group.priority
         ]
         if not self._would_make_room(passers, blocked):
             blocked.grace_ends_at = None

@@ -46,9 +46,11 @@ class PrefillShares:
         self._chunk_tokens = chunk_tokens
         self._bound = bound
 
-    def share(self, prompts: Mapping[Sequence, SlotState], decoding: Iterable[Sequence]) -> dict[Sequence, int]:
-        """The rows that each of `prompts` gets in a step, if any."""
-        is_bounded = self._keeps_others_waiting(prompts, decoding)
+    def share(
+        self, prompts: Mapping[Sequence, SlotState], decoding: Iterable[Sequence], num_deferred: int
+    ) -> dict[Sequence, int]:
+        """The rows that each of `prompts` gets in a step, if any. `num_deferred` more prompts wait for these."""
+        is_bounded = self._bound.max_cost < math.inf and self._keeps_others_waiting(prompts, decoding)
         shares: dict[Sequence, int] = {}
         room = _Room(self._chunk_tokens, 1.0)
 
@@ -58,7 +60,7 @@ class PrefillShares:
                 state = prompts[sequence]
                 num_rows = min(_most_rows(sequence, state) - shares.get(sequence, 0), room.num_rows - kept.num_rows)
                 if is_bounded:
-                    row_time = self._row_time(state)
+                    row_time = self._row_time(state, num_deferred)
                     num_rows = min(num_rows, round((room.time - kept.time) / row_time))
                     room.time -= max(num_rows, 0) * row_time
                 if num_rows > 0:
@@ -82,12 +84,16 @@ class PrefillShares:
     def _is_short(self, state: SlotState) -> bool:
         return len(state.prefill) * self._bound.row_cost(state.prefill.start) <= self._chunk_tokens
 
-    def _row_time(self, state: SlotState) -> float:
-        """Short prompts may fill a whole chunk: that delays the others once, and cutting them would only add steps."""
+    def _row_time(self, state: SlotState, num_deferred: int) -> float:
+        """The bound rises to the cost of a whole chunk where small steps would only lower the throughput.
+
+        That is for a short prompt, which delays the others once, and by degrees as prompts queue up.
+        """
         bound = self._bound
-        max_cost = max(bound.max_cost, self._chunk_tokens) if self._is_short(state) else bound.max_cost
-        row_time = min(bound.row_cost(state.max_length) / max_cost, 1 / bound.min_rows)
-        return max(row_time, 1e-9)
+        max_cost = max(bound.max_cost, self._chunk_tokens)
+        if not self._is_short(state):
+            max_cost = min(max_cost, bound.max_cost * (1 + num_deferred))
+        return min(bound.row_cost(state.max_length) / max_cost, 1 / bound.min_rows)
 
 
 def _most_rows(sequence: Sequence, state: SlotState) -> int:

@@ -13,6 +13,7 @@ from lockstep.scheduler.sequence import Group, Sequence, SlotState
 class Running:
     def __init__(self, ledger: Ledger, queue: WaitingQueue, num_slots: int) -> None:
         self.states: dict[Sequence, SlotState] = {}  # In the order of their admission.
+        self.num_admissions = 0
         self.num_preemptions = 0
         self._ledger = ledger
         self._queue = queue
@@ -32,16 +33,17 @@ class Running:
         request = sequence.request
         group = sequence.group
         state = SlotState(
+            number=self.num_admissions,
             page_table=self._ledger.open(slot, hit, len(request.input_ids)),
             length=hit.length,
             prefill=range(hit.length, sequence.prefill_end),
             num_unplanned=sequence.prefill_end - hit.length,
             num_earlier_rows=group.num_admitted_rows,
-            admitted_at=now,
             served_at=now,
         )
         sequence.start(state, hit)
         self.states[sequence] = state
+        self.num_admissions += 1
         group.num_running += 1
         group.num_admitted_rows += state.num_unplanned
         self._queue.remove(sequence)

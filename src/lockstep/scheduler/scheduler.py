@@ -98,7 +98,7 @@ class Scheduler:
         held = {request_id for request_id, cap in caps.items() if cap is None}
         self._admitter.admit(held)
         decoding, prompts = self._ready_sequences(held)
-        shares = self._shares.share(prompts, decoding) if prompts else {}
+        shares = self._shares.share(prompts, decoding, self._admitter.num_deferred) if prompts else {}
 
         # Reserving may preempt any sequence, so the runs are made only afterwards.
         for sequence, state in decoding.items():

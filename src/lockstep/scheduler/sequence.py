@@ -46,12 +46,12 @@ class Demand:
 class SlotState:
     """What a sequence has while it occupies a slot: from admission until it ends or is preempted."""
 
+    number: int  # Of its admission, among all since the start.
     page_table: PageTable
     length: int  # Positions whose results have come back. The device may be ahead by what is in flight.
     prefill: range  # The positions that were not in the cache.
     num_unplanned: int  # Rows of its prefill for which no run has been planned yet.
     num_earlier_rows: int  # Of the prefills that its group had begun before.
-    admitted_at: int
     served_at: int  # When its prefill last got rows.
     in_flight: deque[Run] = field(default_factory=deque)
     rows_in_flight: int = 0
@@ -95,7 +95,7 @@ class Sequence:
 
         # While it waits:
         self.demand: Demand | None = None
-        self.blocked_at: int | None = None  # When it was first in turn, and found too few pages.
+        self.first_passer: int | None = None  # The number of the next admission after it first found too few pages.
         self.grace_ends_at: int | None = None  # For the sequences that have passed it since.
 
         self.cached_tokens = 0
@@ -121,7 +121,7 @@ class Sequence:
 
     def start(self, state: SlotState, hit: Hit) -> None:
         self.state = state
-        self.blocked_at = None
+        self.first_passer = None
         self.grace_ends_at = None
         if not self.num_retractions:
             self.cached_tokens = hit.length

@@ -1,6 +1,5 @@
 """How much prefill a step takes while others decode, from the arithmetic of the loaded model's rows."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -101,11 +100,7 @@ def choose_step_bound(models: Models, memory: MemoryPlan) -> StepBound:
     max_cost = efficient_rows * (1 + arithmetic.of_skipped_experts / of_rows)
     if memory.shape.asynchronous:
         max_cost = max(max_cost, memory.limits.chunk_tokens)  # Smaller steps are padded, which costs too.
-    return StepBound(
-        max_cost=max_cost,
-        min_rows=math.ceil(efficient_rows / 2),
-        cost_per_position=arithmetic.per_position / of_rows,
-    )
+    return StepBound(max_cost=max_cost, min_rows=efficient_rows, cost_per_position=arithmetic.per_position / of_rows)
 
 
 def _count_arithmetic(models: Models, memory: MemoryPlan) -> _Arithmetic:
