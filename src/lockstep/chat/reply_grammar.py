@@ -7,6 +7,7 @@ client's schemas on llguidance, so that happens where grammars are checked.
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 from lockstep.chat.enforceable import make_enforceable
@@ -144,18 +145,24 @@ class _CallRules:
         self._lark = lark
         self._format = tool_format
         self._schemas = {tool.name: _arguments_schema(tool) for tool in tools}
-        if not tools:
-            return
-        call = lark.rule(" | ".join(tool_format.call_rule(lark, *item) for item in self._schemas.items()))
+        self._parallel = parallel
+
+    @cached_property
+    def _call(self) -> str:
+        rules = (self._format.call_rule(self._lark, name, schema) for name, schema in self._schemas.items())
+        return self._lark.rule(" | ".join(rules))
+
+    @cached_property
+    def _after_first_call(self) -> str:
         # As one literal, a separator or an ending would take the start of the other with it: the lexer never backs up.
-        more = f"({' '.join(map(lark.text, tool_format.separator))} {call})*" if parallel else ""
-        self._first_call = call
-        self._after_first_call = f"{more} {lark.text(tool_format.padding)} {lark.text(tool_format.block_end)}"
+        text = self._lark.text
+        more = f"({' '.join(map(text, self._format.separator))} {self._call})*" if self._parallel else ""
+        return f"{more} {text(self._format.padding)} {text(self._format.block_end)}"
 
     def marked(self) -> str:
         """A reply of calls alone."""
         opening = self._lark.text(self._format.block + self._format.padding)
-        return rf"/\n\n?/? {opening} {self._first_call} {self._after_first_call}"
+        return rf"/\n\n?/? {opening} {self._call} {self._after_first_call}"
 
     def unmarked(self) -> list[str]:
         """The same without the marker, for each tool that may come first, if the format allows that."""
@@ -191,7 +198,7 @@ class _CallRules:
 
     def _after_marker(self) -> str:
         opening = self._format.block.partition(self._format.tokens[0])[2] + self._format.padding
-        return f"{self._lark.text(opening)} {self._first_call} {self._after_first_call}"
+        return f"{self._lark.text(opening)} {self._call} {self._after_first_call}"
 
 
 def _arguments_schema(tool: ToolSpec) -> dict[str, Any] | None:
