@@ -104,6 +104,8 @@ class Metrics:
         for name, value, text in (
             ("num_running_reqs", stats.num_running, "Requests in the batch."),
             ("num_queue_reqs", stats.num_waiting, "Requests waiting for a place in the batch."),
+            ("frontend_reserved_bytes", frontend.budget.used_bytes, "Host memory that requests have reserved."),
+            ("frontend_waiting_reqs", frontend.budget.num_waiting, "Requests waiting for host memory."),
             ("gen_throughput", throughput, "Tokens generated per second."),
             ("cache_hit_rate", hit_rate, f"Cached share of the last {_HIT_RATE_REQUESTS} prompts' tokens."),
             ("num_used_tokens", stats.used_tokens, "Pool tokens held by running requests."),
