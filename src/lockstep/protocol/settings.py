@@ -84,7 +84,7 @@ class Settings:
 
     enable_hierarchical_cache: bool = False
     hicache_ratio: float = 2.0  # The host's pages for each of the device's.
-    hicache_size: float = 0  # GB for one rank's pages. Above 0 it takes the place of the ratio.
+    hicache_size: float = 0.0  # GB for one rank's pages. Above 0 it takes the place of the ratio.
     hicache_storage_backend: str | None = None
     hicache_storage_path: str | None = None
     hicache_storage_size: float | None = None  # GB.
