@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 import msgspec
 
 from lockstep.bench.http_clients import ClientJob
-from lockstep.bench.steps import NUM_SETTLING_STEPS, Load, Step, StepTiming, batch_too_large
+from lockstep.bench.steps import GROUP, NUM_SETTLING_STEPS, Load, Step, StepTiming, batch_too_large
 from lockstep.cluster.process import socket_pair
 from lockstep.engine.core import Core
 from lockstep.engine.worker import Link, handle_command, step
@@ -75,7 +75,7 @@ class HttpDriver:
             for command in link.receive(block=False):
                 if isinstance(command, wire.Submit):  # HTTP has no field for the depth.
                     request = msgspec.structs.replace(command.request, depth=load.depth)
-                    command = msgspec.structs.replace(command, request=request)
+                    command = msgspec.structs.replace(command, request=request, group=GROUP)
                 handle_command(command, core, link)
             if not core.busy:
                 time.sleep(_IDLE_SECONDS)
