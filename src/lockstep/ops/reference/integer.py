@@ -12,6 +12,7 @@ from lockstep.ops.reference.blocks import decode_blocks
 from lockstep.ops.types import Experts, Matrix
 
 INPUT_BLOCK = 32  # Inputs that share a scale.
+SEGMENT = 256  # Inputs whose terms form one chain. Chains are independent, so a GPU may share them out.
 # A *span* is the weights that share a scale. It has 16 in these types, and 32 in the others.
 SHORT_SPAN_TYPES = ("Q2_K", "Q3_K", "Q6_K", "IQ1_M", "IQ2_XS", "IQ2_S")
 # A weight is its span's scale times an integer code. These types then add an offset, which the span shares too.
@@ -41,18 +42,21 @@ def round_inputs(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def product(x: Tensor, weight: Matrix) -> Tensor:
-    """x [rows, k] times all the rows of `weight`, without its `up`. Each output is one chain over the spans."""
+    """x [rows, k] times all the rows of `weight`, without its `up`."""
     span = 16 if weight.format in SHORT_SPAN_TYPES else 32
     codes, input_scales = round_inputs(x)
     scaled_codes, offsets = _parts(weight)
     total = codes.new_zeros(len(x), len(scaled_codes))
-    for first in range(0, weight.k, span):
-        inputs = codes[:, first : first + span]
-        # Float64 holds this sum exactly, so it equals a kernel's scale * float(integer sum).
-        term = (inputs.double() @ scaled_codes[:, first : first + span].double().T).float()
-        if offsets is not None:
-            term = fma(offsets[:, first], inputs.sum(dim=1, keepdim=True), term)
-        total = fma(term, input_scales[:, first // INPUT_BLOCK, None], total)
+    for start in range(0, weight.k, SEGMENT):
+        chain = torch.zeros_like(total)
+        for first in range(start, min(start + SEGMENT, weight.k), span):
+            inputs = codes[:, first : first + span]
+            # Float64 holds this sum exactly, so it equals a kernel's scale * float(integer sum).
+            term = (inputs.double() @ scaled_codes[:, first : first + span].double().T).float()
+            if offsets is not None:
+                term = fma(offsets[:, first], inputs.sum(dim=1, keepdim=True), term)
+            chain = fma(term, input_scales[:, first // INPUT_BLOCK, None], chain)
+        total += chain
     return total
 
 
