@@ -40,6 +40,7 @@ from lockstep.ops.cuda.launch import Workspace, compilers
 from lockstep.ops.cuda.primitives import INTERPRETED
 from lockstep.ops.cuda.tokens import score as score_tokens
 from lockstep.ops.interface import Work
+from lockstep.ops.reference.blocks import refuse_blocks
 from lockstep.ops.types import (
     Candidates,
     Experts,
@@ -117,6 +118,7 @@ class CudaOps:
     def pack(self, matrix: Matrix) -> Matrix:
         if matrix.layout != "rows":
             raise ValueError(f"only a matrix in the 'rows' layout can be packed, not one in {matrix.layout!r}")
+        refuse_blocks(matrix, self.name)
         has_kernel = card.current().is_hopper and self.activation_dtype == torch.bfloat16
         if has_kernel and tiling.takes(matrix, fp8_inputs=self._fp8_inputs):
             return replace(tiling.pack(matrix), layout=self.layout)
