@@ -129,7 +129,8 @@ Runs read_runs(Any runs) {
 Coding read_coding(Any cache) {
   const Coding coding{field(cache, "num_coded"), field(cache, "group"), field<bool>(cache, "is_fp4"),
                       field<bool>(cache, "has_fp8_scales")};
-  require(coding.group == 16 || coding.group == 32 || coding.group == 64, "a cache's groups have 16, 32 or 64 channels");
+  require(coding.group == 16 || coding.group == 32 || coding.group == 64,
+          "a cache's groups have 16, 32 or 64 channels");
   require(coding.fp4 || !coding.fp8_scales, "only FP4 codes can have FP8 scales");
   require(!coding.fp4 || (coding.width == field(cache, "width") && coding.width % coding.group == 0),
           "FP4 codes must cover an entry, in whole groups");

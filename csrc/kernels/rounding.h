@@ -1,4 +1,4 @@
-// Rounding values to narrower formats, one at a time or in groups that share a scale. `Paged` in types.py has the rules.
+// Rounding values to narrower formats, alone or in groups that share a scale. `Paged` in types.py has the rules.
 #pragma once
 
 #include "../simd/vector.h"

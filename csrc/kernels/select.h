@@ -35,7 +35,8 @@ inline bool needs_scores(const Select& op, const Choices& choices) {
 }
 
 // Ranks a segment of a row's choices, from `first`. `q` holds its queries, side by side.
-inline void rank_segment(const Select& op, Index row, const float* q, const Choices& choices, Index first, Rank* ranks) {
+inline void rank_segment(const Select& op, Index row, const float* q, const Choices& choices, Index first,
+                         Rank* ranks) {
   thread_local Scratch<const float*> query_scratch;
   thread_local Scratch<float> score_scratch;
   const Index num_heads = op.q.shape[1], slot = op.rows.slots[row], count = std::min(kSegment, choices.size - first);
