@@ -38,6 +38,12 @@ def positive_count(text: str) -> int:
     return count(text)
 
 
+def share(text: str) -> float:
+    if not 0 < float(text) < 1:
+        raise ValueError(text)
+    return float(text)
+
+
 def size_and_depth(text: str) -> tuple[int, int | None]:
     size, colon, depth = text.partition(":")
     if not colon:
@@ -73,9 +79,11 @@ def _decode(parser: Parser, arguments: list[str], folder: Path) -> None:
     parser.add_argument(
         "--prefill-tokens", type=positive_count, nargs="+", default=[], help="Then `bench prefill` these sizes."
     )
+    sharing = "Then put this share of each batch under a JSON schema, and give the speed that the others keep."
+    parser.add_argument("--schema-share", type=share, default=None, help=sharing)
     fields, settings = _read(parser, arguments, folder)
 
-    from lockstep.bench import step_tables, steps
+    from lockstep.bench import schemas, step_tables, steps
     from lockstep.bench.http_driver import HttpDriver
 
     core, echo = steps.start(settings)
@@ -90,6 +98,8 @@ def _decode(parser: Parser, arguments: list[str], folder: Path) -> None:
         if fields["pause"]:
             pause()
         step_tables.decoding(core, driver, loads, fields["rounds"], echo)
+        if fields["schema_share"]:
+            schemas.print_table(core, loads, fields["schema_share"], fields["rounds"])
         if fields["prefill_tokens"]:
             step_tables.prefill(core, fields["prefill_tokens"], fields["rounds"])
         if fields["profile"]:
