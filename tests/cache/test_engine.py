@@ -95,7 +95,7 @@ def test_a_hit_from_any_tier_gives_the_same_bits(tmp_path, device, toy, settings
 @pytest.mark.parametrize(
     ("toy", "layout"),
     [
-        ("deepseek-v3", {"tp_size": 2}),
+        ("deepseek-v4", {"tp_size": 2}),
         pytest.param("deepseek-v4", {"tp_size": 2, "attn_cp_size": 2}, marks=slow),
         pytest.param("deepseek-v41", {"tp_size": 2}, marks=slow),
         pytest.param("deepseek-v3", {"tp_size": 3, "ep_size": 3}, marks=slow),

@@ -2,12 +2,15 @@
 
 import json
 
+import msgspec
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from lockstep.bench.shapes import write_config
 from lockstep.cli import main
+from lockstep.cluster.joining import Hello
 from lockstep.protocol.errors import CapacityError, SettingsError
+from lockstep.protocol.settings import Settings
 from tests.engine.driving import small, start
 from tests.parallel.servers import ask, logprobs, ready
 from tests.parallel.test_nodes import namespaces, nodes  # noqa: F401
@@ -123,3 +126,10 @@ def test_two_nodes_keep_their_pages_over_a_restart(namespaces, tmp_path, shares_
     assert [reply["meta_info"]["cached_tokens_details"]["storage"] for reply in replies] == [0, 96]
     assert logprobs(replies[0]) == logprobs(replies[1])
     assert len(list(tmp_path.rglob("*.page"))) == (6 if shares_folder else 12)
+
+
+def test_settings_reach_the_worker_as_other_nodes_spell_them():
+    """A whole number as the default of a float would come out as another value in JSON."""
+    settings = small("deepseek-v3", **HOST)
+    received = msgspec.msgpack.decode(msgspec.msgpack.encode(settings), type=Settings)
+    assert Hello.of(1, received) == Hello.of(1, settings)
