@@ -103,19 +103,17 @@ def test_by_default_it_finds_its_drafter_rounds_to_fp4_and_passes_its_self_check
     assert run(core, workload()) == plain(device)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layout",
-    slow_but(
-        [(4, 4, 2, "zigzag")],
-        [
-            (4, 4, 2, "zigzag"),
-            (2, 1, 1, "zigzag"),
-            (4, 4, 1, "zigzag"),
-            (3, 3, 3, "interleave"),
-            (8, 8, 1, "zigzag"),
-            (8, 2, 4, "interleave"),
-        ],
-    ),
+    [
+        (4, 4, 2, "zigzag"),
+        (2, 1, 1, "zigzag"),
+        (4, 4, 1, "zigzag"),
+        (3, 3, 3, "interleave"),
+        (8, 8, 1, "zigzag"),
+        (8, 2, 4, "interleave"),
+    ],
     ids=lambda layout: "-".join(map(str, layout)),
 )
 def test_a_parallel_layout_agrees_with_the_golden_file_and_keeps_the_promise(layout):
@@ -152,7 +150,7 @@ def test_the_gpus_kernels_agree_with_the_golden_file_in_the_interpreter(monkeypa
 
 
 @devices
-@pytest.mark.parametrize("depth", slow_but([2, 7], range(1, 8)))
+@pytest.mark.parametrize("depth", slow_but([7], range(1, 8)))
 def test_every_depth(device, depth):
     replies = run(speculating(device, speculative_num_steps=depth), workload(), arrivals=[0, 0, 1, 5, 6, 9])
     assert replies == plain(device)
@@ -161,7 +159,7 @@ def test_every_depth(device, depth):
 
 @devices
 @pytest.mark.parametrize("skips", slow_but([True], [True, False]))
-@pytest.mark.parametrize("chunk", slow_but([7, 129], [1, 2, 7, 64, 129, 1024]))
+@pytest.mark.parametrize("chunk", slow_but([129], [1, 2, 7, 64, 129, 1024]))
 def test_chunk_sizes(device, chunk, skips):
     replies = run(speculating(device, chunked_prefill_size=chunk, disable_prefill_skipping=not skips), workload())
     assert replies == plain(device)
@@ -169,11 +167,10 @@ def test_chunk_sizes(device, chunk, skips):
 
 
 @devices
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "formats",
-    slow_but(
-        [], [{"kv_cache_dtype": "fp8_e4m3"}, {"kv_cache_dtype": "bfloat16"}, {"dtype": "float16"}, {"dtype": "float32"}]
-    ),
+    [{"kv_cache_dtype": "fp8_e4m3"}, {"kv_cache_dtype": "bfloat16"}, {"dtype": "float16"}, {"dtype": "float32"}],
     ids=str,
 )
 def test_number_formats(device, formats):
@@ -222,6 +219,7 @@ def test_preemption(device, disable_radix_cache):
     assert drafts(tight) == drafts(roomy)
 
 
+@pytest.mark.slow
 def test_the_gpus_pacing_on_the_cpu(monkeypatch):
     """Steps are padded, so the late layers also run some rows that were to skip them."""
     expected = plain("cpu")
@@ -255,6 +253,7 @@ def count_late_rows(item, **settings):
     return sum(len(call.args[1].rows) for call in late.call_args_list)
 
 
+@pytest.mark.slow
 def test_only_a_prompts_tail_runs_the_late_layers():
     item = request(0, text(1000), max_new_tokens=1)
     assert TAIL_TOKENS < count_late_rows(item) <= TAIL_TOKENS + 2 * PAGE

@@ -77,6 +77,14 @@ def test_a_config_that_cannot_be_honoured_is_refused_by_name(tmp_path, changes, 
         read(tmp_path, CONFIG | {"text_config": CONFIG["text_config"] | changes})
 
 
+def test_a_drafter_with_fewer_experts_than_the_ep_size_cuts_them_by_width():
+    layout = Layout(experts=Group(rank=7, size=8), ep_size=8)
+    declared = declare_models(small(TOY, speculative_algorithm="AUTO"), layout)
+    target_layer, draft_layer = (plan.expert_layers[0] for plan in declared.weight_plans)
+    assert (target_layer.count, target_layer.first[0].n) == (1, 64)
+    assert (draft_layer.count, draft_layer.first[0].n) == (1, 32)
+
+
 def test_flags_of_other_families_are_refused():
     with pytest.raises(CheckpointError, match="use --speculative-algorithm DSPARK"):
         declare_models(small(TOY, speculative_algorithm="NEXTN"), Layout())
@@ -84,7 +92,7 @@ def test_flags_of_other_families_are_refused():
         declare_models(small("deepseek-v4", kv_cache_dtype="fp4_e2m1"), Layout())
 
 
-@pytest.mark.parametrize("num_layers", [1, 2, 5])
+@pytest.mark.parametrize("num_layers", [1, pytest.param(2, marks=pytest.mark.slow), 5])
 def test_the_first_layers_alone_can_be_served(num_layers):
     requests = [request(0, range(3, 403), max_new_tokens=4)]
     cut = {"json_model_override_args": {"num_hidden_layers": num_layers}, "page_size": 16}

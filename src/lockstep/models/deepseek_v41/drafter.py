@@ -1,6 +1,8 @@
 """DeepSeek-V4.1's DSpark. Its stages are V4.1's blocks, with fewer experts than the target's."""
 
-from msgspec.structs import replace
+import dataclasses
+
+from msgspec import structs
 
 from lockstep.layers.rope import Rotary
 from lockstep.models.deepseek_v4 import drafters
@@ -23,11 +25,15 @@ class V41Dspark(drafters.Dspark):
 
     def plan_stage(self, plan: WeightPlan, config: V4Config, rotary: Rotary) -> Block:
         assert isinstance(config, V41Config)
-        with_own_experts = replace(
+        with_own_experts = structs.replace(
             config,
             n_routed_experts=config.dspark_n_routed_experts or config.n_routed_experts,
             num_experts_per_tok=config.dspark_num_experts_per_tok or config.num_experts_per_tok,
         )
+        # With more teams of ranks than it has experts, teams join, and cut their experts by width.
+        ep_size = plan.layout.ep_size
+        sizes = [size for size in range(1, with_own_experts.n_routed_experts + 1) if ep_size % size == 0]
+        plan.layout = dataclasses.replace(plan.layout, ep_size=max(sizes))
         return ShiftedBlock(plan, with_own_experts, Attention(plan / "attn", config, rotary, block_rows=self.num_rows))
 
     def plan_readout(self, plan: WeightPlan, config: V4Config) -> Readout:
