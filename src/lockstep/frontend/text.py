@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,10 +13,11 @@ from lockstep.chat.tokenizer import Tokenizer
 from lockstep.frontend.params import SamplingParams
 from lockstep.protocol.errors import CheckpointError, RequestError, SettingsError
 from lockstep.protocol.settings import Settings
-from lockstep.system.hub import find_model, read_json
+from lockstep.system.hub import find_model, has_file, read_json
 
 # The keys of generation_config.json that set defaults for chats.
 _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_OPERATORS_SAMPLING_KEYS = (*_SAMPLING_KEYS, "presence_penalty", "frequency_penalty")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +25,7 @@ class FrontendSettings(ChatSettings):
     """The flags that the step loop never sees."""
 
     sampling_defaults: Literal["model", "openai"] = "model"
+    chat_sampling: dict[str, Any] = field(default_factory=dict)  # Laid over those defaults.
     skip_tokenizer_init: bool = False
     allow_auto_truncate: bool = False
     max_queued_requests: int = 8192
@@ -34,12 +36,22 @@ class FrontendSettings(ChatSettings):
         super().__post_init__()
         if self.sampling_defaults not in ("model", "openai"):
             raise SettingsError(f"--sampling-defaults must be model or openai, not {self.sampling_defaults!r}")
+        self.checked_chat_sampling()
         if self.max_queued_requests < 0:
             raise SettingsError(f"--max-queued-requests must not be negative, not {self.max_queued_requests}")
         if self.frontend_memory_gb is not None and not 0 < self.frontend_memory_gb < math.inf:
             raise SettingsError(f"--frontend-memory-gb must be positive, not {self.frontend_memory_gb}")
         if not self.watchdog_timeout > 0:
             raise SettingsError(f"--watchdog-timeout must be positive, not {self.watchdog_timeout}")
+
+    def checked_chat_sampling(self) -> dict[str, Any]:
+        for key in self.chat_sampling:
+            if key not in _OPERATORS_SAMPLING_KEYS:
+                raise SettingsError(f"--chat-sampling takes {', '.join(_OPERATORS_SAMPLING_KEYS)}, not {key}")
+        try:
+            return _checked_sampling(self.chat_sampling)
+        except msgspec.ValidationError as error:
+            raise SettingsError(f"--chat-sampling: {error}") from error
 
 
 @dataclass(frozen=True)
@@ -79,11 +91,12 @@ def load_text_model(settings: Settings, frontend: FrontendSettings) -> TextModel
     folder = find_model(settings.model_path, settings.revision, with_weights=False)
     config = read_json(folder / "config.json") | settings.json_model_override_args
     generation_file = folder / "generation_config.json"
-    generation = read_json(generation_file) if generation_file.exists() else {}
+    generation = read_json(generation_file) if has_file(generation_file) else {}
     tokenizer = None if frontend.skip_tokenizer_init else _load_tokenizer(settings, folder)
+    of_model = _chat_sampling(generation, generation_file) if frontend.sampling_defaults == "model" else {}
     return TextModel(
         eos_ids=_eos_ids(folder, [config, generation], tokenizer),
-        chat_sampling=_chat_sampling(generation, generation_file) if frontend.sampling_defaults == "model" else {},
+        chat_sampling=of_model | frontend.checked_chat_sampling(),
         optional_dialect=Dialect(frontend, config, tokenizer) if tokenizer else None,
     )
 
@@ -104,7 +117,7 @@ def _eos_ids(folder: Path, configs: list[dict[str, Any]], tokenizer: Tokenizer |
 def _load_tokenizer(settings: Settings, folder: Path) -> Tokenizer | None:
     if settings.tokenizer_path not in (None, settings.model_path):
         return Tokenizer(find_model(str(settings.tokenizer_path), with_weights=False))
-    if settings.load_format == "dummy" and not (folder / "tokenizer.json").exists():
+    if settings.load_format == "dummy" and not has_file(folder / "tokenizer.json"):
         return None
     return Tokenizer(folder)
 
@@ -114,7 +127,11 @@ def _chat_sampling(generation: dict[str, Any], file: Path) -> dict[str, Any]:
     if given.get("top_k") == 0:  # transformers' way of turning it off.
         del given["top_k"]
     try:
-        params = msgspec.convert(given, SamplingParams, strict=False)
+        return _checked_sampling(given)
     except msgspec.ValidationError as error:
         raise CheckpointError(f"{file}: {error}; --sampling-defaults openai ignores these values") from error
+
+
+def _checked_sampling(given: dict[str, Any]) -> dict[str, Any]:
+    params = msgspec.convert(given, SamplingParams, strict=False)
     return {key: getattr(params, key) for key in given}

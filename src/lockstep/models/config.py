@@ -11,6 +11,7 @@ from torch import Tensor
 from lockstep.layers.rope import NonNegative, RopeScaling
 from lockstep.models.config_keys import Keys, refuse_unread_keys, rename, respell_rope, settle
 from lockstep.protocol.errors import CheckpointError
+from lockstep.system.hub import config_place
 from lockstep.weights.checkpoint import Checkpoint
 
 Size = Annotated[int, Meta(gt=0)]
@@ -97,7 +98,7 @@ def read_config(checkpoint: Checkpoint, schema: type[ConfigT], defaults: Mapping
         return msgspec.convert(keys, schema)
     except (ValueError, msgspec.ValidationError) as error:
         where = " with --json-model-override-args" if checkpoint.overrides else ""
-        raise CheckpointError(f"{checkpoint.folder / 'config.json'}{where}: {error}") from error
+        raise CheckpointError(f"{config_place(checkpoint.folder)}{where}: {error}") from error
 
 
 def require(condition: object, message: str) -> None:

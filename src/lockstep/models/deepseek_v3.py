@@ -154,8 +154,13 @@ class Attention:
         self._q_norm = RmsNorm(plan, "q_a_layernorm", q_rank, config.rms_norm_eps) if q_rank else None
         self._q_b = Linear(plan, q_rank, {"q_b_proj": q_width}) if q_rank else None
         self._kv_norm = RmsNorm(plan, "kv_a_layernorm", kv_rank, config.rms_norm_eps)
-        self._w_k = GroupedLinear(plan, "kv_b_proj", nope + value, kv_rank, heads, keys_transposed)
-        self._w_v = GroupedLinear(plan, "kv_b_proj", nope + value, kv_rank, heads, values)
+        if plan.has("k_b_proj.weight"):  # A GGUF file has them in the absorbed form already.
+            self._w_k = GroupedLinear(plan, "k_b_proj", kv_rank, nope, heads)
+            self._w_v = GroupedLinear(plan, "v_b_proj", value, kv_rank, heads)
+            plan.ignore_tensors("kv_b_proj.weight")
+        else:
+            self._w_k = GroupedLinear(plan, "kv_b_proj", nope + value, kv_rank, heads, keys_transposed)
+            self._w_v = GroupedLinear(plan, "kv_b_proj", nope + value, kv_rank, heads, values)
         self._o_proj = Linear(plan, heads * value, {"o_proj": hidden})
         self._indexer = Indexer(plan / "indexer", config, rotary) if isinstance(config, V32Config) else None
         self._latent = plan.stream(Stream(kv_rank + rope, fp8_channels=kv_rank, replicated=True))

@@ -11,8 +11,10 @@ from lockstep.protocol.errors import SettingsError
 from lockstep.protocol.settings import Settings
 from lockstep.speculation.drafters import plan_drafter, resolve_algorithm
 from lockstep.speculation.drafters.base import Drafter
+from lockstep.startup.drafter_files import adopt_drafter, drafter_beside, refuse_drafter_as_model
 from lockstep.startup.resolve import resolve_sizes
-from lockstep.system.hub import find_model, is_folder
+from lockstep.system.gguf_hub import is_stand_in
+from lockstep.system.hub import find_model, is_folder, is_gguf
 from lockstep.weights.checkpoint import Checkpoint
 from lockstep.weights.plan import WeightPlan
 from lockstep.weights.sources import open_checkpoint
@@ -42,18 +44,18 @@ class Models:
 def declare_models(settings: Settings, layout: Layout) -> Models:
     """Downloads the checkpoints if need be, and checks the declarations against their headers.
 
-    Weights that are still on the hub are first declared from their config alone, so that a fault in it, in the other
-    checkpoint or in the flags is refused before the download.
+    Weights that are still on the hub are first declared from their config or GGUF header, so that a fault in it, in
+    the other checkpoint or in the flags is refused before the download.
     """
     target, model = _declare_target(settings, layout, download=False)
     models = _add_drafter(settings, target, model, download=False)
-    is_complete = all(plan.checkpoint.headers is not None for plan in models.weight_plans)
+    is_complete = all(_is_here(plan.checkpoint) for plan in models.weight_plans)
     if is_complete or settings.load_format == "dummy":
         return models
 
     if settings.device != "auto":
         resolve_sizes(models.settings, model.config, models.drafter)
-    if target.checkpoint.headers is None:
+    if not _is_here(target.checkpoint):
         target, model = _declare_target(settings, layout, download=True)
     return _add_drafter(settings, target, model, download=True)
 
@@ -61,6 +63,7 @@ def declare_models(settings: Settings, layout: Layout) -> Models:
 def _declare_target(settings: Settings, layout: Layout, *, download: bool) -> tuple[WeightPlan, Model]:
     overrides = settings.json_model_override_args
     checkpoint = _open(settings, settings.model_path, settings.revision, overrides, download=download)
+    refuse_drafter_as_model(checkpoint)
     find_family(checkpoint)  # An unknown model is reported before an unknown quantisation.
     plan = _new_plan(settings, checkpoint, layout, may_skip_rows=not settings.disable_prefill_skipping)
     model = plan_model(plan)
@@ -70,10 +73,16 @@ def _declare_target(settings: Settings, layout: Layout, *, download: bool) -> tu
 
 def _add_drafter(settings: Settings, target: WeightPlan, model: Model, *, download: bool) -> Models:
     path = settings.speculative_draft_model_path
-    checkpoint = _open(settings, path, None, {}, download=download) if path else target.checkpoint
+    revision = None
+    if path is None:
+        path = drafter_beside(settings, target.checkpoint, model.config)
+        revision = settings.revision
+    checkpoint = _open(settings, path, revision, {}, download=download) if path else target.checkpoint
+    of_file = adopt_drafter(checkpoint, target.checkpoint) if path else None
     draft = _new_plan(settings, checkpoint, target.layout)
     automatic = settings.speculative_algorithm == "AUTO"
-    settings = resolve_algorithm(settings, model, target.checkpoint)
+    settings = resolve_algorithm(settings, model, target.checkpoint, of_file)
+    settings = replace(settings, speculative_draft_model_path=path)
     drafter = plan_drafter(settings, draft, model, target.checkpoint, automatic=automatic)
     if draft.weights:
         draft.check()
@@ -83,10 +92,14 @@ def _add_drafter(settings: Settings, target: WeightPlan, model: Model, *, downlo
 def _open(
     settings: Settings, path: str, revision: str | None, overrides: dict[str, Any], *, download: bool
 ) -> Checkpoint:
-    """Without `download`, a dummy checkpoint stands in for weights that are not on this machine."""
+    """Without `download`, a dummy checkpoint or a GGUF header stands in for weights that are not on this machine."""
     folder = find_model(path, revision, with_weights=download)
-    is_here = download or is_folder(path) or is_downloaded(folder)
+    is_here = download or is_gguf(folder) or is_folder(path) or is_downloaded(folder)
     return open_checkpoint(folder, settings.load_format if is_here else "dummy", overrides)
+
+
+def _is_here(checkpoint: Checkpoint) -> bool:
+    return checkpoint.headers is not None and not is_stand_in(checkpoint.folder)
 
 
 def _new_plan(settings: Settings, checkpoint: Checkpoint, layout: Layout, *, may_skip_rows: bool = False) -> WeightPlan:
@@ -115,6 +128,11 @@ def _resolve_formats(settings: Settings, plan: WeightPlan, config: ModelConfig) 
         raise SettingsError(f"--kv-cache-dtype fp4_e2m1 is for DeepSeek-V4.1, not for {config.model_type}")
     if settings.kv_cache_dtype == "bfloat16" and settings.dtype != "bfloat16":
         raise SettingsError(f"--kv-cache-dtype bfloat16 needs --dtype bfloat16, not {settings.dtype}")
+    block_type = next((source.block_type for source in plan.sources if source.block_type), None)
+    if block_type and settings.quantization != "none":
+        raise SettingsError(
+            f"--quantization {settings.quantization}: the file is in {block_type} already; drop the flag"
+        )
     if plan.fp8_block is None:
         return settings
     if settings.quantization not in ("none", "fp8"):

@@ -4,6 +4,7 @@ import hashlib
 import inspect
 import json
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -12,15 +13,16 @@ import numpy as np
 import torch
 
 import lockstep
+from lockstep.gguf.file import open_gguf
 from lockstep.ops.interface import Ops
 from lockstep.parallel.group import Group
 from lockstep.protocol.errors import CheckpointError, SettingsError
 from lockstep.protocol.settings import Settings
 from lockstep.startup.declare import Models
-from lockstep.system.hub import find_model
+from lockstep.system.hub import find_model, is_gguf
 
 # The code between a request's text and its logprobs. Drafters, the scheduler and the server change no bit.
-_PACKAGES = ("chat", "experts", "layers", "models", "ops", "parallel", "runner", "sampling", "weights")
+_PACKAGES = ("chat", "experts", "gguf", "layers", "models", "ops", "parallel", "runner", "sampling", "weights")
 _SOURCE_SUFFIXES = (".py", ".cu", ".cuh")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "chat_template.json")
 _DIGESTS_PER_MESSAGE = 4096
@@ -103,14 +105,19 @@ def _digest_text_files(models: Models) -> dict[str, str]:
     """The tokenizer and its template, and the config that gives stop tokens and sampling defaults."""
     settings = models.settings
     model_folder = models.target.checkpoint.folder
-    paths = [model_folder / "generation_config.json"]
+    digests = _digest_files(model_folder, ["generation_config.json"])
     if settings.tokenizer_path in (None, settings.model_path):
-        paths += [model_folder / name for name in _TOKENIZER_FILES]
-    else:
-        with suppress(CheckpointError):  # The front end reports that, if it needs a tokenizer.
-            tokenizer_folder = find_model(str(settings.tokenizer_path), with_weights=False)
-            paths += [tokenizer_folder / name for name in _TOKENIZER_FILES]
-    return {path.name: _digest_file(path) for path in paths if path.is_file()}
+        return digests | _digest_files(model_folder, _TOKENIZER_FILES)
+    with suppress(CheckpointError):  # The front end reports that, if it needs a tokenizer.
+        digests |= _digest_files(find_model(str(settings.tokenizer_path), with_weights=False), _TOKENIZER_FILES)
+    return digests
+
+
+def _digest_files(folder: Path, names: Sequence[str]) -> dict[str, str]:
+    """A GGUF file has them all in its header, with the types of its tensors."""
+    if is_gguf(folder):
+        return {names[0]: _digest(open_gguf(folder).digests).hex()}
+    return {name: _digest_file(folder / name) for name in names if (folder / name).is_file()}
 
 
 def _check_same_conditions(world: Group, ops: Ops, conditions: str, configs: object) -> None:

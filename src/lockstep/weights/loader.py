@@ -134,8 +134,14 @@ class Loader:
         if self.audit:
             self._audit_block_scales(self.audit, stored)
         has_whole_rows = stored.k == stored.weight.shape[-1]
-        is_mapped = data.is_cpu and has_whole_rows
-        return Matrix(format=stored.format, n=stored.n, k=stored.k, data=data, is_mapped=is_mapped)
+        return Matrix(
+            format=stored.format,
+            n=stored.n,
+            k=stored.k,
+            data=data,
+            is_mapped=data.is_cpu and has_whole_rows,
+            rounds_inputs=self.dtype != torch.float32,
+        )
 
     def _audit_block_scales(self, audit: Audit, stored: StoredMatrix) -> None:
         """Codes are valid whatever their bits, so only a scale can be out of range."""

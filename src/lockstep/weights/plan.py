@@ -16,6 +16,7 @@ from lockstep.parallel.layout import Layout
 from lockstep.parallel.share import Share
 from lockstep.protocol.errors import CheckpointError
 from lockstep.protocol.streams import Stream
+from lockstep.system.hub import config_place
 from lockstep.weights.checkpoint import Checkpoint, Fill, Source
 from lockstep.weights.formats import FLOAT_DTYPES, ScaleStyle, find_matrix, stored_dtype
 from lockstep.weights.host_table import load_table, table_bytes
@@ -261,9 +262,8 @@ class WeightPlan:
         for source in sources:
             shape = headers[source.name].shape
             if shape != source.shape:
-                raise CheckpointError(
-                    f"{source.name} has the shape {list(shape)}, but config.json implies {list(source.shape)}"
-                )
+                implied = f"{config_place(folder).name} implies {list(source.shape)}"
+                raise CheckpointError(f"{source.name} has the shape {list(shape)}, but {implied}")
         unclaimed = headers.keys() - {source.name for source in sources}
         unexcused = sorted(name for name in unclaimed if not any(matches(name) for matches in self._ignored))
         if unexcused:

@@ -43,10 +43,15 @@ def plan_drafter(
     )
 
 
-def resolve_algorithm(settings: Settings, target: Model, checkpoint: Checkpoint) -> Settings:
-    """AUTO is the checkpoint's own drafter, or else n-gram lookup. Its depth adapts unless one is given."""
+def resolve_algorithm(
+    settings: Settings, target: Model, checkpoint: Checkpoint, of_file: str | None = None
+) -> Settings:
+    """AUTO is the algorithm `of_file` that holds a drafter, or the checkpoint's own drafter, or else n-gram lookup.
+
+    Its depth adapts unless one is given.
+    """
     if settings.speculative_algorithm != "AUTO":
         return settings
-    algorithm = find_family(checkpoint).find_own_drafter(checkpoint, target.config) or "NGRAM"
+    algorithm = of_file or find_family(checkpoint).find_own_drafter(checkpoint, target.config) or "NGRAM"
     adaptive = settings.speculative_adaptive or settings.speculative_num_steps is None
     return replace(settings, speculative_algorithm=algorithm, speculative_adaptive=adaptive)

@@ -10,7 +10,7 @@ from lockstep.models import plan_model
 from lockstep.protocol.errors import CheckpointError
 from lockstep.speculation.drafters.base import Drafts, Observation, Stage
 from lockstep.speculation.drafters.request import DrafterRequest
-from lockstep.system.hub import read_json
+from lockstep.system.hub import has_file, read_json
 
 
 class StandaloneDrafter:
@@ -54,10 +54,10 @@ def _check_vocabulary(request: DrafterRequest, vocab_size: int) -> None:
 
 def _compare_tokenizers(drafter_file: Path, target_file: Path) -> str:
     """How their learned pieces differ, if they do. Added tokens may: those are markup, which drafters only guess."""
-    if not drafter_file.exists() or not target_file.exists():
+    if not has_file(drafter_file) or not has_file(target_file):
         return ""
-    ours = read_json(drafter_file).get("model", {}).get("vocab", {})
-    theirs = read_json(target_file).get("model", {}).get("vocab", {})
+    ours = _learned_pieces(drafter_file)
+    theirs = _learned_pieces(target_file)
     if ours == theirs:
         return ""
     if isinstance(ours, dict) and isinstance(theirs, dict):  # A unigram model's is a list.
@@ -65,3 +65,13 @@ def _compare_tokenizers(drafter_file: Path, target_file: Path) -> str:
             if ours.get(piece) != token:
                 return f"their tokenizers differ, first at {piece!r}"
     return "their tokenizers differ"
+
+
+def _learned_pieces(file: Path) -> object:
+    """Some vocabularies list the added tokens too, as that of a GGUF file does."""
+    tokenizer = read_json(file)
+    pieces = tokenizer.get("model", {}).get("vocab", {})
+    if not isinstance(pieces, dict):
+        return pieces
+    added = {token.get("content") for token in tokenizer.get("added_tokens") or ()}
+    return {piece: token for piece, token in pieces.items() if piece not in added}

@@ -64,7 +64,7 @@ def forecast(settings: Settings, gpu_bytes: int | None) -> Forecast:
             models, plan = fit_models(settings, layout, budget)
     except CapacityError as error:
         if settings.speculative_algorithm == "AUTO":  # The last attempt was without the checkpoint's drafter.
-            settings = replace(settings, speculative_algorithm="NGRAM")
+            settings = replace(settings, speculative_algorithm="NGRAM", speculative_draft_model_path=None)
         return Forecast(declare_models(settings, layout), budget, None, str(error))
     return Forecast(models, budget, plan)
 

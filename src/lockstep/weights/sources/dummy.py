@@ -25,13 +25,13 @@ class DummyCheckpoint:
         if index and isinstance(index[0], int):  # One matrix of a stack is made up by itself.
             source = replace(source, name=f"{source.name}.{index[0]}", shape=source.shape[1:])
             index = index[1:]
-        return _make_up(source, device)[index]
+        return make_up(source, device)[index]
 
     def close(self) -> None:
         """No file is open."""
 
 
-def _make_up(source: Source, device: torch.device) -> Tensor:
+def make_up(source: Source, device: torch.device) -> Tensor:
     if source.fill == "constant":
         return torch.full(source.shape, source.magnitude, device=device).to(source.dtype)
     generator = torch.Generator(device).manual_seed(zlib.crc32(source.name.encode()))

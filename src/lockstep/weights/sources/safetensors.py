@@ -87,7 +87,9 @@ def _shard_paths(folder: Path) -> list[Path]:
     if not (folder / _INDEX_FILE).exists():
         paths = sorted(folder.glob("*.safetensors"))
         if not paths:
-            raise CheckpointError(f"{folder} holds no .safetensors file; pickled and GGUF weights are never loaded")
+            raise CheckpointError(
+                f"{folder} holds no .safetensors file and no GGUF model; pickled weights are never loaded"
+            )
         return paths
     paths = _indexed_paths(folder)
     for path in paths:
