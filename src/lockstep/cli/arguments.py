@@ -5,7 +5,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lockstep.cli import sglang_flags
+from lockstep.cli import llama_flags, sglang_flags
 from lockstep.cli.command_parser import CommandParser
 from lockstep.cli.config_file import read_config
 from lockstep.cli.flags import Flag
@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 
 class Parser(CommandParser):
-    """Takes the flags in `groups`, and ignores or refuses SGLang's others. Flags that are not given are left out."""
+    """Takes the flags in `groups` and llama.cpp's, and ignores or refuses SGLang's others. Absent ones are left out."""
 
     def __init__(self, prog: str, usage: str, description: str, groups: Mapping[str, Sequence[Flag]]) -> None:
         super().__init__(prog, description, usage)
@@ -46,12 +46,18 @@ class Parser(CommandParser):
             else:
                 group.add_argument(*flag.names, type=flag.parse, metavar="VALUE", help=text)
 
+    def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
+        """Without llama.cpp's flags, which `read` adds."""
+        return super().parse(llama_flags.translate(arguments, self.actions).arguments)
+
     def read(self, arguments: Sequence[str], log_level: str = "info") -> dict[str, Any]:
         """The flags that were given, by field name. Also sets up logging, which they govern."""
         warnings = []
         if "-" in arguments:
             warnings.append("skipping a lone '-' among the flags")
-        given = vars(self.parse([argument for argument in arguments if argument != "-"]))
+        arguments = [argument for argument in arguments if argument != "-"]
+        line = llama_flags.translate(arguments, self.actions)
+        given = vars(self.parse(arguments))
         ignored = given.pop("ignored", [])
 
         if path := given.pop("config", None):
@@ -63,6 +69,7 @@ class Parser(CommandParser):
                 raise SettingsError(f"{path}: {error}") from error
             ignored = from_file.pop("ignored", []) + ignored
             given = from_file | given
+        given = line.add_to(given)
 
         level = given.pop("log_level", log_level)
         if level not in LOG_LEVELS:
@@ -70,6 +77,7 @@ class Parser(CommandParser):
         start_logging(level.upper())
         for warning in warnings:
             logger.warning(warning)
+        line.log()
         if ignored:
             logger.info("ignoring flags that only tune SGLang's internals: %s", ", ".join(dict.fromkeys(ignored)))
         return given
