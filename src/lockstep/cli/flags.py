@@ -48,6 +48,10 @@ def cp_strategy(text: str) -> str:
     return {"in-seq-split": "zigzag", "round-robin-split": "interleave"}.get(text, text)
 
 
+def gpu_layers(text: str) -> int | None:
+    return None if text in ("all", "auto", "-1") else int(text)
+
+
 def quoted(names: Iterable[str]) -> str:
     return ", ".join(f"`{name}`" for name in names)
 
@@ -55,11 +59,12 @@ def quoted(names: Iterable[str]) -> str:
 # fmt: off
 ENGINE_FLAGS = {
     "Model": (
-        Flag("--model-path --model", str, "A folder or a Hugging Face id. `serve` also takes it without the flag."),
+        Flag("--model-path --model", str,
+             "A folder, a [GGUF file](gguf.md) or a Hugging Face id. `serve` also takes it without the flag."),
         Flag("--tokenizer-path", str, "Where the tokenizer is, if not with the model."),
         Flag("--skip-tokenizer-init", None, "Load no tokenizer, and serve only `input_ids` on `/generate`."),
         Flag("--revision", str, "The branch, tag or commit of a Hugging Face id."),
-        Flag("--load-format", str, "`auto`, `safetensors`, or `dummy` for random weights."),
+        Flag("--load-format", str, "`auto`, `safetensors`, `gguf`, or `dummy` for random weights."),
         Flag("--json-model-override-args", json_object, "JSON laid over `config.json`."),
         Flag("--dtype", dtype, "`auto`, `bfloat16`, `float16` (`half`) or `float32` (`float`)."),
         Flag("--kv-cache-dtype", dtype, "`auto`, `bfloat16` (`bf16`), `fp8_e4m3` (`fp8`), or for V4.1 `fp4_e2m1`."),
@@ -99,6 +104,8 @@ ENGINE_FLAGS = {
         Flag("--mem-fraction-static --mem-frac --mem-fraction", float, "Share of memory for weights and cache pool."),
         Flag("--cpu-offload-gb", float,
              "GiB of each rank's [experts in host memory](offload.md); 0 is none. Default: those that do not fit."),
+        Flag("--cpu-moe-layers", int, "The first so many layers keep all their experts in host memory; -1 is all."),
+        Flag("--gpu-layers", gpu_layers, "Only the last so many layers may have experts on the GPU. Default: `all`."),
         Flag("--max-total-tokens", count, "Tokens in the cache pool. Default: what the memory holds."),
         Flag("--max-running-requests", int, "The largest batch. Further requests wait."),
         Flag("--max-queued-requests", int, "How many may wait. Further requests get a 429."),
@@ -159,6 +166,8 @@ ENGINE_FLAGS = {
         Flag("--tool-call-parser", str, f"`auto`, `none`, {quoted(TOOL_CALL_PARSERS)}."),
         Flag("--reasoning-effort-scale", str, "Which V4 release's names the effort levels have: `first` or `0731`."),
         Flag("--sampling-defaults", str, "`model` fills unset chat values from `generation_config.json`; or `openai`."),
+        Flag("--chat-sampling", json_object,
+             "JSON with `temperature`, `top_p`, `top_k`, `min_p` or penalties, for chats that leave them unset."),
     ),
     "Process": (
         Flag("--skip-self-check", None, "Start without the [self-check](verifying.md#at-start-up)."),

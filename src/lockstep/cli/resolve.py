@@ -30,6 +30,11 @@ def resolve(given: Mapping[str, Any], environment: Mapping[str, str]) -> dict[st
         fields["chunked_prefill_size"] = fields.pop("max_prefill_tokens", MAX_PREFILL_TOKENS)
     elif fields.pop("max_prefill_tokens", None):
         logger.info("ignoring --max-prefill-tokens: --chunked-prefill-size bounds the prompt tokens of a step")
+    if fields.get("gpu_layers") == 0:  # As in llama.cpp.
+        del fields["gpu_layers"]
+        fields.setdefault("device", "cpu")
+    if fields.get("quantization") == "gguf":  # SGLang needs to be told.
+        del fields["quantization"]
     tp_size = fields.get("tp_size", 1)
     if fields.pop("enable_ep_moe", False):
         fields.setdefault("ep_size", tp_size)

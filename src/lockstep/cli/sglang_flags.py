@@ -129,7 +129,7 @@ _REFUSED = {
     "a second limit beside --max-running-requests": "--max-running-requests-cap=*",
     "fill-in-the-middle": "--completion-template=*",
     "choosing a chat template by name (use --chat-template)": "--hf-chat-template-name=*",
-    "overriding the sampling defaults by flag": "--preferred-sampling-params=*",
+    "sampling defaults for every route (use --chat-sampling)": "--preferred-sampling-params=*",
     "banning tokens while the model thinks": "--enable-strict-thinking=false",
     "other JSON spacing": """
         --constrained-json-whitespace-pattern=* --constrained-json-disable-any-whitespace

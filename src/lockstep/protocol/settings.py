@@ -17,6 +17,7 @@ _POSITIVE = (
     "page_size",
     "cuda_graph_max_bs",
     "cpu_threads",
+    "gpu_layers",
     "tp_size",
     "ep_size",
     "attn_cp_size",
@@ -35,7 +36,7 @@ class Settings:
     model_path: str
     tokenizer_path: str | None = None
     revision: str | None = None
-    load_format: Literal["auto", "safetensors", "dummy"] = "auto"
+    load_format: Literal["auto", "safetensors", "gguf", "dummy"] = "auto"
     json_model_override_args: dict[str, Any] = field(default_factory=dict)
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     kv_cache_dtype: Literal["auto", "bfloat16", "fp8_e4m3", "fp4_e2m1"] = "auto"
@@ -67,6 +68,8 @@ class Settings:
     max_total_tokens: int | None = None
     mem_fraction_static: float | None = None
     cpu_offload_gb: float | None = None  # GiB of each rank's experts. None is as many as do not fit on the GPU.
+    cpu_moe_layers: int | None = None  # The first so many layers keep all their routed experts on the host; -1 is all.
+    gpu_layers: int | None = None  # Only the last so many layers may have routed experts on the GPU.
     max_running_requests: int | None = None
     chunked_prefill_size: int | None = None
     page_size: int | None = None
@@ -145,6 +148,8 @@ class Settings:
             raise SettingsError(f"--mem-fraction-static must be in (0, 1], not {self.mem_fraction_static}")
         if self.cpu_offload_gb is not None and not 0 <= self.cpu_offload_gb < math.inf:
             raise SettingsError(f"--cpu-offload-gb must be 0 or more, and finite, not {self.cpu_offload_gb}")
+        if self.cpu_moe_layers is not None and self.cpu_moe_layers < -1:
+            raise SettingsError(f"--cpu-moe-layers must be 0 or more, or -1 for all, not {self.cpu_moe_layers}")
         if self.dtype == "float32" and self.kv_cache_dtype != "auto":
             raise SettingsError(f"--dtype float32 rounds no cache: drop --kv-cache-dtype {self.kv_cache_dtype}")
 
@@ -180,7 +185,8 @@ class Settings:
     def _check_speculation(self) -> None:
         algorithm = self.speculative_algorithm
         draft_path = self.speculative_draft_model_path
-        if algorithm in ("AUTO", "NONE") and draft_path is not None:
+        is_gguf = draft_path is not None and (draft_path.lower().endswith(".gguf") or ":" in draft_path)
+        if draft_path is not None and (algorithm == "NONE" or (algorithm == "AUTO" and not is_gguf)):
             raise SettingsError("--speculative-draft-model-path needs --speculative-algorithm")
         if algorithm == "NGRAM" and draft_path is not None:
             raise SettingsError("--speculative-algorithm NGRAM has no weights: drop --speculative-draft-model-path")
