@@ -11,7 +11,7 @@ import tokenizers
 
 from lockstep.chat.cutting import TextCutter
 from lockstep.protocol.errors import CheckpointError, RequestError
-from lockstep.system.hub import read_json
+from lockstep.system.hub import has_file, read_file, read_json
 
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 # Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards.
@@ -43,10 +43,10 @@ class Tokenizer:
 
     def __init__(self, folder: Path) -> None:
         self.file = folder / "tokenizer.json"
-        if not self.file.is_file():
+        if not has_file(self.file):
             raise CheckpointError(f"{folder} has no tokenizer.json; --tokenizer-path can name another folder")
         try:
-            self.source = self.file.read_bytes()  # Kept for grammars, since the file may be replaced later.
+            self.source = read_file(self.file)  # Kept for grammars, since the file may be replaced later.
             self._tokenizer = tokenizers.Tokenizer.from_buffer(self.source)
         except Exception as error:  # The library raises nothing more specific.
             raise CheckpointError(f"cannot load the tokenizer {self.file}: {error}") from error
@@ -57,7 +57,7 @@ class Tokenizer:
         self._literal_tokenizer.pre_tokenizer = self._tokenizer.pre_tokenizer
 
         config_file = folder / "tokenizer_config.json"
-        self.config: dict[str, Any] = read_json(config_file) if config_file.exists() else {}
+        self.config: dict[str, Any] = read_json(config_file) if has_file(config_file) else {}
         self.named_tokens: dict[str, str] = {  # `bos_token`, `eos_token` and the like.
             name: value["content"] if isinstance(value, dict) else value
             for name, value in self.config.items()
