@@ -130,6 +130,7 @@ def test_a_turns_landmarks_replace_those_of_earlier_turns():
     for turn in range(60):
         prompt += text(turn, 4 * PAGE)
         engine.serve(prompt)
+        prompt.append(0)  # The reply.
     assert sum(node.worth == Worth.LANDMARK for node in engine.ledger.tree.nodes.values()) <= 4
 
 
@@ -190,3 +191,27 @@ def test_a_disk_that_hangs_holds_up_no_request_for_long(caplog):
     began = engine.now
     engine.serve(text(1, 50))
     assert engine.now - began < 1
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_pages_that_are_evicted_while_a_request_waits_are_found_on_the_disk(family):
+    engine = Engine(family, pool_pages=50, host_pages=60, disks=[{}])
+    prompt = text(0, 10 * PAGE + 2)
+    engine.serve(prompt)
+    job = Job([*prompt, *text(1, 3 * PAGE), 0], len(prompt) + 3 * PAGE)
+    while engine.ledger.look_up(job.prefix, job.tokens, job.prompt_length - 1) is None:
+        engine.step()
+    fill(engine, 3)
+    engine.waiting.append(job)
+    engine.finish()
+    assert job.hit.storage_tokens == 10 * PAGE
+
+
+def test_a_conversations_end_outlasts_two_turns_of_one_that_was_forked_from_it():
+    engine = Engine("windows", pool_pages=300)
+    fill(engine)
+    parent = text("parent", 33 * PAGE + 2)
+    for turns in range(3):
+        engine.serve(parent + text("fork", 7 * PAGE * turns))
+    engine.serve(text("between", 300))
+    assert engine.serve(parent + text("next", 3 * PAGE)).length == 33 * PAGE

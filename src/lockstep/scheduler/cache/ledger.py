@@ -268,8 +268,12 @@ class Ledger:
             self.tree.count_ending(node, 1)
         self._raise_worth(last, Worth.LANDMARK)
         for depth, node in enumerate(earlier, start=1):
-            is_branch = node.num_children > 1
-            self.tree.set_worth(node, Worth.LANDMARK if is_branch else page_table.resume_points.worth(depth))
+            worth = page_table.resume_points.worth(depth)
+            if node.num_children > 1:
+                worth = Worth.LANDMARK
+            elif node.worth == Worth.LANDMARK:  # For one more turn, since this one may be a fork of that conversation.
+                worth = max(worth, Worth.WAYPOINT)
+            self.tree.set_worth(node, worth)
             if self.tiers and node.worth == Worth.PASSED:
                 self.tiers.demote_windows(node)
 

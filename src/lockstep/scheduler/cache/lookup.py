@@ -181,8 +181,8 @@ class Finder:
         max_depth = min(max_depth, len(path) + storage.max_read_pages - saved_window_pages(self._pools))
         if max_depth <= match.depth:
             return False
-        if prefix.search is None:
-            prefix.search = Search()
+        if prefix.search is None or match.depth < prefix.search.from_depth:  # Then pages were evicted meanwhile.
+            prefix.search = Search(match.depth)
         found = prefix.search.found
         if found is None:
             storage.probe(prefix.search, partial(self._keys_to_probe, prefix, tokens, match, max_depth))
@@ -200,9 +200,10 @@ class Finder:
     def _keys_to_probe(
         self, prefix: Prefix, tokens: Sequence[int], match: Match, max_depth: int
     ) -> list[tuple[bytes, bool]]:
-        """With those that the host has now, which it may evict before they are loaded."""
+        """Those that could make the match longer, as a `Probe` takes them."""
+        assert prefix.search is not None
         keys = []
-        for depth in range(len(match.path) + 1, max_depth + 1):
+        for depth in range(prefix.search.from_depth + 1, max_depth + 1):
             key = self._key(prefix, tokens, depth)
             keys.append((key, depth > match.branch_depth))
             if len(self._pools) > 1:

@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 class Search:
     """How far one waiting sequence has got with the disk."""
 
+    from_depth: int  # The pages up to here were in other tiers, so the disk is not asked for them.
     waits_for: int = NO_TRANSFER
     found: set[bytes] | None = None  # The keys that are on the disk. None before the probe.
     read: set[bytes] = field(default_factory=set)
