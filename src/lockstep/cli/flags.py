@@ -181,7 +181,7 @@ SERVER_FLAGS = {
         Flag("--host", str, "The address to listen on."),
         Flag("--port", int, "The port to listen on; 0 picks a free one and logs it."),
         Flag("--api-key", str, "The bearer token that every route needs, except health checks and `/metrics`."),
-        Flag("--admin-api-key", str, "The bearer token that `/flush_cache` and `/abort_request` need instead."),
+        Flag("--admin-api-key", str, "The bearer token needed instead to empty the cache or to abort requests."),
         Flag("--cors-origins", str,
              "The origins of other [web pages that may call](deployment.md#browsers). `*` stands for any text.",
              is_list=True),
