@@ -11,7 +11,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from lockstep.protocol.errors import CheckpointError, RequestError
 from lockstep.sampling.masks import Mask, allows, mask_of
-from lockstep.system.hub import find_model
+from lockstep.system.hub import find_model, read_file
 
 
 class LexerOverflow(RequestError):
@@ -117,7 +117,7 @@ class Grammars:
         self._tokenizer_json = b""
         self._read_error: Exception | None = None
         try:
-            self._tokenizer_json = (find_model(path, with_weights=False) / "tokenizer.json").read_bytes()
+            self._tokenizer_json = read_file(find_model(path, with_weights=False) / "tokenizer.json")
         except (OSError, CheckpointError) as error:
             self._read_error = error
 
