@@ -85,6 +85,7 @@ class Request(Struct, frozen=True, kw_only=True):
     sampling: Sampling = Sampling()
     logprobs: LogprobQuery = LogprobQuery()
     return_first_draft: bool = False
+    routed_experts_start: int | None = None  # Return the experts of the positions from this one on.
     priority: int | None = None  # A higher one is served first, unless the settings say otherwise.
     cache_salt: str = ""  # Only requests with the same salt share cached prefixes.
 
@@ -140,6 +141,7 @@ class Update(Struct, frozen=True, kw_only=True, omit_defaults=True):
     id: str
     output: list[Scored] = []
     prompt: list[Scored] = []  # The next scored prompt tokens, in order from `prompt_start + 1`.
+    routed_experts: bytes = b""  # Of the next positions, as int16 [positions, *EngineInfo.routed_shape].
     verified: bool = False  # The step was a verify pass, even if the drafter had nothing to propose.
     num_drafts: int = 0
     num_accepted: int = 0
@@ -163,6 +165,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     weight_bytes: int  # On the device.
     cache_bytes: int
     fingerprint: str  # Names everything that the promise is conditional on.
+    routed_shape: tuple[int, int] | None = None  # The layers, and the experts that each chooses, if they are kept.
     tokenizer_checksum: int | None = None  # CRC-32 of the tokenizer.json that grammars use, if there is one.
 
     def describe_request_limit(self) -> str:
@@ -218,6 +221,10 @@ def check_request(request: Request, info: EngineInfo) -> None:
         )
     check_token_ids("input_ids", request.input_ids, info.vocab_size)
     _check_logprob_query(request.logprobs, num_prompt, info.vocab_size)
+    if request.routed_experts_start is not None:
+        if not info.settings.enable_return_routed_experts:
+            raise RequestError("return_routed_experts needs an engine that runs with --enable-return-routed-experts")
+        _check_range("routed_experts_start_len", request.routed_experts_start, 0, num_prompt)
     if request.priority is not None:
         _check_priority(request.priority, info.settings)
     if request.depth is not None:

@@ -75,6 +75,7 @@ class Settings:
     page_size: int | None = None
     disable_radix_cache: bool = False
     disable_prefill_skipping: bool = False
+    enable_return_routed_experts: bool = False
     random_seed: int | None = None
     skip_self_check: bool = False
 

@@ -68,6 +68,11 @@ def mapped_list(convert: Callable[[S], T], items: Sequence[S], entries_per_item:
     return cast(list[T], _MappedList(convert, items, entries_per_item))
 
 
+def long_text(parts: Iterable[bytes]) -> str:
+    """A JSON string that is made part by part as it is sent. The parts must need no escaping."""
+    return cast(str, _LongText(parts))
+
+
 def encode(value: object, prefix: bytes = b"", suffix: bytes = b"") -> bytes | Iterator[bytes]:
     """The JSON of `value` between `prefix` and `suffix`. If it has a `LongList`, it comes in chunks."""
     long_lists: list[LongList] = []
@@ -111,6 +116,15 @@ class _MappedList(LongList):
     def parts(self) -> Iterator[bytes]:
         self.extend(map(self._convert, self._items))
         return super().parts()
+
+
+class _LongText(LongList):
+    def __init__(self, parts: Iterable[bytes]) -> None:
+        super().__init__()
+        self._parts = parts
+
+    def parts(self) -> Iterator[bytes]:
+        return chain([b'"'], self._parts, [b'"'])
 
 
 class _ChunkedResponse(StreamingResponse):
