@@ -36,7 +36,8 @@ class PageCopier:
         """Marks the steps launched so far, for a copy to start after. Call it on the thread that launches them."""
         if self._stream is None:
             return None
-        return torch.cuda.current_stream(self._device).record_event()
+        event: torch.cuda.Event = torch.cuda.current_stream(self._device).record_event()
+        return event
 
     @torch.inference_mode()
     def store(self, device_pages: list[int], host_pages: list[int], after: torch.cuda.Event | None) -> None:
