@@ -48,6 +48,8 @@ def repair() -> None:
 
     def dot(builder: Any, a: Any, b: Any, acc: Any, *precision: object) -> Any:
         """NumPy's order of summation follows the shapes. A tensor core adds 16 products at a time under any tiling."""
+        if acc.dtype.scalar == tl.int32:
+            return interpreter.TensorHandle(acc.data + a.data.astype(np.int32) @ b.data.astype(np.int32), tl.int32)
         left = _widened(a)
         right = _widened(b)
         total = acc.data
