@@ -75,20 +75,40 @@ Byte* bytes(Any tensor, Index num_bytes) {
   return reinterpret_cast<Byte*>(nb::cast<uintptr_t>(tensor.attr("data_ptr")()));
 }
 
+// Python makes each codebook once, and keeps it for good.
+const Byte* read_codebook(const BlockType& type) {
+  if (!type.has_codebook) return nullptr;
+  const nb::object codebook = nb::module_::import_("lockstep.ops.cpu.codebooks").attr("codebook");
+  return bytes(codebook(type.name.data()), kCodebookValueBytes + 2 * (type.grid_entries + 1));
+}
+
+// Packing leaves blocks as they are, so they are read in either layout.
+Blocks read_blocks(Any data, int index, Index num_rows, Index k) {
+  const BlockType& type = kBlockTypes[index];
+  require(k % type.values == 0, "a matrix's rows must hold whole blocks");
+  const Index row_bytes = k / type.values * type.bytes;
+  return {index, bytes(data, num_rows * row_bytes), row_bytes, read_codebook(type)};
+}
+
 Matrix read_matrix(Any matrix) {
   const std::string layout = text(matrix.attr("layout")), format = text(matrix.attr("format"));
+  const nb::object data = matrix.attr("data");
+  Matrix m;
+  m.groups = field(matrix, "groups");
+  m.n = field(matrix, "n");
+  m.k = field(matrix, "k");
+  require(m.groups > 0 && m.n > 0 && m.k > 0, "a matrix cannot be empty");
+  if (const int type = find_block_type(format); type != kNoBlockType) {
+    m.blocks = read_blocks(data, type, m.groups * m.n, m.k);
+    m.rounds_inputs = field<bool>(matrix, "rounds_inputs");
+    return m;
+  }
   if (layout != kLayout)
     throw std::invalid_argument("the cpu back end cannot read a matrix in the '" + layout + "' layout: pack it first");
-  const nb::object data = matrix.attr("data");
-  Matrix m{.format = format == "fp8"     ? Format::fp8
-                     : format == "mxfp4" ? Format::mxfp4
-                     : format == "int8"  ? Format::int8
-                                         : float_format(text(data.attr("dtype"))),
-           .groups = field(matrix, "groups"),
-           .n = field(matrix, "n"),
-           .k = field(matrix, "k"),
-           .panels = {}};
-  require(m.groups > 0 && m.n > 0 && m.k > 0, "a matrix cannot be empty");
+  m.format = format == "fp8"     ? Format::fp8
+             : format == "mxfp4" ? Format::mxfp4
+             : format == "int8"  ? Format::int8
+                                 : float_format(text(data.attr("dtype")));
   const Index num_panels = m.groups * round_up(m.n, kStrip) / kPanel;
   Panels& panels = m.panels;
   panels.line_bytes = kPanel * unit_of(m.format).bytes;
@@ -104,6 +124,19 @@ Matrix read_matrix(Any matrix) {
   panels.panel_scale_bytes = ceil_div(m.k, panels.block) * kPanel * unit_of(m.format).scale_bytes;
   panels.scales = bytes(matrix.attr("scales"), num_panels * panels.panel_scale_bytes);
   return m;
+}
+
+Gated read_gated(Any gate_up) {
+  const Matrix first = read_matrix(gate_up);
+  if (gate_up.attr("up").is_none()) {
+    require(first.groups == 2, "gate_up must have two groups");
+    return {first.group(0), first.group(1), false};
+  }
+  const Matrix up = read_matrix(gate_up.attr("up"));
+  require(first.groups == 1 && up.groups == 1 && up.n == first.n && up.k == first.k,
+          "a gate and its up projection do not match");
+  require(!first.panels.scales && !up.panels.scales, "a gate and an up projection that lie apart cannot have scales");
+  return {first, up, true};
 }
 
 Rows read_rows(Any rows, Index size = kAnySize) {
@@ -267,6 +300,7 @@ Op embed(Any table, Any tokens, Any out, float scale, std::optional<Index> first
 }
 
 Op linear(Any x, Any weight, Any out, Any bias, float scale) {
+  require(weight.attr("up").is_none(), "a gate whose up projection lies apart is for gated_linear and experts alone");
   const Matrix w = read_matrix(weight);
   if (field(x, "ndim") == 3) {
     const auto inputs = view<float>(x, "x", {kAnySize, w.groups, w.k});
@@ -287,10 +321,9 @@ Op linear(Any x, Any weight, Any out, Any bias, float scale) {
 }
 
 Op gated_linear(Any x, Any gate_up, Any out, std::optional<float> limit) {
-  const Matrix w = read_matrix(gate_up);
-  require(w.groups == 2, "gate_up must have two groups");
-  const auto inputs = view<float>(x, "x", {kAnySize, w.k});
-  return GatedLinear{inputs, w, view<float>(out, "out", {inputs.size(), w.n}), limit.value_or(kNoLimit)};
+  const Gated w = read_gated(gate_up);
+  const auto inputs = view<float>(x, "x", {kAnySize, w.gate.k});
+  return GatedLinear{inputs, w, view<float>(out, "out", {inputs.size(), w.gate.n}), limit.value_or(kNoLimit)};
 }
 
 Op route(Any logits, Any routing, Any rows, Any ids, Any weights) {
@@ -320,9 +353,10 @@ Op route(Any logits, Any routing, Any rows, Any ids, Any weights) {
 }
 
 Op experts(Any x, Any experts, Any ids, Any weights, Any out, Any add, std::optional<float> limit) {
-  const Matrix gate_up = read_matrix(experts.attr("gate_up")[0]), down = read_matrix(experts.attr("down")[0]);
-  require(gate_up.groups == 2 && down.groups == 1 && down.k == gate_up.n, "an expert's two matrices do not match");
-  const auto inputs = view<float>(x, "x", {kAnySize, gate_up.k});
+  const Gated gate_up = read_gated(experts.attr("gate_up")[0]);
+  const Matrix down = read_matrix(experts.attr("down")[0]);
+  require(down.groups == 1 && down.k == gate_up.gate.n, "an expert's two matrices do not match");
+  const auto inputs = view<float>(x, "x", {kAnySize, gate_up.gate.k});
   const auto chosen = view<int32_t>(ids, "ids", {inputs.size(), kAnySize});
   return Experts{.x = inputs,
                  .gate_up = gate_up,

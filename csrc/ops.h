@@ -33,7 +33,7 @@ struct Linear {
 
 struct GatedLinear {
   View<float, 2> x;
-  Matrix gate_up;
+  Gated gate_up;
   View<float, 2> out;
   float limit;  // Infinite when absent.
 };
@@ -48,7 +48,8 @@ struct Route {
 
 struct Experts {
   View<float, 2> x;
-  Matrix gate_up, down;  // For their shapes and formats only.
+  Gated gate_up;  // Both for their shapes and formats only.
+  Matrix down;
   View<int64_t, 2> addresses;
   View<int32_t, 2> ids;
   View<float, 2> weights, out, add;

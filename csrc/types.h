@@ -5,6 +5,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "block_types.h"
+
 namespace lockstep {
 
 using Index = int64_t;
@@ -68,14 +70,44 @@ struct Panels {
   }
 };
 
+// Rows of one of ggml's block types, as they lie in a file.
+struct Blocks {
+  int type = kNoBlockType;
+  const Byte* data = nullptr;
+  Index row_bytes = 0;
+  const Byte* codebook = nullptr;
+
+  explicit operator bool() const { return type != kNoBlockType; }
+};
+
+// It has either blocks, or a format and panels.
 struct Matrix {
-  Format format;
-  Index groups, n, k;
+  Index groups = 0, n = 0, k = 0;
+  Format format = Format::f32;
   Panels panels;
+  Blocks blocks;
   bool rounds_inputs = false;
 
   Index num_strips() const { return ceil_div(n, kStrip); }
-  Panels strip(Index group, Index strip) const { return panels.from((group * num_strips() + strip) * kStrip); }
+
+  Matrix group(Index index) const {
+    Matrix one = *this;
+    one.groups = 1;
+    one.panels = panels.from(index * num_strips() * kStrip);
+    one.blocks.data += index * n * blocks.row_bytes;
+    return one;
+  }
+
+  // Where a strip of the first group begins.
+  const Byte* strip_data(Index strip) const {
+    return blocks ? blocks.data + strip * kStrip * blocks.row_bytes : panels.from(strip * kStrip).data;
+  }
+};
+
+// A gate and an up projection. Unless they lie apart, they are the two groups of one matrix.
+struct Gated {
+  Matrix gate, up;
+  bool lie_apart;
 };
 
 struct Rows {

@@ -27,7 +27,9 @@ struct Int8Pairs : Reader<Format::int8> {
 };
 
 struct Mxfp4Pairs : Reader<Format::mxfp4> {
-  static Ints pair(Words units, int j) { return byte_pairs(twice_fp4(units >> j % 2 * 4 & 0x0F0F0F0F), j / 2); }
+  static Ints pair(Words units, int j) {
+    return byte_pairs(look_up_bytes(twice_fp4_values(), units >> j % 2 * 4 & 0x0F0F0F0F), j / 2);
+  }
   static Floats scale(const Byte* scales) { return Mxfp4::scale(scales) * 0.5f; }
 };
 

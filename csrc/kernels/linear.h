@@ -1,6 +1,7 @@
 // Linear layers and embeddings on packed matrices.
 #pragma once
 
+#include "blocks.h"
 #include "tile.h"
 #if defined(INTEGER_PRODUCTS)
 #include "integer.h"
@@ -26,22 +27,38 @@ Panels widen(const Panels& w, Index k) {
   return wide;
 }
 
+using Inputs = std::vector<const float*>;
+
 // The rows that `row(i)` points to, in the form that `multiply_strip` takes for `matrix`.
 template <class Row>
-std::vector<const float*> inputs_of([[maybe_unused]] const Matrix& matrix, [[maybe_unused]] Pool& pool, Index num_rows,
-                                    const Row& row) {
-  std::vector<const float*> rows(num_rows);
+Inputs inputs_of(const Matrix& matrix, Pool& pool, Index num_rows, const Row& row) {
+  Inputs rows(num_rows);
   for (Index i = 0; i < num_rows; ++i) rows[i] = row(i);
+  if (matrix.rounds_inputs && matrix.blocks) round_to_slices(matrix.k, rows, pool);
 #if defined(INTEGER_PRODUCTS)
-  if (matrix.rounds_inputs) round_rows(matrix, rows, pool);
+  if (matrix.rounds_inputs && !matrix.blocks) round_rows(matrix, rows, pool);
 #endif
   return rows;
 }
 
+struct GatedInputs {
+  Inputs gate, up;
+};
+
+// If only one of the two matrices rounds its inputs, they need different forms.
+template <class Row>
+GatedInputs inputs_of(const Gated& w, Pool& pool, Index num_rows, const Row& row) {
+  const Inputs gate = inputs_of(w.gate, pool, num_rows, row);
+  return {gate, w.up.rounds_inputs == w.gate.rounds_inputs ? gate : inputs_of(w.up, pool, num_rows, row)};
+}
+
 // out [num_rows, kStrip] = x times one strip of `matrix`. `next` is the strip that this thread expects to need next.
-inline void multiply_strip(const Matrix& matrix, const Panels& strip, const Byte* next, const float* const* x,
-                           Index num_rows, float* out) {
+inline void multiply_strip(const Matrix& matrix, Index index, const Byte* next, const float* const* x, Index num_rows,
+                           float* out) {
   const Product product{x, num_rows, matrix.k, out, kStrip};
+  if (matrix.blocks && matrix.rounds_inputs) return multiply_blocks(product, matrix, index, next);
+  if (matrix.blocks) return multiply<F32>(product, widen_blocks(matrix, index));
+  const Panels strip = matrix.panels.from(index * kStrip);
 #if defined(INTEGER_PRODUCTS)
   if (matrix.rounds_inputs && matrix.format == Format::int8) return multiply_rounded<Int8Pairs>(product, strip, next);
   if (matrix.rounds_inputs) return multiply_rounded<Mxfp4Pairs>(product, strip, next);
@@ -53,18 +70,18 @@ inline void multiply_strip(const Matrix& matrix, const Panels& strip, const Byte
   });
 }
 
-// One strip of the gate and the up projection, for up to kBlockRows rows.
-inline void gated_strip(const Matrix& gate_up, Index strip, const Byte* next, const float* const* x, Index num_rows,
-                        float limit, float* out, Index out_stride) {
+// One strip of the gate and the up projection, for up to kBlockRows rows of x from `first_row`.
+inline void gated_strip(const Gated& w, Index strip, const Byte* next, const GatedInputs& x, Index first_row,
+                        Index num_rows, float limit, float* out, Index out_stride) {
   alignas(64) float gates[kBlockRows * kStrip], ups[kBlockRows * kStrip];
-  multiply_strip(gate_up, gate_up.strip(0, strip), gate_up.strip(1, strip).data, x, num_rows, gates);
-  multiply_strip(gate_up, gate_up.strip(1, strip), next, x, num_rows, ups);
-  const Index first = strip * kStrip, width = std::min(kStrip, gate_up.n - first);
+  multiply_strip(w.gate, strip, w.up.strip_data(strip), &x.gate[first_row], num_rows, gates);
+  multiply_strip(w.up, strip, next, &x.up[first_row], num_rows, ups);
+  const Index first = strip * kStrip, width = std::min(kStrip, w.gate.n - first);
   for (Index r = 0; r < num_rows; ++r) {
     for (Index c = 0; c < width; c += kLanes) {
       const Floats gate = min(load(gates + r * kStrip + c), splat(limit));
       const Floats up = max(min(load(ups + r * kStrip + c), splat(limit)), splat(-limit));
-      store(out + r * out_stride + first + c, width - c, gate / (1.f + exp(-gate)) * up);
+      store(out + r * out_stride + first + c, width - c, gate / (1.f + exp<fused>(-gate)) * up);
     }
   }
 }
@@ -89,8 +106,9 @@ inline void run(const Linear& op, Pool& pool) {
     const Index group = strip / w.num_strips(), first = strip % w.num_strips() * kStrip;
     const Index width = std::min(kStrip, w.n - first);
     alignas(64) float sums[kBlockRows * kStrip];
-    const Byte* next = strip + 1 < num_strips ? w.strip(0, strip + 1).data : nullptr;
-    multiply_strip(w, w.strip(0, strip), next, &x[group * size + first_row], num_rows, sums);
+    const Index after = strip + 1;
+    const Byte* next = after < num_strips ? w.group(after / w.num_strips()).strip_data(after % w.num_strips()) : nullptr;
+    multiply_strip(w.group(group), strip % w.num_strips(), next, &x[group * size + first_row], num_rows, sums);
     for (Index r = 0; r < num_rows; ++r) {
       for (Index c = 0; c < width; c += kLanes) {
         Floats y = load(sums + r * kStrip + c);
@@ -102,12 +120,26 @@ inline void run(const Linear& op, Pool& pool) {
 }
 
 inline void run(const GatedLinear& op, Pool& pool) {
-  const Matrix& w = op.gate_up;
-  const auto x = inputs_of(w, pool, op.x.size(), [&](Index row) { return op.x.at(row); });
-  for_each_strip(pool, op.x.size(), w.num_strips(), 2 * w.k, [&](Index first_row, Index num_rows, Index strip) {
-    const Byte* next = strip + 1 < w.num_strips() ? w.strip(0, strip + 1).data : nullptr;
-    gated_strip(w, strip, next, &x[first_row], num_rows, op.limit, op.out.at(first_row), op.out.strides[0]);
+  const Matrix& gate = op.gate_up.gate;
+  const auto x = inputs_of(op.gate_up, pool, op.x.size(), [&](Index row) { return op.x.at(row); });
+  for_each_strip(pool, op.x.size(), gate.num_strips(), 2 * gate.k, [&](Index first_row, Index num_rows, Index strip) {
+    const Byte* next = strip + 1 < gate.num_strips() ? gate.strip_data(strip + 1) : nullptr;
+    gated_strip(op.gate_up, strip, next, x, first_row, num_rows, op.limit, op.out.at(first_row), op.out.strides[0]);
   });
+}
+
+// One row's float32 weights.
+inline void read_row(const Matrix& table, Index row, float* out) {
+  if (table.blocks) return decode_row(table, row, out);
+  const Index column = row / table.n * table.num_strips() * kStrip + row % table.n;
+  Prefetcher idle(out);
+  const auto own = [&](const Floats* vectors) { return vectors[column % kPanel / kLanes][column % kLanes]; };
+  const auto put = [&](Index i, const Floats* weights) { out[i] = own(weights); };
+  const auto scale = [&](Index first, Index end, const Floats* scales) {
+    for (Index i = first; i < end; ++i) out[i] *= own(scales);
+  };
+  visit(table.format,
+        [&]<class W>(W) { read_columns<W, kPanel / kLanes>(table.panels, column, table.k, idle, put, scale); });
 }
 
 inline void run(const Embed& op, Pool& pool) {
@@ -120,16 +152,7 @@ inline void run(const Embed& op, Pool& pool) {
       std::fill_n(out, table.k, 0.f);
       return;
     }
-    checked(token, num_tokens, "token");
-    const Index column = token / table.n * table.num_strips() * kStrip + token % table.n;
-    Prefetcher idle(out);
-    const auto own = [&](const Floats* vectors) { return vectors[column % kPanel / kLanes][column % kLanes]; };
-    const auto put = [&](Index i, const Floats* weights) { out[i] = own(weights); };
-    const auto scale = [&](Index first, Index end, const Floats* scales) {
-      for (Index i = first; i < end; ++i) out[i] *= own(scales);
-    };
-    visit(table.format,
-          [&]<class W>(W) { read_columns<W, kPanel / kLanes>(table.panels, column, table.k, idle, put, scale); });
+    read_row(table, checked(token, num_tokens, "token"), out);
     for (Index i = 0; i < table.k; ++i) out[i] *= op.scale;
   });
 }

@@ -42,17 +42,57 @@ inline Floats from_fp4(Words codes) {
 #define INTEGER_PRODUCTS
 constexpr int kIntegerRows = 4;
 
-// Twice the E2M1 value that each byte holds.
-inline Words twice_fp4(Words codes) {
-  const __m128i table = _mm_setr_epi8(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12);
-  return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table), __m256i(codes)));
-}
-
 // Adds the products of both 16-bit halves of each lane.
 inline Ints add_pairs(Ints a, Ints b, Ints sums) {
   sums += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
   asm("" : "+x"(sums));  // Or the compiler regroups the additions, and runs out of registers.
   return sums;
+}
+
+// For kernels/blocks.h.
+constexpr int kSliceRows = 4;
+constexpr bool kHasOneRowKernels = true;
+constexpr int kNarrowBias = 64;  // With larger codes, a pair of products could overflow 16 bits.
+constexpr int kWideBias = 0;
+
+inline Floats fused(Floats a, Floats b, Floats c) { return fma(a, b, c); }
+
+inline Floats from_f16(Words halves) {
+  const __m256i low = __m256i(halves & 0xFFFF);
+  return _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
+}
+
+inline Words look_up_bytes(Words table, Words indices) {
+  return Words(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
+}
+
+// A gather reads whole words, so the upper entries are read together with the entry before them.
+template <int Entries>
+inline Words look_up_pairs(const uint16_t* table, Words indices) {
+  const __m256i lower = _mm256_i32gather_epi32((const int*)table, __m256i(indices & 0xFFFF), 2);
+  const __m256i upper = _mm256_i32gather_epi32((const int*)(table - 1), __m256i(indices >> 16), 2);
+  return Words(_mm256_blend_epi16(lower, upper, 0xAA));
+}
+
+// The first factor of a byte product is unsigned, so wide codes hand their signs to the inputs.
+template <bool Wide>
+inline Ints add_quads(Words codes, Ints inputs, Ints sums) {
+  const __m256i first = Wide ? _mm256_abs_epi8(__m256i(codes)) : __m256i(codes);
+  const __m256i second = Wide ? _mm256_sign_epi8(__m256i(inputs), __m256i(codes)) : __m256i(inputs);
+  return add_pairs(Ints(_mm256_maddubs_epi16(first, second)), Ints(_mm256_set1_epi16(1)), sums);
+}
+
+[[gnu::always_inline]] inline void load_columns(const Byte* p, Index stride, Words* columns) {
+  __m256i rows[4];
+  UNROLL for (int i = 0; i < 4; ++i) {
+    rows[i] = _mm256_loadu2_m128i((const __m128i*)(p + (4 + i) * stride), (const __m128i*)(p + i * stride));
+  }
+  const __m256i low[] = {_mm256_unpacklo_epi32(rows[0], rows[1]), _mm256_unpacklo_epi32(rows[2], rows[3])};
+  const __m256i high[] = {_mm256_unpackhi_epi32(rows[0], rows[1]), _mm256_unpackhi_epi32(rows[2], rows[3])};
+  columns[0] = Words(_mm256_unpacklo_epi64(low[0], low[1]));
+  columns[1] = Words(_mm256_unpackhi_epi64(low[0], low[1]));
+  columns[2] = Words(_mm256_unpacklo_epi64(high[0], high[1]));
+  columns[3] = Words(_mm256_unpackhi_epi64(high[0], high[1]));
 }
 
 inline void transpose(Floats (&v)[kLanes]) {

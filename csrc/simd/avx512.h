@@ -35,16 +35,58 @@ inline Floats from_fp4(Words codes) {
 #define INTEGER_PRODUCTS
 constexpr int kIntegerRows = 8;
 
-// Twice the E2M1 value that each byte holds.
-inline Words twice_fp4(Words codes) {
-  const __m128i table = _mm_setr_epi8(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12);
-  return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(table), __m512i(codes)));
-}
-
 // Adds the products of both 16-bit halves of each lane.
 inline Ints add_pairs(Ints a, Ints b, Ints sums) {
   asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));  // With the intrinsic, GCC copies the sums in every step.
   return sums;
+}
+
+// For kernels/blocks.h.
+constexpr int kSliceRows = 6;
+constexpr bool kHasOneRowKernels = true;
+constexpr int kNarrowBias = 128;
+constexpr int kWideBias = 128;
+
+inline Floats fused(Floats a, Floats b, Floats c) { return fma(a, b, c); }
+inline Floats from_f16(Words halves) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16(__m512i(halves))); }
+
+inline Words look_up_bytes(Words table, Words indices) {
+  return Words(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
+}
+
+// A permutation covers 64 entries, and the indices' higher bits choose among the results. This outruns a gather.
+template <int Entries>
+[[gnu::always_inline]] inline Words look_up_pairs(const uint16_t* table, Words indices) {
+  if constexpr (Entries == 64) {
+    return Words(
+        _mm512_permutex2var_epi16(_mm512_loadu_si512(table), __m512i(indices), _mm512_loadu_si512(table + 32)));
+  } else {
+    const __mmask32 is_upper = _mm512_test_epi16_mask(__m512i(indices), _mm512_set1_epi16(Entries / 2));
+    const Words lower = look_up_pairs<Entries / 2>(table, indices);
+    const Words upper = look_up_pairs<Entries / 2>(table + Entries / 2, indices);
+    return Words(_mm512_mask_blend_epi16(is_upper, __m512i(lower), __m512i(upper)));
+  }
+}
+
+template <bool Wide>
+inline Ints add_quads(Words codes, Ints inputs, Ints sums) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(inputs));
+  return sums;
+}
+
+[[gnu::always_inline]] inline void load_columns(const Byte* p, Index stride, Words* columns) {
+  __m512i rows[4];
+  UNROLL for (int i = 0; i < 4; ++i) {
+    const auto row = [&](int quarter) { return _mm_loadu_si128((const __m128i*)(p + (4 * quarter + i) * stride)); };
+    rows[i] = _mm512_inserti32x4(_mm512_castsi128_si512(row(0)), row(1), 1);
+    rows[i] = _mm512_inserti32x4(_mm512_inserti32x4(rows[i], row(2), 2), row(3), 3);
+  }
+  const __m512i low[] = {_mm512_unpacklo_epi32(rows[0], rows[1]), _mm512_unpacklo_epi32(rows[2], rows[3])};
+  const __m512i high[] = {_mm512_unpackhi_epi32(rows[0], rows[1]), _mm512_unpackhi_epi32(rows[2], rows[3])};
+  columns[0] = Words(_mm512_unpacklo_epi64(low[0], low[1]));
+  columns[1] = Words(_mm512_unpackhi_epi64(low[0], low[1]));
+  columns[2] = Words(_mm512_unpacklo_epi64(high[0], high[1]));
+  columns[3] = Words(_mm512_unpackhi_epi64(high[0], high[1]));
 }
 
 inline void transpose(Floats (&v)[kLanes]) {

@@ -47,4 +47,41 @@ inline void transpose(Floats (&v)[kLanes]) {
   v[3] = vzip2q_f32(b, d);
 }
 
+// For kernels/blocks.h.
+constexpr int kSliceRows = 4;
+constexpr bool kHasOneRowKernels = true;
+constexpr int kNarrowBias = 0;
+constexpr int kWideBias = 0;
+
+inline Floats fused(Floats a, Floats b, Floats c) { return fma(a, b, c); }
+inline Floats from_f16(Words halves) { return vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32(halves))); }
+
+inline Words look_up_bytes(Words table, Words indices) {
+  return Words(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(indices)));
+}
+
+template <int Entries>
+inline Words look_up_pairs(const uint16_t* table, Words indices) {
+  uint16x8_t entries{};
+  UNROLL for (int i = 0; i < 8; ++i) entries[i] = table[uint16x8_t(indices)[i]];
+  return Words(entries);
+}
+
+template <bool Wide>
+inline Ints add_quads(Words codes, Ints inputs, Ints sums) {
+  const int8x16_t a = int8x16_t(codes), b = int8x16_t(inputs);
+#if defined(__ARM_FEATURE_DOTPROD)
+  return vdotq_s32(sums, a, b);
+#else
+  return vpadalq_s16(sums, vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
+#endif
+}
+
+inline void load_columns(const Byte* p, Index stride, Words* columns) {
+  Floats rows[kLanes];
+  UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = Floats(vld1q_u8(p + i * stride));
+  transpose(rows);
+  UNROLL for (int i = 0; i < kLanes; ++i) columns[i] = Words(rows[i]);
+}
+
 }  // namespace lockstep::neon

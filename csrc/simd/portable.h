@@ -28,6 +28,7 @@ inline Words load_halves(const Byte* p) {
   return Words{halves[0], halves[1], halves[2], halves[3]};
 }
 
+// The float16 in the low half of each lane.
 inline Floats from_f16(Words halves) {
   const Words magnitudes = (halves & 0x7FFF) << 13;
   const Words finite = Words(Floats(magnitudes) * 0x1p112f);
@@ -53,6 +54,64 @@ inline Floats from_fp4(Words codes) {
 inline void transpose(Floats (&v)[kLanes]) {
   const Floats a = v[0], b = v[1], c = v[2], d = v[3];
   UNROLL for (int i = 0; i < kLanes; ++i) v[i] = Floats{a[i], b[i], c[i], d[i]};
+}
+
+// The rest is for kernels/blocks.h.
+constexpr int kSliceRows = 2;  // The most rows of a tile.
+constexpr bool kHasOneRowKernels = false;  // Whether each type's own kernel for one row is worth compiling.
+
+// What `add_quads` needs added to signed codes of 7 bits and of 8.
+constexpr int kNarrowBias = 0;
+constexpr int kWideBias = 0;
+
+// A multiply-add that rounds once at every level. The product is exact in float64. If the sum is not, it is given an
+// odd last bit, so that rounding it again is as good as rounding once.
+[[gnu::noinline]] inline Floats fused(Floats a, Floats b, Floats c) {
+  Floats result{};
+  for (int i = 0; i < kLanes; ++i) {
+    const double product = double(a[i]) * b[i];
+    const double total = product + c[i];
+    const double added = total - product;
+    const double error = (product - (total - added)) + (c[i] - added);
+    uint64_t bits = std::bit_cast<uint64_t>(total);
+    if (error < 0 || error > 0) bits = (bits - ((error < 0) == (total < 0) ? 0 : 1)) | 1;
+    result[i] = float(std::bit_cast<double>(bits));
+  }
+  return result;
+}
+
+// Replaces each byte, which is below 16, by that byte of `table`. A wider vector repeats the table.
+[[gnu::noinline]] inline Words look_up_bytes(Words table, Words indices) {
+  using Bytes = Byte __attribute__((vector_size(16)));
+  Bytes values{};
+  for (int i = 0; i < 16; ++i) values[i] = Bytes(table)[Bytes(indices)[i]];
+  return Words(values);
+}
+
+// Replaces each 16-bit half of a lane by that entry of `table`. One entry before and after the table may be read too.
+template <int Entries>
+inline Words look_up_pairs(const uint16_t* table, Words indices) {
+  Words pairs{};
+  UNROLL for (int i = 0; i < kLanes; ++i) pairs[i] = table[indices[i] & 0xFFFF] | table[indices[i] >> 16] << 16;
+  return pairs;
+}
+
+// Adds the products of the four bytes of each lane. Codes are Wide if they need all 8 bits.
+template <bool Wide>
+inline Ints add_quads(Words codes, Ints inputs, Ints sums) {
+  using Halves = int16_t __attribute__((vector_size(16)));
+  const Halves even = (Halves(codes << 8) >> 8) * (Halves(Words(inputs) << 8) >> 8);
+  const Halves odd = (Halves(codes) >> 8) * (Halves(inputs) >> 8);
+  const Words both = Words(even + odd);  // An input is never -128, so this fits.
+  return sums + (Ints(both << 16) >> 16) + (Ints(both) >> 16);
+}
+
+// Lane i of the four columns gets the four words at p + i * stride.
+inline void load_columns(const Byte* p, Index stride, Words* columns) {
+  Floats rows[kLanes];
+  UNROLL for (int i = 0; i < kLanes; ++i) std::memcpy(&rows[i], p + i * stride, sizeof(Floats));
+  transpose(rows);
+  UNROLL for (int i = 0; i < kLanes; ++i) columns[i] = Words(rows[i]);
 }
 
 }  // namespace lockstep::portable

@@ -75,13 +75,16 @@ inline float dot(const float* a, const float* b, Index count) {
   return sum((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }
 
-// Within two ulps. Exactly 1 at 0, 0 below -87 and infinite above 88.
+// Within two ulps. Exactly 1 at 0, 0 below -87 and infinite above 88. With `fused`, every level gives the same bits.
+template <auto MultiplyAdd = fma>
 inline Floats exp(Floats x) {
   const Floats rounder = splat(0x1.8p23f);  // Adding it leaves the nearest integer in the low bits.
-  const Floats rounded = fma(x, splat(1.44269504f), rounder), n = rounded - rounder;
-  const Floats r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));  // x - n ln 2
+  const Floats rounded = MultiplyAdd(x, splat(1.44269504f), rounder), n = rounded - rounder;
+  const Floats r = MultiplyAdd(n, splat(2.12194440e-4f), MultiplyAdd(n, splat(-0.693359375f), x));  // x - n ln 2
   Floats series = splat(1.f / 5040);
-  for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f}) series = fma(series, r, splat(term));
+  for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f}) {
+    series = MultiplyAdd(series, r, splat(term));
+  }
   const Floats y = series * Floats((Words(rounded) + 127) << 23);
   return x < -87.f ? Floats{} : x > 88.f ? splat(kInfinity) : y;
 }
@@ -101,5 +104,13 @@ inline float exponentiate(float* x, Index count, float shift) {
 
 // The powers of two that E8M0 bytes stand for.
 inline Floats from_e8m0(Words bytes) { return bytes == 0 ? splat(0x1p-127f) : Floats(bytes << 23); }
+
+// A table for `look_up_bytes`: twice the value of each E2M1 code.
+inline Words twice_fp4_values() {
+  constexpr uint32_t words[] = {0x03020100, 0x0C080604, 0xFDFEFF00, 0xF4F8FAFC};
+  Words table{};
+  UNROLL for (int i = 0; i < kLanes; ++i) table[i] = words[i % 4];
+  return table;
+}
 
 }  // namespace lockstep::LEVEL

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 import lockstep.ops.cpu._native as _native  # With `from`, a missing extension would be reported as a circular import.
+from lockstep.gguf.types import BLOCK_TYPES
 from lockstep.ops.cores import available_cores
 from lockstep.ops.cpu.memory import Arena
 from lockstep.ops.interface import Work, in_turn
-from lockstep.ops.reference.blocks import refuse_blocks
 from lockstep.ops.types import HyperShift, HyperWeights, Matrix, Norm
 
 
@@ -40,7 +40,10 @@ class CpuOps(_native.Backend):
     def pack(self, matrix: Matrix) -> Matrix:
         if matrix.layout != "rows":
             raise ValueError(f"only a matrix in the 'rows' layout can be packed, not one in '{matrix.layout}'")
-        refuse_blocks(matrix, self.name)
+        if matrix.up is not None:
+            matrix = replace(matrix, up=self.pack(matrix.up))
+        if matrix.format in BLOCK_TYPES:  # The kernels read blocks where they lie.
+            return replace(matrix, data=matrix.data.contiguous(), layout=self.layout)
         scales = matrix.scales
         if scales is not None and matrix.format == "fp8":  # A scale for each row, since groups may begin inside blocks.
             scales = scales.repeat_interleave(matrix.block[0], dim=0)[: matrix.groups * matrix.n]

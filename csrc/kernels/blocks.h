@@ -1,0 +1,284 @@
+// Products with ggml's block types, which are read where they lie in the file.
+//
+// The integer products give the bits of lockstep/ops/reference/integer.py at every level, and so does the GPU.
+#pragma once
+
+#include "block_decoders.h"
+#include "tile.h"
+
+namespace lockstep::LEVEL {
+
+constexpr Index kSegmentSlices = 256 / kSlice;  // Their terms form one chain.
+constexpr int kStripVectors = kStrip / kLanes;
+
+// 32 rounded inputs. The sums of codes are those of all 32, of the first 16 and of the last 16.
+struct alignas(64) InputSlice {
+  int32_t quads[kQuads];
+  float scale;
+  float sums[3];
+  int32_t unbiasing[3];  // Those sums times -kNarrowBias. An integer sum starts from it, to cancel the weights' bias.
+};
+
+inline void round_slices(const float* x, Index k, InputSlice* slice) {
+  for (const float* end = x + k; x < end; x += kSlice, ++slice) {
+    uint32_t peak = 0;  // As bits, in which NaN is larger than any number.
+    for (int i = 0; i < kSlice; ++i) peak = std::max(peak, std::bit_cast<uint32_t>(x[i]) & 0x7FFFFFFF);
+    slice->scale = peak >= 0x7F800000 ? NAN : std::max(std::bit_cast<float>(peak) / 127, 0x1p-126f);
+    int8_t codes[kSlice];
+    UNROLL for (int i = 0; i < kSlice; i += kLanes) {
+      using Narrowed = int8_t __attribute__((vector_size(kLanes)));
+      const Floats rounded = load(x + i) / slice->scale + 0x1.8p23f;  // The integer is in the low bits.
+      const Narrowed narrowed = __builtin_convertvector(Ints(rounded), Narrowed);
+      std::memcpy(codes + i, &narrowed, sizeof narrowed);
+    }
+    std::memcpy(slice->quads, codes, sizeof codes);
+    int32_t sums[3] = {};
+    for (int i = 0; i < kSlice / 2; ++i) sums[1] += codes[i];
+    for (int i = kSlice / 2; i < kSlice; ++i) sums[2] += codes[i];
+    sums[0] = sums[1] + sums[2];
+    for (int i = 0; i < 3; ++i) {
+      slice->sums[i] = sums[i];
+      slice->unbiasing[i] = -kNarrowBias * sums[i];
+    }
+  }
+}
+
+// Points `rows` at rounded copies, which last until this thread's next call.
+inline void round_to_slices(Index k, std::vector<const float*>& rows, Pool& pool) {
+  thread_local Scratch<InputSlice> scratch;
+  InputSlice* slices = scratch.get(rows.size() * (k / kSlice));
+  pool.for_each(rows.size(), 4 * k, [&](Index i) {
+    InputSlice* row = slices + i * (k / kSlice);
+    round_slices(rows[i], k, row);
+    rows[i] = reinterpret_cast<const float*>(row);
+  });
+}
+
+// Adds one slice's terms to the chains of Rows rows and Vectors vectors of outputs.
+template <class S, int Rows, int Vectors>
+[[gnu::always_inline]] inline void add_terms(const S* weights, const InputSlice* const (&x)[Rows], Index slice,
+                                             Floats (&chains)[Rows][Vectors]) {
+  static_assert(S::kBias == 0 || S::kBias == kNarrowBias);
+  constexpr int kSpanQuads = kQuads / S::kSpans;
+  UNROLL for (int span = 0; span < S::kSpans; ++span) {
+    const int which_sum = S::kSpans == 1 ? 0 : 1 + span;
+    Ints sums[Rows][Vectors];
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = Ints{} + (S::kBias ? x[r][slice].unbiasing[which_sum] : 0);
+    }
+    UNROLL for (int j = span * kSpanQuads; j < (span + 1) * kSpanQuads; ++j) {
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        const Ints inputs = Ints{} + x[r][slice].quads[j];
+        UNROLL for (int v = 0; v < Vectors; ++v) {
+          sums[r][v] = add_quads<S::kCodes == Codes::wide>(weights[v].quads[j], inputs, sums[r][v]);
+        }
+      }
+    }
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        Floats term = weights[v].scales[span] * __builtin_convertvector(sums[r][v], Floats);
+        if constexpr (S::kHasOffset) term = fused(weights[v].offsets[span], splat(x[r][slice].sums[which_sum]), term);
+        chains[r][v] = fused(term, splat(x[r][slice].scale), chains[r][v]);
+      }
+    }
+  }
+}
+
+// Fetches the weights that are needed next in many small steps, since a core drops prefetches that come in a burst.
+struct Lookahead {
+  uintptr_t address;
+  Index step_bytes;
+
+  [[gnu::always_inline]] void step() {
+    for (Index i = 0; i < step_bytes; i += 64) __builtin_prefetch(reinterpret_cast<const void*>(address + i), 0, 2);
+    address += step_bytes;
+  }
+};
+
+// kLanes rows of blocks, or more that follow at the same distance.
+struct BlockRows {
+  const Byte* data;
+  Index row_bytes;
+  const Byte* codebook;
+
+  BlockRows vector(int v) const { return {data + v * kLanes * row_bytes, row_bytes, codebook}; }
+};
+
+// Decodes `count` slices from slice `first`, to every kStripVectors-th place of `out`.
+template <class D>
+[[gnu::noinline]] void unpack(const BlockRows& rows, Index first, Index count, typename D::Out* __restrict out,
+                              Lookahead& lookahead) {
+  const Codebook book(rows.codebook, D::Out::kBias);
+  Lookahead ahead = lookahead;
+  const Byte* data = rows.data + first / D::kSlices * D::kType.bytes;
+  for (Index done = 0; done < count; done += D::kSlices, data += D::kType.bytes) {
+    const typename D::Block block(data, rows.row_bytes);
+    PRAGMA(GCC unroll 1) for (int i = 0; i < D::kSlices; ++i, out += kStripVectors) {
+      ahead.step();
+      D::slice(block, i, book, *out);
+    }
+  }
+  lookahead = ahead;
+}
+
+template <class S>
+using Unpack = void(const BlockRows&, Index, Index, S*, Lookahead&);
+
+// One row of inputs times kLanes rows of weights, which go from the decoder to the sums in registers.
+template <class D>
+[[gnu::noinline]] Floats multiply_one_row(const BlockRows& rows, Index num_slices, const InputSlice* inputs,
+                                          const Byte* next) {
+  const Codebook book(rows.codebook, D::Out::kBias);
+  Lookahead ahead{reinterpret_cast<uintptr_t>(next), kLanes * D::kType.bytes / D::kSlices};
+  const InputSlice* const x[1] = {inputs};
+  const Byte* data = rows.data;
+  Floats total{};
+  for (Index slice = 0; slice < num_slices;) {
+    Floats chain[1][1] = {};
+    for (const Index end = std::min(slice + kSegmentSlices, num_slices); slice < end; data += D::kType.bytes) {
+      const typename D::Block block(data, rows.row_bytes);
+      UNROLL for (int i = 0; i < D::kSlices; ++i, ++slice) {
+        ahead.step();
+        typename D::Out weights;
+        D::slice(block, i, book, weights);
+        add_terms(&weights, x, slice, chain);
+      }
+    }
+    total += chain[0][0];
+  }
+  return total;
+}
+
+// A strip's slices for one segment.
+template <class S>
+struct DecodedSegment {
+  Index first, count;
+  S slices[kSegmentSlices][kStripVectors];
+};
+
+// Adds a segment's chains to the outputs of Rows rows.
+template <class S, int Rows>
+[[gnu::noinline]] void segment_tile(const Product& product, Index first_row, const DecodedSegment<S>& segment,
+                                    Lookahead& lookahead) {
+  constexpr int kVectors = 2;
+  const InputSlice* x[Rows];
+  UNROLL for (int r = 0; r < Rows; ++r) {
+    x[r] = reinterpret_cast<const InputSlice*>(product.x[first_row + r]) + segment.first;
+  }
+  Lookahead ahead = lookahead;
+  for (int vector = 0; vector < kStripVectors; vector += kVectors) {
+    Floats chains[Rows][kVectors] = {};
+    for (Index slice = 0; slice < segment.count; ++slice) {
+      ahead.step();
+      add_terms(segment.slices[slice] + vector, x, slice, chains);
+    }
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        float* out = product.out + (first_row + r) * product.out_stride + (vector + v) * kLanes;
+        store(out, (segment.first ? load(out) : Floats{}) + chains[r][v]);
+      }
+    }
+  }
+  lookahead = ahead;
+}
+
+template <class S, int Rows = kSliceRows>
+inline void segment_tile_of(Index num_rows, const Product& product, Index first_row, const DecodedSegment<S>& segment,
+                            Lookahead& ahead) {
+  if (num_rows == Rows) return segment_tile<S, Rows>(product, first_row, segment, ahead);
+  if constexpr (Rows > 1) segment_tile_of<S, Rows - 1>(num_rows, product, first_row, segment, ahead);
+}
+
+// Each segment of the strip is decoded once, into the first-level cache, and then serves all the rows.
+template <class S>
+[[gnu::noinline]] void multiply_rows(const Product& product, const BlockRows& rows, Unpack<S>* unpack,
+                                     const Byte* next) {
+  const Index num_slices = product.k / kSlice;
+  const Index num_tiles = ceil_div(product.num_rows, kSliceRows);
+  const Index num_steps = num_slices * (kStripVectors + num_tiles * kStripVectors / 2);
+  Lookahead ahead{reinterpret_cast<uintptr_t>(next), ceil_div(kStrip * rows.row_bytes, num_steps)};
+  DecodedSegment<S> segment;
+  for (segment.first = 0; segment.first < num_slices; segment.first += kSegmentSlices) {
+    segment.count = std::min(kSegmentSlices, num_slices - segment.first);
+    for (int v = 0; v < kStripVectors; ++v) {
+      unpack(rows.vector(v), segment.first, segment.count, &segment.slices[0][v], ahead);
+    }
+    for (Index row = 0; row < product.num_rows; row += kSliceRows) {
+      segment_tile_of(std::min<Index>(kSliceRows, product.num_rows - row), product, row, segment, ahead);
+    }
+  }
+}
+
+// Calls use(i, weights) with the float32 weights at each i below k.
+template <class S, class Use>
+[[gnu::noinline]] void for_each_weight(const BlockRows& rows, Index k, Unpack<S>* unpack, const Use& use) {
+  S slices[kSegmentSlices][kStripVectors];
+  Lookahead idle{0, 0};
+  for (Index first = 0; first < k / kSlice; first += kSegmentSlices) {
+    const Index count = std::min(kSegmentSlices, k / kSlice - first);
+    unpack(rows, first, count, slices[0], idle);
+    for (Index i = 0; i < count * kSlice; i += 4) {
+      const S& slice = slices[i / kSlice][0];
+      const Index span = i % kSlice * S::kSpans / kSlice;
+      const Words quad = add_to_bytes(slice.quads[i % kSlice / 4], -S::kBias);
+      UNROLL for (int byte = 0; byte < 4; ++byte) {
+        Floats weights = slice.scales[span] * to_float(Words(Ints(quad << (24 - 8 * byte)) >> 24));
+        if constexpr (S::kHasOffset) weights += slice.offsets[span];
+        use(first * kSlice + i + byte, weights);
+      }
+    }
+  }
+}
+
+// A strip's rows. The last strip of a group may be short; then it is copied, so that no lane reads beyond the matrix.
+inline BlockRows rows_of_strip(const Matrix& matrix, Index strip) {
+  BlockRows rows{matrix.strip_data(strip), matrix.blocks.row_bytes, matrix.blocks.codebook};
+  const Index width = matrix.n - strip * kStrip;
+  if (width >= kStrip) return rows;
+  thread_local Scratch<Byte> scratch;
+  Byte* copy = scratch.get(kStrip * rows.row_bytes);
+  std::memcpy(copy, rows.data, width * rows.row_bytes);
+  std::memset(copy + width * rows.row_bytes, 0, (kStrip - width) * rows.row_bytes);
+  rows.data = copy;
+  return rows;
+}
+
+// As `multiply`, for a matrix that rounds its inputs and rows that `round_to_slices` has made.
+inline void multiply_blocks(const Product& product, const Matrix& matrix, Index strip, const Byte* next) {
+  const BlockRows rows = rows_of_strip(matrix, strip);
+  if (!next) next = rows.data;
+  Decoders::visit(matrix.blocks.type, [&]<class D>(D) {
+    if constexpr (kHasOneRowKernels) {
+      if (product.num_rows == 1) {
+        const auto* inputs = reinterpret_cast<const InputSlice*>(product.x[0]);
+        for (int v = 0; v < kStripVectors; ++v) {
+          const Byte* after = v + 1 < kStripVectors ? rows.vector(v + 1).data : next;
+          store(product.out + v * kLanes, multiply_one_row<D>(rows.vector(v), product.k / kSlice, inputs, after));
+        }
+        return;
+      }
+    }
+    multiply_rows(product, rows, unpack<D>, next);
+  });
+}
+
+// A strip in float32, which lasts until this thread's next call.
+inline Panels widen_blocks(const Matrix& matrix, Index strip) {
+  thread_local Scratch<float> scratch;
+  float* floats = scratch.get(kStrip * matrix.k);
+  const BlockRows rows = rows_of_strip(matrix, strip);
+  for (int v = 0; v < kStripVectors; ++v) {
+    const auto put = [=](Index i, Floats weights) { store(floats + i * kStrip + v * kLanes, weights); };
+    Decoders::visit(matrix.blocks.type, [&]<class D>(D) { for_each_weight(rows.vector(v), matrix.k, unpack<D>, put); });
+  }
+  return float_strip(floats, kStrip);
+}
+
+// One row's float32 weights. Every lane decodes that row.
+inline void decode_row(const Matrix& matrix, Index row, float* out) {
+  const BlockRows rows{matrix.blocks.data + row * matrix.blocks.row_bytes, 0, matrix.blocks.codebook};
+  const auto put = [=](Index i, Floats weights) { out[i] = weights[0]; };
+  Decoders::visit(matrix.blocks.type, [&]<class D>(D) { for_each_weight(rows, matrix.k, unpack<D>, put); });
+}
+
+}  // namespace lockstep::LEVEL
