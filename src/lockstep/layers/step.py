@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lockstep.experts.store import DeviceExperts, ExpertStore
+from lockstep.layers.routed_experts import ChoiceLog
 from lockstep.layers.scratch import BufferKey, Scratch
 from lockstep.ops.interface import A, B, Ops
 from lockstep.ops.types import Paged, Rows, RowSplit
@@ -45,6 +46,7 @@ class Step:
     layout: Layout
     experts: ExpertStore = field(default_factory=DeviceExperts)
     taps: Mapping[Tap, Tensor] = field(default_factory=dict)  # For the model to fill.
+    choices: ChoiceLog | None = None  # For its MoE layers to fill.
 
     def buffer(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """[rows, *shape], by default in the activations' dtype."""

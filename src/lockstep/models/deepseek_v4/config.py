@@ -72,6 +72,9 @@ class V4Config(ModelConfig, frozen=True, kw_only=True):
         require(self.rope_interleave, f"rope_interleave false is not supported for {self.model_type}")
         require(not self.tie_word_embeddings, f"tie_word_embeddings is not supported for {self.model_type}")
 
+    def has_experts(self, layer: int) -> bool:
+        return True
+
     @property
     def num_dspark_stages(self) -> int:
         return self.n_mtp_layers
