@@ -9,6 +9,8 @@ from msgspec.structs import fields
 from torch import Tensor
 
 from lockstep.ops.types import Rope
+from lockstep.weights.checkpoint import Source
+from lockstep.weights.loader import Loader
 from lockstep.weights.plan import WeightPlan
 
 RopeKind = Literal["default", "linear", "yarn", "llama3"]
@@ -129,9 +131,23 @@ class RopeScaling(Struct, frozen=True, forbid_unknown_fields=True):
 class Rotary:
     """One set of frequencies, applied at different channels by the layers that share it."""
 
-    def __init__(self, plan: WeightPlan, frequencies: Tensor, *, interleaved: bool, magnitude: float = 1.0) -> None:
-        self._forward = plan.declare((), lambda loader: frequencies.to(loader.ops.device))
-        self._backward = plan.declare((), lambda loader: -frequencies.to(loader.ops.device))
+    def __init__(
+        self,
+        plan: WeightPlan,
+        frequencies: Tensor,
+        *,
+        interleaved: bool,
+        magnitude: float = 1.0,
+        divisors: Source | None = None,
+    ) -> None:
+        """`divisors` is a stored tensor with one for each frequency."""
+
+        def load(loader: Loader) -> Tensor:
+            on_device = frequencies.to(loader.ops.device)
+            return on_device / loader.read_floats(divisors) if divisors else on_device
+
+        self._forward = plan.declare([divisors] if divisors else [], load)
+        self._backward = plan.declare((), lambda loader: -load(loader))
         self._interleaved = interleaved
         self._magnitude = magnitude
         self.width = 2 * len(frequencies)

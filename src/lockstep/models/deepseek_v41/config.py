@@ -8,7 +8,7 @@ from lockstep.layers.rope import NonNegative
 from lockstep.models.config import Count, Size, require
 from lockstep.models.config_keys import Keys, settle, take
 from lockstep.models.deepseek_v4.config import V4Config
-from lockstep.models.deepseek_v41.ngrams import table_primes
+from lockstep.models.deepseek_v41.ngrams import hash_multipliers, table_primes
 
 ROUNDED_CHANNELS = 32  # The most that share a scale in a cache or a table.
 _MAX_TABLE_ROWS = 2**31 - 1
@@ -33,6 +33,7 @@ class V41Config(V4Config, frozen=True, kw_only=True):
     engram_head_dim: Size
     engram_pad_token_id: Count
     engram_compressed_vocab_size: Size
+    engram_multipliers: tuple[int, ...] | None = None  # A GGUF file lists them. They follow from the sizes too.
 
     dspark_n_routed_experts: Size | None = None
     dspark_num_experts_per_tok: Size | None = None
@@ -121,3 +122,6 @@ class V41Config(V4Config, frozen=True, kw_only=True):
             self.engram_num_embeddings in (None, num_rows),
             f"engram_num_embeddings must be {list(num_rows)}, which Engram's other sizes imply",
         )
+        sizes = self.engram_max_ngram_size, self.engram_compressed_vocab_size
+        multipliers = tuple(multiplier for layer in layers for multiplier in hash_multipliers(layer, *sizes))
+        require(self.engram_multipliers in (None, multipliers), "engram_multipliers are not those that DeepSeek draws")

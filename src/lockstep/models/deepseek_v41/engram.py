@@ -27,11 +27,17 @@ class TokenHistory:
     def __init__(self, plan: WeightPlan, config: V41Config) -> None:
         recent = Retention(config.engram_max_ngram_size - 1)
         self.stream = plan.stream(Stream(1, retention=recent, float32=True, replicated=True))
-        self.folded = plan.declare((), self._fold)
+        self._stored = None
+        if plan.has("folded_tokens"):  # A GGUF file brings them.
+            self._stored = plan.source("folded_tokens", (config.vocab_size,), torch.int32, "constant", 0)
+        self.folded = plan.declare([self._stored] if self._stored else [], self._fold)
         self._config = config
-        self._tokenizer_file = None if plan.checkpoint.headers is None else _find_tokenizer(plan)
+        needs_tokenizer = plan.checkpoint.headers is not None and not self._stored
+        self._tokenizer_file = _find_tokenizer(plan) if needs_tokenizer else None
 
     def _fold(self, loader: Loader) -> Tensor:
+        if self._stored:
+            return loader.read(self._stored).to(torch.int32, copy=True)
         vocab_size = self._config.vocab_size
         num_folded = self._config.engram_compressed_vocab_size
         if self._tokenizer_file is None:  # Dummy weights need no tokenizer.

@@ -35,7 +35,8 @@ def fit_models(
     if least_of_ranks(plan is not None and not is_cramped(plan, settings)) and plan:
         return models, plan.agreed(least_of_ranks)
 
-    plain_models = declare_models(replace(models.settings, speculative_algorithm="NGRAM"), layout)
+    lookup_only = replace(models.settings, speculative_algorithm="NGRAM", speculative_draft_model_path=None)
+    plain_models = declare_models(lookup_only, layout)
     plain_plan = plan_memory(plain_models, lay_out_cache(plain_models, least_of_ranks), budget)
     offloads_anyway = not least_of_ranks(plain_plan.experts.total_on_host == 0)
     if least_of_ranks(plan is not None) and plan and offloads_anyway:
