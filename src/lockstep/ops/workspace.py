@@ -41,16 +41,19 @@ def score_widths(keys: Paged, among: Candidates | None, nominate: Candidates | N
 class WorkspaceBounds:
     """An observer that runs no op. `lane_bytes` has an entry for each depth of `Ops.both`, which nests."""
 
-    def __init__(self, expert_width: int) -> None:
-        """`expert_width` is that of the widest routed expert on this rank."""
+    def __init__(self, expert_width: int, *, has_blocks: bool = False) -> None:
+        """`expert_width` is that of the widest routed expert on this rank. `has_blocks` is whether any matrix has one
+        of ggml's block types.
+        """
         self.lane_bytes = [0]
         self.num_ops = 0
         self._expert_width = expert_width
+        self._has_blocks = has_blocks
         self._lane = 0
         self._depth = 0
         self._bounds: dict[str, Callable[..., int]] = {
             "linear": _linear,
-            "gated_linear": _linear,
+            "gated_linear": self._gated_linear,
             "experts": self._experts,
             "hyper_read": _hyper,
             "hyper_step": _hyper,
@@ -83,16 +86,24 @@ class WorkspaceBounds:
         self._depth -= 1
         return first_result, second_result
 
+    def _gated_linear(self, x: Tensor, gate_up: object, out: Tensor, *_: object, **__: object) -> int:
+        """A gate that has a launch of its own leaves float32 results for that of its up projection."""
+        return _linear(x) + (4 * out.numel() if self._has_blocks else 0)
+
     def _experts(self, x: Tensor, experts: object, ids: Tensor, *_: object, **__: object) -> int:
         """Each pair of a row and an expert has its inner values, their rounding, its result and its place."""
-        rounded_bytes = round_up(self._expert_width, 128) // 128 * (128 + 4)  # FP8 codes and their scales.
-        inner_bytes = self._expert_width * x.element_size() + rounded_bytes
-        pair_bytes = inner_bytes + x.shape[1] * x.element_size() + 64
+        width = self._expert_width
+        if self._has_blocks:
+            # Float32 gates or inner values, and 2 bytes for either their rounding or inner values beside the gates.
+            pair_bytes = (4 + 2) * width + 4 * x.shape[1] + 64
+        else:
+            rounded_bytes = round_up(width, 128) // 128 * (128 + 4)  # FP8 codes and their scales.
+            pair_bytes = (width + x.shape[1]) * x.element_size() + rounded_bytes + 64
         return ids.numel() * pair_bytes + _operand_bytes(*x.shape)
 
 
 def _operand_bytes(num_vectors: int, width: int) -> int:
-    """A product's inputs, rounded to FP8 or copied to an aligned place."""
+    """A product's inputs, rounded to 8 bits or copied to an aligned place."""
     return 2 * num_vectors * round_up(width, 128)
 
 

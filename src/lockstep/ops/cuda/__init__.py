@@ -33,6 +33,7 @@ from lockstep.ops.cuda import (
     runs,
     tokens,
 )
+from lockstep.ops.cuda.blocks import matrices as block_matrices
 from lockstep.ops.cuda.hopper import attention as hopper_attention
 from lockstep.ops.cuda.hopper import layout as tiling
 from lockstep.ops.cuda.lanes import Lanes
@@ -40,7 +41,6 @@ from lockstep.ops.cuda.launch import Workspace, compilers
 from lockstep.ops.cuda.primitives import INTERPRETED
 from lockstep.ops.cuda.tokens import score as score_tokens
 from lockstep.ops.interface import Work
-from lockstep.ops.reference.blocks import refuse_blocks
 from lockstep.ops.types import (
     Candidates,
     Experts,
@@ -118,7 +118,8 @@ class CudaOps:
     def pack(self, matrix: Matrix) -> Matrix:
         if matrix.layout != "rows":
             raise ValueError(f"only a matrix in the 'rows' layout can be packed, not one in {matrix.layout!r}")
-        refuse_blocks(matrix, self.name)
+        if matrix.has_blocks:
+            return block_matrices.pack(matrix)
         has_kernel = card.current().is_hopper and self.activation_dtype == torch.bfloat16
         if has_kernel and tiling.takes(matrix, fp8_inputs=self._fp8_inputs):
             return replace(tiling.pack(matrix), layout=self.layout)

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor, float32
 
 from lockstep.ops.cuda import card, tiles
+from lockstep.ops.cuda.blocks import matrices as block_matrices
 from lockstep.ops.cuda.fp8 import readable
 from lockstep.ops.cuda.hopper import product as hopper
 from lockstep.ops.cuda.launch import MAX_SPLIT_TILES, Workspace, ceil_div, launch
@@ -87,6 +88,9 @@ def linear(
 ) -> None:
     if gated != weight.gated:
         raise ValueError("a matrix must be marked as gated, before it is packed, if and only if it is used so")
+    if weight.has_blocks:
+        block_matrices.linear(workspace, x, weight, out, bias, scale, limit)
+        return
     if weight.tiled:
         hopper.linear(workspace, x, weight, out, bias=bias, scale=scale, limit=limit)
         return
@@ -152,6 +156,9 @@ def _embed(
 
 
 def embed(table: Matrix, tokens: Tensor, out: Tensor, scale: float = 1.0, first_token: int | None = None) -> None:
+    if table.has_blocks:
+        block_matrices.embed(table, tokens, out, scale, first_token)
+        return
     launch(
         _embed, (len(tokens), ceil_div(table.k, 1024)), table.data, table.scales, Form.of(table, 1), tokens,
         first_token, table.groups * table.n, out, out.stride(0), float(scale), table.tiled, 1024,

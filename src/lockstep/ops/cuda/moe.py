@@ -2,9 +2,11 @@
 
 import triton
 import triton.language as tl
-from torch import Tensor, int32
+from torch import Tensor, float32, int32
 
 from lockstep.ops.cuda import tiles
+from lockstep.ops.cuda.blocks import matrices as block_matrices
+from lockstep.ops.cuda.blocks import tiles as block_tiles
 from lockstep.ops.cuda.fp8 import readable
 from lockstep.ops.cuda.hopper import product as hopper
 from lockstep.ops.cuda.launch import Workspace, ceil_div, launch, padded
@@ -117,20 +119,36 @@ def experts(
         raise ValueError("an expert's first matrix must be marked as gated before it is packed")
     num_rows, num_chosen = ids.shape
     num_pairs = ids.numel()
-    inner, terms = workspace.take((x.dtype, (num_pairs, gate_up.n)), (x.dtype, (num_pairs, down.n)))
+    share = num_chosen / len(experts.down)
+    is_sorted = padded(num_rows) * num_chosen > _UNSORTED_PAIRS.value
+    # Integer experts keep float32 between their products, as they do on the CPU.
+    inner_dtype = float32 if gate_up.has_blocks and block_tiles.is_integer(down) else x.dtype
+    terms_dtype = float32 if down.has_blocks else x.dtype
+    inner, terms = workspace.take((inner_dtype, (num_pairs, gate_up.n)), (terms_dtype, (num_pairs, down.n)))
 
     # A shard that cuts FP8 blocks can leave one product to product.cu and the other to Triton. Each has its own sort.
     pairs = hopper.sort(workspace, experts, ids) if gate_up.tiled or down.tiled else None
     places = pairs.places if pairs else None
-    tile = tiles.expert_tile(gate_up, x.dtype, num_rows, num_chosen / len(experts.down))
-    members = None
-    if not (gate_up.tiled and down.tiled) and padded(num_rows) * num_chosen > _UNSORTED_PAIRS.value:
-        members = _sorted_members(workspace, ids, len(experts.down), tile.rows)
+    tile = members = routes = None
+    if for_triton := [matrix for matrix in (gate_up, down) if not (matrix.tiled or matrix.has_blocks)]:
+        tile = tiles.expert_tile(for_triton[0], x.dtype, num_rows, share)
+        members = _sorted_members(workspace, ids, len(experts.down), tile.rows) if is_sorted else None
+    if gate_up.has_blocks or down.has_blocks:
+        tile_rows = block_tiles.expert_rows(num_rows, share)
+        if is_sorted:
+            block_members = _sorted_members(workspace, ids, len(experts.down), tile_rows)
+        else:
+            block_members = block_matrices.sort_few(workspace, ids, tile_rows, _UNSORTED_PAIRS.value)
+        routes = block_matrices.Routes(experts.addresses, ids, block_members, places)
 
     def project(source: Tensor, matrix: Matrix, target: Tensor) -> None:
         if pairs and matrix.tiled:
             hopper.project(workspace, source, matrix, pairs, target, limit)
             return
+        if routes and matrix.has_blocks:
+            block_matrices.project(workspace, source, matrix, routes, target, limit)
+            return
+        assert tile
         form = Form.of(matrix, tile.inputs)
         num_pair_tiles = num_pairs if members is None else len(members)
         # The kernel finds each expert through its address, and takes only the types from these.

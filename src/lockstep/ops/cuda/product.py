@@ -42,6 +42,11 @@ def pack(matrix: Matrix) -> Matrix:
     return replace(matrix, data=data, scales=scales.contiguous(), layout=LAYOUT)
 
 
+def check_packed(matrix: Matrix) -> None:
+    if matrix.layout != LAYOUT:
+        raise ValueError(f"the cuda back end reads the {LAYOUT!r} layout, not {matrix.layout!r}: pack the matrix")
+
+
 class Form(NamedTuple):
     """What a kernel knows of a matrix besides its address."""
 
@@ -55,8 +60,7 @@ class Form(NamedTuple):
 
     @classmethod
     def of(cls, matrix: Matrix, step: int) -> "Form":
-        if matrix.layout != LAYOUT:
-            raise ValueError(f"the cuda back end reads the {LAYOUT!r} layout, not {matrix.layout!r}: pack the matrix")
+        check_packed(matrix)
         constants = matrix.format, *matrix.block, matrix.k % step != 0
         return cls(matrix.n, matrix.k, matrix.groups * matrix.n, *map(tl.constexpr, constants))
 

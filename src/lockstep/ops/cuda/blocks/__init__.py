@@ -1,0 +1,1 @@
+"""Kernels for ggml's block types, which read the bytes as they lie in a GGUF file."""
