@@ -17,13 +17,21 @@ class Echo:
 
     def __init__(self) -> None:
         self.num_messages = self.num_bytes = 0
+        self._slices: Tensor | None = None  # Of a sum by slices that has begun.
 
     def layout(self, settings: Settings, device: torch.device) -> Layout:
         return Layout.of(settings, 0, lambda name, members: self)
 
     def all_gather(self, part: Tensor, out: Tensor) -> None:
-        out.copy_(part)
+        """A sum by slices gets its own slices back. Repeating the first would mix rows, some of which may be NaN."""
+        self._send(part if self._slices is None else self._slices, out)
+        self._slices = None
+
+    def all_to_all(self, parts: Tensor, out: Tensor) -> None:
+        self._send(parts, out)
+        self._slices = out
+
+    def _send(self, values: Tensor, out: Tensor) -> None:
+        out.copy_(values)
         self.num_messages += 1
         self.num_bytes += out.nbytes - out[0].nbytes
-
-    all_to_all = all_gather
