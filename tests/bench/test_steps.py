@@ -46,6 +46,15 @@ def test_the_commands_print_a_row_for_each_size(capsys):
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[2:]] == ["100", "1000"]
 
 
+def test_a_share_of_the_batch_runs_under_a_schema(capsys):
+    flags = ["--model-path", str(TOYS / "deepseek-v3"), "--device", "cpu", "--max-total-tokens", "8k"]
+    flags += ["--prompt-tokens", "8", "--steps", "8", "--rounds", "1"]
+    assert main(["bench", "decode", *flags, "--batch-sizes", "10", "--schema-share", "0.2"]) == 0
+    header, row = capsys.readouterr().out.splitlines()[-2:]
+    assert "others keep" in header
+    assert row.split()[:2] == ["10", "2"]
+
+
 def test_through_http_each_row_has_its_depth(capsys):
     flags = ["--model-path", str(TOYS / "deepseek-v3"), "--device", "cpu", "--max-total-tokens", "8k", "--http"]
     flags += ["--speculative-algorithm", "NGRAM", "--speculative-num-steps", "3", "--steps", "4", "--rounds", "1"]

@@ -10,6 +10,7 @@ from llguidance import LLMatcher
 from msgspec.structs import replace
 from tokenizers import Tokenizer
 
+from lockstep.engine import constraints
 from lockstep.protocol.errors import RequestError
 from lockstep.protocol.messages import Grammar, LogprobQuery
 from tests.engine.driving import TOYS, Reply, golden, overlapping, request, run, run_alone, start
@@ -21,6 +22,12 @@ CODE = golden(TOY)[0]
 STORY = next(case for case in golden(TOY) if case["kind"] == "story")["input_ids"]
 TOKENIZER = Tokenizer.from_file(str(TOYS / TOY / "tokenizer.json"))
 EOS = 1
+
+
+@pytest.fixture(autouse=True)
+def no_mask_is_late(monkeypatch):
+    """Or a loaded machine would change how many drafts are accepted."""
+    monkeypatch.setattr(constraints, "_MIN_PATIENCE_SECONDS", 60)
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

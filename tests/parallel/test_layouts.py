@@ -137,6 +137,8 @@ def test_collectives_are_recorded_with_the_step(toy, device):
     )
     core = Core(settings, join=Rendezvous(0, torch.distributed.HashStore(), "127.0.0.1"))
     requests = test_golden.requests_for(golden(toy))
+    digits = Grammar(LLMatcher.grammar_from_regex("[0-9]+"))
+    requests.append(request("masked", [0, 5], grammar=digits, max_new_tokens=8))
     assert run(core, requests) == run(Core(settings), requests)
     assert core.info.settings.dist_backend == {"cpu": "gloo", "cuda": "nccl"}[device]
     assert all(phase.num_recorded for phase in core.runner.phases)

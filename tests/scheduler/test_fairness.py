@@ -131,13 +131,13 @@ def test_a_long_prompt_hardly_widens_a_streams_gaps(toy):
     assert max(server.step_costs) < 0.02 * server.clock
 
 
-def test_steps_grow_to_the_cost_of_a_chunk_while_prompts_queue_up():
+def test_steps_grow_to_a_whole_chunk_while_prompts_queue_up():
     server = default_server("deepseek-v4")
     server.submit("stream", 8, 400)
     for index in range(10):
         server.submit(str(index), 2000, 1)
     server.run(until="1")
-    assert 400 < server.clock / server.num_steps < max(server.step_costs) < 550
+    assert server.rows.total() > 500 * server.num_steps
 
 
 def test_a_small_request_passes_32_prompts_of_128_choices():

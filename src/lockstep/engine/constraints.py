@@ -13,6 +13,7 @@ from concurrent import futures
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -55,7 +56,7 @@ class _Entry:
     new_tokens: list[int] = field(default_factory=list)  # Committed, but not yet given to `constraint`.
     job: Future[None] | None = None
     excess_seconds: float = 0.0  # How much longer than usual each of its latest masks took.
-    is_in_flight: bool = False
+    is_in_flight: bool = False  # It has a run whose tokens have not come back.
 
     @property
     def is_working(self) -> bool:
@@ -204,9 +205,9 @@ class Constraints:
     def _patience_seconds(self) -> float:
         return max(self._patience_share * min(self._step_seconds, default=0.0), _MIN_PATIENCE_SECONDS)
 
-    def _wait(self, jobs: Sequence[Future[None] | Future[CompiledGrammar]], num_masks: int) -> None:
+    def _wait(self, jobs: Sequence[Future[Any]], num_masks: int) -> None:
         if jobs:
-            futures.wait(jobs, self._patience_seconds + num_masks * _USUAL_MASK_SECONDS)  # type: ignore[arg-type]
+            futures.wait(jobs, self._patience_seconds + num_masks * _USUAL_MASK_SECONDS)
 
     def _affordable_masks(self) -> dict[Hashable, int]:
         """For a client request with costly masks, how many for each of its sequences a step has time for."""
@@ -219,7 +220,7 @@ class Constraints:
 
     def _catch_up(self, affordable: dict[Hashable, int], *, idle: bool) -> None:
         """Start on the masks that no step has asked for yet, and wait for those that should be quick."""
-        awaited: list[Future[None] | Future[CompiledGrammar]] = []
+        awaited: list[Future[Any]] = []
         for compilation, was_awaited in self._compiling.items():
             if idle or not was_awaited:
                 awaited.append(compilation.result)
@@ -292,7 +293,7 @@ def _add_masks(constraint: Constraint, tokens: list[int], drafts: list[int], row
         rows.append(mask)
 
 
-def _error_of(job: Future[None] | Future[CompiledGrammar]) -> LockstepError | None:
+def _error_of(job: Future[Any]) -> LockstepError | None:
     """An error of any other kind is a fault of the engine, and is raised."""
     try:
         job.result()

@@ -91,29 +91,37 @@ class Admitter:
             has_slot = self._running.has_free_slot or bool(self._outranked_by(sequence))
             if not has_slot and stops_without_slot:
                 return False  # Those after it have less right to one.
-            if has_slot and (sequence.demand is None or self.now - sequence.demand.found_at > _DEMAND_ROUNDS):
-                self._note_hit(sequence, self._ledger.peek(sequence.prefix, sequence.tokens, sequence.max_cached))
-            elif not has_slot or not self._try(sequence):
+            if not has_slot or not self._advance(sequence):
                 refused.add(group)
                 num_refusals += 1
                 if num_refusals == _MAX_REFUSALS:
                     break
         return True
 
-    def _try(self, sequence: Sequence) -> bool:
-        """Whether the sequence has left the queue."""
+    def _advance(self, sequence: Sequence) -> bool:
+        """Start the sequence, or find out what it needs, which may move it in the queue. False if it must wait."""
+        if self._has_room_whatever_is_cached(sequence):
+            return self._start(sequence)
+        if sequence.demand is None or self.now - sequence.demand.found_at > _DEMAND_ROUNDS:
+            self._note_hit(sequence, self._ledger.peek(sequence.prefix, sequence.tokens, sequence.max_cached))
+            return True
         if not self._gets_rows_soon(sequence):
             self.num_deferred += 1
             return False
-        if self._victims_for(sequence) is None:
-            return False
+        return self._victims_for(sequence) is not None and self._start(sequence)
+
+    def _start(self, sequence: Sequence) -> bool:
+        """Look the sequence up afresh, and make room for it. Returns whether it has left the queue."""
         ledger = self._ledger
         hit = ledger.look_up(sequence.prefix, sequence.tokens, sequence.max_cached)
         if hit is None:
             return False
         if self._note_hit(sequence, hit):
             return True
-        for victim in self._victims_for(sequence) or ():
+        victims = self._victims_for(sequence)  # Its demand may have changed.
+        if victims is None:
+            return False
+        for victim in victims:
             self._running.preempt(victim)
             self._count_prefills()
             hit = ledger.peek(sequence.prefix, sequence.tokens, sequence.max_cached)
@@ -143,7 +151,7 @@ class Admitter:
             num_shared_pages=hit.num_shared_pages,
             found_at=self.now,
         )
-        self._queue.refile(sequence.group)
+        self._queue.by_size.refile(sequence.group)
 
     def _pages_for(self, sequence: Sequence) -> int:
         return self._ledger.pools[0].pages_for(len(sequence.tokens) + self._overshoot_tokens)
@@ -168,6 +176,12 @@ class Admitter:
             return 0
         return max(self._pages_for(sequence) - len(state.page_table.pages[0]), 0)
 
+    def _has_room_whatever_is_cached(self, sequence: Sequence) -> bool:
+        this = self._round
+        if this.blocked or this.num_unplanned >= self._chunk_tokens or not self._running.has_free_slot:
+            return False
+        return self._pages_for(sequence) <= self._num_spare_pages
+
     def _gets_rows_soon(self, sequence: Sequence) -> bool:
         """Otherwise it would hold a slot and pages to no purpose."""
         if self._round.num_unplanned < self._chunk_tokens:
@@ -184,11 +198,14 @@ class Admitter:
                 num_smaller_rows += state.num_unplanned
         return min(num_older_rows, num_smaller_rows) < self._chunk_tokens
 
+    @property
+    def _num_spare_pages(self) -> int:
+        """Each running sequence is left one to grow into, or the next to start would be preempted at once."""
+        return self._ledger.num_available - self._round.num_promised - len(self._running)
+
     def _shortfall(self, sequence: Sequence) -> int:
-        """In pages. Each running sequence is left one to grow into, or this one would be preempted at once."""
         assert sequence.demand is not None
-        num_needed = sequence.demand.num_pages + self._round.num_promised + len(self._running)
-        return num_needed - self._ledger.num_available
+        return sequence.demand.num_pages - self._num_spare_pages
 
     # Making room
 

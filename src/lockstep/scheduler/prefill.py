@@ -13,6 +13,8 @@ from lockstep.scheduler.sequence import Sequence, SlotState
 
 Rank = tuple[int, int, int]  # The least is served first.
 
+_ROW_MULTIPLE = 16  # The CPU records each size of step at its first use, so sizes should recur.
+
 
 @dataclass(frozen=True, kw_only=True)
 class StepBound:
@@ -24,6 +26,11 @@ class StepBound:
 
     def row_cost(self, position: int) -> float:
         return 1 + position * self.cost_per_position
+
+    def num_rows(self, max_cost: float, position: int) -> int:
+        """How many rows from `position` on cost about that much."""
+        num_rows = int(max_cost / self.row_cost(position))
+        return max(num_rows - num_rows % _ROW_MULTIPLE, self.min_rows)
 
 
 def rank_by_age(sequence: Sequence) -> Rank:
@@ -38,7 +45,7 @@ def rank_by_size(sequence: Sequence, num_rows: int) -> Rank:
 @dataclass
 class _Room:
     num_rows: int
-    time: float  # As a share of the step's bound.
+    time: float  # In multiples of the bound.
 
 
 class PrefillShares:
@@ -52,7 +59,9 @@ class PrefillShares:
         """The rows that each of `prompts` gets in a step, if any. `num_deferred` more prompts wait for these."""
         is_bounded = self._bound.max_cost < math.inf and self._keeps_others_waiting(prompts, decoding)
         shares: dict[Sequence, int] = {}
-        room = _Room(self._chunk_tokens, 1.0)
+        # The bound is what one client request may cost the others. Under a backlog, small steps would only slow all.
+        num_backlogged = len({sequence.group for sequence, state in prompts.items() if not self._is_short(state)})
+        room = _Room(self._chunk_tokens, max(num_backlogged + num_deferred, 1))
 
         def serve(sequences: Iterable[Sequence], kept: _Room) -> None:
             """Give out all of the room but `kept`."""
@@ -60,7 +69,7 @@ class PrefillShares:
                 state = prompts[sequence]
                 num_rows = min(_most_rows(sequence, state) - shares.get(sequence, 0), room.num_rows - kept.num_rows)
                 if is_bounded:
-                    row_time = self._row_time(state, num_deferred)
+                    row_time = self._row_time(state)
                     num_rows = min(num_rows, round((room.time - kept.time) / row_time))
                     room.time -= max(num_rows, 0) * row_time
                 if num_rows > 0:
@@ -84,16 +93,12 @@ class PrefillShares:
     def _is_short(self, state: SlotState) -> bool:
         return len(state.prefill) * self._bound.row_cost(state.prefill.start) <= self._chunk_tokens
 
-    def _row_time(self, state: SlotState, num_deferred: int) -> float:
-        """The bound rises to the cost of a whole chunk where small steps would only lower the throughput.
-
-        That is for a short prompt, which delays the others once, and by degrees as prompts queue up.
-        """
+    def _row_time(self, state: SlotState) -> float:
+        """Short prompts may take as long as a chunk at position 0: they delay the others only once."""
         bound = self._bound
-        max_cost = max(bound.max_cost, self._chunk_tokens)
-        if not self._is_short(state):
-            max_cost = min(max_cost, bound.max_cost * (1 + num_deferred))
-        return min(bound.row_cost(state.max_length) / max_cost, 1 / bound.min_rows)
+        if self._is_short(state):
+            return 1 / bound.num_rows(max(bound.max_cost, self._chunk_tokens), state.prefill.start)
+        return 1 / bound.num_rows(bound.max_cost, state.max_length)
 
 
 def _most_rows(sequence: Sequence, state: SlotState) -> int:

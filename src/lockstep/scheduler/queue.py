@@ -27,11 +27,14 @@ class Order:
         self._groups: list[Group] = []
 
     def refile(self, group: Group) -> None:
+        rank = self._rank_of(group) if group.waiting else None
+        if rank == self._ranks.get(group):
+            return
         if group in self._ranks:
             del self._groups[bisect_left(self._groups, self._ranks[group], key=self._ranks.__getitem__)]
             del self._ranks[group]
-        if group.waiting:
-            self._ranks[group] = self._rank_of(group)
+        if rank is not None:
+            self._ranks[group] = rank
             insort(self._groups, group, key=self._ranks.__getitem__)
 
     def until_refused(self, refused: set[Group]) -> Iterator[Group]:
