@@ -12,6 +12,7 @@ from lockstep.parallel.layout import Layout
 from lockstep.protocol.errors import CheckpointError, SettingsError
 from lockstep.startup import declare
 from lockstep.system import hub
+from lockstep.system.gguf_hub import Repository
 from lockstep.system.hub import find_model
 from tests.engine.driving import TOYS, small
 
@@ -25,6 +26,7 @@ def test_the_files_are_of_the_commit_that_the_config_came_from(has_config, expec
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", one_file)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda name, revision, **_: tmp_path / revision)
+    monkeypatch.setattr(hub, "list_repository", lambda name, revision: Repository(name, "1" * 40, ()))
     assert find_model("some/model", "v2", with_weights=False) == tmp_path / expected
 
 

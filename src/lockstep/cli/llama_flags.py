@@ -141,7 +141,7 @@ def _reasoning_budget(value: str) -> Fields:
     return _reasoning("off" if _integer(value) == 0 else "auto")
 
 
-_READ: dict[str, Reader] = {
+READ: dict[str, Reader] = {
     "-m=": _text("model_path"),
     "-hf|-hfr|--hf-repo=": _hub_id("model_path"),
     "-hff|--hf-file=": _text(_HUB_FILE),
@@ -246,7 +246,7 @@ def _merged(tables: Sequence[Mapping[str, T]]) -> dict[str, T]:
 
 
 FLAGS = _merged(
-    [_by_spelling(entry, read=read) for entry, read in _READ.items()]
+    [_by_spelling(entry, read=read) for entry, read in READ.items()]
     + [_by_spelling(entries, reason=reason) for reason, entries in _IGNORED.items()]
     + [_by_spelling(entries, advice=advice) for advice, entries in _REFUSED.items()]
 )

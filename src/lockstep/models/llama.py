@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lockstep.layers.basic import Linear, RmsNorm
@@ -19,6 +20,8 @@ from lockstep.parallel.share import share_heads
 from lockstep.protocol.streams import Stream
 from lockstep.weights.plan import WeightPlan
 
+_DIVISORS = "model.rope_divisors"  # A GGUF file has Llama 3's rope scaling as this tensor, and not in its config.
+
 
 class LlamaConfig(ModelConfig, frozen=True, kw_only=True):
     intermediate_size: Size
@@ -27,6 +30,7 @@ class LlamaConfig(ModelConfig, frozen=True, kw_only=True):
     attention_bias: bool = False  # On all four projections.
     qkv_bias: bool = False
     use_qk_norm: bool = False
+    has_permuted_heads: bool = False  # As in a GGUF file: the rope's pairs are neighbouring channels.
     sliding_window: int | None = None
     use_sliding_window: bool | None = None  # False turns `sliding_window` off.
 
@@ -116,16 +120,17 @@ def _feed_forward(plan: WeightPlan, config: LlamaConfig, layer: int) -> Sublayer
         return Mlp(plan, StoredMlp.of(plan / "mlp", hidden, config.intermediate_size))
     width = config.moe_intermediate_size or config.intermediate_size
     routing = Routing(scoring="softmax", normalize=config.norm_topk_prob)
-    if config.model_type == "granitemoe":
-        plan = plan / "block_sparse_moe"
+    is_granite = config.model_type == "granitemoe"
+    plan = plan / ("block_sparse_moe" if is_granite else "mlp")
+    if is_granite and not plan.has("experts.0.gate_proj.weight"):
         experts = _stacked_experts(plan, config.num_experts, hidden, width)
-        return Moe(plan, experts, routing, config.num_experts_per_tok, gate="router.layer")
-    experts = [StoredMlp.of(plan / "mlp.experts" / number, hidden, width) for number in range(config.num_experts)]
-    return Moe(plan / "mlp", experts, routing, config.num_experts_per_tok)
+    else:
+        experts = [StoredMlp.of(plan / "experts" / number, hidden, width) for number in range(config.num_experts)]
+    return Moe(plan, experts, routing, config.num_experts_per_tok, gate="router.layer" if is_granite else "gate")
 
 
 def _stacked_experts(plan: WeightPlan, count: int, hidden: int, width: int) -> list[StoredMlp]:
-    """Granite keeps all experts in two tensors, with each gate above its up projection."""
+    """Granite's safetensors keep all experts in two tensors, with each gate above its up projection."""
     gate_ups = plan.stacked("input_linear.weight", count, 2 * width, hidden)
     downs = plan.stacked("output_linear.weight", count, hidden, width)
     return [
@@ -136,7 +141,14 @@ def _stacked_experts(plan: WeightPlan, count: int, hidden: int, width: int) -> l
 
 def build(plan: WeightPlan, config: LlamaConfig) -> Decoder:
     frequencies = config.frequencies(config.head_width)
-    rotary = Rotary(plan, frequencies, interleaved=False, magnitude=config.rope_scaling.magnitude)
+    divisors = plan.source(_DIVISORS, (len(frequencies),), torch.float32, "constant", 1)
+    rotary = Rotary(
+        plan,
+        frequencies,
+        interleaved=config.has_permuted_heads,
+        magnitude=config.rope_scaling.magnitude,
+        divisors=divisors if plan.has(_DIVISORS) else None,
+    )
     blocks = []
     for index in range(config.num_hidden_layers):
         layer = plan / "model.layers" / index

@@ -81,7 +81,7 @@ def _find_local(path: str) -> Path | None:
         folder = Path(place).expanduser()
         return folder / choose_model(_gguf_names(folder), tag, place)
     if place.lower().endswith(SUFFIX):
-        raise CheckpointError(f"the file {path} does not exist")
+        raise CheckpointError(f"the GGUF file {path} does not exist")
     if place.startswith(("/", ".", "~")) or place.count("/") > 1:
         raise CheckpointError(f"the folder {place} does not exist")
     return None
@@ -140,7 +140,11 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
         folder = Path(snapshot_download(name, revision=commit, allow_patterns=patterns, ignore_patterns="*/*"))
     if (folder / "tokenizer.json").exists() or any(folder.glob("*.safetensors*")):
         return folder
-    repository = list_repository(name, revision)
+    try:
+        repository = list_repository(name, revision)
+    except Exception as error:  # A mirror may serve files and no list of them.
+        logger.warning("cannot list the files of %s, to look for GGUF ones: %s", name, error)
+        return folder
     if not model_names(repository.names) or any(file.endswith(".safetensors") for file in repository.names):
         return folder
     return _download_gguf(repository, DEFAULT_TAG, revision, with_weights=patterns != _SMALL_FILES)
