@@ -77,7 +77,10 @@ class Moe:
             bias=self._bias.value if self._bias else None,
             table=self._table.value if self._table else None,
         )
-        step.ops.route(self._gate(step, x), routing, step.rows, ids, weights)
+        logits = self._gate(step, x)
+        if step.choices:
+            step.choices.add(step.ops, logits, routing)
+        step.ops.route(logits, routing, step.rows, ids, weights)
         return ids, weights
 
 

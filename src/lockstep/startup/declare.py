@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from lockstep.layers.routed_experts import choice_stream
 from lockstep.models import find_family, plan_model
 from lockstep.models.base import Model
 from lockstep.models.config import ModelConfig
@@ -65,8 +66,12 @@ def _declare_target(settings: Settings, layout: Layout, *, download: bool) -> tu
     checkpoint = _open(settings, settings.model_path, settings.revision, overrides, download=download)
     refuse_drafter_as_model(checkpoint)
     find_family(checkpoint)  # An unknown model is reported before an unknown quantisation.
-    plan = _new_plan(settings, checkpoint, layout, may_skip_rows=not settings.disable_prefill_skipping)
+    # A row that skips layers chooses no experts in them.
+    runs_all_layers = settings.disable_prefill_skipping or settings.enable_return_routed_experts
+    plan = _new_plan(settings, checkpoint, layout, may_skip_rows=not runs_all_layers)
     model = plan_model(plan)
+    if settings.enable_return_routed_experts:
+        plan.stream(choice_stream(model.config))
     plan.check()
     return plan, model
 
