@@ -25,6 +25,8 @@ class Core:
         assert leader or join or settings.world_size == 1
         parts = start(settings, leader.rendezvous if leader else join)
         self.info = replace(parts.info, tokenizer_checksum=parts.grammars.tokenizer_checksum)
+        if parts.runner.routed_experts:
+            self.info = replace(self.info, routed_shape=parts.runner.routed_experts.shape)
         self.runner = parts.runner
         self.scheduler = parts.scheduler
         self.new_scheduler = parts.new_scheduler

@@ -30,6 +30,7 @@ class Run(Struct, frozen=True, array_like=True):
     wants_draft: bool = False  # The reply shows this proposal.
     greedy: bool = True
     early_only: bool = False  # Its rows stop before the model's late layers. Such runs are the last of their step.
+    routed_span: tuple[int, int] = (0, 0)
 
     @property
     def max_rows(self) -> int:
@@ -39,6 +40,11 @@ class Run(Struct, frozen=True, array_like=True):
     def scored(self) -> range:
         """The offsets of the rows whose next prompt token is to be scored."""
         return range(*self.scored_span)
+
+    @property
+    def routed(self) -> range:
+        """The positions whose routed experts are to be fetched. Those past the run's true end hold anything."""
+        return range(*self.routed_span)
 
 
 class Cut(Struct, frozen=True, array_like=True):
@@ -89,3 +95,4 @@ class Outcome(Struct, frozen=True):
     prompt: list[Scored] = []
     draft: Draft | None = None
     looked_up: bool = False  # Lookup stood in for a drafter with weights, from the first draft on.
+    routed_experts: bytes = b""  # For `Run.routed`, packed as in `Update`.

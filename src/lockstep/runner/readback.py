@@ -13,6 +13,7 @@ from torch import Tensor
 from lockstep.ops.transfer import Fence
 from lockstep.protocol.messages import Draft, LogprobQuery, Scored
 from lockstep.protocol.step_plan import Outcome, Run, StepPlan
+from lockstep.runner.routed_experts import FetchedChoices
 from lockstep.speculation.policy import Measurement
 from lockstep.speculation.proposals import LOOKUP, Proposals
 
@@ -100,6 +101,7 @@ class Extras:
     details: dict[int, Details] = field(default_factory=dict)
     prompts: dict[int, list[ScoredRows]] = field(default_factory=dict)
     drafts: dict[int, FetchedDrafts] = field(default_factory=dict)
+    choices: FetchedChoices | None = None
     proposed: bool = False
     mixed: bool = False  # Lookup ran, and may have stood in for a drafter with weights.
     # If the drafting is timed: before the drafter's stages, after them, and after the lookup and the cut.
@@ -129,6 +131,9 @@ class Readback:
         for index, fetched in self.extras.drafts.items():
             draft = fetched.first(outcomes[index].num_drafts)
             outcomes[index] = replace(outcomes[index], draft=draft)
+        if self.extras.choices:
+            for index, packed in self.extras.choices.by_run(self.plan.runs).items():
+                outcomes[index] = replace(outcomes[index], routed_experts=packed)
         return outcomes
 
     def measurement(self, previous: Fence | None) -> Measurement | None:

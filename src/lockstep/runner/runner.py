@@ -24,6 +24,7 @@ from lockstep.runner.logprobs import ExtraLogprobs
 from lockstep.runner.masks import MaskBuffer
 from lockstep.runner.readback import Extras, MaskedDrafts, Readback
 from lockstep.runner.replay import Phase
+from lockstep.runner.routed_experts import RoutedExperts
 from lockstep.runner.shape import Shape
 from lockstep.runner.slots import Slots
 from lockstep.runner.verifier import Verifier
@@ -64,6 +65,7 @@ class Runner:
         self.scratch = Scratch(shape.max_rows, device)
         self.batch = Batch(shape, drafter.depth if drafter else 0, device)
         self.phases: list[Phase] = []
+        self.routed_experts = RoutedExperts.find(caches.streams, shape.max_rows)
         self._layout = layout
         self._model = model
         self._shape = shape
@@ -123,6 +125,8 @@ class Runner:
         if self._forward_late and num_late_rows:
             self._forward_late(num_late_rows)
         self._logprobs.score_prompts(runs, extras)
+        if self.routed_experts and self._layout.world.rank == 0:
+            extras.choices = self.routed_experts.fetch(runs)
         return BegunStep(plan, masked_drafts, extras, num_rows, num_picks, num_recorded)
 
     def finish(self, step: BegunStep, masks: StepMasks) -> Readback:
@@ -205,6 +209,8 @@ class Runner:
 
     def _target_step(self, num_rows: int) -> Step:
         step = self._step(self.batch.rows.head(num_rows))
+        if self.routed_experts:
+            step = replace(step, choices=self.routed_experts.new_log(step.rows, self.scratch))
         return replace(step, taps=self.drafting.taps(num_rows)) if self.drafting else step
 
     def _run_target(self, num_rows: int) -> None:

@@ -136,7 +136,7 @@ class Scheduler:
             update = sequence.commit(run, outcome, verified=decodes and speculates, looked_up=outcome.looked_up)
             if decodes and update.output:
                 decoded.append((run, outcome))
-            if update.output or update.prompt or update.finish:
+            if update.output or update.prompt or update.routed_experts or update.finish:
                 updates.append(update)
 
             if update.finish is None or update.finish.reason != "error":
@@ -201,6 +201,7 @@ class Scheduler:
             masked=samples and sequence.is_masked_up_to(end),
             scored_span=(max(unscored.start - start, 0), min(unscored.stop - start, num_rows)),
             early_only=start < state.page_table.late_from,
+            routed_span=sequence.routed.span(start if state.in_flight else 0, end),  # The first brings the cached ones.
         )
         state.num_unplanned -= num_rows
         state.served_at = self._admitter.now
@@ -228,6 +229,7 @@ class Scheduler:
             masked=sequence.is_masked_up_to(state.max_length + 1 + depth),
             wants_draft=sequence.owes_draft and depth > 0,
             greedy=request.sampling.temperature == 0,
+            routed_span=sequence.routed.span(state.prefill.stop - 1, state.max_length + 1 + depth),
         )
         state.send(run)
         return run

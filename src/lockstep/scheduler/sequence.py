@@ -10,6 +10,7 @@ from lockstep.protocol.step_plan import Outcome, Run
 from lockstep.sampling.thinking import Reasoning
 from lockstep.scheduler.cache.ledger import PageTable
 from lockstep.scheduler.cache.lookup import Hit, Prefix
+from lockstep.scheduler.routed_experts import RoutedCursor
 from lockstep.scheduler.tokens import Tokens
 
 _NOT_FINITE = Finish("error", "the model produced a logit that is not finite (float16 may have overflowed)")
@@ -103,6 +104,7 @@ class Sequence:
         self.cached_storage_tokens = 0
         self.num_retractions = 0
         self.owes_draft = request.return_first_draft
+        self.routed = RoutedCursor(request.routed_experts_start)
         self._reasoning = Reasoning(request.sampling.thinking_budget)
         # The positions whose logits are still to score the next prompt token.
         self.unscored = range(0)
@@ -175,6 +177,7 @@ class Sequence:
             id=self.request.id,
             output=outcome.output[:num_taken],
             prompt=[] if finish is _NOT_FINITE else outcome.prompt,
+            routed_experts=self.routed.take(run.routed, outcome.routed_experts, self.state.length),
             verified=verified,
             num_drafts=outcome.num_drafts,
             num_accepted=min(num_taken, max(len(outcome.output) - 1, 0)),
