@@ -22,6 +22,7 @@ _NUM_ROWS = (1, 48)  # Kernels tile a decoding step and a prefill differently.
 _MAX_OUTPUTS = 1024  # Of a matrix's rows, so that a vocabulary is never decoded whole.
 # 16-bit products are within 0.01 of the reference, and a wrong format, scale or layout is off by about 1.
 _TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.1, torch.float16: 0.1}
+_BLOCK_TOLERANCE = 0.1  # Rounding a block type's inputs to 8 bits costs about as much.
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,9 @@ def _check_weight(
         subject = f"experts kernel on the {_first(loaded).format} weight {name} and the experts loaded with it"
     decoded = weight.build(_SamplingLoader(checkpoint, reference, dtype, shape))
 
+    rounds_inputs = dtype != torch.float32 and any(source.block_type for source in weight.sources)
+    tolerance = _BLOCK_TOLERANCE if rounds_inputs else _TOLERANCES[ops.activation_dtype]
+
     for num_rows in _NUM_ROWS:
         expected = _apply(reference, decoded, num_rows)
         if not expected.isfinite().all():
@@ -90,7 +94,7 @@ def _check_weight(
             )
         got = _apply(ops, loaded, num_rows)[..., : expected.shape[-1]]
         error = float(relative_errors(got, expected).max())
-        if error > _TOLERANCES[ops.activation_dtype]:
+        if error > tolerance:
             raise SelfCheckError(
                 f"self-check: the {ops.name} {subject} is off by {error:.2g} of the result that the checkpoint's "
                 "bytes give"
