@@ -214,7 +214,7 @@ def check_request(request: Request, info: EngineInfo) -> None:
     num_new = request.sampling.max_new_tokens
     if not num_prompt:
         raise RequestError("the prompt is empty")
-    _check_sampling(request.sampling, info.vocab_size)
+    check_sampling(request.sampling, info.vocab_size)
     if num_prompt + num_new > info.max_request_tokens:
         raise RequestError(
             f"the prompt's {num_prompt} tokens plus {num_new} new tokens exceed {info.describe_request_limit()}"
@@ -239,7 +239,7 @@ def check_token_ids(name: str, ids: Collection[int], vocab_size: int) -> None:
             raise RequestError(f"{name} holds token {token}, outside the vocabulary of {vocab_size}")
 
 
-def _check_sampling(sampling: Sampling, vocab_size: int) -> None:
+def check_sampling(sampling: Sampling, vocab_size: int) -> None:
     _check_range("max_new_tokens", sampling.max_new_tokens, 0, math.inf)
     _check_range("min_new_tokens", sampling.min_new_tokens, 0, sampling.max_new_tokens)
     _check_range("temperature", sampling.temperature, 0, 1e6)
