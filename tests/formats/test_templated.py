@@ -4,7 +4,7 @@ import pytest
 
 from lockstep.chat.formats import TOOL_STYLES, TemplateFormat, probe_template, read_conversation
 from lockstep.chat.formats import markers as m
-from lockstep.chat.formats.escaping import TokenEscaper
+from lockstep.chat.formats.escaping import MAX_ESCAPED_TOKENS, AddedTokens, TokenEscaper
 from lockstep.chat.formats.markers import ASSISTANT as A
 from lockstep.chat.formats.markers import BOS, EOS
 from lockstep.chat.formats.markers import USER as U
@@ -69,8 +69,15 @@ def test_two_messages_cannot_spell_a_token_together():
     assert EOS not in markup_of(prompt)
 
 
+def test_the_tokens_that_one_conversation_may_spell_are_limited():
+    escaper = TokenEscaper(AddedTokens(["<a>"]))
+    escaper.escape("<a>" * MAX_ESCAPED_TOKENS)
+    with pytest.raises(RequestError, match="spells out special tokens more than 65536 times"):
+        escaper.escape("<a>")
+
+
 def test_the_longest_token_is_hidden():
-    escaper = TokenEscaper(["<a>", "<a>>", "<b>"])
+    escaper = TokenEscaper(AddedTokens(["<a>", "<a>>", "<b>"]))
     pieces = escaper.unescape(escaper.escape("x<a>>y<a>z"))
     assert [piece.text for piece in pieces if not piece.is_markup] == [
         "<a>>",

@@ -10,25 +10,39 @@ from lockstep.chat.formats.prompt import Piece, markup, plain
 from lockstep.protocol.errors import RequestError
 
 MAX_DEPTH = 128
+# Each takes some 400 bytes on its way through a template. As text, so many would not fit a context of 128K anyway.
+MAX_ESCAPED_TOKENS = 1 << 16
+
+_KEY = f"x{secrets.token_hex(12)}"  # No text holds it by chance, and a forged placeholder is only text.
+_PLACEHOLDER = re.compile(f"{_KEY}((?:[0-9a-f]{{2}})+)x")
+
+
+class AddedTokens:
+    """The texts of a tokenizer's added tokens, to search for."""
+
+    def __init__(self, tokens: Collection[str]) -> None:
+        self.pattern = re.compile(token_pattern(tokens))
+        self._starts = {token[:length] for token in tokens for length in range(1, len(token))}
+        self._max_length = max(map(len, tokens), default=0)
+
+    def unfinished_ending(self, text: str) -> str:
+        """The longest ending of `text` that more text could make a token of."""
+        endings = (text[start:] for start in range(max(len(text) - self._max_length, 0), len(text)))
+        return next((ending for ending in endings if ending in self._starts), "")
 
 
 class TokenEscaper:
-    """Swaps each added token for a placeholder of letters and digits, which `tojson` and `trim` leave alone."""
+    """Swaps one conversation's added tokens for placeholders of letters and digits, which filters leave alone."""
 
-    def __init__(self, added_tokens: Collection[str]) -> None:
-        self._token = re.compile(token_pattern(added_tokens))
-        self._starts = {token[:length] for token in added_tokens for length in range(1, len(token))}
-        self._max_length = max(map(len, added_tokens), default=0)
-        self._key = f"x{secrets.token_hex(12)}"  # No text holds it by chance, and a forged placeholder is only text.
-        self._placeholder = re.compile(f"{self._key}((?:[0-9a-f]{{2}})+)x")
+    def __init__(self, tokens: AddedTokens) -> None:
+        self._tokens = tokens
+        self._num_escaped = 0
 
     def escape(self, text: str) -> str:
-        text = self._token.sub(lambda match: self._placeholder_for(match[0]), text)
+        text = self._tokens.pattern.sub(lambda match: self._placeholder_for(match[0]), text)
         # Two texts that a template puts side by side must not spell a token between them.
-        for start in range(max(len(text) - self._max_length, 0), len(text)):
-            if text[start:] in self._starts:
-                return text[:start] + self._placeholder_for(text[start:])
-        return text
+        ending = self._tokens.unfinished_ending(text)
+        return text.removesuffix(ending) + self._placeholder_for(ending) if ending else text
 
     def escape_json(self, value: Any, depth: int = 0) -> Any:
         if depth > MAX_DEPTH:
@@ -41,7 +55,7 @@ class TokenEscaper:
 
     def unescape(self, rendered: str) -> list[Piece]:
         """What was escaped comes back as plain pieces. The first and the last piece are markup, and may be empty."""
-        first, *rest = self._placeholder.split(rendered)
+        first, *rest = _PLACEHOLDER.split(rendered)
         pieces = [markup(first)]
         for digits, following_markup in zip(rest[::2], rest[1::2], strict=True):
             pieces.append(plain(bytes.fromhex(digits).decode(errors="replace")))
@@ -49,7 +63,10 @@ class TokenEscaper:
         return pieces
 
     def _placeholder_for(self, text: str) -> str:
-        return f"{self._key}{text.encode().hex()}x"
+        self._num_escaped += 1
+        if self._num_escaped > MAX_ESCAPED_TOKENS:
+            raise RequestError(f"the conversation spells out special tokens more than {MAX_ESCAPED_TOKENS} times")
+        return f"{_KEY}{text.encode().hex()}x"
 
 
 def token_pattern(tokens: Collection[str]) -> str:

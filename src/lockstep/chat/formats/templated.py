@@ -5,7 +5,7 @@ from itertools import groupby, takewhile
 from typing import Any
 
 from lockstep.chat.formats.conversation import DEFAULT_RULES, Conversation, Message
-from lockstep.chat.formats.escaping import TokenEscaper
+from lockstep.chat.formats.escaping import AddedTokens, TokenEscaper
 from lockstep.chat.formats.markers import THINK, THINK_END
 from lockstep.chat.formats.prompt import Piece, Prompt, ThinkState, markup, plain
 from lockstep.chat.formats.system_messages import fold_system, joined, split_system
@@ -29,15 +29,15 @@ class TemplateFormat:
     ) -> None:
         self._render = render
         self._traits = traits
-        self._escaper = TokenEscaper(added_tokens)
+        self._added_tokens = AddedTokens(added_tokens)
         self._style = style
-        # A template that knows nothing of tools may still print any role, but its model has never seen that one.
-        self._takes_results = traits.shows_results and (traits.describes_tools or bool(traits.call_forms))
 
     def encode(self, conversation: Conversation) -> Prompt:
         if any(message.task or message.role == "latest_reminder" for message in conversation.messages):
             raise RequestError("tasks and the latest_reminder role exist only in DeepSeek V4's chat format")
-        pieces = self._escaper.unescape(self._render(self._variables(conversation)))
+        escaper = TokenEscaper(self._added_tokens)
+        variables = _TemplateInput(self._traits, self._style, escaper).variables(conversation)
+        pieces = escaper.unescape(self._render(variables))
         ending = pieces[-1].text.rstrip()
         state: ThinkState = "undecided"
         if ending.endswith(THINK):
@@ -46,7 +46,18 @@ class TemplateFormat:
             state = "closed"
         return Prompt.join(pieces, state).continued(conversation.unfinished)
 
-    def _variables(self, conversation: Conversation) -> dict[str, Any]:
+
+class _TemplateInput:
+    """Writes one conversation in the shape that a template needs."""
+
+    def __init__(self, traits: TemplateTraits, style: ToolStyle | None, escaper: TokenEscaper) -> None:
+        self._traits = traits
+        self._style = style
+        self._escaper = escaper
+        # A template that knows nothing of tools may still print any role, but its model has never seen that one.
+        self._takes_results = traits.shows_results and (traits.describes_tools or bool(traits.call_forms))
+
+    def variables(self, conversation: Conversation) -> dict[str, Any]:
         variables: dict[str, Any] = self._escaper.escape_json(dict(conversation.template_kwargs))
         variables.pop("tools", None)
         messages = self._messages(self._place_system(conversation.messages))
