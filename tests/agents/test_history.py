@@ -96,6 +96,15 @@ def test_a_conversation_is_the_same_request_in_all_three_protocols(model):
                 assert (request.input_ids, request.sampling) == (by_chat.input_ids, by_chat.sampling)
 
 
+def test_a_grammar_that_the_models_calls_cannot_take_is_reported(server):
+    grammar = {"type": "grammar", "syntax": "lark", "definition": 'start: "a"'}
+    tools = [{"type": "custom", "name": "patch", "format": grammar}]
+    assert "unenforced_grammars" not in response(server, tools=tools)
+    assert server.requests[-1].sampling.grammar
+    with StandIn("deepseek-v3") as v3:
+        assert response(v3, tools=tools)["unenforced_grammars"] == ["patch"]
+
+
 def test_a_model_with_vision_refuses_a_new_image_by_the_clients_path():
     with StandIn(frontend=FrontendSettings(chat_template="deepseek-v41")) as server:
         body = messages_body(system="Be brief.", messages=[user([text("See."), {"type": "image"}])])
@@ -108,7 +117,7 @@ WRITTEN = "Both.</think>Wait 🙂" + dsml(
     ("find", {"days": 3, "city": '北"京', "by": ["sea"]}), ("note", {"input": "a\nb"})
 )
 # The whole sweep is the slow case. The quick one steps through it with a stride that shares no factor with the steps.
-STRIDES = [7, pytest.param(1, marks=pytest.mark.slow)]
+STRIDES = [13, pytest.param(1, marks=pytest.mark.slow)]
 
 
 def cuts(server, stride):

@@ -348,3 +348,17 @@ def test_a_waiting_stream_starts_its_message_and_then_pings():
     assert [event["type"] for event in early] == ["message_start", "ping", "ping"]
     built = built_message([event for event in early + later if event["type"] != "ping"])
     assert built["usage"]["cache_read_input_tokens"] == 2
+
+
+def test_built_in_tools_that_the_client_runs_are_described(server):
+    tools = [
+        {"type": "bash_20250124", "name": "bash"},
+        {"type": "text_editor_20250728", "name": "str_replace_based_edit_tool"},
+        {"type": "memory_20250818", "name": "memory"},
+        {"type": "computer_20250124", "name": "computer"},
+    ]
+    server.play(dsml(("bash", {"command": "ls"})))
+    reply = message(server, tools=tools, tool_choice={"type": "tool", "name": "bash"})
+    assert (reply["content"][0]["input"], reply["skipped_tools"]) == ({"command": "ls"}, ["computer"])
+    for parameter in ("restart", "insert_text", "old_path"):
+        assert f'"{parameter}": {{"type"' in server.prompt

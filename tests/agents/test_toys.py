@@ -137,12 +137,9 @@ def test_a_structured_answer_fits_its_schema(v4):
     assert item_text(item) == block["text"]
 
 
-def test_a_custom_tools_regex_is_enforced(v4):
-    tool = {
-        "type": "custom",
-        "name": "dial",
-        "format": {"type": "grammar", "syntax": "regex", "definition": "[0-9]{4}"},
-    }
+@pytest.mark.parametrize(("syntax", "definition"), [("regex", "[0-9]{4}"), ("lark", "start: /[0-9]{4}/")])
+def test_a_custom_tools_grammar_is_enforced(v4, syntax, definition):
+    tool = {"type": "custom", "name": "dial", "format": {"type": "grammar", "syntax": syntax, "definition": definition}}
     (call,) = response(v4, tools=[tool], tool_choice={"type": "custom", "name": "dial"}, seed=1)["output"]
     assert call["input"].isdigit()
     assert len(call["input"]) == 4

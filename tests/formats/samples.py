@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from lockstep.chat.formats import TOOL_STYLES, Call
 from lockstep.chat.formats.tools import read_tools
 from lockstep.chat.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS, Delta, ReplyParser
@@ -10,6 +12,11 @@ from lockstep.chat.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS, Delta, R
 TOYS = Path(__file__).parents[1] / "toy-models"
 TOOL_FORMATS = ["deepseekv3", "deepseekv31", "deepseekv32", "deepseekv4", "deepseekv41", "qwen25", "llama3", "granite"]
 DSML_FORMATS = ["deepseekv32", "deepseekv4", "deepseekv41"]
+# V3.2's tags differ from V4's in one word, and V4.1's in a space.
+_REPEATS = ("deepseekv32", "deepseekv41")
+each_format = pytest.mark.parametrize(
+    "tools", [pytest.param(name, marks=[pytest.mark.slow] if name in _REPEATS else []) for name in TOOL_FORMATS]
+)
 
 
 def tool(name="f", parameters=None):

@@ -1,14 +1,15 @@
 """Replies with one damaged tag. Each tag of a reply is damaged in every way that is listed here."""
 
 import re
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lockstep.chat.formats.markers import DSML
-from tests.formats.samples import DECLARED, DSML_FORMATS, TOOL_FORMATS, calls_of, parse, read, write_calls
+from lockstep.chat.parsers.spelling import OTHER_BRACKETS
+from tests.formats.samples import DECLARED, DSML_FORMATS, TOOL_FORMATS, calls_of, each_format, parse, read, write_calls
 
 CALLS = [("find", {"city": "Oslo", "days": 3}), ("done", {}), ("note", {"tags": ["x"], "text": "Ja </b>"})]
 TAG = re.compile(rf"</?{DSML}[^>]*>|<｜tool[^>]*>|</?tool_call>|<\|\w+\|>")
@@ -110,16 +111,29 @@ def shortened(tag):
     return [tag[:length] for length in range(len(tag))]
 
 
+def slipped(tag):
+    """Every version of a tag with one slip, except in the letters of a name, which could then mean another."""
+    name = re.search(r'(?<=name=")\w+', tag)
+    in_name = range(name.start(), name.end()) if name else ()
+    versions = {opening + tag[1:-1] + closing for opening, closing in OTHER_BRACKETS}
+    for place in range(1, len(tag)):
+        before, rest = tag[:place], tag[place:]
+        is_beside_name = place in in_name or place - 1 in in_name
+        versions.update(before + added + rest for added in ('\n<>"/ ' if is_beside_name else 'x\n<>"/ '))
+        if not is_beside_name:
+            versions.add(before[:-1] + rest[0] + before[-1] + rest[1:])
+        if place not in in_name and len(rest) > 1:
+            versions.add(before + rest[1:])
+            if not is_beside_name and place + 1 not in in_name:
+                versions.update(before + other + rest[1:] for other in "x\n>")
+    # A value may well end in "<", or begin with ">".
+    return sorted(versions - {tag, "<" + tag, tag + ">"})
+
+
 def damaged(text, damage):
     for tag in TAG.finditer(text):
         for version in damage(tag[0]):
             yield tag[0], version, text[: tag.start()] + version + text[tag.end() :]
-
-
-# V3.2's tags differ from V4's in one word.
-each_format = pytest.mark.parametrize(
-    "tools", [pytest.param(name, marks=[pytest.mark.slow] if name == "deepseekv32" else []) for name in TOOL_FORMATS]
-)
 
 
 @each_format
@@ -139,6 +153,25 @@ def test_a_tag_that_is_missing_or_cut_short_changes_nothing(tools):
         assert (reply.content.strip(), calls_of(reply)) == ("Hi.", expected), (tag, version)
 
 
+@each_format
+@pytest.mark.parametrize("stride", [23, pytest.param(1, marks=pytest.mark.slow)])
+def test_one_slip_anywhere_in_a_tag_changes_nothing(tools, stride):
+    for _, version, text in islice(damaged("Hi." + write_calls(tools, CALLS), slipped), 0, None, stride):
+        reply = parse(text, tools, declared=DECLARED)
+        assert (reply.content.strip(), calls_of(reply)) == ("Hi.", CALLS), version
+
+
+@settings(max_examples=100, deadline=None, derandomize=True)
+@given(st.data(), st.sampled_from(DSML_FORMATS))
+def test_the_marker_never_gets_out_whatever_replaces_a_stretch_of_a_tag(data, tools):
+    text = "Hi." + write_calls(tools, CALLS)
+    tag = data.draw(st.sampled_from(list(TAG.finditer(text))))
+    start = data.draw(st.integers(tag.start() + tag[0].index(DSML) + len(DSML), tag.end()))
+    end = data.draw(st.integers(start, tag.end()))
+    reply = read(text[:start] + data.draw(st.text('ab_ \n<>/="', max_size=4)) + text[end:], tools)
+    assert "DSML" not in repr(reply), text[start:end]
+
+
 values = st.text("xyZ1 \n\"'\\{}[]é>", max_size=6)
 call_lists = st.lists(
     st.tuples(st.just("find"), st.fixed_dictionaries({"city": values}, optional={"days": st.integers(0, 9)}))
@@ -154,7 +187,8 @@ call_lists = st.lists(
 def test_no_markup_gets_out_under_any_one_damaged_tag_and_any_chunking(data, tools, calls):
     text = "Hi." + write_calls(tools, calls)
     tag = data.draw(st.sampled_from(list(TAG.finditer(text))))
-    text = text[: tag.start()] + data.draw(st.sampled_from(respelt(tag[0]) + shortened(tag[0]))) + text[tag.end() :]
+    damage = data.draw(st.sampled_from([respelt, shortened, slipped]))
+    text = text[: tag.start()] + data.draw(st.sampled_from(damage(tag[0]))) + text[tag.end() :]
     cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=30)))
     reply = parse([text[start:end] for start, end in pairwise([0, *cuts, len(text)])], tools, declared=DECLARED)
     assert reply == parse(text, tools, declared=DECLARED)
@@ -177,6 +211,9 @@ def test_a_reply_cut_anywhere_leaks_nothing_and_passes_for_no_other_call(tools, 
 QUOTES = [
     "a < b and b > c <",
     "</",
+    "> quoted <",
+    "[a]\n/",
+    "<td>\ncalls>\n</td>",
     "<b>\n</b>\n",
     "\n indented\n\n",
     "</parameter>",
@@ -252,9 +289,19 @@ BOTH = ("find", {"city": "Oslo", "days": 3})
             "\nFirst this.\nNo more.",
             [("done", {})],
         ),
+        (f'<§invoke name="find"><§invoke name="find">\n{DAYS}\n{OSLO.removesuffix("Oslo")}{OSLO}', "", [BOTH]),
+        (f'ool_calls>\nvoke name="find">\nrameter name="city" string="true">Oslo</§parameter>\n{DAYS}', "", [BOTH]),
+        (f'<§invoke name="find">\n{DAYS}\nstring="true">Oslo</§parameter>\n</§invoke>\n§', "", [BOTH]),
         (f"<§tool_calls>\n{DAYS}\n</§invoke>\n</§tool_calls>", '{"days": 3}', []),
     ],
 )
 def test_dsml_whose_meaning_is_plain(tools, text, content, calls):
     reply = read(text.replace("§", DSML), tools)
     assert (reply.content, calls_of(reply)) == (content, calls)
+
+
+@pytest.mark.parametrize("tools", ["deepseekv3", "deepseekv31", "deepseekv4", "qwen25"])
+def test_a_json_string_that_has_lost_its_quote_swallows_no_tag(tools):
+    reply = read(write_calls(tools, [("note", {"tags": ["x"]})]).replace('"x"', '"x'), tools)
+    assert (reply.content, reply.calls[0].name) == ("", "note")
+    assert not re.search("[<｜]", reply.calls[0].arguments)

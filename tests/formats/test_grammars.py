@@ -16,7 +16,7 @@ from lockstep.chat.formats.tools import read_tools
 from lockstep.chat.grammar import GrammarCompiler
 from lockstep.chat.reply_grammar import AnswerSpec, ToolChoice, plan_reply
 from lockstep.protocol.errors import RequestError
-from tests.formats.samples import FIND, TOOL_FORMATS, TOYS, calls_of, declare, parse, tool, write_calls
+from tests.formats.samples import FIND, TOYS, calls_of, declare, each_format, parse, tool, write_calls
 
 EOS_ID = 1
 SCHEMAS = {
@@ -41,7 +41,6 @@ SCHEMAS = {
 }
 TOOLS = declare(**SCHEMAS)
 BOOKING = ("book", {"place": "A </b>\n", "guests": 2, "meal": "tea time", "note": "ab", "meals": ["tea"]})
-each_format = pytest.mark.parametrize("tools", TOOL_FORMATS)
 
 
 class Vocabulary:
@@ -69,7 +68,9 @@ class Vocabulary:
         return matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
 
 
-@pytest.fixture(scope="module", params=["as shipped", "markers special", "no markers"])
+@pytest.fixture(
+    scope="module", params=["as shipped", "markers special", pytest.param("no markers", marks=pytest.mark.slow)]
+)
 def vocabulary(request):
     return Vocabulary(request.param)
 
@@ -316,3 +317,33 @@ def test_shared_definitions_do_not_multiply_the_grammars_size():
 def test_an_impossible_choice_is_refused(toy, tools, choice, cause):
     with pytest.raises(RequestError, match=cause):
         toy.matcher("deepseekv4", tools, **choice)
+
+
+PATCH_GRAMMAR = r"""
+start: "*** Begin Patch" LF hunk+ "*** End Patch" LF?
+hunk: "*** Add File: " /(.+)/ LF line+
+line: "+" /(.*)/ LF -> added
+
+%import common.LF
+"""
+
+
+def with_text_grammar(grammar):
+    declared = tool("patch", {"properties": {"input": {"type": "string"}}})
+    declared["function"]["text_grammar"] = grammar
+    return read_tools([declared], "tools")
+
+
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_a_tools_own_grammar_binds_its_text(toy, mode):
+    def accepts(grammar, text):
+        matcher = toy.matcher("deepseekv4", with_text_grammar(grammar), mode=mode)
+        return toy.accepts(matcher, write_calls("deepseekv4", [("patch", {"input": text})]))
+
+    patch = '*** Begin Patch\n*** Add File: a.html\n+<b>"x"</b>\n*** End Patch'
+    assert accepts(PATCH_GRAMMAR, patch)
+    assert accepts(PATCH_GRAMMAR, patch + "\n")
+    assert not accepts(PATCH_GRAMMAR, patch.replace("+", ""))
+    assert accepts('start: "Say " /(.|\\n)*/', "Say </b> it")
+    with pytest.raises(RequestError, match="the grammar of 'patch' is invalid"):
+        accepts("start: nothing", "")

@@ -10,7 +10,7 @@ from lockstep.chat.formats import ChatFormat, Conversation, Prompt
 from lockstep.chat.formats.escaping import token_pattern
 from lockstep.chat.formats.fields import to_json
 from lockstep.chat.grammar import grammar_text
-from lockstep.chat.reply_grammar import AnswerFormat, AnswerSpec, ToolChoice, plan_reply
+from lockstep.chat.reply_grammar import AnswerFormat, AnswerSpec, ToolChoice, plan_reply, takes_text_grammars
 from lockstep.chat.tokenizer import Segment, Text, Tokenizer
 from lockstep.protocol.errors import RequestError, SettingsError
 
@@ -126,6 +126,12 @@ class Dialect:
         kind = "tools" if spec.parser or not answer else answer.field
         # A field that holds a grammar of its own is compiled from that.
         return kind, grammar_text(kind, answer.schema if answer and kind == "json_schema" else to_json(spec))
+
+    def unenforced_grammars(self, conversation: Conversation) -> list[str]:
+        """The names of the tools that have a grammar of their own, if this model's calls cannot be bound by one."""
+        if takes_text_grammars(self.selection.tool_call_parser, self.tokenizer.token_id):
+            return []
+        return [tool.name for tool in conversation.all_tools if tool.text_grammar]
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         return self.tokenizer.encode_segments(self.segments(prompt))

@@ -162,5 +162,10 @@ def _problem(schema: Node) -> str:
 
 @lru_cache(maxsize=1024)
 def _problem_of_text(text: str) -> str:
-    is_error, messages = LLMatcher.validate_grammar_with_warnings(LLMatcher.grammar_from_json_schema(text))
+    return grammar_problem(LLMatcher.grammar_from_json_schema(text))
+
+
+def grammar_problem(grammar: str) -> str:
+    """Why llguidance cannot compile `grammar`, or ""."""
+    is_error, messages = LLMatcher.validate_grammar_with_warnings(grammar)
     return " ".join(messages[0].split())[:_MAX_CAUSE_CHARS] if is_error else ""

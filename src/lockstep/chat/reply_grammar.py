@@ -6,12 +6,14 @@ client's schemas on llguidance, so that happens where grammars are checked.
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
-from lockstep.chat.enforceable import make_enforceable
-from lockstep.chat.formats import Tool
+from llguidance import LLMatcher
+
+from lockstep.chat.enforceable import grammar_problem, make_enforceable
+from lockstep.chat.formats import Conversation, Tool
 from lockstep.chat.formats.fields import to_json
 from lockstep.chat.parsers import TOOL_CALL_PARSERS, ToolFormat
 from lockstep.chat.parsers.lark import LarkBuilder
@@ -27,13 +29,26 @@ class ToolChoice:
     parallel: bool = True
     allowed: tuple[str, ...] | None = None  # The only tools that may be called. The prompt still shows them all.
 
+    @property
+    def names(self) -> tuple[str, ...] | None:
+        """Those of the only tools that may be called, or None for all."""
+        return self.allowed if self.name is None else (self.name,)
+
+    def as_shown(self, conversation: Conversation) -> Conversation:
+        """A model that is shown tools calls them, and one that must call a tool has to be shown it."""
+        if self.mode == "none":
+            return replace(conversation, tools=(), deferred_tools=())
+        if self.mode == "required" and self.names:
+            return conversation.describing(self.names)
+        return conversation
+
     def callable_among(self, tools: Sequence[Tool]) -> list[Tool]:
         """The tools that a reply may call. Raises RequestError if the choice cannot be met."""
         if self.mode == "none":
             return []
         if self.mode == "required" and not tools:
             raise RequestError("tool_choice forces a call, which needs tools")
-        names = (self.name,) if self.name is not None else self.allowed
+        names = self.names
         if names is None:
             return list(tools)
         unknown = set(names) - {tool.name for tool in tools}
@@ -58,6 +73,7 @@ class ToolSpec(NamedTuple):
     name: str
     schema: Any  # None leaves the arguments free.
     strict: bool
+    text_grammar: str | None = None  # Binds the call in place of `schema`.
 
 
 class AnswerSpec(NamedTuple):
@@ -106,6 +122,12 @@ class ReplySpec(NamedTuple):
         return lark.source(calls.after_free_text())
 
 
+def takes_text_grammars(parser: str | None, token_id: Callable[[str], int | None]) -> bool:
+    """A tool's own grammar can bind only text that is written unescaped, and that a token ends."""
+    tool_format = TOOL_CALL_PARSERS.get(parser or "")
+    return bool(tool_format and tool_format.text_call_rule and token_id(tool_format.tokens[0]) is not None)
+
+
 def plan_reply(
     tools: Sequence[Tool],
     choice: ToolChoice,
@@ -118,20 +140,21 @@ def plan_reply(
     forces_call = choice.mode == "required"
     is_restricted = choice.mode != "none" and len(allowed) < len(tools)
     has_strict_tool = any(tool.strict for tool in allowed)
+    text_grammars = {tool.name: tool.text_grammar for tool in allowed if takes_text_grammars(parser, token_id)}
     if parser is None and (forces_call or is_restricted or has_strict_tool):
         what = "tool_choice" if forces_call or is_restricted else "tools: a strict tool"
         raise RequestError(f"{what} needs a server started with --tool-call-parser")
     if answer and not forces_call and not (parser and allowed):
         return ReplySpec(None, {}, [], forces_call=False, parallel=False, answer=answer)
-    if not (parser and (forces_call or answer or is_restricted or has_strict_tool)):
+    if not (parser and (forces_call or answer or is_restricted or has_strict_tool or any(text_grammars.values()))):
         return None
 
     # Where the whole reply is constrained anyway, so is every tool. After free text, only the strict ones are.
     binds_all = forces_call or answer is not None
     by_name = {tool.name: tool for tool in allowed}
     specs = [
-        ToolSpec(tool.name, tool.parameters if binds_all or tool.strict else None, tool.strict)
-        for tool in by_name.values()
+        ToolSpec(name, tool.parameters if binds_all or tool.strict else None, tool.strict, text_grammars.get(name))
+        for name, tool in by_name.items()
     ]
     found = {marker: token_id(marker) for marker in TOOL_CALL_PARSERS[parser].tokens}
     token_ids = {marker: id for marker, id in found.items() if id is not None}
@@ -145,12 +168,17 @@ class _CallRules:
         self._lark = lark
         self._format = tool_format
         self._schemas = {tool.name: _arguments_schema(tool) for tool in tools}
+        self._text_grammars = {tool.name: _text_grammar(tool) for tool in tools}
         self._parallel = parallel
 
     @cached_property
     def _call(self) -> str:
-        rules = (self._format.call_rule(self._lark, name, schema) for name, schema in self._schemas.items())
-        return self._lark.rule(" | ".join(rules))
+        return self._lark.rule(" | ".join(map(self._call_of, self._schemas)))
+
+    def _call_of(self, name: str) -> str:
+        if self._format.text_call_rule and (grammar := self._text_grammars[name]):
+            return self._format.text_call_rule(self._lark, name, grammar)
+        return self._format.call_rule(self._lark, name, self._schemas[name])
 
     @cached_property
     def _after_first_call(self) -> str:
@@ -199,6 +227,12 @@ class _CallRules:
     def _after_marker(self) -> str:
         opening = self._format.block.partition(self._format.tokens[0])[2] + self._format.padding
         return f"{self._lark.text(opening)} {self._call} {self._after_first_call}"
+
+
+def _text_grammar(tool: ToolSpec) -> str | None:
+    if tool.text_grammar and (problem := grammar_problem(LLMatcher.grammar_from_lark(tool.text_grammar))):
+        raise RequestError(f"tools: the grammar of {tool.name!r} is invalid: {problem}")
+    return tool.text_grammar
 
 
 def _arguments_schema(tool: ToolSpec) -> dict[str, Any] | None:

@@ -69,7 +69,7 @@ def types_of(schema: Any, root: Schema) -> set[str] | None:
     for node in alternatives([schema], root):
         values = [node["const"]] if "const" in node else node.get("enum")
         if "type" in node:
-            types.update(map(str, _listed(node["type"])))
+            types.update(map(str, listed(node["type"])))
         elif isinstance(values, list):
             types.update(_TYPE_NAMES.get(type(value), "other") for value in values)
         elif resolve(node.get("$ref"), root) is None and not node.keys() & COMBINERS:
@@ -124,13 +124,13 @@ def _reachable(schemas: Iterable[Any], root: Schema, *, with_parts: bool) -> Ite
         yield node
         children = [resolve(node.get("$ref"), root)]
         for keyword in (*COMBINERS, *PART_KEYWORDS) if with_parts else COMBINERS:
-            children += _listed(node.get(keyword))
+            children += listed(node.get(keyword))
         for keyword in NAMED_PART_KEYWORDS if with_parts else ():
             children += _named(node, keyword).values()
         waiting += reversed(children)
 
 
-def _listed(value: Any) -> list[Any]:
+def listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 

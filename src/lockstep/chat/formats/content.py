@@ -17,7 +17,7 @@ class Content:
     texts: list[str] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
     # For each part that has become a note, the error that would refuse it instead.
-    refusals: list[str] = field(default_factory=list)
+    attachment_errors: list[str] = field(default_factory=list)
 
 
 class ToolReferences:
@@ -25,14 +25,14 @@ class ToolReferences:
 
     def __init__(self, tools: Sequence[Tool]) -> None:
         self._tools = {tool.name: tool for tool in tools}
-        self._described: set[str] = set()
+        self.described: set[str] = set()
 
     def text(self, name: str) -> str:
         if name not in self._tools:
             return f"[The tool {name} is not available.]"
-        if name in self._described:
+        if name in self.described:
             return f"[The tool {name} is described above.]"
-        self._described.add(name)
+        self.described.add(name)
         return f"This tool can now be called: {to_json(self._tools[name].function)}\n"
 
 
@@ -62,10 +62,10 @@ def _read_part(content: Content, part: dict[str, Any], where: str, role: str, to
             (content.thoughts if role == "assistant" else content.texts).append(thought)
         case "image" | "image_url" | "input_image":
             content.texts.append(IMAGE_NOTE)
-            content.refusals.append(f"{where} is an image, and image input is not supported: send only text")
+            content.attachment_errors.append(f"{where} is an image, and image input is not supported: send only text")
         case "file" | "input_file" | "document":
             content.texts.append(FILE_NOTE)
-            content.refusals.append(f"{where} is a file, and file input is not supported: send only text")
+            content.attachment_errors.append(f"{where} is a file, and file input is not supported: send only text")
         case "tool_reference":
             content.texts.append(tools.text(string("tool_name")))
         case _:

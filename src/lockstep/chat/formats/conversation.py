@@ -1,9 +1,9 @@
 """A chat request's messages, tools and thinking switches, checked and put in one shape."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import groupby
-from typing import Any
+from typing import Any, Self
 
 from lockstep.chat.formats.content import ToolReferences, read_content
 from lockstep.chat.formats.fields import check_choice, expect, optional
@@ -36,6 +36,7 @@ class Conversation:
     messages: tuple[Message, ...]
     tools: tuple[Tool, ...] = ()  # Described after the system text.
     deferred_tools: tuple[Tool, ...] = ()  # Described in the messages that refer to them.
+    referenced: frozenset[str] = frozenset()  # The names of the tools that a message refers to.
     thinking: bool | None = None  # None is the format's default: off for DeepSeek's models.
     effort: str | int | None = None
     unfinished: Message | None = None  # The assistant's message to continue. It is not among `messages`.
@@ -58,6 +59,15 @@ class Conversation:
         if self.unfinished and (self.unfinished.reasoning or self.unfinished.content):
             return bool(self.unfinished.reasoning)
         return self.thinking
+
+    def describing(self, names: Collection[str]) -> Self:
+        """The same, with those of these tools listed that are deferred and that no message describes."""
+        missing = set(names) - self.referenced
+        return replace(
+            self,
+            tools=self.tools + tuple(tool for tool in self.deferred_tools if tool.name in missing),
+            deferred_tools=tuple(tool for tool in self.deferred_tools if tool.name not in missing),
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,6 +130,7 @@ def read_conversation(
         messages=tuple(ordered),
         tools=listed,
         deferred_tools=tuple(tool for tool in declared if tool.deferred) if len(listed) < len(declared) else (),
+        referenced=frozenset(references.described),
         thinking=_decide_thinking(kwargs, thinking, effort, default_thinking),
         effort=effort or default_effort,
         unfinished=unfinished,
@@ -187,7 +198,7 @@ def _read_message(value: Any, where: str, references: ToolReferences, rules: Rea
         name=string("name"),
         tools=tools,
         task=string("task"),
-        attachment_error=next(iter(content.refusals), None),
+        attachment_error=next(iter(content.attachment_errors), None),
     )
 
 

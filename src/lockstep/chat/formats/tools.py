@@ -11,7 +11,9 @@ from lockstep.protocol.errors import RequestError
 # No tool-call format has a way to escape these characters in a name.
 TOOL_NAME = re.compile(r'[^"<>\\\x00-\x1f\ud800-\udfff]{1,256}')
 
-_SERVER_OPTIONS = ("strict", "defer_loading")  # The keys of a function that are not meant for the model.
+FREE_TEXT_KEY = "input"  # The model sees a tool that takes free text as a function of this one string.
+
+_SERVER_OPTIONS = ("strict", "defer_loading", "text_grammar")  # The keys of a function that are not for the model.
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Tool:
     function: Mapping[str, Any]  # As the client wrote it: the key order shows in the prompt.
     strict: bool = False  # Its arguments must fit its schema.
     deferred: bool = False  # It is described where a message refers to it, and not with the other tools.
+    text_grammar: str | None = None  # The Lark grammar of its one string, `FREE_TEXT_KEY`.
 
     @property
     def parameters(self) -> Mapping[str, Any]:
@@ -62,7 +65,8 @@ def _read_tool(tool: Any, where: str) -> Tool:
         return bool(inside or optional(tool.get(option), bool, f"{where}.{option}"))
 
     shown = {key: value for key, value in function.items() if value is not None and key not in _SERVER_OPTIONS}
-    return Tool(name, shown, strict=is_set("strict"), deferred=is_set("defer_loading"))
+    text_grammar = optional(function.get("text_grammar"), str, f"{where}.function.text_grammar")
+    return Tool(name, shown, strict=is_set("strict"), deferred=is_set("defer_loading"), text_grammar=text_grammar)
 
 
 def _read_function(value: Any, where: str) -> tuple[str, dict[str, Any]]:

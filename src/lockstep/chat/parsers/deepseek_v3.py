@@ -12,11 +12,21 @@ from lockstep.chat.formats.tools import TOOL_NAME
 from lockstep.chat.parsers.call_reader import CallReader
 from lockstep.chat.parsers.lark import LarkBuilder
 from lockstep.chat.parsers.reply import Writer
-from lockstep.chat.parsers.scanner import Reading, Scanner
-from lockstep.chat.parsers.tags import Lexer, Role, Tag, closest_name, lex_stump, shared_length
+from lockstep.chat.parsers.scanner import Reading, Scanner, shared_length
+from lockstep.chat.parsers.tags import Role, Tag, Vocabulary, closest_name, lex_stump
 from lockstep.chat.parsers.tool_format import ToolFormat
 
 _TOKENS = (CALLS, CALLS_END, CALL, CALL_END, SEPARATOR)
+_VOCABULARY = Vocabulary(
+    [
+        Tag(Role.BLOCK, CALLS, is_marked=True),
+        Tag(Role.BLOCK, CALLS_END, is_marked=True, closes=True),
+        Tag(Role.CALL, CALL, is_marked=True),
+        Tag(Role.CALL, CALL_END, is_marked=True, closes=True),
+        Tag(Role.SEPARATOR, SEPARATOR, is_marked=True),
+    ],
+    starts=("<", "｜", "▁", "tool▁"),
+)
 _ROLES: Mapping[str, Role] = {
     "toolcallsbegin": Role.BLOCK,
     "toolcallsend": Role.BLOCK,
@@ -47,19 +57,19 @@ def _lex(scanner: Scanner) -> Reading[Tag | None]:
 
 class _V3Reader(CallReader):
     def __init__(self, scanner: Scanner, out: Writer) -> None:
-        super().__init__(scanner, out, Lexer(starts=("<", "｜"), lex=_lex))
+        super().__init__(scanner, out, _VOCABULARY, _lex)
 
     def _read_call(self, tag: Tag) -> Reading[None]:
         if (yield from self._tags.peek()):
             return
         text, end = yield from self._read_name()
-        name = self._tool_name(tag, text)
+        name = self._tool_name(tag, text, end)
         read: list[Tag | str] = [text, end]
         is_named = end.role is Role.SEPARATOR
         if name == _TYPE and end.role not in (Role.SYMBOL, Role.END) and (yield from self._name_follows()):
             separator = end
             text, end = yield from self._read_name()
-            name = self._tool_name(separator, text)
+            name = self._tool_name(separator, text, end)
             read += [text, end]
             is_named = True
 
@@ -74,8 +84,7 @@ class _V3Reader(CallReader):
         if not TOOL_NAME.fullmatch(name) or not (is_named or (has_body and (is_opened or name in self._out.tools))):
             self._tags.give_back(*(_as_read(item) for item in read))
             return
-        self._drop_run()
-        self._out.call(name)
+        self._begin_call(name)
         yield from self._read_arguments(end)
 
     def _read_name(self) -> Reading[tuple[str, Tag]]:
@@ -88,8 +97,8 @@ class _V3Reader(CallReader):
             self._tags.skip()
         return (yield from self._tags.peek_char()) not in ("", "{", "`")
 
-    def _tool_name(self, before: Tag, text: str) -> str:
-        """Where a token is lost or cut short, the name runs together with what stood before it."""
+    def _tool_name(self, before: Tag, text: str, after: Tag) -> str:
+        """Where a token is lost or damaged, the name runs together with what is left of it."""
         name = text.strip()
         if name in self._out.tools:
             return name
@@ -97,7 +106,12 @@ class _V3Reader(CallReader):
         readings = [name, name.removeprefix(_TYPE).lstrip("<: ")]
         if not before.is_whole:
             readings += [before.text[-length:] + name for length in range(1, len(before.text))]
-        return next((reading for reading in readings if reading in self._out.tools), name)
+        # A character may stand in place of a token's bracket.
+        if before.is_marked and not before.text.endswith(">"):
+            readings.append(name[1:])
+        if after.is_marked and not after.text.startswith("<"):
+            readings.append(name[:-1])
+        return next((reading for reading in readings if reading in self._out.tools or reading == _TYPE), name)
 
     def _read_arguments(self, after_name: Tag) -> Reading[None]:
         if after_name.text == "{":
@@ -122,6 +136,7 @@ class _V3Reader(CallReader):
         """Skips separators, fences and white space."""
         if after_name.text == "`":
             yield from self._skip_window(_FENCE_WINDOW)
+        yield from self._tags.skip_doubled_bracket()
         while not after_name.closes:
             following = yield from self._tags.peek()
             if following and following.role is not Role.SEPARATOR:

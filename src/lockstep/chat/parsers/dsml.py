@@ -5,7 +5,7 @@ schemas supply a name that is lost. And a value may quote tags, so a tag ends it
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,14 +15,16 @@ from lockstep.chat.formats.fields import parse_json, to_json
 from lockstep.chat.formats.markers import DSML, V4_TAGS, V32_TAGS, V41_TAGS, DsmlTags
 from lockstep.chat.formats.tools import TOOL_NAME
 from lockstep.chat.parsers.call_reader import CallReader
-from lockstep.chat.parsers.dsml_grammar import invoke_rule
-from lockstep.chat.parsers.dsml_lexer import FIRST_CHARS, TAG_STARTS, lex_dsml
+from lockstep.chat.parsers.dsml_grammar import invoke_rule, text_invoke_rule
+from lockstep.chat.parsers.dsml_lexer import TAG_STARTS, VOCABULARY, lex_dsml
 from lockstep.chat.parsers.dsml_values import ValueReader, closes_parameter, opens_parameter, value_as_json
 from lockstep.chat.parsers.reply import Writer
-from lockstep.chat.parsers.scanner import Reading, Scanner, Sink
-from lockstep.chat.parsers.tags import Lexer, Role, Tag, shared_length
+from lockstep.chat.parsers.scanner import Reading, Scanner, Sink, shared_length
+from lockstep.chat.parsers.tags import Role, Tag
 from lockstep.chat.parsers.tool_format import ToolFormat
 
+_STRAY_MARKUP = re.compile(r"[\s<>/='\\]")
+_OPENER_TAIL = re.compile(r'[\w ="]*e">')  # Of `string="true">` or `string="false">`.
 _HTML_TAG = re.compile(r"</?\w[^<>]*>")
 
 
@@ -45,7 +47,7 @@ class _Arguments:
 
 class _DsmlReader(CallReader):
     def __init__(self, scanner: Scanner, out: Writer) -> None:
-        super().__init__(scanner, out, Lexer(FIRST_CHARS, lambda scanner: lex_dsml(scanner, self._open_key)))
+        super().__init__(scanner, out, VOCABULARY, lambda scanner: lex_dsml(scanner, self._open_key))
         self._open_key: str | None = None
 
     def _read_call(self, tag: Tag) -> Reading[None]:
@@ -54,13 +56,13 @@ class _DsmlReader(CallReader):
             self._tags.give_back(tag)
             yield from self._read_unnamed_call(Tag(Role.CALL, ""))
         elif self._opens_call(tag) and (yield from self._is_meant(tag)):
+            yield from self._tags.skip_repeat(tag)
             name = self._tool_name(tag)
             following = yield from self._tags.peek()
             if name is None or (tag.name_is_cut and following and following.role is Role.END):
                 yield from self._read_unnamed_call(tag)
                 return
-            self._drop_run()
-            self._out.call(name)
+            self._begin_call(name)
             if (yield from self._read_arguments(tag, self._out.arguments, self._out.tools.get(name))):
                 self._out.close_call()
 
@@ -98,7 +100,7 @@ class _DsmlReader(CallReader):
         return bool(following or has_json) and not self._run[0].is_inline and not self._out.is_in_code
 
     def _tool_name(self, tag: Tag) -> str | None:
-        name = (tag.name or "").strip()
+        name = _as_declared(tag.name or "", self._out.tools)
         if tag.name_is_cut and self._out.tools and name not in self._out.tools:
             completions = [known for known in self._out.tools if name and known.startswith(name)]
             return completions[0] if len(completions) == 1 else None
@@ -117,7 +119,7 @@ class _DsmlReader(CallReader):
         if len(fitting) != 1:
             self._out.content(text)
             return
-        self._out.call(fitting[0].name)
+        self._begin_call(fitting[0].name)
         self._out.arguments(text)
         self._out.close_call()
 
@@ -157,6 +159,7 @@ class _DsmlReader(CallReader):
         return True
 
     def _read_parameter(self, opener: Tag, arguments: _Arguments) -> Reading[None]:
+        yield from self._tags.skip_repeat(opener)
         key = opener.name or ""
         if opener.name_is_cut:
             following = yield from self._tags.peek()
@@ -170,8 +173,8 @@ class _DsmlReader(CallReader):
                 if not length or len(completions) > 1:
                     return  # What follows is a value without a key.
                 key = completions[0]
-        elif key not in arguments.declared:
-            key = key.strip()
+        else:
+            key = _as_declared(key, arguments.declared)
         self._tags.give_back(opener.value)
         arguments.add_key(key)
         types = schemas.types_of(arguments.declared.get(key), arguments.schema)
@@ -198,8 +201,18 @@ class _DsmlReader(CallReader):
         arguments.write(value_as_json(values[0], is_string=None, types=types))
 
 
+def _as_declared(name: str, declared: Collection[str]) -> str:
+    """A name without the markup that has strayed into it. Its letters are never changed: it could mean another."""
+    if name in declared:
+        return name
+    bare = _STRAY_MARKUP.sub("", name)
+    return bare if bare in declared else name.strip()
+
+
 def _without_stump(text: str) -> str:
     """A value, without what is left of its opening tag."""
+    if tail := _OPENER_TAIL.match(text):
+        return text[tail.end() :]
     return text if _HTML_TAG.match(text) else text[shared_length(text, TAG_STARTS) :]
 
 
@@ -213,6 +226,7 @@ def _dsml_format(tags: DsmlTags) -> ToolFormat:
         separator=("\n",),
         reader=_DsmlReader,
         call_rule=lambda lark, name, schema: invoke_rule(lark, tags, name, schema),
+        text_call_rule=lambda lark, name, grammar: text_invoke_rule(lark, tags, name, grammar),
     )
 
 

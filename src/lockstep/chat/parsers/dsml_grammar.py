@@ -4,7 +4,7 @@ from typing import Any
 
 from lockstep.chat.formats.fields import to_json
 from lockstep.chat.formats.markers import DSML, JSON_VALUE, RAW_VALUE, DsmlTags
-from lockstep.chat.formats.tools import TOOL_NAME
+from lockstep.chat.formats.tools import FREE_TEXT_KEY, TOOL_NAME
 from lockstep.chat.parsers.lark import LarkBuilder, lists_its_parameters
 from lockstep.chat.schemas import DEFINITIONS, NOTES, Schema
 
@@ -30,6 +30,15 @@ def invoke_rule(lark: LarkBuilder, tags: DsmlTags, name: str, schema: Schema | N
         for key, value in schema["properties"].items()
     ]
     return " ".join([head, *parameters, end])
+
+
+def text_invoke_rule(lark: LarkBuilder, tags: DsmlTags, name: str, grammar: str) -> str:
+    """A call whose one value is raw text that follows a Lark grammar."""
+    head = lark.text(f'{tags.invoke}{name}">\n{tags.parameter}{FREE_TEXT_KEY}{RAW_VALUE}')
+    value = lark.rule(f"%lark {{\n{grammar}\n}}")
+    # The lexer never backs up, so a grammar that ends in free text takes the start of the closing tag as its own.
+    bracket, marker, rest = tags.parameter_end.partition(DSML)
+    return " ".join([head, value, f"{lark.text(bracket)}?", lark.text(f"{marker}{rest}\n{tags.invoke_end}")])
 
 
 def _any_parameter_rule(lark: LarkBuilder, tags: DsmlTags) -> str:

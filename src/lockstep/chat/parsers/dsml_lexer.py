@@ -1,12 +1,14 @@
 """Recognises a DSML tag in any release's spelling, and when it is misspelt, cut short or oddly quoted."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 
-from lockstep.chat.formats.markers import DSML
-from lockstep.chat.parsers.scanner import Reading, Scanner
-from lockstep.chat.parsers.tags import Role, Tag, closest_name, lex_stump, shared_length
+from lockstep.chat.formats.markers import DSML, JSON_VALUE, RAW_VALUE, V4_TAGS, V32_TAGS, V41_TAGS, DsmlTags
+from lockstep.chat.parsers.scanner import Reading, Scanner, shared_length
+from lockstep.chat.parsers.spelling import NAME
+from lockstep.chat.parsers.tags import Role, Tag, Vocabulary, closest_name, lex_stump
 
 _ROLES: Mapping[str, Role] = {
     "toolcalls": Role.BLOCK,
@@ -15,7 +17,6 @@ _ROLES: Mapping[str, Role] = {
     "invoke": Role.CALL,
     "parameter": Role.PARAMETER,
 }
-FIRST_CHARS = ("<", "｜", "/｜")  # Of a tag, which may have lost its bracket.
 TAG_STARTS = (f"<{DSML}", f"</{DSML}")
 
 # The most that may belong to a tag up to the end of its first word, and from the start of that word.
@@ -44,6 +45,24 @@ _CUT_NAME = re.compile(r' name="(?:(?P<whole>[^"\n<>]*)"(?= s|\s|\Z)|(?P<start>[
 _TAG_END = re.compile(r"""[\s"'｜]*+(?P<slash>/?)\s*+>""")
 
 
+def _tags_of(release: DsmlTags) -> Iterator[Tag]:
+    marked = partial(Tag, is_marked=True)
+    yield marked(Role.BLOCK, release.block)
+    yield marked(Role.BLOCK, release.block_end, closes=True)
+    yield marked(Role.CALL, f'{release.invoke}{NAME}">')
+    yield marked(Role.CALL, f'{release.invoke}{NAME}"/>', closes_itself=True)
+    yield marked(Role.CALL, release.invoke_end, closes=True)
+    yield marked(Role.PARAMETER, release.parameter + NAME + RAW_VALUE, is_string=True)
+    yield marked(Role.PARAMETER, release.parameter + NAME + JSON_VALUE, is_string=False)
+    yield marked(Role.PARAMETER, release.parameter_end, closes=True)
+
+
+VOCABULARY = Vocabulary(
+    [tag for release in (V4_TAGS, V32_TAGS, V41_TAGS) for tag in _tags_of(release)],
+    starts=("<", "｜", "/｜", "/<｜", "DSML｜"),
+)
+
+
 def lex_dsml(scanner: Scanner, open_key: str | None) -> Reading[Tag | None]:
     """`open_key` is that of the parameter that is being read, which a model may close by that name."""
     window, next_char = yield from scanner.window(_HEAD_WINDOW)
@@ -52,11 +71,8 @@ def lex_dsml(scanner: Scanner, open_key: str | None) -> Reading[Tag | None]:
     is_marked = DSML in head[0]
     closes = "/" in head[0]
     role = Role.PARAMETER if closes and head["word"] == open_key else _role(head["word"], is_marked)
-    if is_marked:
-        is_tag = bool(head["bracket"]) or closes or role is not Role.UNKNOWN
-    else:
-        is_tag = role is not Role.UNKNOWN and bool(head["marker"] or head["bracket"])
-    if not is_tag:
+    looks_like_tag = role is not Role.UNKNOWN and bool(head["marker"] or head["bracket"])
+    if not (is_marked or looks_like_tag):
         return lex_stump(scanner, window + next_char, TAG_STARTS)
 
     text = scanner.take(head.start("word"))

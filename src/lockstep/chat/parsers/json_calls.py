@@ -9,7 +9,7 @@ import ast
 import re
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from lockstep.chat.formats.fields import NOT_JSON, parse_json, to_json
 from lockstep.chat.formats.markers import GRANITE_CALLS, LLAMA_CALLS, QWEN_CALL, QWEN_CALL_END
@@ -17,11 +17,15 @@ from lockstep.chat.formats.tools import TOOL_NAME
 from lockstep.chat.parsers.call_reader import CallReader
 from lockstep.chat.parsers.lark import LarkBuilder
 from lockstep.chat.parsers.reply import Writer
-from lockstep.chat.parsers.scanner import Reading, Scanner, Sink
-from lockstep.chat.parsers.tags import Lexer, Role, Tag, closest_name, lex_stump, shared_length
+from lockstep.chat.parsers.scanner import Reading, Scanner, Sink, shared_length
+from lockstep.chat.parsers.tags import Role, Tag, Vocabulary, closest_name, lex_stump
 from lockstep.chat.parsers.tool_format import ToolFormat
 
 _TAGS = (QWEN_CALL, QWEN_CALL_END, LLAMA_CALLS, GRANITE_CALLS)
+_VOCABULARY = Vocabulary(
+    [Tag(Role.CALL, tag, closes=tag == QWEN_CALL_END, is_marked=tag.startswith("<|")) for tag in _TAGS],
+    starts=("<", "[", "{", "|<", "tool_call|>", *(tag.removeprefix("<") for tag in _TAGS)),
+)
 _TAG_NAMES = ("toolcall", "functioncall", "pythontag")
 _TAG_WINDOW = re.compile(r"""<?[\w/| ="'-]{0,48}\n?""")
 _ARGUMENTS_KEYS = ("arguments", "parameters")
@@ -35,6 +39,11 @@ _HEAD = re.compile(rf'{_NAME}\s*,\s*"(?:arguments|parameters)"\s*:\s*')
 _PUNCTUATION = ("}", "]", ",", ";")
 
 
+class _WrittenCall(NamedTuple):
+    name: str
+    arguments: str
+
+
 def _lex(scanner: Scanner) -> Reading[Tag | None]:
     if (yield from scanner.next_char()) in ("[", "{"):
         return (yield from _lex_object(scanner))
@@ -42,6 +51,8 @@ def _lex(scanner: Scanner) -> Reading[Tag | None]:
     if next_char == ">" and closest_name(window, _TAG_NAMES):
         text = scanner.take(len(window) + 1)
         return Tag(Role.CALL, text, closes="/" in window[:4], is_marked=text.startswith("<|"))
+    if window.startswith("<") and window.endswith("\n") and closest_name(window, _TAG_NAMES):
+        return Tag(Role.UNKNOWN, scanner.take(len(window) - 1), is_whole=False)
     ahead = window + next_char
     length = shared_length(ahead, _TAGS)
     if length and ahead[length : length + 1] in ("[", "{"):
@@ -59,12 +70,9 @@ def _lex_object(scanner: Scanner) -> Reading[Tag | None]:
     return None
 
 
-_LEXER = Lexer(starts=("<", "[", "{", *(tag.removeprefix("<") for tag in _TAGS)), lex=_lex)
-
-
 class _JsonCallReader(CallReader):
     def __init__(self, scanner: Scanner, out: Writer, *, needs_a_tag: bool) -> None:
-        super().__init__(scanner, out, _LEXER)
+        super().__init__(scanner, out, _VOCABULARY, _lex)
         self._needs_a_tag = needs_a_tag
 
     def _read_call(self, tag: Tag) -> Reading[None]:
@@ -80,8 +88,7 @@ class _JsonCallReader(CallReader):
         head = _HEAD.fullmatch(window)
         if head and next_char == "{" and (is_tagged or opens_reply):
             self._scanner.take(len(window))
-            self._drop_run()
-            self._out.call(head[1])
+            self._begin_call(head[1])
             is_closed = yield from self._read_object(self._out.arguments, depth=0)
             if is_closed or not (yield from self._is_cut_off()):
                 self._out.close_call()
@@ -99,7 +106,7 @@ class _JsonCallReader(CallReader):
             self._drop_run()
             return
         call = _parse_call("{" + body, needs_arguments=not is_tagged)
-        if call is None or not (is_tagged or call[0] in self._out.tools):
+        if call is None or not (is_tagged or call.name in self._out.tools):
             self._tags.give_back(body)
             return
         punctuation = yield from self._skip_punctuation()
@@ -108,9 +115,8 @@ class _JsonCallReader(CallReader):
         if not (is_tagged or opens_reply or is_confirmed):
             self._tags.give_back(body + punctuation)
             return
-        self._drop_run()
-        self._out.call(call[0])
-        self._out.arguments(call[1])
+        self._begin_call(call.name)
+        self._out.arguments(call.arguments)
         self._out.close_call()
 
     def _may_begin_call(self, body: str) -> bool:
@@ -138,8 +144,8 @@ class _JsonCallReader(CallReader):
         return "".join(skipped)
 
 
-def _parse_call(text: str, *, needs_arguments: bool) -> tuple[str, str] | None:
-    """The name and the arguments, if the text is an object with those and nothing else of substance."""
+def _parse_call(text: str, *, needs_arguments: bool) -> _WrittenCall | None:
+    """The call, if the text is an object with a name, arguments and nothing else of substance."""
     call = parse_json(text)
     if call is NOT_JSON:
         call = _parse_python(text)
@@ -150,7 +156,7 @@ def _parse_call(text: str, *, needs_arguments: bool) -> tuple[str, str] | None:
     if not isinstance(name, str) or not TOOL_NAME.fullmatch(name) or len(given) > 1 or (needs_arguments and not given):
         return None
     arguments = given[0] if given and given[0] else {}
-    return name, arguments if isinstance(arguments, str) else to_json(arguments)
+    return _WrittenCall(name, arguments if isinstance(arguments, str) else to_json(arguments))
 
 
 def _parse_python(text: str) -> Any:

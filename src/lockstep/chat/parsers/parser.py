@@ -1,6 +1,6 @@
 """Splits a model's output into reasoning, content and tool calls."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -35,8 +35,9 @@ class ReplyParser:
     """Parses one choice of one request. Without `reasoning` or `tool_format`, that markup stays in the content.
 
     The deltas add up to the same reply however the text is split, and no text raises. The schemas of `tools` settle
-    what damaged markup leaves open. With `single_call`, the reply ends with its first call. `answer_schema` is the
-    strict schema that the content was made to fit: the repeats in its sets are dropped, since no grammar can.
+    what damaged markup leaves open. `allowed` names the only tools that may be called. With `single_call`, the reply
+    ends with its first call. `answer_schema` is the strict schema that the content was made to fit: the repeats in its
+    sets are dropped, since no grammar can.
     """
 
     def __init__(
@@ -46,13 +47,16 @@ class ReplyParser:
         think_state: ThinkState,
         tools: Sequence[Tool] = (),
         *,
+        allowed: Collection[str] | None = None,
         single_call: bool = False,
         answer_schema: Mapping[str, Any] | None = None,
     ) -> None:
         self._tool_format = tool_format
         self._tools = tools
+        self._allowed = allowed
         self._scanner = Scanner()
-        self._out = Writer(tools, single_call=single_call)
+        marker = tool_format.tokens[0] if tool_format else ""
+        self._out = Writer(tools, marker, allowed=allowed, single_call=single_call)
         self._schema_with_sets = answer_schema if answer_schema and schemas.has_sets(answer_schema) else None
         self._held_answer: list[str] = []
         # Whether the text that comes next belongs to the reasoning.
@@ -110,7 +114,8 @@ class ReplyParser:
         Another parser reads them on trial. Real calls are put back, and drafts go to `sink`. Returns the closing tag
         or the next opener, or "" where the reasoning ends without a tag.
         """
-        trial = ReplyParser(None, self._tool_format, "closed", self._tools)
+        trial = ReplyParser(None, self._tool_format, "closed", self._tools, allowed=self._allowed)
+        trial._out.marker_binds = False
         held = [opener]
         trial.feed(opener)
         num_other_chars = 0
@@ -123,6 +128,7 @@ class ReplyParser:
             num_other_chars += len(trial.feed(word + marker, final=not marker).content.strip())
             if not marker and trial.num_calls and not self._scanner.is_cut_short:
                 self._scanner.put_back("".join(held))
+                self._out.marker_binds = False
                 return ""
             if marker in ("", THINK_END) or (marker in openers and num_other_chars):
                 sink("".join(held))

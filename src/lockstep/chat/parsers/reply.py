@@ -1,11 +1,12 @@
 """What parsers produce: the parts of a reply, and the writer that collects them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from lockstep.chat import schemas
+from lockstep.chat import schemas, validation
 from lockstep.chat.formats import Tool
+from lockstep.chat.formats.fields import parse_json, to_json
 from lockstep.chat.parsers.arguments import ArgumentsFilter
 
 
@@ -44,18 +45,34 @@ class Delta:
         return cls("".join(reasoning), "".join(content), tuple(joined))
 
 
-class Writer:
-    """Takes a parser's output. With `single_call`, it takes nothing after the first call has closed."""
+@dataclass(frozen=True)
+class _UncheckedCall:
+    name: str
+    arguments: list[str]
 
-    def __init__(self, tools: Sequence[Tool], *, single_call: bool = False) -> None:
+
+class Writer:
+    """Takes a parser's output. With `single_call`, it takes nothing after the first call has closed.
+
+    A grammar keeps calls to the `allowed` tools and to strict schemas, but only from the format's `marker` on. A call
+    that no grammar has bound is checked here instead. If it breaks either promise, it becomes content.
+    """
+
+    def __init__(
+        self, tools: Sequence[Tool], marker: str, *, allowed: Collection[str] | None, single_call: bool
+    ) -> None:
         self.tools = {tool.name: tool for tool in tools}
+        self.marker = marker
+        self.marker_binds = True  # It does not within reasoning.
         self.num_calls = 0
         self.num_closed_calls = 0
         self.has_content = False  # Other than white space.
+        self._allowed = allowed
         self._single_call = single_call
         self._num_backticks = 0
         self._parameters: dict[str, Mapping[str, Any]] = {}
         self._filter: ArgumentsFilter | None = None
+        self._unchecked: _UncheckedCall | None = None
         self._deltas: list[Delta] = []
 
     @property
@@ -78,12 +95,15 @@ class Writer:
             self._num_backticks += text.count("`")
             self._deltas.append(Delta(content=text))
 
-    def call(self, name: str) -> None:
+    def call(self, name: str, *, follows_marker: bool) -> None:
         if self._is_finished:
             return
-        self._deltas.append(Delta(calls=(CallDelta(self.num_calls, name, ""),)))
-        self.num_calls += 1
         tool = self.tools.get(name)
+        is_bound = follows_marker and self.marker_binds
+        if not is_bound and (not self._is_allowed(name) or (tool and tool.strict)):
+            self._unchecked = _UncheckedCall(name, [])
+        else:
+            self._add_call(name)
         self._filter = ArgumentsFilter(tool, self.parameters(name) if tool else {})
 
     def arguments(self, text: str) -> None:
@@ -91,15 +111,12 @@ class Writer:
             self._add_arguments(self._filter.push(text))
 
     def close_call(self) -> None:
-        if self._filter:
-            self.flush()
-            self.num_closed_calls += 1
+        self._end_call(is_closed=True)
+        self.num_closed_calls = self.num_calls
 
     def flush(self) -> None:
-        """Release whatever is held back of the newest call."""
-        if self._filter:
-            self._add_arguments(self._filter.finish())
-        self._filter = None
+        """Release whatever is held back of a call that was cut short."""
+        self._end_call(is_closed=False)
 
     def take(self) -> Delta:
         """All that was written since the last time."""
@@ -111,6 +128,33 @@ class Writer:
     def _is_finished(self) -> bool:
         return self._single_call and self.num_closed_calls > 0
 
+    def _is_allowed(self, name: str) -> bool:
+        return self._allowed is None or name in self._allowed
+
+    def _end_call(self, *, is_closed: bool) -> None:
+        if self._filter:
+            self._add_arguments(self._filter.finish())
+        self._filter = None
+        call = self._unchecked
+        if call is None:
+            return
+        self._unchecked = None
+        arguments = "".join(call.arguments)
+        if self._is_allowed(call.name) and (not is_closed or self._fits(call.name, arguments)):
+            self._add_call(call.name)
+            self._add_arguments(arguments)
+        elif is_closed:
+            self.content(f'{{"name": {to_json(call.name)}, "arguments": {arguments}}}')
+
+    def _fits(self, name: str, arguments: str) -> bool:
+        return validation.fits(parse_json(arguments), self.tools[name].parameters)
+
+    def _add_call(self, name: str) -> None:
+        self._deltas.append(Delta(calls=(CallDelta(self.num_calls, name, ""),)))
+        self.num_calls += 1
+
     def _add_arguments(self, text: str) -> None:
-        if text:
+        if self._unchecked:
+            self._unchecked.arguments.append(text)
+        elif text:
             self._deltas.append(Delta(calls=(CallDelta(self.num_calls - 1, None, text),)))

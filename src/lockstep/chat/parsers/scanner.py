@@ -1,8 +1,9 @@
 """Reads text that arrives in chunks, so that a parser can be written as if it had all of it."""
 
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from functools import cache
+from os.path import commonprefix
 from typing import TypeAlias, TypeVar
 
 T = TypeVar("T")
@@ -54,13 +55,30 @@ class Scanner:
             yield
         return self._text[self._cursor : self._cursor + 1]
 
-    def window(self, pattern: re.Pattern[str]) -> Reading[tuple[str, str]]:
-        """What `pattern` matches at the cursor, and the character after that, or "" at the end.
+    def ahead(self, offset: int, num_chars: int) -> Reading[str]:
+        """The characters from `offset` beyond the cursor on. There are fewer only at the end."""
+        while self._cursor + offset + num_chars > len(self._text) and not self._ended:
+            yield
+        start = self._cursor + offset
+        return self._text[start : start + num_chars]
+
+    def agreement(self, offset: int, expected: str) -> Reading[int]:
+        """How far the text from `offset` beyond the cursor on goes as `expected` does."""
+        while True:
+            start = self._cursor + offset
+            text = self._text[start : start + len(expected)]
+            length = shared_length(text, [expected])
+            if length < len(text) or length == len(expected) or self._ended:
+                return length
+            yield
+
+    def window(self, pattern: re.Pattern[str], offset: int = 0) -> Reading[tuple[str, str]]:
+        """What `pattern` matches `offset` beyond the cursor, and the character after that, or "" at the end.
 
         The pattern must be of bounded length, and must match every start of a text that it matches.
         """
         while True:
-            match = pattern.match(self._text, self._cursor)
+            match = pattern.match(self._text, self._cursor + offset)
             assert match is not None
             if match.end() < len(self._text) or self._ended:
                 return match[0], self._text[match.end() : match.end() + 1]
@@ -112,6 +130,11 @@ class Scanner:
     def _advance(self, end: int, sink: Sink) -> None:
         if end > self._cursor:
             sink(self.take(end - self._cursor))
+
+
+def shared_length(text: str, spellings: Iterable[str]) -> int:
+    """How far `text` goes on as one of `spellings` does."""
+    return max((len(commonprefix([text, spelling])) for spelling in spellings), default=0)  # noqa: RUF071
 
 
 @cache

@@ -1,23 +1,28 @@
 """A reply as text and tags, however the tags are spelt.
 
-A format's *lexer* says what the text at the cursor would be if it were a tag. Whether it is meant as one is left to
-the format's reader, which can see what comes before and after.
+A format's `Vocabulary` finds the tags that have at most one slip, and its *lexer* those with greater damage. Both only
+say what the text at the cursor would be if it were a tag. Whether it is meant as one is left to the format's reader,
+which can see what comes before and after.
 """
 
 import difflib
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import lru_cache
-from itertools import takewhile
+from typing import TypeAlias
 
 from lockstep.chat.formats.markers import QWEN_CALL_END
-from lockstep.chat.parsers.scanner import Reading, Scanner, Sink
+from lockstep.chat.parsers.scanner import Reading, Scanner, Sink, shared_length
+from lockstep.chat.parsers.spelling import NAME, OTHER_BRACKETS, Speller
 
 _LINE_BREAKS = ("\n", "\r\n")
-_MARKUP_LINES = ("<｜", "</｜", "```<｜", QWEN_CALL_END)
+_MARKED_STARTS = ("<｜", "</｜")
+_TAGS_WINDOW = re.compile(r'(?:<[^<>"\r\n]{0,32}>?){0,3}')
+_MARKUP_LINES = (*_MARKED_STARTS, "```<｜", QWEN_CALL_END)
 _BEFORE_A_MENTION = (" ", "`", '"', "'", "(")
+_MARKS = "｜|▁"
 _MIN_SIMILARITY = 0.75
 _ATTRIBUTES = re.compile(r"\s[\w-]+\s*=.*")
 
@@ -59,18 +64,37 @@ class Tag:
         return self.gap.rpartition("\n")[0].removesuffix("\r")
 
 
-@dataclass(frozen=True)
-class Lexer:
-    starts: tuple[str, ...]  # Every tag begins with one of these.
-    # Consumes the tag at the cursor, or else consumes nothing and returns None.
-    lex: Callable[[Scanner], Reading[Tag | None]]
+# Consumes the tag at the cursor, or else consumes nothing and returns None.
+Lexer: TypeAlias = Callable[[Scanner], Reading[Tag | None]]
+
+
+class Vocabulary:
+    """A format's tags, each with its right spelling as its text. Within a line, a tag begins with one of `starts`."""
+
+    def __init__(self, tags: Collection[Tag], starts: Collection[str]) -> None:
+        self._tags: Mapping[str, Tag] = {tag.text: tag for tag in tags}
+        self._speller = Speller(self._tags)
+        self.starts = tuple(starts)
+        other_starts = {opening + tag.text[1:3] for tag in tags for opening, _ in OTHER_BRACKETS}
+        self.stops = (*starts, *sorted(start for start in other_starts if not start.startswith(self.starts)))
+
+    def read(self, scanner: Scanner) -> Reading[Tag | None]:
+        """A `Lexer` of the tags that have at most one slip."""
+        match = yield from self._speller.match(scanner)
+        if match is None:
+            return None
+        tag = self._tags[match.spelling]
+        text = scanner.take(match.length)
+        is_marked = tag.is_marked and any(char in text for char in _MARKS)
+        return replace(tag, text=text, is_marked=is_marked, name=match.name if NAME in match.spelling else None)
 
 
 class TagReader:
     """Reads from tag to tag. A reader can look one tag ahead, and give back tags and text that it has read."""
 
-    def __init__(self, scanner: Scanner, lexer: Lexer) -> None:
+    def __init__(self, scanner: Scanner, vocabulary: Vocabulary, lexer: Lexer) -> None:
         self._scanner = scanner
+        self._vocabulary = vocabulary
         self._lexer = lexer
         self._ahead: list[Tag | str] = []  # Read before anything else, from the last to the first.
         self._gap = ""  # White space between those and the cursor.
@@ -83,7 +107,7 @@ class TagReader:
                 return item
             sink(item)
         quote = ('"',) if in_json else ()
-        stops = (*_LINE_BREAKS, *self._lexer.starts, *symbols, *quote)
+        stops = (*_LINE_BREAKS, *self._vocabulary.stops, *symbols, *quote)
         while True:
             if not self._gap:
                 stop = yield from self._scanner.skip_to(sink, *stops)
@@ -121,6 +145,10 @@ class TagReader:
         """Whether text comes next, on the same line."""
         return (yield from self.peek()) is None and "\n" not in self._gap
 
+    def word_follows(self) -> Reading[bool]:
+        """The same, with a space before it."""
+        return (yield from self.line_goes_on()) and bool(self._gap)
+
     def skip(self) -> None:
         """Drop the tag that `peek` has returned, or else the white space before the text that it has found."""
         if self._ahead:
@@ -128,20 +156,32 @@ class TagReader:
         else:
             self._gap = ""
 
-    def skip_doubled_bracket(self) -> Reading[None]:
-        if not self._ahead and not self._gap and self._scanner.last_char == ">":
-            yield from self._scanner.accept(">")
+    def skip_doubled_bracket(self) -> Reading[str]:
+        if self._ahead or self._gap or self._scanner.last_char != ">":
+            return ""
+        return (yield from self._scanner.accept(">"))
+
+    def skip_repeat(self, opener: Tag) -> Reading[None]:
+        """Drop the next tag if it is `opener` over again."""
+        following = yield from self.peek()
+        if following and following.text == opener.text and not following.gap:
+            self.skip()
 
     def give_back(self, *items: Tag | str) -> None:
         """Have these read next, in this order. Text is not searched for tags again."""
         self._ahead += [item for item in reversed(items) if item]
 
     def _read_json_string(self, sink: Sink) -> Reading[None]:
-        """Send the rest of an open JSON string. A line that begins with markup shows that its quote is lost."""
+        """Send the rest of an open JSON string. Markup at a line's start or end shows that its quote is lost."""
+        scanner = self._scanner
         while True:
-            marker = yield from self._scanner.until(sink, '"', "\n", '\\"', "\\\\")
-            sink(marker)
-            if marker in ("", '"') or (marker == "\n" and (yield from self._scanner.marker_here(*_MARKUP_LINES))):
+            marker = yield from scanner.skip_to(sink, '"', "\n", '\\"', "\\\\", *_MARKED_STARTS)
+            if marker in _MARKED_STARTS:
+                tags, next_char = yield from scanner.window(_TAGS_WINDOW)
+                if tags.endswith(">") and next_char in ("", "\r", "\n"):
+                    return
+            sink(scanner.take(len(marker)))
+            if marker in ("", '"') or (marker == "\n" and (yield from scanner.marker_here(*_MARKUP_LINES))):
                 return
 
     def _read_gap(self) -> Reading[None]:
@@ -152,14 +192,16 @@ class TagReader:
     def _tag_here(self, symbols: tuple[str, ...]) -> Reading[Tag | None]:
         scanner = self._scanner
         is_inline = scanner.last_char in _BEFORE_A_MENTION and "\n" not in self._gap
-        start = yield from scanner.marker_here(*self._lexer.starts, *symbols)
-        tag: Tag | None = None
+        start = yield from scanner.marker_here(*self._vocabulary.starts, *symbols)
+        tag: Tag | None
         if start in symbols:
             tag = Tag(Role.SYMBOL, scanner.take(len(start)))
-        elif start:
-            tag = yield from self._lexer.lex(scanner)
         elif not (yield from scanner.next_char()):
             tag = Tag(Role.END, "")
+        else:
+            tag = yield from self._vocabulary.read(scanner)
+            if tag is None and start:
+                tag = yield from self._lexer(scanner)
         if tag is None:
             return None
         tag = replace(tag, gap=self._gap, is_inline=is_inline)
@@ -172,12 +214,6 @@ def closest_name(word: str, names: tuple[str, ...]) -> str | None:
     """The one of `names` that `word` is a misspelling of. Only its letters count, up to any attribute."""
     letters = "".join(filter(str.isalpha, _ATTRIBUTES.sub("", word))).lower()
     return next(iter(difflib.get_close_matches(letters, names, n=1, cutoff=_MIN_SIMILARITY)), None)
-
-
-def shared_length(text: str, spellings: Collection[str]) -> int:
-    """How far `text` goes on as one of `spellings` does."""
-    agreements = (map(str.__eq__, text, spelling) for spelling in spellings)
-    return max((sum(takewhile(bool, agreement)) for agreement in agreements), default=0)
 
 
 def lex_stump(scanner: Scanner, ahead: str, spellings: Collection[str]) -> Tag | None:

@@ -21,5 +21,7 @@ class ToolFormat:
     reader: Callable[[Scanner, Writer], CallReader]
     # The Lark expression of one call, from the tool's name and schema. Without a schema, it allows any arguments.
     call_rule: Callable[[LarkBuilder, str, Mapping[str, Any] | None], str]
+    # The same from a tool's name and the Lark grammar of its one text, if the format writes that unescaped.
+    text_call_rule: Callable[[LarkBuilder, str, str], str] | None = None
     # Where a reply may open with a call as a JSON object and no marker: its text up to the arguments, by tool name.
     unmarked_head: Callable[[str], str] | None = None

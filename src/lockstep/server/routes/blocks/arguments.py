@@ -5,9 +5,9 @@ from typing import Any
 
 import msgspec
 
+from lockstep.chat.formats.tools import FREE_TEXT_KEY
 from lockstep.server.body import MAX_NESTING
 
-FREE_TEXT_KEY = "input"  # The model sees a tool that takes free text as a function of this one string.
 UNREADABLE_KEY = "arguments"  # Holds arguments that are not a JSON object, as it does in a prompt.
 
 _MAX_DEPTH = MAX_NESTING - 8  # The client sends the object back, some levels down in a body.

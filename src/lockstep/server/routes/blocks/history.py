@@ -40,12 +40,22 @@ def checked_tool_name(name: str, node: Node) -> str:
     return name
 
 
-def chat_tool(name: str, description: str | None, parameters: Json | None, *, strict: bool, deferred: bool) -> Json:
+def chat_tool(
+    name: str,
+    description: str | None,
+    parameters: Json | None,
+    *,
+    strict: bool,
+    deferred: bool,
+    text_grammar: str | None = None,
+) -> Json:
     function: Json = {"name": name, "description": description, "parameters": parameters}
     if strict:
         function["strict"] = True
     if deferred:
         function["defer_loading"] = True
+    if text_grammar:
+        function["text_grammar"] = text_grammar
     return {"type": "function", "function": function}
 
 

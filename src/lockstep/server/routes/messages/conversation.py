@@ -14,6 +14,7 @@ from lockstep.server.routes.blocks.history import (
     tool_reference,
 )
 from lockstep.server.routes.blocks.node import Node, content_nodes, nodes
+from lockstep.server.routes.messages.client_tools import client_tool
 from lockstep.server.routes.messages.request import ROLES, CountRequest
 
 # Claude Code's first line. It differs between conversations, which would then share no cached prefix.
@@ -41,14 +42,19 @@ class MessagesReader:
         # Without the hosted search that was meant to load them, deferred tools must be shown from the start.
         may_defer = not any(tool_type.startswith("tool_search_tool") for tool_type in types)
         for tool, tool_type in zip(tools, types, strict=True):
+            built_in = client_tool(tool_type)
+            description = _description(tool)
             schema = tool.optional("input_schema", dict)
+            if built_in and schema is None:
+                schema = built_in.schema
+                description = f"{built_in.description}\n\n{description or ''}".rstrip()
             if tool_type != "custom" and schema is None:
                 self.skipped_tools.append(tool.optional("name", str) or tool_type)
                 continue
             name = checked_tool_name(tool.required("name", str), tool)
             strict = bool(tool.optional("strict", bool))
-            deferred = bool(tool.optional("defer_loading", bool)) and may_defer and name != forced_name
-            self.tools.append(chat_tool(name, _description(tool), schema, strict=strict, deferred=deferred))
+            deferred = bool(tool.optional("defer_loading", bool)) and may_defer
+            self.tools.append(chat_tool(name, description, schema, strict=strict, deferred=deferred))
         if forced_name in self.skipped_tools:
             raise RequestError(f"tool_choice names {forced_name!r}, a built-in tool that this server does not have")
 

@@ -1,8 +1,8 @@
 """The input and tools of a Responses request, as the messages and tools of a chat."""
 
+from lockstep.chat.formats.tools import FREE_TEXT_KEY
 from lockstep.frontend import limits
 from lockstep.protocol.errors import RequestError
-from lockstep.server.routes.blocks.arguments import FREE_TEXT_KEY
 from lockstep.server.routes.blocks.history import History, Json, attachment, hosted_note, text_part, tool_reference
 from lockstep.server.routes.blocks.node import Node, nodes
 from lockstep.server.routes.responses import packed_reasoning

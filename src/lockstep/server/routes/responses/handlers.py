@@ -79,6 +79,7 @@ def _new_response(
     context: RequestContext, body: ResponsesRequest, reader: ResponsesReader, query: ChatQuery
 ) -> ResponseObject:
     truncates = context.frontend.settings.allow_auto_truncate if query.truncate is None else query.truncate
+    unenforced = context.frontend.text.dialect.unenforced_grammars(query.conversation)
     return ResponseObject(
         id=body.rid or new_id("resp"),
         created_at=int(time.time()),
@@ -95,6 +96,7 @@ def _new_response(
         truncation="auto" if truncates else "disabled",
         metadata=body.metadata or {},
         system_fingerprint=context.frontend.info.fingerprint,
+        unenforced_grammars=unenforced or UNSET,
     )
 
 

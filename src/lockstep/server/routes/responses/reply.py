@@ -57,6 +57,7 @@ class ResponseObject(Struct, kw_only=True):
     # The rest are Lockstep's own.
     seed: int | None = None
     system_fingerprint: str
+    unenforced_grammars: list[str] | UnsetType = UNSET  # The tools whose Lark grammar the model is only shown.
     truncation_details: Truncation | UnsetType = UNSET
 
 

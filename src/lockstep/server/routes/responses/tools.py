@@ -4,8 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from lockstep.chat.formats.tools import FREE_TEXT_KEY
 from lockstep.frontend.query import ToolChoice
-from lockstep.server.routes.blocks.arguments import FREE_TEXT_KEY
 from lockstep.server.routes.blocks.history import Json, chat_tool, checked_tool_name
 from lockstep.server.routes.blocks.node import Node
 
@@ -36,7 +36,6 @@ class Toolbox:
         self._tools: dict[str, Json] = {}  # In the chat's shape. This and the next are keyed by flat name.
         self._addresses: dict[str, ToolAddress] = {}
         self._namesakes: dict[str, list[ToolAddress]] = defaultdict(list)  # By name, whatever the namespace.
-        self._loaded_late: set[str] = set()
         # Without a search that the client runs, nothing could load a deferred tool.
         self._may_defer = any(map(_is_client_search, tools))
         for tool in tools:
@@ -62,8 +61,6 @@ class Toolbox:
                 deferred = is_late or (self._may_defer and bool(member.optional("defer_loading", bool)))
                 names.append(self._add(member, address, preface, deferred=deferred))
                 preface = None  # A namespace is described once, with the first of its tools.
-        if is_late:
-            self._loaded_late.update(names)
         return names
 
     def address(self, name: str) -> ToolAddress:
@@ -83,8 +80,6 @@ class Toolbox:
         name = self._chosen_name(node)
         if name is None:
             raise node.bad_value("type", "a built-in tool that this server does not have")
-        if name not in self._loaded_late:  # The model must see the tool that it has to call.
-            self._tools[name]["function"].pop("defer_loading", None)
         return ToolChoice("required", name, parallel=False)
 
     def _chosen_name(self, reference: Node) -> str | None:
@@ -136,20 +131,21 @@ def _as_function(tool: Node, name: str, preface: str | None, *, deferred: bool) 
     if preface:
         description = f"{preface}\n\n{description or ''}".rstrip()
     if tool.required("type", str) == "custom":
-        parameters = _free_text_schema(tool.child("format"))
-        strict = "pattern" in parameters["properties"][FREE_TEXT_KEY]
-        return chat_tool(name, description, parameters, strict=strict, deferred=deferred)
+        return _free_text_tool(name, description, tool.child("format"), deferred=deferred)
     strict = bool(tool.optional("strict", bool))
     return chat_tool(name, description, tool.optional("parameters", dict), strict=strict, deferred=deferred)
 
 
-def _free_text_schema(text_format: Node) -> Json:
-    """A regex can be enforced as a string's pattern. A Lark grammar can only be shown."""
+def _free_text_tool(name: str, description: str | None, text_format: Node, *, deferred: bool) -> Json:
+    """A regex becomes the pattern of a strict string. A Lark grammar is shown to the model, and kept as it is."""
     text = {"type": "string", "description": "The whole input of the tool, as plain text."}
+    grammar = None
     if text_format.optional("type", str) == "grammar":
         definition = text_format.required("definition", str)
         if text_format.one_of("syntax", ("lark", "regex")) == "regex":
             text["pattern"] = f"^(?:{definition})$"
         else:
             text["description"] += f" It must follow this Lark grammar:\n{definition}"
-    return {"type": "object", "properties": {FREE_TEXT_KEY: text}, "required": [FREE_TEXT_KEY]}
+            grammar = definition
+    parameters = {"type": "object", "properties": {FREE_TEXT_KEY: text}, "required": [FREE_TEXT_KEY]}
+    return chat_tool(name, description, parameters, strict="pattern" in text, deferred=deferred, text_grammar=grammar)
