@@ -4,6 +4,7 @@ import math
 from collections import OrderedDict, deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from lockstep.protocol.messages import Finish, Request, Scored, Update
 from lockstep.protocol.step_plan import Outcome, Run
@@ -33,8 +34,7 @@ class Group:
         return next(iter(self.waiting))
 
 
-@dataclass(frozen=True, kw_only=True)
-class Demand:
+class Demand(NamedTuple):
     """What a waiting sequence would have needed when it was last looked up in the cache."""
 
     num_rows: int
