@@ -11,7 +11,7 @@ from lockstep.gguf.file import open_gguf
 from lockstep.parallel.layout import Layout
 from lockstep.protocol.errors import CheckpointError
 from lockstep.startup.declare import declare_models
-from tests.engine.driving import TOYS, golden, run
+from tests.engine.driving import TOYS, golden, run, run_alone
 from tests.engine.test_golden import assert_float32, requests_for
 from tests.gguf import files
 from tests.gguf.files import Contents, Stored, read
@@ -60,6 +60,16 @@ def test_drafts_are_accepted_as_often_as_in_llama_cpp(path, toy, algorithm, dept
     replies = run(core, requests_for(golden(toy)))
     accepted = sum(sum(reply.accepted) for reply in replies) / sum(reply.num_drafts for reply in replies)
     assert accepted > of_llama_cpp - 0.04
+
+
+@pytest.mark.parametrize(
+    ("path", "algorithm"),
+    [(files.V4, "DSPARK"), pytest.param(files.V4, "NEXTN", marks=slow), pytest.param(files.V32, "NEXTN", marks=slow)],
+)
+def test_the_default_formats_pass_the_self_check_and_keep_the_promise(path, algorithm):
+    requests = requests_for(golden("deepseek-v4")[5:8])
+    drafting = start_gguf(path, dtype="auto", speculative_algorithm=algorithm, skip_self_check=False)
+    assert run(drafting, requests) == run_alone(start_gguf(path, dtype="auto"), requests)
 
 
 def declared(path, **settings):

@@ -12,6 +12,7 @@ from lockstep.chat.dialect import ChatSettings, Dialect
 from lockstep.chat.tokenizer import Tokenizer
 from lockstep.frontend.params import SamplingParams
 from lockstep.protocol.errors import CheckpointError, RequestError, SettingsError
+from lockstep.protocol.messages import Sampling, check_sampling
 from lockstep.protocol.settings import Settings
 from lockstep.system.hub import find_model, has_file, read_json
 
@@ -49,9 +50,11 @@ class FrontendSettings(ChatSettings):
             if key not in _OPERATORS_SAMPLING_KEYS:
                 raise SettingsError(f"--chat-sampling takes {', '.join(_OPERATORS_SAMPLING_KEYS)}, not {key}")
         try:
-            return _checked_sampling(self.chat_sampling)
-        except msgspec.ValidationError as error:
+            values = _checked_sampling(self.chat_sampling)
+            check_sampling(Sampling(**values), vocab_size=1)
+        except (msgspec.ValidationError, RequestError) as error:
             raise SettingsError(f"--chat-sampling: {error}") from error
+        return values
 
 
 @dataclass(frozen=True)
