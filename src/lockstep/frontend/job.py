@@ -30,6 +30,7 @@ class Parsing:
     think_state: ThinkState
     tool_format: ToolFormat | None = None
     tools: tuple[Tool, ...] = ()
+    allowed_tools: tuple[str, ...] | None = None  # None allows all.
     single_call: bool = False  # The reply ends with its first call.
     answer_schema: Mapping[str, Any] | None = None
 
@@ -39,6 +40,7 @@ class Parsing:
             self.tool_format,
             self.think_state,
             self.tools,
+            allowed=self.allowed_tools,
             single_call=self.single_call,
             answer_schema=self.answer_schema,
         )

@@ -107,12 +107,12 @@ class Preparer:
 
     async def chat_ids(self, conversation: Conversation, choice: ToolChoice, cache_salt: str) -> list[int]:
         """The prompt of a chat, whether or not it fits the context."""
-        return await self._encoder.whole_chat(_as_shown(conversation, choice), cache_salt)
+        return await self._encoder.whole_chat(choice.as_shown(conversation), cache_salt)
 
     async def chat(self, query: ChatQuery) -> Job:
         dialect = self._text.dialect
         params = query.params
-        conversation = _as_shown(query.conversation, query.tool_choice)
+        conversation = query.tool_choice.as_shown(query.conversation)
         truncate = self._truncate if query.truncate is None else query.truncate
         with errors_naming(query.field_names):
             query.check()
@@ -139,6 +139,7 @@ class Preparer:
             think_state=encoded.think_state,
             tool_format=dialect.tools if may_call else None,
             tools=conversation.all_tools,
+            allowed_tools=query.tool_choice.names,
             single_call=not query.tool_choice.parallel,
             answer_schema=query.strict_schema,
         )
@@ -218,11 +219,6 @@ class Preparer:
             truncation=prompt.truncation,
             field_names=query.field_names,
         )
-
-
-def _as_shown(conversation: Conversation, choice: ToolChoice) -> Conversation:
-    """A model that is shown tools calls them."""
-    return replace(conversation, tools=(), deferred_tools=()) if choice.mode == "none" else conversation
 
 
 def _budget(max_tokens: int, thinking: Thinking, grammar: Grammar | None) -> ThinkingBudget | None:
