@@ -98,6 +98,10 @@ class Offload:
         self._reads.zero_()
         self._swapper.advance(self._usage.choose_swaps)
 
+    def finish_swaps(self) -> None:
+        """Before the experts are overwritten."""
+        self._swapper.finish()
+
     def _tally(self, step: _StepReads) -> None:
         step.downloaded.wait()
         reads = step.counts.numpy()[:, :-1]

@@ -65,6 +65,11 @@ class Swapper:
             self._in_progress = self._swap(swaps)
             next(self._in_progress)
 
+    def finish(self) -> None:
+        """Queue the rest of the swaps in progress, after which every expert is in a cell of its own layer."""
+        for _ in self._in_progress:
+            pass
+
     def _swap(self, swaps: Sequence[Swap]) -> Iterator[bool]:
         """Yields each time that it has queued copies, so that a step can run beside them."""
         to_spare = []
