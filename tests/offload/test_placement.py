@@ -78,6 +78,14 @@ def test_placement_needs_no_flag(card):
     assert run(tight, requests) == run(roomy, requests)
 
 
+def test_other_layers_share_what_the_hosts_own_layers_leave():
+    placement = V4_FLASH.with_host_layers(3)
+    assert placement.num_on_host == [256] * 3 + [0] * 40
+    assert placement.with_host_bytes(0) == placement
+    assert placement.saving(400 * 13_369_344).num_on_host == [256] * 3 + [10] * 40
+    assert V4_FLASH.with_host_layers(43).num_on_host == [256] * 43
+
+
 def test_experts_make_way_for_the_cache_that_is_asked_for(card):
     assert card(48 * MB).stats().offload is None
     assert card(48 * MB, max_total_tokens=10_000).stats().offload.host_bytes > 5 * MB

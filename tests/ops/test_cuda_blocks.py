@@ -231,7 +231,7 @@ def test_an_experts_matrices_may_be_dense_or_have_blocks(inputs, case):
 @pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
 def test_workspaces_stay_within_their_bounds(types, dtype, monkeypatch):
     """With so many rows, the allowance for small parts hides nothing."""
-    for module in "blocks.exact", "blocks.matrices", "moe":
+    for module in "blocks.exact", "blocks.matrices", "matrices", "moe":
         monkeypatch.setattr(f"lockstep.ops.cuda.{module}.launch", lambda *args, **options: None)
     monkeypatch.setattr("lockstep.ops.cuda.hopper.driver.launch", lambda *args, **options: None)
     monkeypatch.setattr("lockstep.ops.cuda.card.current", lambda: card.Card("sm_90", 132, has_e4m3fn=True))

@@ -10,7 +10,7 @@ from lockstep.experts.offload import overhead_bytes
 
 @dataclass(frozen=True)
 class ExpertPlacement:
-    """Every layer keeps the same share of its experts on the host.
+    """The first `num_host_layers` keep all their experts on the host, and every other layer the same share of them.
 
     The sequences have an entry for each layer of experts: first the target's layers, then the drafter's.
     """
@@ -18,13 +18,21 @@ class ExpertPlacement:
     num_experts: Sequence[int]
     cell_bytes: Sequence[int]  # The size of one expert.
     total_on_host: int = 0
+    num_host_layers: int = 0
 
     @property
     def num_on_host(self) -> list[int]:
-        total = sum(self.num_experts)
+        whole = self.num_experts[: self.num_host_layers]
+        others = self.num_experts[self.num_host_layers :]
+        num_shared_out = self.total_on_host - sum(whole)
+        num_others = sum(others)
         # Rounding the running totals, and not each layer's count, makes the counts add up exactly.
-        ends = [end * self.total_on_host // total for end in accumulate(self.num_experts)]
-        return [stop - start for start, stop in pairwise([0, *ends])]
+        ends = [end * num_shared_out // num_others for end in accumulate(others)]
+        return [*whole, *(stop - start for start, stop in pairwise([0, *ends]))]
+
+    @property
+    def least_on_host(self) -> int:
+        return sum(self.num_experts[: self.num_host_layers])
 
     @property
     def expert_bytes(self) -> int:
@@ -44,24 +52,29 @@ class ExpertPlacement:
         """The device memory that this placement frees."""
         return self.host_bytes - self.staging_bytes
 
+    def with_host_layers(self, num_layers: int) -> "ExpertPlacement":
+        """With the experts of the first so many layers on the host, and no others."""
+        return replace(self, num_host_layers=num_layers, total_on_host=sum(self.num_experts[:num_layers]))
+
     def with_host_bytes(self, num_bytes: int) -> "ExpertPlacement":
         """The fewest experts on the host that take at least `num_bytes` there. All of them, if they take less."""
         return self._fewest(lambda placement: placement.host_bytes >= num_bytes)
 
     def within_host_bytes(self, num_bytes: int) -> "ExpertPlacement":
-        """The most experts on the host that fit in `num_bytes`."""
+        """The most experts on the host that fit in `num_bytes`, which must hold those of the host's layers."""
         too_many = self.with_host_bytes(num_bytes + 1)
         if too_many.host_bytes <= num_bytes:  # All experts fit.
             return too_many
         return replace(self, total_on_host=too_many.total_on_host - 1)
 
     def saving(self, num_bytes: int) -> "ExpertPlacement":
-        """The fewest experts on the host that free `num_bytes` on the device. All of them, if they free less."""
-        return self._fewest(lambda placement: placement.saved_bytes >= num_bytes)
+        """The fewest experts on the host that free `num_bytes` more than this placement does, or else all of them."""
+        wanted_bytes = self.saved_bytes + num_bytes
+        return self._fewest(lambda placement: placement.saved_bytes >= wanted_bytes)
 
     def _fewest(self, is_enough: Callable[["ExpertPlacement"], bool]) -> "ExpertPlacement":
         def suffices(count: int) -> bool:
             return is_enough(replace(self, total_on_host=count))
 
-        fewest = bisect_left(range(sum(self.num_experts)), True, key=suffices)
+        fewest = bisect_left(range(sum(self.num_experts)), True, lo=self.least_on_host, key=suffices)
         return replace(self, total_on_host=fewest)

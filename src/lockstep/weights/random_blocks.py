@@ -1,6 +1,7 @@
 """Random weights in ggml's block types, for dummy checkpoints. Any bytes are valid codes, so only scales need care."""
 
 import math
+from fnmatch import fnmatchcase
 from functools import cache
 
 import torch
@@ -8,8 +9,23 @@ from torch import Tensor
 
 from lockstep.gguf.types import BLOCK_TYPES
 from lockstep.ops.reference.blocks import decode_blocks
+from lockstep.protocol.errors import CheckpointError
+from lockstep.weights.checkpoint import Checkpoint, Header, effective_config
 
 _SAMPLED_BLOCKS = 1024
+
+
+def dummy_block_headers(checkpoint: Checkpoint, name: str, shape: tuple[int, int]) -> dict[str, Header]:
+    """The header of a dummy matrix, if the config gives it a block type.
+
+    The config's `dummy_block_types` maps shell-style patterns of tensors' names to types. The first match counts.
+    """
+    for pattern, block_type in effective_config(checkpoint).get("dummy_block_types", {}).items():
+        if fnmatchcase(name, pattern):
+            if block_type not in BLOCK_TYPES or shape[1] % BLOCK_TYPES[block_type].block_values:
+                raise CheckpointError(f"dummy_block_types: {name}, with rows of {shape[1]}, cannot be {block_type}")
+            return {name: Header(torch.uint8, shape, block_type)}
+    return {}
 
 
 def random_blocks(block_type: str, shape: tuple[int, ...], deviation: float, generator: torch.Generator) -> Tensor:
