@@ -117,6 +117,8 @@ ENGINE_FLAGS = {
         Flag("--page-size", int, "Tokens per cache page."),
         Flag("--disable-radix-cache --disable-radix", None, "Do not reuse prefixes."),
         Flag("--disable-prefill-skipping", None, "Run all of V4.1's layers on every prompt token. No result changes."),
+        Flag("--enable-return-routed-experts", None,
+             "Cache each token's experts, so that a request can [ask for them](api.md#routed-experts)."),
         Flag("--allow-auto-truncate", None, "Cut a prompt, then its reply, to fit the context instead of refusing it."),
         Flag("--random-seed", int, "Fixes the seeds that are drawn for requests without one."),
         Flag("--watchdog-timeout", float, "Seconds without progress, even at start-up, after which the server exits."),

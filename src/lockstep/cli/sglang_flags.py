@@ -117,7 +117,7 @@ _REFUSED = {
     "text diffusion": "--dllm-algorithm=* --dllm-algorithm-config=*",
     "running code or templates from a request": "--enable-custom-logit-processor --trust-request-chat-template",
     "returning a model's internal state": """
-        --enable-return-hidden-states --enable-return-aux-hidden-states --enable-return-routed-experts
+        --enable-return-hidden-states --enable-return-aux-hidden-states
         --enable-return-indexer-topk --return-hidden-states-mode=* --return-aux-hidden-state-layer-ids=...
         --debug-tensor-dump-output-folder=* --debug-tensor-dump-layers=... --debug-tensor-dump-input-file=*
         --forward-hooks=* --msprobe-dump-config=*
