@@ -79,7 +79,7 @@ Byte* bytes(Any tensor, Index num_bytes) {
 const Byte* read_codebook(const BlockType& type) {
   if (!type.has_codebook) return nullptr;
   const nb::object codebook = nb::module_::import_("lockstep.ops.cpu.codebooks").attr("codebook");
-  return bytes(codebook(type.name.data()), kCodebookValueBytes + 2 * (type.grid_entries + 1));
+  return bytes(codebook(type.name.data()), kCodebookValueBytes + 2 * type.grid_entries);
 }
 
 // Packing leaves blocks as they are, so they are read in either layout.

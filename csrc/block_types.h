@@ -7,8 +7,8 @@ namespace lockstep {
 
 struct BlockType {
   std::string_view name;
-  int values, bytes;         // Of one block.
-  int grid_entries = 0;      // In its codebook.
+  int values, bytes;     // Of one block.
+  int grid_entries = 0;  // In its codebook.
   bool has_codebook = false;
 };
 

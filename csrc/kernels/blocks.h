@@ -10,6 +10,7 @@ namespace lockstep::LEVEL {
 
 constexpr Index kSegmentSlices = 256 / kSlice;  // Their terms form one chain.
 constexpr int kStripVectors = kStrip / kLanes;
+constexpr int kUnrolledSlices = kSpecializesBlocks ? kSegmentSlices : 1;
 
 // 32 rounded inputs. The sums of codes are those of all 32, of the first 16 and of the last 16.
 struct alignas(64) InputSlice {
@@ -84,16 +85,28 @@ template <class S, int Rows, int Vectors>
   }
 }
 
-// Fetches the weights that are needed next in many small steps, since a core drops prefetches that come in a burst.
+enum Cache { second_level = 2, first_level = 3 };  // As __builtin_prefetch numbers them.
+
+template <Cache Into>
+[[gnu::always_inline]] inline void fetch(uintptr_t address, Index num_bytes) {
+  for (Index i = 0; i < num_bytes; i += 64) __builtin_prefetch(reinterpret_cast<const void*>(address + i), 0, Into);
+}
+
+// Fetches consecutive bytes in many small steps, since a core drops prefetches that come in a burst.
+template <Cache Into>
 struct Lookahead {
   uintptr_t address;
   Index step_bytes;
 
+  Lookahead(const void* first, Index step_bytes) : address(uintptr_t(first)), step_bytes(step_bytes) {}
+
   [[gnu::always_inline]] void step() {
-    for (Index i = 0; i < step_bytes; i += 64) __builtin_prefetch(reinterpret_cast<const void*>(address + i), 0, 2);
+    fetch<Into>(address, step_bytes);
     address += step_bytes;
   }
 };
+
+using FarLookahead = Lookahead<second_level>;
 
 // kLanes rows of blocks, or more that follow at the same distance.
 struct BlockRows {
@@ -107,14 +120,19 @@ struct BlockRows {
 // Decodes `count` slices from slice `first`, to every kStripVectors-th place of `out`.
 template <class D>
 [[gnu::noinline]] void unpack(const BlockRows& rows, Index first, Index count, typename D::Out* __restrict out,
-                              Lookahead& lookahead) {
+                              FarLookahead& lookahead) {
   const Codebook book(rows.codebook, D::Out::kBias);
-  Lookahead ahead = lookahead;
-  const Byte* data = rows.data + first / D::kSlices * D::kType.bytes;
-  for (Index done = 0; done < count; done += D::kSlices, data += D::kType.bytes) {
-    const typename D::Block block(data, rows.row_bytes);
-    PRAGMA(GCC unroll 1) for (int i = 0; i < D::kSlices; ++i, out += kStripVectors) {
+  FarLookahead ahead = lookahead;
+  Lanes lanes(rows.data + first / D::kSlices * D::kType.bytes, rows.row_bytes);
+  constexpr Index kSegmentBytes = kSegmentSlices / D::kSlices * D::kType.bytes;
+  uintptr_t next_segment = uintptr_t(lanes[0]) + kSegmentBytes;
+  for (Index done = 0; done < count; done += D::kSlices, lanes.advance(D::kType.bytes)) {
+    const typename D::Block block(lanes);
+    PRAGMA(GCC unroll kUnrolledSlices) for (int i = 0; i < D::kSlices; ++i, out += kStripVectors) {
       ahead.step();
+      UNROLL for (int row = 0; row < ceil_div(kLanes, kSegmentSlices); ++row, next_segment += rows.row_bytes) {
+        fetch<first_level>(next_segment, kSegmentBytes);
+      }
       D::slice(block, i, book, *out);
     }
   }
@@ -122,23 +140,27 @@ template <class D>
 }
 
 template <class S>
-using Unpack = void(const BlockRows&, Index, Index, S*, Lookahead&);
+using Unpack = void(const BlockRows&, Index, Index, S*, FarLookahead&);
 
-// One row of inputs times kLanes rows of weights, which go from the decoder to the sums in registers.
+// One row of inputs times kLanes rows of weights, which go from the decoder to the sums in registers. Meanwhile it
+// fetches the rows that are needed `later` from memory, and moves those needed `soon` on to the first-level cache.
 template <class D>
 [[gnu::noinline]] Floats multiply_one_row(const BlockRows& rows, Index num_slices, const InputSlice* inputs,
-                                          const Byte* next) {
+                                          const Byte* soon, const Byte* later) {
   const Codebook book(rows.codebook, D::Out::kBias);
-  Lookahead ahead{reinterpret_cast<uintptr_t>(next), kLanes * D::kType.bytes / D::kSlices};
+  constexpr Index kStepBytes = kLanes * D::kType.bytes / D::kSlices;
+  Lookahead<first_level> near(soon, kStepBytes);
+  FarLookahead far(later, kStepBytes);
   const InputSlice* const x[1] = {inputs};
-  const Byte* data = rows.data;
+  Lanes lanes(rows.data, rows.row_bytes);
   Floats total{};
   for (Index slice = 0; slice < num_slices;) {
     Floats chain[1][1] = {};
-    for (const Index end = std::min(slice + kSegmentSlices, num_slices); slice < end; data += D::kType.bytes) {
-      const typename D::Block block(data, rows.row_bytes);
+    for (const Index end = std::min(slice + kSegmentSlices, num_slices); slice < end; lanes.advance(D::kType.bytes)) {
+      const typename D::Block block(lanes);
       UNROLL for (int i = 0; i < D::kSlices; ++i, ++slice) {
-        ahead.step();
+        far.step();
+        near.step();
         typename D::Out weights;
         D::slice(block, i, book, weights);
         add_terms(&weights, x, slice, chain);
@@ -159,13 +181,13 @@ struct DecodedSegment {
 // Adds a segment's chains to the outputs of Rows rows.
 template <class S, int Rows>
 [[gnu::noinline]] void segment_tile(const Product& product, Index first_row, const DecodedSegment<S>& segment,
-                                    Lookahead& lookahead) {
+                                    FarLookahead& lookahead) {
   constexpr int kVectors = 2;
   const InputSlice* x[Rows];
   UNROLL for (int r = 0; r < Rows; ++r) {
     x[r] = reinterpret_cast<const InputSlice*>(product.x[first_row + r]) + segment.first;
   }
-  Lookahead ahead = lookahead;
+  FarLookahead ahead = lookahead;
   for (int vector = 0; vector < kStripVectors; vector += kVectors) {
     Floats chains[Rows][kVectors] = {};
     for (Index slice = 0; slice < segment.count; ++slice) {
@@ -184,7 +206,7 @@ template <class S, int Rows>
 
 template <class S, int Rows = kSliceRows>
 inline void segment_tile_of(Index num_rows, const Product& product, Index first_row, const DecodedSegment<S>& segment,
-                            Lookahead& ahead) {
+                            FarLookahead& ahead) {
   if (num_rows == Rows) return segment_tile<S, Rows>(product, first_row, segment, ahead);
   if constexpr (Rows > 1) segment_tile_of<S, Rows - 1>(num_rows, product, first_row, segment, ahead);
 }
@@ -196,7 +218,7 @@ template <class S>
   const Index num_slices = product.k / kSlice;
   const Index num_tiles = ceil_div(product.num_rows, kSliceRows);
   const Index num_steps = num_slices * (kStripVectors + num_tiles * kStripVectors / 2);
-  Lookahead ahead{reinterpret_cast<uintptr_t>(next), ceil_div(kStrip * rows.row_bytes, num_steps)};
+  FarLookahead ahead(next, ceil_div(kStrip * rows.row_bytes, num_steps));
   DecodedSegment<S> segment;
   for (segment.first = 0; segment.first < num_slices; segment.first += kSegmentSlices) {
     segment.count = std::min(kSegmentSlices, num_slices - segment.first);
@@ -213,7 +235,7 @@ template <class S>
 template <class S, class Use>
 [[gnu::noinline]] void for_each_weight(const BlockRows& rows, Index k, Unpack<S>* unpack, const Use& use) {
   S slices[kSegmentSlices][kStripVectors];
-  Lookahead idle{0, 0};
+  FarLookahead idle(nullptr, 0);
   for (Index first = 0; first < k / kSlice; first += kSegmentSlices) {
     const Index count = std::min(kSegmentSlices, k / kSlice - first);
     unpack(rows, first, count, slices[0], idle);
@@ -243,20 +265,24 @@ inline BlockRows rows_of_strip(const Matrix& matrix, Index strip) {
   return rows;
 }
 
+using OneRow = Floats(const BlockRows&, Index, const InputSlice*, const Byte*, const Byte*);
+
+inline void multiply_strip_by_row(const Product& product, const BlockRows& rows, OneRow* kernel, const Byte* next) {
+  const auto* inputs = reinterpret_cast<const InputSlice*>(product.x[0]);
+  for (int v = 0; v < kStripVectors; ++v) {
+    const Byte* soon = v + 1 < kStripVectors ? rows.vector(v + 1).data : next;
+    const Byte* later = next + v * kLanes * rows.row_bytes;
+    store(product.out + v * kLanes, kernel(rows.vector(v), product.k / kSlice, inputs, soon, later));
+  }
+}
+
 // As `multiply`, for a matrix that rounds its inputs and rows that `round_to_slices` has made.
 inline void multiply_blocks(const Product& product, const Matrix& matrix, Index strip, const Byte* next) {
   const BlockRows rows = rows_of_strip(matrix, strip);
   if (!next) next = rows.data;
   Decoders::visit(matrix.blocks.type, [&]<class D>(D) {
-    if constexpr (kHasOneRowKernels) {
-      if (product.num_rows == 1) {
-        const auto* inputs = reinterpret_cast<const InputSlice*>(product.x[0]);
-        for (int v = 0; v < kStripVectors; ++v) {
-          const Byte* after = v + 1 < kStripVectors ? rows.vector(v + 1).data : next;
-          store(product.out + v * kLanes, multiply_one_row<D>(rows.vector(v), product.k / kSlice, inputs, after));
-        }
-        return;
-      }
+    if constexpr (kSpecializesBlocks) {
+      if (product.num_rows == 1) return multiply_strip_by_row(product, rows, multiply_one_row<D>, next);
     }
     multiply_rows(product, rows, unpack<D>, next);
   });

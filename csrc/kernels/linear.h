@@ -107,7 +107,8 @@ inline void run(const Linear& op, Pool& pool) {
     const Index width = std::min(kStrip, w.n - first);
     alignas(64) float sums[kBlockRows * kStrip];
     const Index after = strip + 1;
-    const Byte* next = after < num_strips ? w.group(after / w.num_strips()).strip_data(after % w.num_strips()) : nullptr;
+    const Byte* next =
+        after < num_strips ? w.group(after / w.num_strips()).strip_data(after % w.num_strips()) : nullptr;
     multiply_strip(w.group(group), strip % w.num_strips(), next, &x[group * size + first_row], num_rows, sums);
     for (Index r = 0; r < num_rows; ++r) {
       for (Index c = 0; c < width; c += kLanes) {

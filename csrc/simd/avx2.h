@@ -51,7 +51,7 @@ inline Ints add_pairs(Ints a, Ints b, Ints sums) {
 
 // For kernels/blocks.h.
 constexpr int kSliceRows = 4;
-constexpr bool kHasOneRowKernels = true;
+constexpr bool kSpecializesBlocks = true;
 constexpr int kNarrowBias = 64;  // With larger codes, a pair of products could overflow 16 bits.
 constexpr int kWideBias = 0;
 
@@ -66,12 +66,16 @@ inline Words look_up_bytes(Words table, Words indices) {
   return Words(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
 }
 
-// A gather reads whole words, so the upper entries are read together with the entry before them.
+// Gathers are slower than this on AMD's processors, and on Intel's that are patched against Downfall.
 template <int Entries>
-inline Words look_up_pairs(const uint16_t* table, Words indices) {
-  const __m256i lower = _mm256_i32gather_epi32((const int*)table, __m256i(indices & 0xFFFF), 2);
-  const __m256i upper = _mm256_i32gather_epi32((const int*)(table - 1), __m256i(indices >> 16), 2);
-  return Words(_mm256_blend_epi16(lower, upper, 0xAA));
+[[gnu::always_inline]] inline Words look_up_pairs(const uint16_t* table, Words indices) {
+  using Halves = uint16_t __attribute__((vector_size(16)));
+  uint16_t places[16];
+  std::memcpy(places, &indices, sizeof places);
+  asm("" : "+m"(places));  // Loading them is cheaper than extracting them.
+  Halves entries[2] = {};
+  UNROLL for (int i = 0; i < 16; ++i) entries[i / 8][i % 8] = table[places[i]];
+  return Words(_mm256_set_m128i(__m128i(entries[1]), __m128i(entries[0])));
 }
 
 // The first factor of a byte product is unsigned, so wide codes hand their signs to the inputs.
@@ -82,17 +86,20 @@ inline Ints add_quads(Words codes, Ints inputs, Ints sums) {
   return add_pairs(Ints(_mm256_maddubs_epi16(first, second)), Ints(_mm256_set1_epi16(1)), sums);
 }
 
-[[gnu::always_inline]] inline void load_columns(const Byte* p, Index stride, Words* columns) {
-  __m256i rows[4];
-  UNROLL for (int i = 0; i < 4; ++i) {
-    rows[i] = _mm256_loadu2_m128i((const __m128i*)(p + (4 + i) * stride), (const __m128i*)(p + i * stride));
+template <int Count, class Rows>
+[[gnu::always_inline]] inline void load_columns(const Rows& rows, int offset, Words* columns) {
+  UNROLL for (int word = 0; word < Count; word += 4, offset += 16) {
+    __m256i fours[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+      fours[i] = _mm256_loadu2_m128i((const __m128i*)(rows[4 + i] + offset), (const __m128i*)(rows[i] + offset));
+    }
+    const __m256i low[] = {_mm256_unpacklo_epi32(fours[0], fours[1]), _mm256_unpacklo_epi32(fours[2], fours[3])};
+    const __m256i high[] = {_mm256_unpackhi_epi32(fours[0], fours[1]), _mm256_unpackhi_epi32(fours[2], fours[3])};
+    columns[word] = Words(_mm256_unpacklo_epi64(low[0], low[1]));
+    columns[word + 1] = Words(_mm256_unpackhi_epi64(low[0], low[1]));
+    columns[word + 2] = Words(_mm256_unpacklo_epi64(high[0], high[1]));
+    columns[word + 3] = Words(_mm256_unpackhi_epi64(high[0], high[1]));
   }
-  const __m256i low[] = {_mm256_unpacklo_epi32(rows[0], rows[1]), _mm256_unpacklo_epi32(rows[2], rows[3])};
-  const __m256i high[] = {_mm256_unpackhi_epi32(rows[0], rows[1]), _mm256_unpackhi_epi32(rows[2], rows[3])};
-  columns[0] = Words(_mm256_unpacklo_epi64(low[0], low[1]));
-  columns[1] = Words(_mm256_unpackhi_epi64(low[0], low[1]));
-  columns[2] = Words(_mm256_unpacklo_epi64(high[0], high[1]));
-  columns[3] = Words(_mm256_unpackhi_epi64(high[0], high[1]));
 }
 
 inline void transpose(Floats (&v)[kLanes]) {

@@ -43,7 +43,7 @@ inline Ints add_pairs(Ints a, Ints b, Ints sums) {
 
 // For kernels/blocks.h.
 constexpr int kSliceRows = 6;
-constexpr bool kHasOneRowKernels = true;
+constexpr bool kSpecializesBlocks = true;
 constexpr int kNarrowBias = 128;
 constexpr int kWideBias = 128;
 
@@ -74,19 +74,33 @@ inline Ints add_quads(Words codes, Ints inputs, Ints sums) {
   return sums;
 }
 
-[[gnu::always_inline]] inline void load_columns(const Byte* p, Index stride, Words* columns) {
-  __m512i rows[4];
-  UNROLL for (int i = 0; i < 4; ++i) {
-    const auto row = [&](int quarter) { return _mm_loadu_si128((const __m128i*)(p + (4 * quarter + i) * stride)); };
-    rows[i] = _mm512_inserti32x4(_mm512_castsi128_si512(row(0)), row(1), 1);
-    rows[i] = _mm512_inserti32x4(_mm512_inserti32x4(rows[i], row(2), 2), row(3), 3);
-  }
+// Transposes the four words in each 16 bytes of four vectors.
+[[gnu::always_inline]] inline void transpose_fours(const __m512i* rows, Words* columns) {
   const __m512i low[] = {_mm512_unpacklo_epi32(rows[0], rows[1]), _mm512_unpacklo_epi32(rows[2], rows[3])};
   const __m512i high[] = {_mm512_unpackhi_epi32(rows[0], rows[1]), _mm512_unpackhi_epi32(rows[2], rows[3])};
   columns[0] = Words(_mm512_unpacklo_epi64(low[0], low[1]));
   columns[1] = Words(_mm512_unpackhi_epi64(low[0], low[1]));
   columns[2] = Words(_mm512_unpacklo_epi64(high[0], high[1]));
   columns[3] = Words(_mm512_unpackhi_epi64(high[0], high[1]));
+}
+
+template <int Count, class Rows>
+[[gnu::always_inline]] inline void load_columns(const Rows& rows, int offset, Words* columns) {
+  __m512i fours[Count];
+  UNROLL for (int i = 0; i < 4; ++i) {
+    if constexpr (Count == 4) {
+      const auto row = [&](int first) { return _mm_loadu_si128((const __m128i*)(rows[first + i] + offset)); };
+      fours[i] = _mm512_inserti32x4(_mm512_castsi128_si512(row(0)), row(4), 1);
+      fours[i] = _mm512_inserti32x4(_mm512_inserti32x4(fours[i], row(8), 2), row(12), 3);
+    } else {
+      const auto row = [&](int first) { return _mm256_loadu_si256((const __m256i*)(rows[first + i] + offset)); };
+      const __m512i lower = _mm512_inserti64x4(_mm512_castsi256_si512(row(0)), row(4), 1);
+      const __m512i upper = _mm512_inserti64x4(_mm512_castsi256_si512(row(8)), row(12), 1);
+      fours[i] = _mm512_shuffle_i32x4(lower, upper, 0x88);
+      fours[4 + i] = _mm512_shuffle_i32x4(lower, upper, 0xDD);
+    }
+  }
+  UNROLL for (int i = 0; i < Count; i += 4) transpose_fours(fours + i, columns + i);
 }
 
 inline void transpose(Floats (&v)[kLanes]) {

@@ -49,7 +49,7 @@ inline void transpose(Floats (&v)[kLanes]) {
 
 // For kernels/blocks.h.
 constexpr int kSliceRows = 4;
-constexpr bool kHasOneRowKernels = true;
+constexpr bool kSpecializesBlocks = true;
 constexpr int kNarrowBias = 0;
 constexpr int kWideBias = 0;
 
@@ -77,11 +77,14 @@ inline Ints add_quads(Words codes, Ints inputs, Ints sums) {
 #endif
 }
 
-inline void load_columns(const Byte* p, Index stride, Words* columns) {
-  Floats rows[kLanes];
-  UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = Floats(vld1q_u8(p + i * stride));
-  transpose(rows);
-  UNROLL for (int i = 0; i < kLanes; ++i) columns[i] = Words(rows[i]);
+template <int Count, class Rows>
+inline void load_columns(const Rows& rows, int offset, Words* columns) {
+  UNROLL for (int word = 0; word < Count; word += 4, offset += 16) {
+    Floats square[kLanes];
+    UNROLL for (int i = 0; i < kLanes; ++i) square[i] = Floats(vld1q_u8(rows[i] + offset));
+    transpose(square);
+    UNROLL for (int i = 0; i < kLanes; ++i) columns[word + i] = Words(square[i]);
+  }
 }
 
 }  // namespace lockstep::neon

@@ -57,8 +57,8 @@ inline void transpose(Floats (&v)[kLanes]) {
 }
 
 // The rest is for kernels/blocks.h.
-constexpr int kSliceRows = 2;  // The most rows of a tile.
-constexpr bool kHasOneRowKernels = false;  // Whether each type's own kernel for one row is worth compiling.
+constexpr int kSliceRows = 2;               // The most rows of a tile.
+constexpr bool kSpecializesBlocks = false;  // Whether unrolled decoders and kernels for one row are worth compiling.
 
 // What `add_quads` needs added to signed codes of 7 bits and of 8.
 constexpr int kNarrowBias = 0;
@@ -80,7 +80,7 @@ constexpr int kWideBias = 0;
   return result;
 }
 
-// Replaces each byte, which is below 16, by that byte of `table`. A wider vector repeats the table.
+// Replaces each byte, which is below 16, by that byte of `table`. Each 16 bytes of a wider vector have a table.
 [[gnu::noinline]] inline Words look_up_bytes(Words table, Words indices) {
   using Bytes = Byte __attribute__((vector_size(16)));
   Bytes values{};
@@ -88,7 +88,7 @@ constexpr int kWideBias = 0;
   return Words(values);
 }
 
-// Replaces each 16-bit half of a lane by that entry of `table`. One entry before and after the table may be read too.
+// Replaces each 16-bit half of a lane by that entry of `table`.
 template <int Entries>
 inline Words look_up_pairs(const uint16_t* table, Words indices) {
   Words pairs{};
@@ -106,12 +106,15 @@ inline Ints add_quads(Words codes, Ints inputs, Ints sums) {
   return sums + (Ints(both << 16) >> 16) + (Ints(both) >> 16);
 }
 
-// Lane i of the four columns gets the four words at p + i * stride.
-inline void load_columns(const Byte* p, Index stride, Words* columns) {
-  Floats rows[kLanes];
-  UNROLL for (int i = 0; i < kLanes; ++i) std::memcpy(&rows[i], p + i * stride, sizeof(Floats));
-  transpose(rows);
-  UNROLL for (int i = 0; i < kLanes; ++i) columns[i] = Words(rows[i]);
+// Lane i of the columns gets the 4 or 8 words at rows[i] + offset.
+template <int Count, class Rows>
+inline void load_columns(const Rows& rows, int offset, Words* columns) {
+  UNROLL for (int word = 0; word < Count; word += 4, offset += 16) {
+    Floats square[kLanes];
+    UNROLL for (int i = 0; i < kLanes; ++i) std::memcpy(&square[i], rows[i] + offset, sizeof(Floats));
+    transpose(square);
+    UNROLL for (int i = 0; i < kLanes; ++i) columns[word + i] = Words(square[i]);
+  }
 }
 
 }  // namespace lockstep::portable

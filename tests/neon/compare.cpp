@@ -41,7 +41,7 @@ std::vector<Byte> codes(Format format, Index num_bytes) {
 // Runs an op on rows [first, first + count), into `out`.
 using Case = std::function<void(Dispatch*, Pool&, Index first, Index count, float* out)>;
 
-void check(const std::string& name, Index width, const Case& run) {
+void check(const std::string& name, Index width, const Case& run, double tolerance = kTolerance) {
   Pool one(1), three(3);
   std::vector<float> expected(kRows * width, NAN), whole = expected;
   run(portable::dispatch, one, 0, kRows, expected.data());
@@ -58,7 +58,7 @@ void check(const std::string& name, Index width, const Case& run) {
     same_bits &= std::memcmp(part.data(), &whole[count * width], part.size() * sizeof(float)) == 0;
   }
   error = std::sqrt(error / size);
-  const bool passed = error <= kTolerance && same_bits;
+  const bool passed = error <= tolerance && same_bits;
   std::printf("%-4s %-16s error %.1e, %s bits\n", passed ? "ok" : "FAIL", name.c_str(), error,
               same_bits ? "same" : "other");
   num_failed += !passed;
@@ -76,7 +76,7 @@ void check_matrices(const std::string& name, Format format) {
     dispatch(Pack{{rows.data(), {2, n, row_bytes}, {n * row_bytes, row_bytes, 1}}, unit.bytes, packed.data()}, pool);
     const Panels panels{packed.data(), kPanel * row_bytes,   kPanel * unit.bytes,
                         scales.data(), kPanel * scale_bytes, kBlock};
-    return Matrix{format, 2, n, k, panels};
+    return Matrix{2, n, k, format, panels, {}};
   };
   check("linear " + name, 2 * n, [&](Dispatch* dispatch, Pool& pool, Index first, Index count, float* out) {
     const View<float, 3> input{&x[first * k], {count, 2, k}, {k, 0, 1}};
@@ -84,8 +84,27 @@ void check_matrices(const std::string& name, Format format) {
   });
   check("gated " + name, n, [&](Dispatch* dispatch, Pool& pool, Index first, Index count, float* out) {
     const View<float, 2> input{&x[first * k], {count, k}, {k, 1}};
-    dispatch(GatedLinear{input, matrix(dispatch, pool), {out, {count, n}, {n, 1}}, INFINITY}, pool);
+    const Matrix both = matrix(dispatch, pool);
+    dispatch(GatedLinear{input, {both.group(0), both.group(1), false}, {out, {count, n}, {n, 1}}, INFINITY}, pool);
   });
+}
+
+// Integer products must give the portable level's very bits.
+void check_blocks(const BlockType& type) {
+  constexpr Index n = 45, k = 512;
+  const Index row_bytes = k / type.values * type.bytes;
+  std::vector<Byte> rows = codes(Format::int8, 2 * n * row_bytes);
+  for (Index i = 1; i < Index(rows.size()); i += 2) rows[i] &= 0x9F;  // Wherever a float16 scale lies, it is small.
+  for (Index i = 0; type.name == "MXFP4" && i < Index(rows.size()); i += type.bytes) rows[i] = 120 + i % 4;
+  std::vector<Byte> codebook = codes(Format::int8, kCodebookValueBytes + 2 * type.grid_entries);
+  std::vector<float> x = normal(kRows * k);
+  const Blocks blocks{find_block_type(type.name), rows.data(), row_bytes, codebook.data()};
+  const Matrix both{.groups = 2, .n = n, .k = k, .panels = {}, .blocks = blocks, .rounds_inputs = true};
+  const auto gated = [&](Dispatch* dispatch, Pool& pool, Index first, Index count, float* out) {
+    const View<float, 2> input{&x[first * k], {count, k}, {k, 1}};
+    dispatch(GatedLinear{input, {both.group(0), both.group(1), false}, {out, {count, n}, {n, 1}}, INFINITY}, pool);
+  };
+  check("gated " + std::string(type.name), n, gated, 0);
 }
 
 void check_attention(const std::string& name, Format format) {
@@ -150,6 +169,7 @@ int main() {
   const char* names[] = {"f32", "bf16", "f16", "fp8", "mxfp4", "int8"};
   for (int format = 0; format <= int(Format::int8); ++format) check_matrices(names[format], Format(format));
   for (int format = 0; format <= int(Format::f16); ++format) check_attention(names[format], Format(format));
+  for (const BlockType& type : kBlockTypes) check_blocks(type);
   check_sampling();
   return num_failed > 0;
 }

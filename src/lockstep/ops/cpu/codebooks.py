@@ -1,4 +1,4 @@
-"""The tables of the IQ types, taken from the `gguf` package and put in the form that csrc/kernels/block_decoders.h reads."""
+"""The tables of the IQ types, from the `gguf` package, in the form that csrc/kernels/block_decoders.h reads."""
 
 import threading
 
@@ -16,14 +16,13 @@ def codebook(block_type: str) -> Tensor:
     with _lock:
         if block_type not in _codebooks:
             values, grid = _tables(block_type)
-            padded_grid = np.append(grid, 0).astype(np.uint16)  # A gather reads one entry too many.
-            parts = np.tile(values.astype(np.int8), _VALUE_REPEATS), padded_grid
+            parts = np.tile(values.astype(np.int8), _VALUE_REPEATS), grid.astype(np.uint16)
             _codebooks[block_type] = torch.cat([torch.from_numpy(part.view(np.uint8)) for part in parts])
         return _codebooks[block_type]
 
 
 def _tables(block_type: str) -> tuple[np.ndarray, np.ndarray]:
-    """Sixteen values, and the grid's entries. A weight's level chooses among eight values, and its sign bit the half."""
+    """Sixteen values, and the grid's entries. A weight's value is number `level + 8 * sign bit`."""
     from gguf import quants  # Slow to import, and the other types do not need it.
 
     if block_type in ("IQ4_NL", "IQ4_XS"):
