@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -28,23 +29,37 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.ji
 _DIGESTS_PER_MESSAGE = 4096
 
 
-def take_fingerprint(models: Models, ops: Ops) -> str:
+class FileDigests(NamedTuple):
+    """Of the files that are read only at start-up. They may have changed by the time that the weights are updated."""
+
+    code: str
+    text: dict[str, str] | None  # The first rank alone vouches for the tokenizer.
+
+    @classmethod
+    def of(cls, models: Models, ops: Ops) -> Self:
+        model_file = Path(inspect.getfile(type(models.model)))  # A family may come from outside the package.
+        code = _digest([_digest_sources(), _digest_file(model_file), _describe_toolchain(ops)]).hex()[:8]
+        return cls(code, _digest_text_files(models) if models.target.layout.world.rank == 0 else None)
+
+
+def take_fingerprint(models: Models, ops: Ops, files: FileDigests | None = None) -> str:
     """Every rank calls this at once, after loading. Ranks that differ are refused."""
     world = models.target.layout.world
-    conditions = _describe_conditions(models, ops)
+    files = files or FileDigests.of(models, ops)
+    conditions = _describe_conditions(models, ops, files.code)
     config = models.model.config.arithmetic, models.target.fp8_block
     if not world.is_alone:
         _check_same_conditions(world, ops, conditions, [config, models.draft.checkpoint.stored_config])
         _check_same_weights(world, ops, models)
 
-    # Each rank vouches for the weights that it read, and the first one for the tokenizer.
+    # Each rank vouches for the weights that it read.
     weights = {part: digest.hex() for part, digest in models.target.digests.items()}
-    own = _digest([weights, _digest_text_files(models) if world.rank == 0 else None])
+    own = _digest([weights, files.text])
     of_ranks = world.poll(ops.device, _as_int64(own))
     return f"{conditions}-{_digest([config, of_ranks]).hex()[:16]}"
 
 
-def _describe_conditions(models: Models, ops: Ops) -> str:
+def _describe_conditions(models: Models, ops: Ops, code: str) -> str:
     """All but the checkpoint."""
     settings = models.settings
     versions = f"{lockstep.__version__}+torch{torch.__version__.split('+')[0]}"
@@ -52,8 +67,6 @@ def _describe_conditions(models: Models, ops: Ops) -> str:
     layout = f"tp{settings.tp_size}ep{settings.ep_size}cp{settings.attn_cp_size}"
     if settings.disable_shared_experts_fusion:
         layout += "+unfused"
-    model_file = Path(inspect.getfile(type(models.model)))  # A family may come from outside the package.
-    code = _digest([_digest_sources(), _digest_file(model_file), _describe_toolchain(ops)]).hex()[:8]
     return "-".join(["lockstep", versions, ops.name, hardware, _describe_formats(settings, ops), layout, code])
 
 

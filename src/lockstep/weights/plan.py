@@ -98,6 +98,9 @@ class WeightPlan:
         full_names = {self.prefix + name for name in names}
         self.ignore(lambda name: name in full_names)
 
+    def is_excused(self, full_name: str) -> bool:
+        return any(matches(full_name) for matches in self._ignored)
+
     def rounds_to(self, role: Role) -> Format:
         """The format that a dense matrix is loaded in."""
         return QUANTIZATIONS[self.quantization].get(role, "dense")
@@ -201,7 +204,7 @@ class WeightPlan:
         for projections in zip(*mlps, strict=True):
             _check_one_type(projections)
         weight = self.declare(sources, lambda loader: loader.experts(read, len(mlps)))
-        self.expert_layers.append(ExpertLayer(weight, len(mlps), mlps[0], read, is_late=self.tail_tokens > 0))
+        self.expert_layers.append(ExpertLayer(weight, mlps, read, is_late=self.tail_tokens > 0))
         return weight
 
     def leave_to_other_ranks(self, matrices: Iterable[StoredMatrix]) -> None:
@@ -230,6 +233,11 @@ class WeightPlan:
     def sources(self) -> list[Source]:
         by_name = {source.name: source for weight in self.weights for source in weight.sources}
         return list(by_name.values())
+
+    @property
+    def matrices(self) -> list[StoredMatrix]:
+        """What this rank's `Matrix` weights are made from."""
+        return list(self._matrices)
 
     @property
     def host_table_bytes(self) -> int:
@@ -265,7 +273,7 @@ class WeightPlan:
                 implied = f"{config_place(folder).name} implies {list(source.shape)}"
                 raise CheckpointError(f"{source.name} has the shape {list(shape)}, but {implied}")
         unclaimed = headers.keys() - {source.name for source in sources}
-        unexcused = sorted(name for name in unclaimed if not any(matches(name) for matches in self._ignored))
+        unexcused = sorted(name for name in unclaimed if not self.is_excused(name))
         if unexcused:
             raise CheckpointError(f"{folder} holds {_name_some(unexcused)}, which no layer of this model uses")
 

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar, cast
 
 from torch import Tensor
@@ -44,21 +44,40 @@ class ExpertLayer:
     """Experts are loaded last, and one at a time, straight into their cells on the host or the device."""
 
     weight: Weight[Experts]
-    count: int
-    first: Sequence[StoredMatrix]  # The first expert's gate, up and down projection. All have these shapes.
+    mlps: Sequence[Sequence[StoredMatrix]]  # Each expert's gate, up and down projection.
     read: Callable[[Loader, int], Expert]
     is_late: bool = False  # A prompt's rows may skip it.
+
+    @property
+    def count(self) -> int:
+        return len(self.mlps)
+
+    @property
+    def first(self) -> Sequence[StoredMatrix]:
+        """All experts have these shapes."""
+        return self.mlps[0]
 
     @property
     def is_loaded(self) -> bool:
         return self.weight.value is not None
 
     def load(self, loader: Loader) -> None:
-        if isinstance(self.weight.value, HousedExperts):
-            refill(self.weight.value, (self.read(loader, index) for index in range(self.count)))
+        if self.is_loaded:
+            self.reload(loader, list(range(self.count)))
         else:
             self.weight.load(loader)
         trim_heap()
+
+    def reload(self, loader: Loader, indices: list[int]) -> None:
+        """Write some experts over their predecessors."""
+        loaded = self.weight.value
+        experts = (self.read(loader, index) for index in indices)
+        if isinstance(loaded, HousedExperts):
+            refill(replace(loaded, addresses=loaded.addresses[indices]), experts)
+            return
+        for index, (gate_up, down) in zip(indices, experts, strict=True):
+            _overwrite(loaded.gate_up[index], gate_up)
+            _overwrite(loaded.down[index], down)
 
 
 def _overwrite(old: object, new: object) -> None:
@@ -66,10 +85,6 @@ def _overwrite(old: object, new: object) -> None:
         for old_tensor, new_tensor in zip(old.tensors, new.tensors, strict=True):
             if old_tensor is not None:
                 _overwrite(old_tensor, new_tensor)
-        return
-    if isinstance(old, Experts) and isinstance(new, Experts):
-        for old_matrix, new_matrix in zip(old.gate_up + old.down, new.gate_up + new.down, strict=True):
-            _overwrite(old_matrix, new_matrix)
         return
     if isinstance(old, HostTable) and isinstance(new, HostTable):
         _overwrite(old.codes, new.codes)
