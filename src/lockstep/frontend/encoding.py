@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import dataclass
 
 from lockstep.chat.formats import Conversation, Prompt, ThinkState
+from lockstep.chat.formats.markers import THINK, THINK_END
 from lockstep.chat.tokenizer import Segment, Text
 from lockstep.frontend import limits
 from lockstep.frontend.context import prompt_too_long, text_too_long
@@ -16,6 +17,7 @@ from lockstep.protocol.messages import EngineInfo
 # A prompt that is too long still gets its exact count, which agents use, if it is within either of these.
 _COUNTED_CHARS = 1 << 18
 _COUNTED_CHARS_PER_CONTEXT_TOKEN = 8
+_MIN_CACHED_CHARS = 512  # Shorter prompts take no time, and a large batch of them would only fill the token cache.
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,25 @@ class PromptEncoder:
             return EncodedPrompt(ids[:max_tokens], Truncation(dropped_tokens=len(ids) - max_tokens))
         return EncodedPrompt(ids)
 
+    async def continuation(self, text: str | list[int], salt: str) -> list[int]:
+        """Without the tokens that open a prompt."""
+        if not isinstance(text, str):
+            return text
+        _check_num_chars(len(text))
+        return await self._encode([Text(text, "raw")], len(text), salt, must_fit=True)
+
+    async def rendered_chat(self, ids: list[int]) -> EncodedPrompt:
+        """A chat whose client has made the prompt itself."""
+        return EncodedPrompt(ids, think_state=await asyncio.to_thread(self.think_state, ids))
+
+    def think_state(self, ids: list[int]) -> ThinkState:
+        """As the last tag of the last turn leaves it."""
+        tokenizer = self._text.tokenizer
+        states: dict[int | None, ThinkState] = dict.fromkeys(self._text.eos_ids, "undecided")
+        states[tokenizer.token_id(THINK)] = "open"
+        states[tokenizer.token_id(THINK_END)] = "closed"
+        return next((states[token] for token in reversed(ids) if token in states), "undecided")
+
     async def chat(
         self, conversation: Conversation, salt: str, *, truncate: bool, reply_tokens: int | None
     ) -> EncodedPrompt:
@@ -68,6 +89,8 @@ class PromptEncoder:
 
     async def _encode(self, segments: list[Segment], num_chars: int, salt: str, *, must_fit: bool) -> list[int]:
         context_tokens = self._info.max_request_tokens
+        if num_chars < _MIN_CACHED_CHARS:
+            return await asyncio.to_thread(self._text.tokenizer.encode_segments, segments)
         if not must_fit or num_chars <= max(_COUNTED_CHARS, _COUNTED_CHARS_PER_CONTEXT_TOKEN * context_tokens):
             return await self._cache.encode(segments, salt)
         min_tokens = -(-num_chars // self._text.tokenizer.max_token_chars)

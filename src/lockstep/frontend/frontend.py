@@ -69,6 +69,7 @@ class Frontend:
         self._early_aborts: dict[ReplyGroup, set[str | None]] = {}
         self._ids = itertools.count()
         self._cleanup = ExitStack()
+        self._has_stopped = False
 
     async def start(self) -> None:
         asyncio.get_running_loop().set_default_executor(Lanes())
@@ -105,6 +106,10 @@ class Frontend:
         return bool(self._running)
 
     @property
+    def has_stopped(self) -> bool:
+        return self._has_stopped
+
+    @property
     def open_replies(self) -> list[Reply]:
         return [reply for reply, _ in self._running.values()]
 
@@ -120,7 +125,8 @@ class Frontend:
 
         `account` is the request's share of the budget, if it has one already.
         """
-        self._check_room(num_prompts, num_choices)
+        if not self.has_room(num_prompts, num_choices):
+            raise OverloadError(f"the queue is full: {self.num_admitted} requests are open (--max-queued-requests)")
         num_sequences = num_prompts * num_choices
         with nullcontext(account) if account else self.budget.account() as share:
             backlog = Backlog(self.turns, on_error=lambda error: self._fail_group(group, error))
@@ -188,7 +194,8 @@ class Frontend:
         except (TimeoutError, EngineError):
             return False
 
-    def _check_room(self, num_prompts: int, num_choices: int) -> None:
+    def has_room(self, num_prompts: int, num_choices: int) -> bool:
+        """Whether the queue can take a request now. Raises `RequestError` if it never could."""
         if num_prompts < 1:
             raise RequestError("the batch is empty")
         if num_choices < 1:
@@ -197,8 +204,7 @@ class Frontend:
         capacity = (self.info.settings.max_running_requests or 0) + self.settings.max_queued_requests
         limits.at_most("n", num_choices, limits.MAX_CHOICES)
         limits.at_most("the number of prompts times n", num_sequences, min(limits.MAX_SEQUENCES, capacity))
-        if self.num_admitted + num_sequences > capacity:
-            raise OverloadError(f"the queue is full: {self.num_admitted} requests are open (--max-queued-requests)")
+        return self.num_admitted + num_sequences <= capacity
 
     def _check_rids(self, rids: Sequence[str]) -> None:
         for rid in rids:
@@ -231,7 +237,8 @@ class Frontend:
         if len(aborted) == len(choices):
             return
         first, *others = (reply.job.request for reply in choices)
-        self._worker.submit(first, [request.id for request in others], group=group.replies[0].job.request.id)
+        client_request = group.batch_id or group.replies[0].job.request.id
+        self._worker.submit(first, [request.id for request in others], group=client_request)
         for reply in aborted:
             self._worker.abort(reply.job.request.id)
 
@@ -241,6 +248,7 @@ class Frontend:
         reply, group = self._running[update.id]
         try:
             group.demand.count_output(reply.job, len(update.output))
+            group.demand.count_experts(update.routed_experts)
         except RequestError as error:
             self._abort_group(group, error)
             return
@@ -265,6 +273,7 @@ class Frontend:
         self._retire(reply)
 
     def _on_failure(self, error: LockstepError) -> None:
+        self._has_stopped = True
         for reply, _ in list(self._running.values()):
             self._abort(reply, EngineError(str(error)))
 

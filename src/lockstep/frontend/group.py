@@ -22,6 +22,7 @@ class ReplyGroup:
         self.backlog = backlog
         # A route whose events grow with the reply sets this, so that the larger they are the fewer there are.
         self.min_event_tokens: Callable[[Reply], int] = lambda reply: 1
+        self.batch_id: str | None = None  # Groups that share one are a single client request to the scheduler.
         self.arrived_at = time.monotonic()
         self.replies: list[Reply] = []
         self._stream_interval = stream_interval  # None if the replies are not streamed.

@@ -56,6 +56,7 @@ class Job:
     thinking: Thinking | None = None
     parsing: Parsing | None = None
     truncation: Truncation | None = None
+    routed_shape: tuple[int, int] | None = None  # Of a position's routed experts, if the request asks for them.
     field_names: FieldNames = field(default_factory=dict)  # For the errors that the engine finds later.
 
     @property

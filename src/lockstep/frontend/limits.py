@@ -10,6 +10,7 @@ MAX_PROMPT_TOKENS = 1 << 24  # Summed over the sequences.
 MAX_PROMPT_LOGPROBS = 1 << 22  # Entries, summed over the sequences.
 MAX_OUTPUT_LOGPROBS = 1 << 25  # Top logprobs and those of given tokens, summed over the sequences.
 MAX_REPEATED_OUTPUT_LOGPROBS = 1 << 22  # The same, in a stream whose every event has them all.
+MAX_ROUTED_EXPERTS = 1 << 29  # Positions times layers times chosen experts, summed over the sequences.
 MAX_BATCH_GRAMMAR_CHARS = 1 << 28  # Summed over the prompts.
 MAX_DECODED_CHARS = 1 << 25  # Of /detokenize, or of `echo` summed over the sequences.
 MAX_STOPS = 256

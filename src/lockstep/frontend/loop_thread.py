@@ -30,13 +30,25 @@ class LoopThread:
             return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        future = self.start(coroutine)
+        return self.result(self.start(coroutine))
+
+    def result(self, future: concurrent.futures.Future[T]) -> T:
         try:
             return future.result()
         except concurrent.futures.CancelledError:
             raise EngineError("the engine has been shut down") from None
         finally:
             future.cancel()  # After Ctrl-C, this aborts the request.
+
+    async def async_result(self, future: concurrent.futures.Future[T]) -> T:
+        """`result`, for a task of another event loop. Cancelling that task aborts the request."""
+        try:
+            return await asyncio.wrap_future(future)
+        except asyncio.CancelledError:
+            task = asyncio.current_task()
+            if self._stopped and task and not task.cancelling():
+                raise EngineError("the engine has been shut down") from None
+            raise
 
     def stop(self) -> None:
         with self._lock:

@@ -15,6 +15,7 @@ class SamplingParams(SamplerFields, frozen=True, kw_only=True, forbid_unknown_fi
     It inherits `temperature`, `top_k`, `top_p`, `min_p`, the three penalties and `logit_bias`.
     """
 
+    n: int = 1  # Replies to each prompt.
     max_new_tokens: int | None = 128  # None runs until the context is full; 0 only reads the prompt.
     min_new_tokens: int = 0
     max_thinking_tokens: int | None = None  # After so many tokens of reasoning, the model must answer. -1 is off.

@@ -7,6 +7,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import msgspec
+
 from lockstep.chat.formats import Conversation
 from lockstep.chat.formats.markers import THINK, THINK_END
 from lockstep.chat.stops import Stops
@@ -91,12 +93,32 @@ class Preparer:
             max_new_tokens = reply_limit(self._info, len(encoded.ids), query.params, may_shorten=self._truncate)
             thinking = None
             if thinks or query.params.thinking_budget is not None:
-                is_open = thinks or await asyncio.to_thread(self._ends_in_reasoning, encoded.ids)
+                is_open = thinks or await asyncio.to_thread(self._encoder.think_state, encoded.ids) == "open"
                 thinking = self._thinking(query.params, is_open=is_open, expected=True)
             grammar = grammar or await self._grammars.raw(query, thinks=thinks)
             sampling = self._sampling(query.params, max_new_tokens, seed, grammar, thinking)
             stops = await self._stops(query.params)
             return await asyncio.to_thread(self._job, query, encoded, sampling, stops, thinking, return_first_draft)
+
+    async def scoring(self, prompt: str | list[int], continuation: str | list[int] | None, query: Query) -> Job:
+        """A job that scores `continuation` or, without one, the prompt. Nothing is ever truncated.
+
+        The two are tokenised apart, so that the continuation follows the tokens that generating would start from.
+        """
+        ids = (await self._encoder.raw(prompt, query.cache_salt, truncate=False)).ids
+        if not ids:
+            raise RequestError("the prompt is empty")
+        start = 0
+        if continuation is not None:
+            start = len(ids) - 1
+            ids = ids + await self._encoder.continuation(continuation, query.cache_salt)
+        query = replace(query, logprobs=msgspec.structs.replace(query.logprobs, prompt_start=start))
+        with errors_naming(query.field_names):
+            query.check()
+            reply_limit(self._info, len(ids), query.params, may_shorten=False)
+            sampling = Sampling(max_new_tokens=0, seed=0)
+            stops = await self._stops(query.params)
+            return await asyncio.to_thread(self._job, query, EncodedPrompt(ids), sampling, stops, None)
 
     async def conversation(
         self, messages: Sequence[Any], tools: Sequence[Any] | None = None, **options: Any
@@ -117,9 +139,12 @@ class Preparer:
         with errors_naming(query.field_names):
             query.check()
             seed = self._seed(params)
-            encoded = await self._encoder.chat(
-                conversation, query.cache_salt, truncate=truncate, reply_tokens=params.max_new_tokens
-            )
+            if query.input_ids is None:
+                encoded = await self._encoder.chat(
+                    conversation, query.cache_salt, truncate=truncate, reply_tokens=params.max_new_tokens
+                )
+            else:
+                encoded = await self._encoder.rendered_chat(query.input_ids)
             max_new_tokens = reply_limit(self._info, len(encoded.ids), params, may_shorten=True)
             thinks = is_open = encoded.think_state == "open"
             if dialect.reasoning:
@@ -152,11 +177,6 @@ class Preparer:
 
     def _seed(self, params: SamplingParams) -> int:
         return self._seeds.getrandbits(SEED_BITS) if params.sampling_seed is None else params.sampling_seed
-
-    def _ends_in_reasoning(self, ids: list[int]) -> bool:
-        start = self._text.tokenizer.token_id(THINK)
-        end = self._text.tokenizer.token_id(THINK_END)
-        return next((token == start for token in reversed(ids) if token in (start, end)), False)
 
     def _thinking(self, params: SamplingParams, *, is_open: bool, expected: bool) -> Thinking | None:
         """None if the tokenizer has no token that ends reasoning. A budget for `expected` reasoning needs one."""
@@ -199,12 +219,14 @@ class Preparer:
         return_first_draft: bool = False,
     ) -> Job:
         params = query.params
+        routed_start = query.routed_experts_start
         request = Request(
             id="",  # Each choice gets one when it is submitted.
             input_ids=prompt.ids,
             sampling=sampling,
             logprobs=query.logprobs,
             return_first_draft=return_first_draft,
+            routed_experts_start=len(prompt.ids) - 1 if routed_start == -1 else routed_start,
             priority=query.priority,
             cache_salt=query.cache_salt,
         )
@@ -217,6 +239,7 @@ class Preparer:
             skipped=tokenizer.special_ids if tokenizer and params.skip_special_tokens else frozenset(),
             thinking=thinking,
             truncation=prompt.truncation,
+            routed_shape=None if routed_start is None else self._info.routed_shape,
             field_names=query.field_names,
         )
 

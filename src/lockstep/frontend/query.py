@@ -30,6 +30,7 @@ class Query:
     params: SamplingParams
     answer_format: AnswerFormat | None = None
     logprobs: LogprobQuery = field(default_factory=LogprobQuery)
+    routed_experts_start: int | None = None  # Return the experts from this position on. -1 is the prompt's last.
     priority: int | None = None
     cache_salt: str = ""
     field_names: FieldNames = field(default_factory=dict)
@@ -49,6 +50,7 @@ class ChatQuery(Query):
     """A `params.max_new_tokens` beyond what the context has left is lowered to that."""
 
     conversation: Conversation
+    input_ids: list[int] | None = None  # The prompt as the client has rendered it. It is never truncated.
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
     separate_reasoning: bool = True
     truncate: bool | None = None  # Whether to shorten a conversation that does not fit. None leaves it to the flag.

@@ -14,6 +14,7 @@ from lockstep.frontend.acceptance import Acceptance
 from lockstep.frontend.endings import TextWatcher
 from lockstep.frontend.field_names import rename_fields
 from lockstep.frontend.job import Job, Thinking
+from lockstep.frontend.routed_experts import RoutedExperts
 from lockstep.protocol.errors import LockstepError
 from lockstep.protocol.messages import Draft, Finish, Scored, Update
 
@@ -49,6 +50,7 @@ class Reply:
         self.index = index  # Among the replies to its request.
         self.tokens: list[Scored] = []
         self.prompt_logprobs: list[Scored] = []
+        self.routed_experts = RoutedExperts(job.routed_shape) if job.routed_shape else None
         self.steps: list[ReplyStep] = []
         self.acceptance = Acceptance()
         self.reasoning_tokens = 0  # The tags count.
@@ -118,6 +120,8 @@ class Reply:
         if self.queue_seconds is None:
             self.queue_seconds = max(step_began_at - self._arrived_at, 0.0)
         self.prompt_logprobs += update.prompt
+        if self.routed_experts:
+            self.routed_experts.add(update.routed_experts)
         if update.cached_tokens > self.cached_tokens:
             self.cached_tokens = update.cached_tokens
             self.cached_tokens_by_tier = {
@@ -207,6 +211,9 @@ class Reply:
     def _finish(self, reason: FinishReason, matched: str | int | None = None) -> None:
         if self._watcher.matched_stop is None:
             self._pieces += (self._watcher.flush(), self._detokenizer.flush())
+        if self.routed_experts:  # Nothing follows the last token, so it has none.
+            start = self.job.request.routed_experts_start or 0
+            self.routed_experts.keep(max(self.prompt_tokens + len(self.tokens) - 1 - start, 0))
         self.finish_reason = reason
         self.matched_stop = matched
         self.latency_seconds = time.monotonic() - self._arrived_at
