@@ -8,7 +8,7 @@ from lockstep.frontend.events import ReplyEvent
 from lockstep.frontend.reply import Reply
 from lockstep.frontend.truncation import Truncation
 from lockstep.protocol.messages import Draft, LogprobQuery, Scored
-from lockstep.server.long_json import LongList
+from lockstep.server.long_json import LongList, long_text
 
 LogprobEntry = tuple[float | None, int, str | None]  # Logprob, token, text.
 
@@ -36,6 +36,7 @@ class MetaInfo(SpecDetails, total=False):
     truncation_details: Truncation
     e2e_latency: float
     first_draft: Draft
+    routed_experts: str
     # The last three of `SpecDetails`, as SGLang named them before 1.0.
     spec_accept_token_num: int
     spec_draft_token_num: int
@@ -70,6 +71,8 @@ def meta_info(event: ReplyEvent, weight_version: str) -> MetaInfo:
     if not event.finish_reason:
         return meta
     meta["e2e_latency"] = reply.latency_seconds
+    if reply.routed_experts:
+        meta["routed_experts"] = long_text(reply.routed_experts.base64_parts())
     spec = spec_details(reply)
     if spec is None:
         return meta

@@ -14,7 +14,7 @@ from lockstep.server.endpoint import RequestContext
 from lockstep.server.long_json import long_list
 from lockstep.server.meta_info import MetaInfo, meta_info
 from lockstep.server.routes.openai.chat_request import ChatRequest
-from lockstep.server.routes.openai.envelope import EnvelopeWriter
+from lockstep.server.routes.openai.envelope import EnvelopeWriter, Extensions
 
 
 class Function(Struct, omit_defaults=True):
@@ -59,6 +59,10 @@ class ChatChoice(Struct, kw_only=True):
     seed: int | UnsetType = UNSET  # With several choices: the seed that replays this one alone.
     truncation_details: Truncation | UnsetType = UNSET
     meta_info: MetaInfo | UnsetType = UNSET
+    sglext: Extensions | UnsetType = UNSET
+    token_ids: list[int] | UnsetType = UNSET  # vLLM's name. In a stream, the new ones.
+    response_token_ids: list[int] | UnsetType = UNSET  # This and the next are SGLang's, and only in a whole reply.
+    prompt_token_ids: list[int] | UnsetType = UNSET
 
 
 async def chat(context: RequestContext, body: ChatRequest) -> object:
@@ -99,6 +103,10 @@ class _ChoiceWriter:
             tool_calls=[_tool_call(call) for call in event.calls] or None,
         )
         choice = ChatChoice(index=event.reply.index, message=message, logprobs=self._logprobs(event.tokens))
+        choice.token_ids = self._token_ids(event.tokens)
+        choice.response_token_ids = self._token_ids(event.tokens)
+        if self._body.returns_prompt_ids:
+            choice.prompt_token_ids = long_list(event.reply.job.request.input_ids)
         return self._with_finish(choice, event)
 
     def deltas(self, event: ReplyEvent) -> Iterator[ChatChoice]:
@@ -107,10 +115,13 @@ class _ChoiceWriter:
             yield ChatChoice(index=index, delta=Message(role="assistant", content=""))
         messages = self._delta_messages(event)
         logprobs = self._logprobs(event.tokens) if event.tokens else None
-        if logprobs and not messages:  # Markup has logprobs but no text.
+        token_ids = self._token_ids(event.tokens) if event.tokens else UNSET
+        if (logprobs or token_ids) and not messages:  # Markup has tokens but no text.
             messages = [Message()]
-        for position, message in enumerate(messages):
-            yield ChatChoice(index=index, delta=message, logprobs=logprobs if position == 0 else None)
+        if messages:
+            yield ChatChoice(index=index, delta=messages[0], logprobs=logprobs, token_ids=token_ids)
+        for message in messages[1:]:
+            yield ChatChoice(index=index, delta=message)
         if event.finish_reason:
             yield self._with_finish(ChatChoice(index=index, delta=Message()), event)
 
@@ -138,10 +149,14 @@ class _ChoiceWriter:
             choice.finish_reason = event.finish_reason
             choice.matched_stop = event.reply.matched_stop
         choice.seed = self._envelopes.own_seed(event.reply)
+        choice.sglext = self._envelopes.own_extensions(event.reply)
         choice.truncation_details = event.reply.job.truncation or UNSET
         if self._body.return_meta_info:
             choice.meta_info = meta_info(event, self._weight_version)
         return choice
+
+    def _token_ids(self, tokens: Sequence[Scored]) -> list[int] | UnsetType:
+        return long_list(scored.token for scored in tokens) if self._body.return_token_ids else UNSET
 
     def _logprobs(self, tokens: Sequence[Scored]) -> ChatLogprobs | None:
         if not (self._body.logprobs or self._body.top_logprobs):

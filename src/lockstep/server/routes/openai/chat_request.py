@@ -17,6 +17,7 @@ from lockstep.server.routes.openai.thinking import Reasoning
 
 # OpenAI's features that an empty object is enough to ask for.
 _UNBUILT_OPTIONS = {"web_search_options": "searching the web", "moderation": "moderation"}
+_UNSEEN_MESSAGES = [{"role": "user", "content": ""}]  # With `input_ids`, a conversation only carries the tools.
 
 
 def _documented(required: str, **properties: dict[str, Any]) -> Meta:
@@ -54,13 +55,10 @@ class ChosenTools(Struct):
 
 
 class ChatRequest(OpenAIRequest, kw_only=True):
-    unbuilt: ClassVar[Mapping[str, str]] = {
-        **OpenAIRequest.unbuilt,
-        **_UNBUILT_OPTIONS,
-        "input_ids": "a chat prompt given as ids (use /generate)",
-    }
+    unbuilt: ClassVar[Mapping[str, str]] = {**OpenAIRequest.unbuilt, **_UNBUILT_OPTIONS}
 
     messages: list[MessageJson]
+    input_ids: list[int] | None = None  # The prompt, in place of what `messages` would be rendered as.
     tools: list[ToolJson] | None = None
     tool_choice: Literal["auto", "none", "required"] | ChosenTools = "auto"
     parallel_tool_calls: bool = True
@@ -82,6 +80,8 @@ class ChatRequest(OpenAIRequest, kw_only=True):
     logprobs: bool = False
     top_logprobs: int = 0
     return_meta_info: bool = False
+    return_input_ids_in_sglext: bool = False
+    return_output_ids_in_sglext: bool = False
     modalities: list[str] = []  # noqa: RUF012
     verbosity: str = "medium"
 
@@ -90,6 +90,8 @@ class ChatRequest(OpenAIRequest, kw_only=True):
         for name, feature in _UNBUILT_OPTIONS.items():
             if fields.get(name) is not None:
                 raise RequestError(f"{name}: {feature} is not supported")
+        if fields.get("input_ids") is not None and not fields.get("messages"):
+            fields = fields | {"messages": _UNSEEN_MESSAGES}
         return super().from_json(fields)
 
     def check(self) -> None:
@@ -103,11 +105,13 @@ class ChatRequest(OpenAIRequest, kw_only=True):
         max_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         return ChatQuery(
             conversation=await self.conversation(context),
+            input_ids=self.input_ids,
             params=self.sampling_params(max_tokens, defaults=context.frontend.text.chat_sampling),
             tool_choice=self.chosen_tools,
             answer_format=self.answer_format(),
             logprobs=LogprobQuery(num_top=self.top_logprobs),
             separate_reasoning=self.separate_reasoning or not self.shows_reasoning,
+            routed_experts_start=self.routed_experts_start,
             priority=self.priority,
             cache_salt=self.salt,
             field_names=self.field_names(),

@@ -17,7 +17,7 @@ from lockstep.protocol.messages import LogprobQuery, Scored
 from lockstep.server.body import read_prompts
 from lockstep.server.endpoint import RequestContext
 from lockstep.server.long_json import long_list
-from lockstep.server.routes.openai.envelope import EnvelopeWriter
+from lockstep.server.routes.openai.envelope import EnvelopeWriter, Extensions
 from lockstep.server.routes.openai.request import OpenAIRequest
 
 
@@ -49,6 +49,7 @@ class CompletionRequest(OpenAIRequest, kw_only=True):
                 params=body.sampling_params(self.max_tokens, defaults={}),
                 answer_format=self.answer_format(),
                 logprobs=logprobs,
+                routed_experts_start=self.routed_experts_start,
                 priority=self.priority,
                 cache_salt=body.salt,
                 field_names=body.field_names(),
@@ -72,6 +73,9 @@ class CompletionChoice(Struct):
     matched_stop: str | int | None
     seed: int | UnsetType = UNSET  # With several choices or prompts: the seed that replays this choice alone.
     truncation_details: Truncation | UnsetType = UNSET
+    sglext: Extensions | UnsetType = UNSET
+    token_ids: list[int] | UnsetType = UNSET  # In a stream, the new ones.
+    prompt_token_ids: list[int] | UnsetType = UNSET  # In a stream, in a choice's first event.
 
 
 async def complete(context: RequestContext, body: CompletionRequest) -> object:
@@ -93,7 +97,12 @@ async def complete(context: RequestContext, body: CompletionRequest) -> object:
 
     def write(event: ReplyEvent) -> CompletionChoice:
         choice = writers[event.reply.index].write(event)
+        if body.return_token_ids:
+            choice.token_ids = long_list(scored.token for scored in event.tokens)
+        if body.returns_prompt_ids and event.is_first:
+            choice.prompt_token_ids = long_list(event.reply.job.request.input_ids)
         if event.finish_reason:
+            choice.sglext = envelopes.own_extensions(event.reply)
             choice.seed = envelopes.own_seed(event.reply)
             choice.truncation_details = event.reply.job.truncation or UNSET
         return choice
@@ -101,7 +110,7 @@ async def complete(context: RequestContext, body: CompletionRequest) -> object:
     async def choices() -> AsyncIterator[CompletionChoice]:
         async for event in stream_events(group):
             choice = write(event)
-            if choice.text or choice.logprobs or choice.finish_reason:
+            if choice.text or choice.logprobs or choice.token_ids or choice.prompt_token_ids or choice.finish_reason:
                 yield choice
 
     if body.stream:

@@ -11,7 +11,9 @@ from msgspec import UNSET, Struct, UnsetType
 from lockstep.frontend.group import ReplyGroup
 from lockstep.frontend.reply import Reply
 from lockstep.server.endpoint import RequestContext
+from lockstep.server.long_json import long_list, long_text
 from lockstep.server.meta_info import SpecDetails, spec_details
+from lockstep.server.routes.openai.chat_request import ChatRequest
 from lockstep.server.routes.openai.request import OpenAIRequest, StreamOptions
 
 C = TypeVar("C")
@@ -29,6 +31,9 @@ class Usage(Struct):
 class Extensions(Struct):
     spec_tokens_details: SpecDetails | list[SpecDetails | None] | UnsetType | None = UNSET
     cached_tokens_details: dict[str, int] | UnsetType = UNSET  # By tier.
+    routed_experts: str | UnsetType = UNSET  # The envelope has those of the first choice.
+    input_ids: list[int] | UnsetType = UNSET
+    output_ids: list[list[int]] | UnsetType = UNSET  # For each choice.
 
 
 class Envelope(Struct, Generic[C], kw_only=True):
@@ -44,6 +49,7 @@ class Envelope(Struct, Generic[C], kw_only=True):
     usage: Usage | None = None
     metadata: dict[str, str] | UnsetType = UNSET
     sglext: Extensions | UnsetType = UNSET
+    prompt_token_ids: list[int] | UnsetType = UNSET  # A chat's, where vLLM has them. In a stream, in the first event.
 
 
 class EnvelopeWriter:
@@ -57,6 +63,9 @@ class EnvelopeWriter:
         self._options = body.stream_options or StreamOptions()
         self._id = body.rid or uuid.uuid4().hex
         self._created = int(time.time())
+        self._chat = body if isinstance(body, ChatRequest) else None
+        self._owes_prompt_ids = self._chat is not None and body.returns_prompt_ids
+        self._experts_in_meta_info = self._chat is not None and self._chat.return_meta_info
 
     def rids(self, num_prompts: int) -> list[str]:
         """Every sequence is named after the envelopes' id, so that a client can abort them by it."""
@@ -65,6 +74,13 @@ class EnvelopeWriter:
     def own_seed(self, reply: Reply) -> int | UnsetType:
         """The seed that gives `reply` to a request for one choice of its prompt, unless this is such a request."""
         return reply.seed if len(self._group.replies) > 1 else UNSET
+
+    def own_extensions(self, reply: Reply) -> Extensions | UnsetType:
+        """For one of several choices, when it ends."""
+        if len(self._group.replies) == 1:
+            return UNSET
+        experts = self._routed_experts(reply)
+        return UNSET if experts is UNSET else Extensions(routed_experts=experts)
 
     def whole(self, choices: list[C]) -> Envelope[C]:
         envelope = self._envelope(choices, self._usage())
@@ -82,7 +98,7 @@ class EnvelopeWriter:
             yield last
 
     def _envelope(self, choices: list[C], usage: Usage | None) -> Envelope[C]:
-        return Envelope(
+        envelope = Envelope(
             id=self._id,
             object=self._kind,
             created=self._created,
@@ -92,6 +108,10 @@ class EnvelopeWriter:
             choices=choices,
             usage=usage,
         )
+        if self._owes_prompt_ids:
+            self._owes_prompt_ids = False
+            envelope.prompt_token_ids = long_list(self._group.replies[0].job.request.input_ids)
+        return envelope
 
     @cached_property
     def _seed(self) -> int | list[int]:
@@ -123,4 +143,14 @@ class EnvelopeWriter:
         if self._body.return_cached_tokens_details:
             by_tier = [reply.cached_tokens_by_tier for reply in replies[:: self._group.num_choices]]
             extensions.cached_tokens_details = {tier: sum(each[tier] for each in by_tier) for tier in by_tier[0]}
+        extensions.routed_experts = self._routed_experts(replies[0])
+        if self._chat and self._chat.return_input_ids_in_sglext:
+            extensions.input_ids = long_list(replies[0].job.request.input_ids)
+        if self._chat and self._chat.return_output_ids_in_sglext:
+            extensions.output_ids = [long_list(scored.token for scored in reply.tokens) for reply in replies]
         return UNSET if extensions == Extensions() else extensions
+
+    def _routed_experts(self, reply: Reply) -> str | UnsetType:
+        if reply.routed_experts is None or self._experts_in_meta_info:
+            return UNSET
+        return long_text(reply.routed_experts.base64_parts())

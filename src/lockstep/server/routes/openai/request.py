@@ -1,7 +1,7 @@
 """The request fields that `/v1/completions` and `/v1/chat/completions` share, some with other protocols too."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import msgspec
 from msgspec import Struct
@@ -11,12 +11,17 @@ from lockstep.frontend import limits
 from lockstep.frontend.params import SamplingParams
 from lockstep.frontend.query import AnswerFormat, joint_salt
 from lockstep.protocol.errors import RequestError
-from lockstep.server.body import Body
+from lockstep.server.body import UNBUILT, Body
 from lockstep.server.routes.openai.thinking import CustomParams, lowest_budget, without_budget_processor
 
-# A body has every field of `SamplingParams` under the same name, except these, which OpenAI spells differently.
-_RENAMED = ("max_new_tokens", "min_new_tokens", "sampling_seed", "structural_tag")
+# A body has every field of `SamplingParams` under the same name, except these, which each protocol has its own way.
+_RENAMED = ("n", "max_new_tokens", "min_new_tokens", "sampling_seed", "structural_tag")
 _SHARED_FIELDS = [field for field in msgspec.structs.fields(SamplingParams) if field.name not in _RENAMED]
+
+
+def unbuilt_except(*built: str) -> dict[str, str]:
+    """What a body refuses, if it has the `built` fields that other routes lack."""
+    return {name: feature for name, feature in UNBUILT.items() if name not in built}
 
 
 def _body_field(field: msgspec.structs.FieldInfo) -> tuple[str, Any, Any]:
@@ -107,13 +112,29 @@ class ResponseFormat(Struct):
 
 
 class OpenAIRequest(GenerationBody, kw_only=True):
+    unbuilt: ClassVar[Mapping[str, str]] = unbuilt_except(
+        "return_routed_experts", "return_token_ids", "return_prompt_token_ids"
+    )
+
     n: int = 1
     best_of: int | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
     return_spec_tokens_details: bool = False
     return_cached_tokens_details: bool = False
+    return_routed_experts: bool = False
+    routed_experts_start_len: int = 0
+    return_token_ids: bool = False
+    return_prompt_token_ids: bool = False
     response_format: ResponseFormat | None = None
+
+    @property
+    def routed_experts_start(self) -> int | None:
+        return self.routed_experts_start_len if self.return_routed_experts else None
+
+    @property
+    def returns_prompt_ids(self) -> bool:
+        return self.return_token_ids or self.return_prompt_token_ids
 
     def check(self) -> None:
         if self.best_of not in (None, 1, self.n):

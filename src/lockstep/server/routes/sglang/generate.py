@@ -1,8 +1,8 @@
 """`/generate`, SGLang's own route."""
 
 import uuid
-from collections.abc import AsyncIterator
-from typing import Any, Self, cast
+from collections.abc import AsyncIterator, Mapping
+from typing import Any, ClassVar, Self, cast
 
 from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
@@ -17,15 +17,15 @@ from lockstep.protocol.messages import MAX_TOKEN_IDS_LOGPROB, LogprobQuery
 from lockstep.server.body import UNBUILT, Body, read_prompts, refuse_unbuilt
 from lockstep.server.endpoint import RequestContext
 from lockstep.server.errors import SchemaViolation
-from lockstep.server.long_json import LongList
+from lockstep.server.long_json import LongList, long_list
 from lockstep.server.meta_info import LogprobLists, MetaInfo, meta_info
+from lockstep.server.routes.openai.request import unbuilt_except
 from lockstep.server.routes.openai.thinking import CustomParams, lowest_budget, without_budget_processor
 
 _REPEATED_LOGPROBS_PER_TOKEN = 1024
 
 
 class GenerateParams(SamplingParams, frozen=True, kw_only=True):
-    n: int = 1
     spaces_between_special_tokens: bool = True  # No effect, here or in SGLang: it belongs to Python tokenizers.
     custom_params: CustomParams | None = None
 
@@ -39,6 +39,8 @@ class GenerateParams(SamplingParams, frozen=True, kw_only=True):
 class GenerateRequest(Body, kw_only=True):
     """Give `text` or `input_ids`. For a batch, give a list of them; other fields may then be lists too."""
 
+    unbuilt: ClassVar[Mapping[str, str]] = unbuilt_except("return_routed_experts", "return_prompt_token_ids")
+
     text: str | list[str] | None = None
     input_ids: list[int | list[int]] | None = None
     sampling_params: GenerateParams | list[GenerateParams] = GenerateParams()
@@ -50,6 +52,9 @@ class GenerateRequest(Body, kw_only=True):
     token_ids_logprob: list[int | list[int] | None] = []  # noqa: RUF012
     return_text_in_logprobs: bool = False
     return_first_draft: bool = False
+    return_routed_experts: bool = False
+    routed_experts_start_len: int = 0
+    return_prompt_token_ids: bool = False
     require_reasoning: bool = False
     max_thinking_tokens: int | None = None
     priority: int | None = None
@@ -72,6 +77,7 @@ class GenerateReply(Struct):
     output_ids: list[int]
     meta_info: MetaInfo
     index: int | UnsetType = UNSET  # In the events of a streamed batch.
+    prompt_token_ids: list[int] | UnsetType = UNSET  # In a stream, in a reply's first event.
 
 
 async def generate(context: RequestContext, body: GenerateRequest) -> object:
@@ -129,6 +135,7 @@ class _ReplyWriter:
         self._settings = context.service.settings
         self._tokenizer = context.frontend.text.tokenizer if body.return_text_in_logprobs else None
         self._is_cumulative = is_cumulative
+        self._with_prompt_ids = body.return_prompt_token_ids
 
     def write(self, event: ReplyEvent) -> GenerateReply:
         if event.is_first or not self._is_cumulative:
@@ -138,7 +145,10 @@ class _ReplyWriter:
         meta = meta_info(event, self._settings.weight_version)
         if self._query is not None:
             self._add_logprobs(meta, event, self._query)
-        return GenerateReply(self._text, cast(list[int], self._ids), meta)
+        written = GenerateReply(self._text, cast(list[int], self._ids), meta)
+        if self._with_prompt_ids and event.is_first:
+            written.prompt_token_ids = long_list(event.reply.job.request.input_ids)
+        return written
 
     def _reset(self) -> None:
         self._text = ""
@@ -170,6 +180,7 @@ def _queries(body: GenerateRequest, params: list[GenerateParams], logprobs: list
         Query(
             params=entry.with_budget(body.max_thinking_tokens),
             logprobs=logprob_query or LogprobQuery(),
+            routed_experts_start=body.routed_experts_start_len if body.return_routed_experts else None,
             priority=body.priority,
             cache_salt=joint_salt(cache_salt, extra_key),
         )
