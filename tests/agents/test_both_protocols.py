@@ -45,7 +45,25 @@ def test_errors_from_before_the_handler_have_the_protocols_shape(server, path, b
     assert post(server, path, body, 503)["error"]["type"] == error_type
 
 
-@pytest.mark.parametrize(("path", "body"), [("/v1/messages", messages_body()), ("/v1/responses", responses_body())])
+each_protocol = pytest.mark.parametrize(
+    ("path", "body"), [("/v1/messages", messages_body()), ("/v1/responses", responses_body())]
+)
+
+
+@each_protocol
+def test_the_switches_and_budgets_of_other_protocols_count(server, path, body):
+    for fields in (
+        {"reasoning": {"effort": "low", "max_tokens": 3}},
+        {"reasoning": {"enabled": True}, "chat_template_kwargs": {"thinking_budget": 3}},
+    ):
+        post(server, path, body | fields)
+        assert server.prompt.endswith("<think>")
+        assert server.requests[-1].sampling.thinking_budget.max_tokens == 3
+    refused = post(server, path, body | {"chat_template_kwargs": {"thinking_budget": "3"}}, 400)
+    assert refused["error"]["message"].startswith("chat_template_kwargs.thinking_budget must be")
+
+
+@each_protocol
 def test_a_reply_ends_when_it_is_aborted_by_its_id_or_its_client_hangs_up(server, path, body):
     server.play(*[Script("The fox.", gate=threading.Event())] * 2)
     num_requests = len(server.requests)

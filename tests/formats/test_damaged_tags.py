@@ -292,6 +292,12 @@ BOTH = ("find", {"city": "Oslo", "days": 3})
         (f'<§invoke name="find"><§invoke name="find">\n{DAYS}\n{OSLO.removesuffix("Oslo")}{OSLO}', "", [BOTH]),
         (f'ool_calls>\nvoke name="find">\nrameter name="city" string="true">Oslo</§parameter>\n{DAYS}', "", [BOTH]),
         (f'<§invoke name="find">\n{DAYS}\nstring="true">Oslo</§parameter>\n</§invoke>\n§', "", [BOTH]),
+        (f'<§invoke name="find">\n<§parameter name="city" string="Oslo"/>\n{DAYS}\n</§invoke>', "", [BOTH]),
+        (f'<§invoke name="find">\n<§parameter name="city" string="yes">Oslo</§parameter>\n{DAYS}', "", [BOTH]),
+        (f'<§invoke name="find">\n<§parameter name="" string="true">Oslo</§parameter>\n{DAYS}', "", [BOTH]),
+        (f'<§invoke name="find">\n<§parameter name="input">\n{OSLO}</§parameter>\n{DAYS}\n</§parameter>', "", [BOTH]),
+        ('<§invoke name="find">\n<§arguments>{"city": "Oslo", "days": 3}</§arguments>\n</§invoke>', "", [BOTH]),
+        ('<§invoke name="find">\n```json\n{"city": "Oslo", "days": 3}\n```\n</§invoke>', "", [BOTH]),
         (f"<§tool_calls>\n{DAYS}\n</§invoke>\n</§tool_calls>", '{"days": 3}', []),
     ],
 )

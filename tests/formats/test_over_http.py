@@ -64,3 +64,20 @@ def test_a_strict_format_with_a_set(server):
     response_format = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema, "strict": True}}
     assert chat(server, '{"a": [1, 2, 1]}', response_format=response_format)[1] == '{"a": [1, 2]}'
     assert chat(server, BLOCK, response_format=response_format)[2] == OSLO
+
+
+def test_a_call_in_reasoning_keeps_to_the_tool_choice(server):
+    only_done = {"type": "function", "function": {"name": "done"}}
+    reply = chat(server, "I need the tool." + BLOCK, reasoning_effort="low", tool_choice=only_done)
+    assert reply == ("I need the tool." + BLOCK, "", [], "stop")
+
+
+def test_a_forced_tool_is_described_once_though_it_is_deferred(server):
+    fields = {
+        "tools": [tool("find", FIND) | {"defer_loading": True}, tool("done")],
+        "tool_choice": {"type": "function", "function": {"name": "find"}},
+    }
+    chat(server, BLOCK, **fields)
+    assert server.prompt.count('"name": "find"') == 1
+    chat(server, BLOCK, messages=[user([{"type": "tool_reference", "tool_name": "find"}])], **fields)
+    assert [part.count('"name": "find"') for part in server.prompt.split("<｜User｜>")] == [0, 1]

@@ -16,6 +16,7 @@ from tests.formats.samples import (
     TOOL_FORMATS,
     calls_of,
     declare,
+    each_format,
     parse,
     parser,
     read,
@@ -24,7 +25,6 @@ from tests.formats.samples import (
 )
 
 TAGS = m.V4_TAGS
-each_format = pytest.mark.parametrize("tools", TOOL_FORMATS)
 CALLS = [
     ("book_table", {"place": 'The "Blue"\n门 \\ </x>', "guests": 4, "extras": [{"}": None}], "paid": False}),
     ("ping", {}),

@@ -168,4 +168,7 @@ def _problem_of_text(text: str) -> str:
 def grammar_problem(grammar: str) -> str:
     """Why llguidance cannot compile `grammar`, or ""."""
     is_error, messages = LLMatcher.validate_grammar_with_warnings(grammar)
-    return " ".join(messages[0].split())[:_MAX_CAUSE_CHARS] if is_error else ""
+    if not is_error:
+        return ""
+    cause = " ".join(messages[0].split()).partition(". Enable ")[0]  # No client can set llguidance's options.
+    return cause[:_MAX_CAUSE_CHARS]

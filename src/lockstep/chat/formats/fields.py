@@ -10,12 +10,18 @@ T = TypeVar("T")
 
 NOT_JSON: Any = object()
 _MAX_DEPTH = 100
+_KIND_NAMES: dict[type, str] = {
+    str: "a string",
+    int: "an integer",
+    list: "a list",
+    dict: "an object",
+    bool: "true or false",
+}
 
 
 def expect(value: Any, kind: type[T], where: str) -> T:
-    if not isinstance(value, kind):
-        names: dict[type, str] = {str: "a string", list: "a list", dict: "an object", bool: "true or false"}
-        raise RequestError(f"{where} must be {names[kind]}")
+    if not isinstance(value, kind) or (kind is int and isinstance(value, bool)):
+        raise RequestError(f"{where} must be {_KIND_NAMES[kind]}")
     return value
 
 

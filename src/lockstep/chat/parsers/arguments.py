@@ -63,12 +63,16 @@ class ArgumentsFilter:
         inner = _decoded(written)
         while isinstance(inner, dict):
             if not inner or inner.keys() & self._declared.keys():
-                return inner
+                return {key: value for key, value in inner.items() if not self._is_empty_wrapper(key, value)}
             keys = [key for key in inner if (key, inner[key]) != ("name", tool_name)]
             if len(keys) != 1 or keys[0] not in _WRAPPERS:
                 break
             inner = _decoded(inner[keys[0]])
         return written
+
+    def _is_empty_wrapper(self, key: str, value: Any) -> bool:
+        """What is left of a DSML parameter that enclosed the others."""
+        return key in _WRAPPERS and key not in self._declared and value == ""
 
 
 def _decoded(value: Any) -> Any:

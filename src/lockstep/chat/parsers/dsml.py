@@ -25,6 +25,7 @@ from lockstep.chat.parsers.tool_format import ToolFormat
 
 _STRAY_MARKUP = re.compile(r"[\s<>/='\\]")
 _OPENER_TAIL = re.compile(r'[\w ="]*e">')  # Of `string="true">` or `string="false">`.
+_FENCED = re.compile(r"```\w*\n(?P<code>.*)\n```", re.DOTALL)
 _HTML_TAG = re.compile(r"</?\w[^<>]*>")
 
 
@@ -143,7 +144,10 @@ class _DsmlReader(CallReader):
             parts: list[str] = []
             tag = self._by_its_attributes((yield from self._tags.next(parts.append)))
             stray_text = "".join(parts)
-            if closes_parameter(tag) and stray_text.strip():
+            fenced = _FENCED.fullmatch(stray_text.strip())
+            if fenced:
+                keyless_values.append(fenced["code"])
+            elif closes_parameter(tag) and stray_text.strip():
                 keyless_values.append(_without_stump(stray_text.removeprefix("\n")))
             elif stray_text.strip():
                 self._out.content(stray_text)
@@ -175,7 +179,10 @@ class _DsmlReader(CallReader):
                 key = completions[0]
         else:
             key = _as_declared(key, arguments.declared)
-        self._tags.give_back(opener.value)
+        if not key and key not in arguments.declared:
+            return
+        if opener.value and (yield from self._tags.peek()):
+            self._tags.give_back(opener.value)
         arguments.add_key(key)
         types = schemas.types_of(arguments.declared.get(key), arguments.schema)
 
@@ -189,7 +196,13 @@ class _DsmlReader(CallReader):
         self._open_key = None
 
     def _add_keyless_values(self, values: list[str], arguments: _Arguments) -> None:
-        """A value whose opening tag is lost belongs to the one parameter that is missing."""
+        """A value whose opening tag is lost is all the arguments, or belongs to the one parameter that is missing."""
+        whole = parse_json(values[0]) if len(values) == 1 and not arguments.keys else None
+        if whole and schemas.has_keys_of(whole, arguments.schema):
+            for key, value in whole.items():
+                arguments.add_key(key)
+                arguments.write(to_json(value))
+            return
         missing = [key for key in arguments.declared if arguments.is_awaited(key)]
         if len(missing) > 1:
             missing = [key for key in missing if key in schemas.required_keys(arguments.schema)]

@@ -113,11 +113,13 @@ def _read_whole(tag: Tag, word: str, rest: str) -> tuple[int, Tag] | None:
     name = values.get("name")
     if name is None and not tag.closes:  # It may have lost its key, or stand in place of the tag's own word.
         name = values.get("", word if tag.role is Role.UNKNOWN and word else None)
+    string = values.get("string", "")
+    is_string = {"true": True, "false": False}.get(string.strip().lower())
     return len(word) + end.end(), replace(
         tag,
         name=name,
-        is_string={"true": True, "false": False}.get(values.get("string", "").strip().lower()),
-        value=values.get("value", ""),
+        is_string=is_string,
+        value=values.get("value", string if is_string is None else ""),
         closes_itself=bool(end["slash"]),
     )
 

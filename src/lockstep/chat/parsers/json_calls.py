@@ -28,14 +28,14 @@ _VOCABULARY = Vocabulary(
 )
 _TAG_NAMES = ("toolcall", "functioncall", "pythontag")
 _TAG_WINDOW = re.compile(r"""<?[\w/| ="'-]{0,48}\n?""")
-_ARGUMENTS_KEYS = ("arguments", "parameters")
+_ARGUMENTS_KEYS = ("arguments", "parameters", "input")
 
 # An object may be a call if it has one of a call's keys first.
 _OBJECT_WINDOW = re.compile(r"""\[?\s{0,16}(?:\{\s{0,16}(?:["']\w{0,12})?)?""")
 _FIRST_KEYS = ("name", "type", "id", *_ARGUMENTS_KEYS)
 _HEAD_WINDOW = re.compile(r"[^{}<]{0,320}")
 _NAME = rf'\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"({TOOL_NAME.pattern})"'
-_HEAD = re.compile(rf'{_NAME}\s*,\s*"(?:arguments|parameters)"\s*:\s*')
+_HEAD = re.compile(rf'{_NAME}\s*,\s*"(?:{"|".join(_ARGUMENTS_KEYS)})"\s*:\s*')
 _PUNCTUATION = ("}", "]", ",", ";")
 
 

@@ -17,6 +17,7 @@ _NAME_WINDOW = re.compile(r'[^"\n｜]{0,256}')
 _AFTER_WORD = re.compile(r"[^\w.-].*")
 _MAX_LOST_CHARS = 3
 _MIN_TAIL_CHARS = 4
+_OPENING_CHARS = 3
 
 
 class Match(NamedTuple):
@@ -41,6 +42,7 @@ class Speller:
             for variant in _variants(spelling):
                 self._variants.setdefault(variant.partition(NAME)[0], []).append((spelling, variant))
         self._beginnings = {head[:length] for head in self._variants for length in range(1, len(head))}
+        self._opening_chars = set("".join(spelling[1:][: _OPENING_CHARS + _MAX_LOST_CHARS] for spelling in spellings))
 
     def match(self, scanner: Scanner) -> Reading[Match | None]:
         """The tag at the cursor. This consumes nothing."""
@@ -48,13 +50,20 @@ class Speller:
         for spelling, variant in self._variants.get(head, ()):
             if found := (yield from _follow(scanner, 0, variant, may_slip=False)):
                 return Match(spelling, *found)
-        if (yield from scanner.next_char()) != "<":
+        if not (yield from self._may_hold_a_slip(scanner)):
             return None
         matches = []
         for spelling in self._spellings:
             if found := (yield from _follow(scanner, 1, spelling[1:], may_slip=True)):
                 matches.append(Match(spelling, *found))
         return max(matches, key=lambda match: match.length, default=None)
+
+    def _may_hold_a_slip(self, scanner: Scanner) -> Reading[bool]:
+        """A quick test, which spares the tags of HTML and the like the search."""
+        if (yield from scanner.next_char()) != "<":
+            return False
+        opening = yield from scanner.ahead(1, _OPENING_CHARS)
+        return sum(char not in self._opening_chars for char in opening) <= 1
 
     def _read_head(self, scanner: Scanner) -> Reading[str]:
         """The text at the cursor, as far as it could become one of the variants."""

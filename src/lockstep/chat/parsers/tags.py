@@ -51,7 +51,7 @@ class Tag:
     name: str | None = None
     name_is_cut: bool = False  # So `name` may lack its end, and run on into the text after the tag.
     is_string: bool | None = None
-    value: str = ""
+    value: str = ""  # Where an attribute seems to hold it.
     closes_itself: bool = False
 
     @property

@@ -83,7 +83,8 @@ class _Turn:
 class History:
     """Consecutive blocks of the assistant make one message. A result goes right after the message with its call."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, drops_old_reasoning: bool) -> None:
+        self._drops_old_reasoning = drops_old_reasoning  # At each user message.
         self.effort: Any = None  # The last one that the client set. The chat checks it.
         self.has_only_system_text = True
         self._effort_field = "reasoning_effort"
@@ -120,6 +121,8 @@ class History:
 
     def add_message(self, role: str, parts: list[Json]) -> None:
         """What the user or the system says."""
+        while role == "user" and self._drops_old_reasoning and self._reasoning_turns:
+            self._reasoning_turns.pop().reasoning.clear()
         self._append(_Turn(role, parts))
         self._open_turn = None
 
@@ -128,11 +131,6 @@ class History:
         if text:
             turn.reasoning.append(text)
             self._reasoning_turns.append(turn)
-
-    def drop_reasoning(self) -> None:
-        """Forget all of the reasoning so far."""
-        while self._reasoning_turns:
-            self._reasoning_turns.pop().reasoning.clear()
 
     def add_answer(self, parts: list[Json]) -> None:
         turn = self._assistant_turn()

@@ -4,12 +4,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from lockstep.chat.formats.fields import to_json
+from lockstep.chat.formats.fields import check_choice, optional, to_json
 from lockstep.protocol.errors import RequestError
 
 T = TypeVar("T")
 
-_KIND_NAMES: dict[type, str] = {str: "a string", list: "a list", dict: "an object", bool: "true or false"}
 _MAX_QUOTED_CHARS = 80
 
 
@@ -21,10 +20,7 @@ class Node:
     path: str  # Such as "messages[2].content[0]".
 
     def optional(self, key: str, kind: type[T]) -> T | None:
-        value = self.fields.get(key)
-        if value is not None and not isinstance(value, kind):
-            raise self.error(key, f"must be {_KIND_NAMES[kind]}")
-        return value
+        return optional(self.fields.get(key), kind, f"{self.path}.{key}")
 
     def required(self, key: str, kind: type[T]) -> T:
         value = self.optional(key, kind)
@@ -34,8 +30,7 @@ class Node:
 
     def one_of(self, key: str, choices: tuple[str, ...]) -> str:
         value = self.required(key, str)
-        if value not in choices:
-            raise self.error(key, f"must be one of: {', '.join(choices)}")
+        check_choice(value, choices, f"{self.path}.{key}")
         return value
 
     def child(self, key: str) -> "Node":

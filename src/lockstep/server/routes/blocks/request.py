@@ -11,6 +11,7 @@ from lockstep.frontend import limits
 from lockstep.protocol.errors import RequestError
 from lockstep.server.endpoint import RequestContext
 from lockstep.server.routes.blocks.history import History, Json
+from lockstep.server.routes.blocks.node import Node
 from lockstep.server.routes.openai.request import GenerationBody
 
 Effort = Annotated[str, Meta(examples=list(EFFORTS))] | int
@@ -25,6 +26,14 @@ class ThinkingConfig(Struct):
     budget_tokens: int | None = None
 
 
+class ReasoningConfig(Struct):
+    effort: Effort | None = None
+    context: Literal["auto", "current_turn", "all_turns"] | None = None
+    # These two are OpenRouter's.
+    enabled: bool | None = None
+    max_tokens: int | None = None
+
+
 class BlockRequest(GenerationBody, kw_only=True):
     unbuilt: ClassVar[Mapping[str, str]] = {
         **GenerationBody.unbuilt,
@@ -36,14 +45,25 @@ class BlockRequest(GenerationBody, kw_only=True):
     chat_template_kwargs: dict[str, Any] | None = None
     thinking: ThinkingConfig | None = None
     enable_thinking: bool | None = None
+    reasoning: ReasoningConfig | None = None
 
     def model_name(self, context: RequestContext) -> str:
         limits.at_most("model: its length", len(self.model or ""), limits.MAX_NAME_CHARS)
         return self.model or context.service.model_name
 
     def thinking_budgets(self) -> dict[str, int | None]:
-        budget = self.thinking.budget_tokens if self.thinking else None
-        return super().thinking_budgets() | {"thinking.budget_tokens": budget}
+        template_kwargs = Node(self.chat_template_kwargs or {}, "chat_template_kwargs")
+        return super().thinking_budgets() | {
+            "thinking.budget_tokens": self.thinking.budget_tokens if self.thinking else None,
+            "reasoning.max_tokens": self.reasoning.max_tokens if self.reasoning else None,
+            "chat_template_kwargs.thinking_budget": template_kwargs.optional("thinking_budget", int),
+        }
+
+    def new_history(self) -> History:
+        reasoning = self.reasoning or ReasoningConfig()
+        history = History(drops_old_reasoning=reasoning.context == "current_turn")
+        history.set_effort(reasoning.effort, "reasoning.effort")
+        return history
 
     async def conversation(
         self, context: RequestContext, history: History, tools: list[Json], *, continues: bool = False
@@ -66,6 +86,8 @@ class BlockRequest(GenerationBody, kw_only=True):
         """The thinking switch, as a chat's `thinking.type`. None leaves it to the effort, and then to the server."""
         if self.thinking:
             return self.thinking.type
-        if self.enable_thinking is None:
-            return None
-        return "enabled" if self.enable_thinking else "disabled"
+        reasoning = self.reasoning or ReasoningConfig()
+        for is_on in (self.enable_thinking, reasoning.enabled):
+            if is_on is not None:
+                return "enabled" if is_on else "disabled"
+        return "enabled" if reasoning.max_tokens and reasoning.effort is None else None

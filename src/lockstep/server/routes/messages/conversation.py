@@ -4,7 +4,6 @@ from lockstep.chat.formats.fields import to_json
 from lockstep.frontend import limits
 from lockstep.protocol.errors import RequestError
 from lockstep.server.routes.blocks.history import (
-    History,
     Json,
     attachment,
     chat_tool,
@@ -26,7 +25,7 @@ class MessagesReader:
     """Reads a whole request when it is built. Raises RequestError, naming the field."""
 
     def __init__(self, body: CountRequest) -> None:
-        self.history = History()
+        self.history = body.new_history()
         self.tools: list[Json] = []
         self.skipped_tools: list[str] = []  # Those that only Anthropic's servers or models know.
         if body.output_config:

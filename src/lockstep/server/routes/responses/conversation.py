@@ -3,10 +3,10 @@
 from lockstep.chat.formats.tools import FREE_TEXT_KEY
 from lockstep.frontend import limits
 from lockstep.protocol.errors import RequestError
-from lockstep.server.routes.blocks.history import History, Json, attachment, hosted_note, text_part, tool_reference
+from lockstep.server.routes.blocks.history import Json, attachment, hosted_note, text_part, tool_reference
 from lockstep.server.routes.blocks.node import Node, nodes
 from lockstep.server.routes.responses import packed_reasoning
-from lockstep.server.routes.responses.request import ROLES, ReasoningConfig, ResponsesRequest
+from lockstep.server.routes.responses.request import ROLES, ResponsesRequest
 from lockstep.server.routes.responses.tools import TOOL_SEARCH, Toolbox, called_name
 
 _HOSTED_ITEM_ENDINGS = ("_call", "_call_output", "mcp_list_tools", "mcp_approval_request", "mcp_approval_response")
@@ -17,15 +17,12 @@ class ResponsesReader:
     """Reads a whole request when it is built. Raises RequestError, naming the field."""
 
     def __init__(self, body: ResponsesRequest) -> None:
-        self.history = History()
+        self.history = body.new_history()
         self.toolbox = Toolbox(nodes(body.tools, "tools"))
-        reasoning = body.reasoning or ReasoningConfig()
-        self.history.set_effort(reasoning.effort, "reasoning.effort")
-        self._drops_old_reasoning = reasoning.context == "current_turn"
         if body.instructions:
             self.history.add_message("system", [text_part(body.instructions)])
         if isinstance(body.input, str):
-            self._add_user_message([text_part(body.input)])
+            self.history.add_message("user", [text_part(body.input)])
         else:
             limits.at_most("input: the number of items", len(body.input), limits.MAX_MESSAGES)
             for item in nodes(body.input, "input"):
@@ -43,7 +40,7 @@ class ResponsesReader:
             case "agent_message":
                 author = item.optional("author", str)
                 heading = [text_part(f"Message from {author}:")] if author else []
-                self._add_user_message([*heading, *_parts(item, "content")])
+                history.add_message("user", [*heading, *_parts(item, "content")])
             case "reasoning":
                 history.add_reasoning(_reasoning(item))
             case "function_call":
@@ -73,15 +70,8 @@ class ResponsesReader:
         parts = _parts(item, "content")
         if role == "assistant":
             self.history.add_answer(parts)
-        elif role == "user":
-            self._add_user_message(parts)
         else:
-            self.history.add_message("system", parts)
-
-    def _add_user_message(self, parts: list[Json]) -> None:
-        if self._drops_old_reasoning:
-            self.history.drop_reasoning()
-        self.history.add_message("user", parts)
+            self.history.add_message("user" if role == "user" else "system", parts)
 
     def _read_added_tools(self, item: Node) -> None:
         if self.history.has_only_system_text:

@@ -7,19 +7,13 @@ from msgspec import Meta, Struct
 
 from lockstep.frontend.query import AnswerFormat
 from lockstep.protocol.errors import RequestError
-from lockstep.server.routes.blocks.request import BlockRequest, Effort
+from lockstep.server.routes.blocks.request import BlockRequest
 
 ROLES = ("user", "assistant", "system", "developer")
 
 # `conversation.py` and `tools.py` check these objects. This only outlines them for the OpenAPI document.
 _ITEM = {"properties": {"type": {"type": "string"}, "role": {"enum": list(ROLES)}, "content": {}}}
 _TOOL = {"required": ["type"], "properties": {"type": {"type": "string"}, "name": {"type": "string"}}}
-
-
-class ReasoningConfig(Struct):
-    effort: Effort | None = None
-    context: Literal["auto", "current_turn", "all_turns"] | None = None
-    max_tokens: int | None = None  # OpenRouter's name for a thinking budget.
 
 
 class TextFormat(Struct, omit_defaults=True):
@@ -56,7 +50,6 @@ class ResponsesRequest(BlockRequest, kw_only=True):
     tools: list[Annotated[dict[str, Any], Meta(extra_json_schema=_TOOL)]] = []  # noqa: RUF012
     tool_choice: Literal["auto", "none", "required"] | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
-    reasoning: ReasoningConfig | None = None
     text: TextConfig | None = None
     max_output_tokens: int | None = None
     truncation: Literal["auto", "disabled"] | None = None
@@ -90,14 +83,6 @@ class ResponsesRequest(BlockRequest, kw_only=True):
         if schema is None:
             raise RequestError("text.format.schema is required when text.format.type is json_schema")
         return AnswerFormat(schema, strict=bool(text_format.strict), field="text.format")
-
-    def thinking_type(self) -> str | None:
-        has_budget_alone = self.reasoning and self.reasoning.max_tokens and self.reasoning.effort is None
-        return super().thinking_type() or ("enabled" if has_budget_alone else None)
-
-    def thinking_budgets(self) -> dict[str, int | None]:
-        budget = self.reasoning.max_tokens if self.reasoning else None
-        return super().thinking_budgets() | {"reasoning.max_tokens": budget}
 
     def field_names(self) -> dict[str, str]:
         return super().field_names() | {"max_new_tokens": "max_output_tokens"}
