@@ -23,6 +23,7 @@ from lockstep.weights.host_table import load_table, table_bytes
 from lockstep.weights.loader import Loader
 from lockstep.weights.quantization_config import read_fp8_block
 from lockstep.weights.quantize import QUANTIZATIONS, SCHEMES, Role, quantize
+from lockstep.weights.random_blocks import dummy_block_headers
 from lockstep.weights.reshape import join_gated, stack
 from lockstep.weights.stored import StoredMatrix
 from lockstep.weights.weight import ExpertLayer, Weight, trim_heap
@@ -130,9 +131,10 @@ class WeightPlan:
         """The [n, k] matrix `name.weight`, or a share of it, with its scales if it has any."""
         rows = Share.whole(n)
         columns = Share.whole(k)
-        headers = self.checkpoint.headers or {}
         shape = rows.total, columns.total
-        whole = find_matrix(headers, f"{self.prefix}{name}.weight", shape, published, self.fp8_block, self.scale_style)
+        full_name = f"{self.prefix}{name}.weight"
+        headers = self.checkpoint.headers or dummy_block_headers(self.checkpoint, full_name, shape)
+        whole = find_matrix(headers, full_name, shape, published, self.fp8_block, self.scale_style)
         return whole.cut(rows.span, columns.span)
 
     def stacked(self, name: str, count: int, n: int, k: int) -> list[StoredMatrix]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lockstep.system.hub import read_json
 from lockstep.weights.checkpoint import Index, Source
+from lockstep.weights.random_blocks import random_blocks
 
 
 class DummyCheckpoint:
@@ -35,6 +36,8 @@ def make_up(source: Source, device: torch.device) -> Tensor:
     if source.fill == "constant":
         return torch.full(source.shape, source.magnitude, device=device).to(source.dtype)
     generator = torch.Generator(device).manual_seed(zlib.crc32(source.name.encode()))
+    if source.block_type:
+        return random_blocks(source.block_type, source.shape, source.shape[-1] ** -0.5, generator)
     if source.fill == "indices":
         draws = torch.rand((source.shape[0], int(source.magnitude)), generator=generator, device=device)
         return draws.argsort(dim=1)[:, : source.shape[1]]

@@ -13,7 +13,6 @@ from lockstep.gguf.config import model_config
 from lockstep.gguf.file import open_gguf
 from lockstep.gguf.header import TensorInfo
 from lockstep.gguf.tensors import checkpoint_tensors
-from lockstep.gguf.types import BLOCK_TYPES
 from lockstep.protocol.errors import CheckpointError
 from lockstep.weights.checkpoint import Header, Index, Source
 from lockstep.weights.sources.dummy import make_up
@@ -82,19 +81,7 @@ class DummyGgufCheckpoint(GgufCheckpoint):
     """The file's header, with random tensors of its types."""
 
     def read(self, source: Source, index: Index, device: torch.device) -> Tensor:
-        host = torch.device("cpu")
-        if not source.block_type:
-            return make_up(source, host)[index]
-        block_type = BLOCK_TYPES[source.block_type]
-        shape = source.nbytes // block_type.block_bytes, block_type.block_bytes
-        blocks = make_up(Source(source.name, shape, torch.int8), host).view(torch.uint8)
-        for offset in block_type.scale_offsets:
-            blocks[:, offset + 1] = 0x08  # The scale's upper byte, which makes it about 2^-13.
-        if source.block_type == "MXFP4":
-            blocks[:, 0] = 120
-        if source.block_type == "IQ1_M":  # Its scale is spread over the top nibbles of its last four words.
-            blocks[:, -1] &= 0x0F
-        return blocks.view(*source.shape[:-1], -1)[index]
+        return make_up(source, torch.device("cpu"))[index]
 
 
 def _header(info: TensorInfo) -> Header:
