@@ -15,8 +15,9 @@ import msgspec
 from lockstep.bench.http_clients import ClientJob
 from lockstep.bench.steps import GROUP, NUM_SETTLING_STEPS, Load, Step, StepTiming, batch_too_large
 from lockstep.cluster.process import socket_pair
+from lockstep.engine.control import Control
 from lockstep.engine.core import Core
-from lockstep.engine.worker import Link, handle_command, step
+from lockstep.engine.worker import Link
 from lockstep.protocol import wire
 from lockstep.protocol.errors import EngineError
 from lockstep.protocol.messages import Update
@@ -58,6 +59,7 @@ class HttpDriver:
     def decoding(self, load: Load) -> Iterator[Step]:
         core = self._core
         link = self._link
+        control = Control(core, link.send)
         client = self._client
         assert client.stdin
         answers = client.stdout
@@ -76,11 +78,11 @@ class HttpDriver:
                 if isinstance(command, wire.Submit):  # HTTP has no field for the depth.
                     request = msgspec.structs.replace(command.request, depth=load.depth)
                     command = msgspec.structs.replace(command, request=request, group=GROUP)
-                handle_command(command, core, link)
+                control.handle(command)
             if not core.busy:
                 time.sleep(_IDLE_SECONDS)
                 return []
-            return step(core, link)
+            return control.advance()
 
         def has_answered() -> bool:
             if core.busy:

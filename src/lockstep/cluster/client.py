@@ -7,11 +7,14 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from lockstep.cluster.process import Process, WorkerHandle, describe_exit
 from lockstep.cluster.watchdog import TICK_SECONDS, StartWatchdog
 from lockstep.protocol import wire
 from lockstep.protocol.errors import EngineError, LockstepError, SettingsError
 from lockstep.protocol.messages import EngineInfo, EngineStats, Request, Update
+from lockstep.protocol.rollouts import RolloutOperation, ServingState, WeightsLabel
 from lockstep.protocol.settings import Settings
 from lockstep.system.clock import RunningClock
 
@@ -26,6 +29,7 @@ class WorkerClient:
 
     info: EngineInfo
     stats: EngineStats  # As of the worker's last report.
+    state: ServingState
 
     def __init__(
         self,
@@ -33,6 +37,7 @@ class WorkerClient:
         on_failure: Callable[[LockstepError], None],
         watchdog_seconds: float,
     ) -> None:
+        self.first_version = "default"  # Of the weights, until an update names another.
         self._on_update = on_update
         self._on_failure = on_failure
         self._watchdog_seconds = watchdog_seconds
@@ -42,7 +47,8 @@ class WorkerClient:
         self._process: Process | None = None
         self._tasks: list[asyncio.Task[None]] = []
         self._call_ids = itertools.count()
-        self._open_calls: dict[int, asyncio.Future[bool]] = {}
+        self._open_calls: dict[int, asyncio.Future[wire.Reply]] = {}
+        self._open_operations: set[int] = set()  # Of those calls, the ones that may take long.
         self._num_unfinished = 0
         self._clock = RunningClock(2 * _WATCH_SECONDS)  # While this process is paused, the worker most likely is too.
         self._heard_at = self._clock.read()
@@ -85,11 +91,25 @@ class WorkerClient:
 
     async def ask(self, operation: wire.Operation) -> bool:
         """Whether the operation succeeded on every rank."""
-        call = wire.Call(next(self._call_ids), operation)
-        self._expect_report()
-        self._send(call)
-        self._open_calls[call.id] = asyncio.get_running_loop().create_future()
-        return await self._open_calls[call.id]
+        reply = await self._open_calls[self._call(operation)]
+        return reply.ok
+
+    async def perform(self, operation: RolloutOperation) -> None:
+        """Raises the error of the first rank on which the operation failed."""
+        call_id = self._call(operation)
+        self._open_operations.add(call_id)
+        reply = await self._open_calls[call_id]
+        if reply.error:
+            raise reply.error.error()
+
+    @property
+    def weights(self) -> WeightsLabel:
+        return WeightsLabel(self.state.version or self.first_version, self.state.fingerprint)
+
+    @property
+    def is_performing(self) -> bool:
+        """The worker then sends heartbeats, but may answer no call for minutes."""
+        return bool(self._open_operations) and not self._error
 
     @property
     def silent_seconds(self) -> float:
@@ -117,6 +137,13 @@ class WorkerClient:
         if is_serving and self.info.settings.hicache_storage_backend:
             with suppress(LockstepError, TimeoutError):
                 await asyncio.wait_for(self.ask(wire.FlushCache()), _FLUSH_SECONDS)
+
+    def _call(self, operation: wire.Operation) -> int:
+        call = wire.Call(next(self._call_ids), operation)
+        self._expect_report()
+        self._send(call)
+        self._open_calls[call.id] = asyncio.get_running_loop().create_future()
+        return call.id
 
     def _send(self, command: wire.Command) -> None:
         if self._error:
@@ -155,18 +182,23 @@ class WorkerClient:
             case wire.Ready(info, stats):
                 self.info = info
                 self.stats = stats
+                self.state = ServingState(fingerprint=info.fingerprint, model_path=info.settings.model_path)
                 self._ready.set()
+            case wire.Changed(state):
+                self.state = state
+                self.info = replace(self.info, fingerprint=state.fingerprint)
             case wire.Stepped(updates, stats, seconds):
                 self.stats = stats
                 for update in updates:
                     if update.finish:
                         self._num_unfinished -= 1
                     self._on_update(update, time.monotonic() - seconds)
-            case wire.Reply(id, ok, stats):
+            case wire.Reply(id, stats=stats):
                 self.stats = stats or self.stats
+                self._open_operations.discard(id)
                 caller = self._open_calls.pop(id)
                 if not caller.cancelled():
-                    caller.set_result(ok)
+                    caller.set_result(report)
             case wire.Failed():
                 self._end(report.error())
 

@@ -18,6 +18,7 @@ from lockstep.cluster.watchdog import heartbeats
 from lockstep.parallel.transport import join_store
 from lockstep.protocol import wire
 from lockstep.protocol.errors import EngineError, LockstepError
+from lockstep.protocol.rollouts import RankOperation
 from lockstep.protocol.step_plan import StepMasks, StepPlan
 from lockstep.protocol.transfers import Transfer, Transferred
 from lockstep.startup.device import prepare_rank_process
@@ -27,6 +28,7 @@ from lockstep.system.logs import start_logging
 from lockstep.system.processes import die_with_parent, frozen_heap, ignore_stop_signals
 from lockstep.system.progress import CollectiveTally
 from lockstep.tiers.mover import Found
+from lockstep.updates.updater import Updater
 
 logger = logging.getLogger("lockstep.cluster.follower")
 
@@ -38,6 +40,7 @@ def follow(assignment: Assignment, channel: Channel) -> None:
         start_up.enter_context(heartbeats(collectives, channel.send))
         loaded = _load(assignment, collectives)
         runner = loaded.runner
+        updater = Updater(loaded)
         orders = _orders(channel, loaded)
         with torch.inference_mode(), frozen_heap():
             for order in orders:
@@ -47,6 +50,10 @@ def follow(assignment: Assignment, channel: Channel) -> None:
                         runner.finish(begun, _as_masks(next(orders)) if plan.is_masked else StepMasks())
                     case Started():  # It follows the plans of the decoding check.
                         start_up.close()
+                    case wire.Call(id, operation) if isinstance(operation, RankOperation):
+                        with heartbeats(collectives, channel.send):
+                            error = updater.perform(operation)
+                        channel.send(wire.Reply(id, ok=error is None, error=error))
                     case wire.Call(id):  # Rank 0 alone keeps the cache's books, so to answer is all there is to do.
                         channel.send(wire.Reply(id, ok=True))
                     case Stop():

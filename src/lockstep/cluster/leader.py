@@ -61,9 +61,13 @@ class Leader:
     def call(self, call: wire.Call) -> bool:
         """Whether the operation succeeded on every other rank. It waits for them all."""
         self.send(call)
-        replies = [self._replies.get() for _ in self._channels]
+        replies = self.wait_for_replies()
         assert all(reply.id == call.id for reply in replies)
         return all(reply.ok for reply in replies)
+
+    def wait_for_replies(self) -> list[wire.Reply]:
+        """Every other rank's, to the call that was last sent."""
+        return [self._replies.get() for _ in self._channels]
 
     def carry_transfers(self, ranks: AllRanks) -> None:
         """Pass the cache's transfers to the other ranks, and their answers back."""

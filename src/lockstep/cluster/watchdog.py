@@ -1,4 +1,4 @@
-"""Ending a start that hangs, with an error that names the rank. A start that is only slow may take any time."""
+"""Ending a start or a weight update that hangs, with an error that names the rank. A slow one may take any time."""
 
 import os
 import threading
@@ -45,6 +45,7 @@ class StartWatchdog:
         self._short_deadline = max(asked_seconds * _SHORT_DEADLINE_SHARE, MIN_DEADLINE_SECONDS)
         self._ranks: dict[int, _Rank] = {}
         self._idle_seconds = 0.0
+        self._activity = "start-up"
         self._lock = threading.RLock()
         self.collectives = CollectiveTally()  # Rank 0's own.
 
@@ -77,12 +78,16 @@ class StartWatchdog:
             longest_stop = max(state.stopped_seconds for state in self._ranks.values())
             if longest_stop < self._short_deadline and self._idle_seconds < self._deadline():
                 return None
-            message = f"start-up hung: {self._blame()} (--watchdog-timeout)."
+            message = f"{self._activity} hung: {self._blame()} (--watchdog-timeout)."
             return EngineError(f"{message} {_REMEDY}" if self._has_peers else message)
 
     @contextmanager
-    def running(self, on_hang: Callable[[EngineError], None], on_tick: Callable[[], None]) -> Iterator[None]:
+    def running(
+        self, on_hang: Callable[[EngineError], None], on_tick: Callable[[], None], activity: str = "start-up"
+    ) -> Iterator[None]:
         """Watch the calling thread as rank 0. The callbacks run on another thread."""
+        self._activity = activity
+        self._idle_seconds = 0
         self.watch(0, os.getpid())
 
         def on_heartbeat(heartbeat: Heartbeat) -> None:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from lockstep.cluster.leader import Leader
 from lockstep.engine.constraints import Constraints
 from lockstep.ops.transfer import Fence
-from lockstep.protocol.errors import RequestError
+from lockstep.protocol.errors import LockstepError, RequestError
 from lockstep.protocol.messages import EngineStats, Finish, Request, Update, check_request
 from lockstep.protocol.settings import Settings
 from lockstep.protocol.step_plan import StepMasks, StepPlan
@@ -27,6 +27,7 @@ class Core:
         self.info = replace(parts.info, tokenizer_checksum=parts.grammars.tokenizer_checksum)
         if parts.runner.routed_experts:
             self.info = replace(self.info, routed_shape=parts.runner.routed_experts.shape)
+        self.rank = parts
         self.runner = parts.runner
         self.scheduler = parts.scheduler
         self.new_scheduler = parts.new_scheduler
@@ -58,9 +59,9 @@ class Core:
             self.scheduler.add(request, seed, group_key)
             self._constraints.add(request, group_key)
 
-    def abort(self, request_id: str) -> None:
+    def abort(self, request_id: str, error: LockstepError | None = None) -> None:
         if request_id in self.scheduler:
-            self._end(request_id, Finish("abort"))
+            self._end(request_id, Finish.of(error) if error else Finish("abort"))
 
     def step(self) -> list[Update]:
         """Launch a step, and return what has come back: that step's results or, with overlap, the previous one's."""
@@ -77,9 +78,14 @@ class Core:
             self._collect()
         if not plan or not len(self.scheduler):
             self._previous_step_end = None
-        updates = self._updates
-        self._updates = []
-        return updates
+        return self._take_updates()
+
+    def settle(self) -> list[Update]:
+        """As `step`, but it launches nothing. No step is in flight afterwards."""
+        self._collect()
+        self._previous_step_end = None
+        self.scheduler.ledger.advance(is_idle=False)
+        return self._take_updates()
 
     def flush_cache(self) -> bool:
         if len(self.scheduler):
@@ -90,6 +96,11 @@ class Core:
     def stats(self) -> EngineStats:
         stats = self.scheduler.stats()
         return replace(stats, offload=self._offload.stats()) if self._offload else stats
+
+    def _take_updates(self) -> list[Update]:
+        updates = self._updates
+        self._updates = []
+        return updates
 
     def _end(self, request_id: str, finish: Finish) -> None:
         self._report([self.scheduler.end(request_id, finish)])

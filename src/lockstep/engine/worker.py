@@ -8,13 +8,12 @@ import socket
 import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import TYPE_CHECKING, NoReturn
 
 from lockstep.cluster.watchdog import StartWatchdog
 from lockstep.protocol import wire
-from lockstep.protocol.errors import LockstepError, RequestError
-from lockstep.protocol.messages import Finish, Update
+from lockstep.protocol.errors import LockstepError
 from lockstep.system.logs import start_logging
 from lockstep.system.processes import frozen_heap, ignore_stop_signals
 
@@ -50,17 +49,21 @@ class Link:
         self._socket.setblocking(True)
         self._socket.sendall(self._unsent + wire.pack(report))
 
-    def receive(self, *, block: bool) -> list[wire.Command]:
-        """Every command that has arrived. Raises `ConnectionError` once the front end has hung up."""
+    def receive(self, *, block: bool, seconds: float | None = None) -> list[wire.Command]:
+        """Every command that has arrived. Raises `ConnectionError` once the front end has hung up.
+
+        With `block` it waits for one, though with `seconds` only about that long.
+        """
         commands = self._read()
         while block and not commands:
             events = selectors.EVENT_READ
             if self._unsent:
                 events |= selectors.EVENT_WRITE
             self._selector.modify(self._socket, events)
-            self._selector.select()
+            self._selector.select(seconds)
             self._write()
             commands = self._read()
+            block = seconds is None
         return commands
 
     def _read(self) -> list[wire.Command]:
@@ -77,41 +80,6 @@ class Link:
             while self._unsent:
                 num_sent = self._socket.send(self._unsent)
                 del self._unsent[:num_sent]
-
-
-def handle_command(command: wire.Command, core: "Core", link: Link, leader: "Leader | None" = None) -> None:
-    """Carry out one of the front end's commands, between two steps."""
-    match command:
-        case wire.Submit(group=group):
-            choices = command.choices()
-            try:
-                core.submit(*choices, group=group)
-            except RequestError as error:
-                refusals = [Update(id=request.id, finish=Finish.of(error)) for request in choices]
-                link.send(wire.Stepped(refusals, core.stats()))
-        case wire.Abort(id):
-            core.abort(id)
-        case wire.Call(id, operation):
-            ok_elsewhere = leader.call(command) if leader else True
-            ok_here = _perform(operation, core)
-            link.send(wire.Reply(id, ok_here and ok_elsewhere, core.stats()))
-
-
-def _perform(operation: wire.Operation, core: "Core") -> bool:
-    match operation:
-        case wire.Ping():
-            return True
-        case wire.FlushCache():
-            return core.flush_cache()
-        case wire.ClearStorage():
-            return core.scheduler.ledger.erase_storage()
-
-
-def step(core: "Core", link: Link) -> list[Update]:
-    began_at = time.monotonic()
-    updates = core.step()
-    link.send(wire.Stepped(updates, core.stats(), time.monotonic() - began_at))
-    return updates
 
 
 class Worker:
@@ -145,30 +113,37 @@ class Worker:
         assert isinstance(start, wire.Start)
         start_logging(start.log_level)
         settings = start.settings
-        watchdog = StartWatchdog(settings, start.watchdog_seconds)
-        with watchdog.running(on_hang=self._fail, on_tick=self._reassure_front_end):
+        self._watchdog = StartWatchdog(settings, start.watchdog_seconds)
+        with self._watched("start-up"):
             prepare_rank_process(settings)
             if settings.world_size > 1:
-                self._leader = Leader(settings, self._fail, watchdog)
+                self._leader = Leader(settings, self._fail, self._watchdog)
             core = Core(settings, self._leader)
             check_decoding(core)
             if self._leader:
                 self._leader.finish_start()
         return core
 
+    def _watched(self, activity: str = "a weight update") -> AbstractContextManager[None]:
+        """What runs within this may take any time, as long as some rank makes progress."""
+        return self._watchdog.running(on_hang=self._fail, on_tick=self._reassure_front_end, activity=activity)
+
     def _reassure_front_end(self) -> None:
         """The front end needs to know only that the watchdog here still runs."""
         self._link.send(wire.Heartbeat(has_progressed=True))
 
     def _serve(self, core: "Core") -> NoReturn:
+        from lockstep.engine.control import Control
+
         link = self._link
+        control = Control(core, link.send, self._leader, self._watched)
         with frozen_heap():
             link.send(wire.Ready(core.info, core.stats()))
             while True:
-                for command in link.receive(block=not core.busy):
-                    handle_command(command, core, link, self._leader)
-                if core.busy:
-                    step(core, link)
+                idle_seconds = control.idle_seconds
+                for command in link.receive(block=idle_seconds != 0, seconds=idle_seconds):
+                    control.handle(command)
+                control.advance()
 
     def _exit_with_parent(self) -> None:
         """Standard input is a pipe that only the parent holds. This ends a load or a hung step too."""

@@ -91,24 +91,27 @@ class Connector:
         store = dist.PrefixStore(name, self.store)
         index = members.index(self.rank)
         if self.backend == "nccl":
-            return _Direct(self._join_nccl(store, index, len(members)), self.collectives)
-        direct = _Direct(self._join_gloo(store, index, len(members)), self.collectives)
+            if self.one_node:
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+            return _Direct(join_nccl(store, index, len(members), _TIMEOUT), self.collectives)
+        interfaces = "" if self.one_node else os.environ.get("GLOO_SOCKET_IFNAME", "")
+        direct = _Direct(join_gloo(store, index, len(members), self.host, interfaces, _TIMEOUT), self.collectives)
         return direct if self.device.type == "cpu" else _ThroughHost(direct)
 
-    def _join_nccl(self, store: dist.Store, index: int, size: int) -> Any:
-        for name, value in _NCCL_DEFAULTS.items():
-            os.environ.setdefault(name, value)
-        if self.one_node:
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        options = dist.ProcessGroupNCCL.Options()
-        options._timeout = _TIMEOUT
-        return dist.ProcessGroupNCCL(store, index, size, options)
 
-    def _join_gloo(self, store: dist.Store, index: int, size: int) -> Any:
-        interfaces = [] if self.one_node else os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")
-        devices = [dist.ProcessGroupGloo.create_device(interface=name) for name in interfaces if name]
-        options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-        options._devices = devices or [dist.ProcessGroupGloo.create_device(hostname=self.host)]
-        options._timeout = _TIMEOUT
-        options._threads = 1
-        return dist.ProcessGroupGloo(store, index, size, options)
+def join_nccl(store: dist.Store, index: int, size: int, timeout: timedelta) -> Any:
+    for name, value in _NCCL_DEFAULTS.items():
+        os.environ.setdefault(name, value)
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = timeout
+    return dist.ProcessGroupNCCL(store, index, size, options)
+
+
+def join_gloo(store: dist.Store, index: int, size: int, host: str, interfaces: str, timeout: timedelta) -> Any:
+    """It listens on `interfaces`, which commas separate, or without any on the address `host`."""
+    devices = [dist.ProcessGroupGloo.create_device(interface=name) for name in interfaces.split(",") if name]
+    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+    options._devices = devices or [dist.ProcessGroupGloo.create_device(hostname=host)]
+    options._timeout = timeout
+    options._threads = 1
+    return dist.ProcessGroupGloo(store, index, size, options)

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from lockstep.protocol import errors
 from lockstep.protocol.errors import EngineError, LockstepError
 from lockstep.protocol.messages import EngineInfo, EngineStats, Request, Update
+from lockstep.protocol.rollouts import RolloutOperation, ServingState
 from lockstep.protocol.settings import Settings
 
 _HEADER_BYTES = 4
@@ -62,11 +63,11 @@ class ClearStorage(_Message, frozen=True):
     """Empties the prefix cache on the disk. It fails if there is none."""
 
 
-Operation = Ping | FlushCache | ClearStorage
+Operation = Ping | FlushCache | ClearStorage | RolloutOperation
 
 
 class Call(_Message, frozen=True):
-    """Every rank carries out the operation between two steps, and sends a `Reply` with the same id."""
+    """The operation is carried out between two steps, and answered by a `Reply` with the same id."""
 
     id: int
     operation: Operation
@@ -78,10 +79,17 @@ class Reply(_Message, frozen=True):
     id: int
     ok: bool
     stats: EngineStats | None = None
+    error: "Failed | None" = None  # Why a `RolloutOperation` failed.
+
+
+class Changed(_Message, frozen=True):
+    """Updates that follow it are of the weights that it names."""
+
+    state: ServingState
 
 
 class Heartbeat(_Message, frozen=True):
-    """A starting rank's report on itself, once a second."""
+    """A rank's report on itself, once a second while it starts or updates its weights."""
 
     has_progressed: bool  # Since the last heartbeat.
     location: str = ""  # The function of Lockstep's that it is in.
@@ -103,7 +111,7 @@ class Stepped(_Message, frozen=True):
 
 
 class Failed(_Message, frozen=True):
-    """The error with which a process ends."""
+    """The error with which a process or an operation ends."""
 
     kind: str
     message: str
@@ -122,7 +130,7 @@ class Failed(_Message, frozen=True):
 
 
 Command = Start | Submit | Abort | Call  # From the front end to the worker.
-Report = Heartbeat | Ready | Stepped | Reply | Failed  # And back.
+Report = Heartbeat | Ready | Stepped | Changed | Reply | Failed  # And back.
 
 M = TypeVar("M")
 

@@ -93,6 +93,20 @@ class Scheduler:
         """End a request early. Results in flight for it are dropped."""
         return self._remove(request_id).last_update(finish)
 
+    @property
+    def request_ids(self) -> list[str]:
+        return list(self._sequences)
+
+    @property
+    def running_ids(self) -> list[str]:
+        """Of the requests that hold pages."""
+        return [sequence.request.id for sequence in self._running.states]
+
+    def retract_all(self) -> None:
+        """Put every running sequence back into the queue."""
+        for sequence in reversed(list(self._running.states)):
+            self._running.preempt(sequence)
+
     def plan(self, caps: Mapping[str, int | None] = {}) -> StepPlan | None:
         """The next step, or None if nothing can run yet. `caps` bound some requests' depths; None sits one out."""
         held = {request_id for request_id, cap in caps.items() if cap is None}

@@ -28,7 +28,7 @@ from lockstep.scheduler.scheduler import Scheduler
 from lockstep.speculation.policy import DepthPolicy
 from lockstep.startup.declare import Models
 from lockstep.startup.device import place_rank, resolve_device
-from lockstep.startup.fingerprint import take_fingerprint
+from lockstep.startup.fingerprint import FileDigests, take_fingerprint
 from lockstep.startup.load import check_loaded, load_weights
 from lockstep.startup.memory.budget import MemoryBudget
 from lockstep.startup.memory.fit import fit_models
@@ -56,6 +56,7 @@ class LoadedRank:
     runner: Runner
     offload: Offload | None
     lower_tiers: LowerTiers | None
+    file_digests: FileDigests
 
     @cached_property
     def scheduler(self) -> Scheduler:
@@ -129,7 +130,8 @@ def _start(settings: Settings, join: Join | None) -> LoadedRank:
 
     ops = _open_ops(models.settings, device, num_sharers)
     _load(models, memory, ops)
-    fingerprint = take_fingerprint(models, ops)
+    file_digests = FileDigests.of(models, ops)
+    fingerprint = take_fingerprint(models, ops, file_digests)
     _reserve_buffers(memory, ops, layout)
     if not settings.skip_self_check:
         check_loaded(models, ops, memory.cache.format)
@@ -137,7 +139,8 @@ def _start(settings: Settings, join: Join | None) -> LoadedRank:
     offload = _open_offload(models, ops) if memory.experts.total_on_host else None
     runner = _build_runner(models, memory, ops, offload)
     lower_tiers = _open_lower_tiers(models, memory, runner, host_tier, files, fingerprint) if host_tier else None
-    return LoadedRank(_describe(models, memory, offload, fingerprint), models, memory, runner, offload, lower_tiers)
+    info = _describe(models, memory, offload, fingerprint)
+    return LoadedRank(info, models, memory, runner, offload, lower_tiers, file_digests)
 
 
 def _least_of_ranks(layout: Layout, device: torch.device, value: int) -> int:

@@ -20,6 +20,10 @@ _COMPILERS = {
     ("triton.runtime.build", "_build"),
     ("lockstep.ops.cuda.hopper.compiler", "build"),
 }
+_TIMED_WAITS = {  # For a trainer. They have deadlines of their own, after which the engine goes on serving.
+    ("lockstep.updates.trainer", "TrainerGroup._connect"),
+    ("lockstep.updates.trainer", "TrainerGroup._broadcast_into"),
+}
 _NOISE_BYTES = 1 << 16  # Between two samples. Logging and sampling itself stay far below it.
 
 
@@ -56,7 +60,7 @@ class ThreadSampler:
         has_moved = instructions != self._instructions
         self._instructions = instructions
         new_frames = [frame for frame in frames.values() if _is_first_sight(frame)]
-        return has_moved or bool(new_frames) or any(map(_is_compiling, frames.values()))
+        return has_moved or bool(new_frames) or any(map(_may_take_long, frames.values()))
 
     def location(self) -> str:
         """The innermost function of Lockstep's that the watched thread is in."""
@@ -76,8 +80,8 @@ def _is_first_sight(frame: FrameType) -> bool:
     return not was_seen
 
 
-def _is_compiling(frame: FrameType) -> bool:
-    return not _COMPILERS.isdisjoint(_stack(frame))
+def _may_take_long(frame: FrameType) -> bool:
+    return not (_COMPILERS | _TIMED_WAITS).isdisjoint(_stack(frame))
 
 
 def _stack(innermost: FrameType) -> Iterator[tuple[str, str]]:

@@ -27,6 +27,7 @@ class PageTable:
     first: list[int]
     path: list[Node]
     root_key: bytes
+    epoch: int  # The finder's, when the sequence started. Once that has passed, its new pages are never published.
     resume_points: ResumePoints
     arrival_id: int  # The transfer that brings the last of its cached pages.
     late_from: int  # The first position whose row must run the model's late layers.
@@ -120,6 +121,7 @@ class Ledger:
             first=first,
             path=path,
             root_key=hit.prefix.keys[0],
+            epoch=self._finder.epoch,
             resume_points=ResumePoints(
                 prompt_depth=self._finder.num_complete(prompt_length, prompt_length),
                 branch_depths={match.branch_depth},
@@ -169,7 +171,8 @@ class Ledger:
 
     def commit(self, page_table: PageTable, tokens: Sequence[int], length: int) -> None:
         """The positions below `length` are final: publish their full pages, and let go of what no row will read."""
-        while self.shares_prefixes and len(page_table.path) < self.num_complete(tokens, length):
+        publishes = self.shares_prefixes and page_table.epoch == self._finder.epoch
+        while publishes and len(page_table.path) < self.num_complete(tokens, length):
             self._publish(page_table, tokens)
         for index in range(1, len(self.pools)):
             first = self.pools[index].first_page(length)
@@ -210,13 +213,20 @@ class Ledger:
             self.tiers.advance(is_idle=is_idle)
 
     def flush(self, namespace: str | None = None) -> None:
-        """Empty the device and the host, while there is no sequence. A new namespace retires the disk's pages too."""
+        """Empty the device and the host, while no sequence runs. A new namespace retires the disk's pages too."""
         self.tree.clear()
         if self.tiers:
             self.tiers.drain()
             self.tiers.host.clear()
-        if namespace is not None:
-            self._finder.namespace = namespace
+        self.rename(self._finder.namespace if namespace is None else namespace)
+
+    def rename(self, namespace: str) -> None:
+        """The weights have changed under running sequences. They keep their pages, but publish no more.
+
+        What they compute from now on depends on both weights. Pages under the old namespace age out.
+        """
+        self._finder.namespace = namespace
+        self._finder.epoch += 1
 
     def erase_storage(self) -> bool:
         """Remove the disk's pages. False without a disk tier."""

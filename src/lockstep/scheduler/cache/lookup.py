@@ -20,6 +20,7 @@ class Prefix:
     salt: str = ""
     keys: list[bytes] = field(default_factory=list)  # By depth, from the root's, as far as they have been needed.
     search: Search | None = None
+    epoch: int = 0  # The finder's, when the keys were made.
 
     def forget(self) -> None:
         self.keys = []
@@ -61,6 +62,7 @@ class Hit:
 class Finder:
     def __init__(self, pools: tuple[Pool, ...], tree: PrefixTree, tiers: Tiers | None, namespace: str) -> None:
         self.namespace = namespace
+        self.epoch = 0  # Rises whenever what look-ups have found so far stops being true.
         self._pools = pools
         self._tree = tree
         self._tiers = tiers
@@ -89,6 +91,9 @@ class Finder:
 
     def peek(self, prefix: Prefix, tokens: Sequence[int], limit: int) -> Hit:
         """The longest hit within `limit` positions on the device and in host memory."""
+        if prefix.epoch != self.epoch:
+            prefix.forget()
+            prefix.epoch = self.epoch
         if not prefix.keys:
             prefix.keys.append(root_key(self.namespace, prefix.salt))
         max_depth = self.num_complete(len(tokens), limit)

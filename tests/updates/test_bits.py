@@ -1,0 +1,118 @@
+"""After each kind of update, an engine replies as a fresh one on the new weights does, and records nothing."""
+
+from contextlib import nullcontext
+
+import pytest
+
+from lockstep.protocol import rollouts
+from tests.engine.driving import TOYS, overlapping
+from tests.updates.checkpoints import original, save, tensors_of, trained
+from tests.updates.driving import driven, fresh
+
+NEXTN = {"speculative_algorithm": "NEXTN", "speculative_num_steps": 2, "speculative_adaptive": False}
+DSPARK = {"speculative_algorithm": "DSPARK", "speculative_adaptive": False}
+ON_HOST = {"cpu_offload_gb": 0.0002}
+GPU = {"device": "cuda"}
+
+
+def case(model, *marks, **settings):
+    name = "-".join([model, *(f"{key}={value}" for key, value in settings.items() if "steps" not in key)])
+    return pytest.param(model, settings, marks=marks, id=name)
+
+
+slow = pytest.mark.slow
+CASES = [
+    case("deepseek-v3", **NEXTN, **ON_HOST),
+    case("gqa", tp_size=2, quantization="int8"),
+    case("deepseek-v3", slow, tp_size=2, **NEXTN),
+    case("deepseek-v3", slow, tp_size=2, ep_size=2, dtype="float32"),
+    case("deepseek-v4", slow, **NEXTN),
+    case("deepseek-v4", slow, tp_size=2, **NEXTN),
+    case("deepseek-v4-dspark", slow, **DSPARK),
+    case("deepseek-v41", slow),
+    case("gqa", slow),
+    case("gqa", slow, tp_size=2),
+    case("deepseek-v3", pytest.mark.gpu, **GPU, **NEXTN),
+    case("deepseek-v3", pytest.mark.gpu, **GPU, **ON_HOST),
+    case("deepseek-v4", pytest.mark.gpu, **GPU, **NEXTN),
+    case("gqa", pytest.mark.gpu, **GPU),
+    case("gqa", pytest.mark.gpu, **GPU, quantization="fp8"),
+]
+
+
+def num_recordings(engine):
+    return sum(phase.num_recorded for phase in engine.core.runner.phases)
+
+
+@pytest.mark.parametrize(("model", "settings"), CASES)
+def test_an_updated_engine_equals_a_fresh_one(tmp_path, model, settings):
+    first = original(model, tmp_path / "first")
+    old = tensors_of(first)
+    second = save(trained(old), first, tmp_path / "second")
+    expected = fresh(second, **settings)
+
+    with driven(first, **settings) as engine:
+        before = engine.behaviour()
+        assert all(old != new for old, new in zip(before, expected, strict=True) if old is not None)
+        recorded = num_recordings(engine)
+        engine.perform(rollouts.UpdateFromDisk(str(second)))
+        assert num_recordings(engine) == recorded > 0
+        assert engine.behaviour() == expected
+
+        engine.connect()
+        engine.perform(rollouts.BeginUpdate())
+        engine.send_all(old)
+        engine.perform(rollouts.EndUpdate())
+        assert engine.behaviour() == before
+
+        if settings.get("device") != "cuda":
+            engine.perform(rollouts.ReleaseMemory(["weights", "kv_cache"]), rollouts.ResumeMemory(["weights"]))
+        engine.perform(rollouts.Pause(retract=True))
+        engine.send_all(trained(old))
+        engine.perform(rollouts.ResumeMemory(["kv_cache"]), rollouts.Continue())
+        assert engine.behaviour() == expected
+
+
+@slow
+def test_a_drafter_with_a_checkpoint_of_its_own_is_updated_only_when_it_is_named(tmp_path):
+    first = original("gqa", tmp_path / "first")
+    new = trained(tensors_of(first))
+    second = save(new, first, tmp_path / "second")
+    standalone = NEXTN | {"speculative_algorithm": "STANDALONE"}
+
+    def expected(target, drafter):
+        return fresh(target, speculative_draft_model_path=str(drafter), **standalone)
+
+    with driven(first, speculative_draft_model_path=str(first), **standalone) as engine:
+        engine.connect()
+        engine.send_all(new)
+        assert engine.behaviour() == expected(second, first)
+        engine.perform(rollouts.BeginUpdate("draft"))
+        engine.send_all(new)
+        engine.perform(rollouts.EndUpdate())
+        assert engine.behaviour() == expected(second, second)
+        engine.perform(rollouts.UpdateFromDisk(str(first), draft_model_path=str(first)))
+        assert engine.behaviour() == expected(first, first)
+
+
+@slow
+def test_a_checkpoint_without_its_drafter_leaves_the_old_one_drafting(tmp_path):
+    first = TOYS / "deepseek-v3"
+    with driven(first, **NEXTN) as engine:
+        of_target = {source.name for source in engine.core.rank.models.target.sources}
+        new = {name: tensor for name, tensor in trained(tensors_of(first)).items() if name in of_target}
+        second = save(new, first, tmp_path / "second")
+        engine.perform(rollouts.UpdateFromDisk(str(second)))
+        replies, first_draft, fingerprint = engine.behaviour()
+    assert first_draft.ids
+    assert (replies, None, fingerprint) == fresh(second)
+
+
+@slow
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_dummy_weights_become_real_ones(tmp_path, overlaps):
+    folder = original("gqa", tmp_path / "real")
+    with overlapping() if overlaps else nullcontext(), driven(folder, load_format="dummy") as engine:
+        engine.behaviour()
+        engine.perform(rollouts.UpdateFromDisk(str(folder)))
+        assert engine.behaviour() == fresh(folder)
