@@ -50,7 +50,7 @@ def test_a_quantised_file_matches_its_decoded_weights_and_nearly_its_checkpoint(
 @pytest.mark.parametrize(
     ("path", "toy", "algorithm", "depth", "of_llama_cpp"),
     [
-        (files.V4, "deepseek-v4", "NEXTN", 3, 439 / 531),
+        pytest.param(files.V4, "deepseek-v4", "NEXTN", 3, 439 / 531, marks=slow),
         (files.V4, "deepseek-v4", "DSPARK", 5, 478 / 688),
         pytest.param(files.V32, "deepseek-v32", "NEXTN", 3, 402 / 667, marks=slow),
     ],
@@ -88,6 +88,8 @@ def test_a_drafter_is_found_beside_its_model(tmp_path, caplog):
     (tmp_path / "BF16").mkdir()
     model = shutil.copy(files.V4, tmp_path / "BF16")
     assert declared(model) == ("NGRAM", None)
+    with pytest.raises(CheckpointError, match=r"no dspark-\*\.gguf for it lies beside it"):
+        declared(model, speculative_algorithm="DSPARK")
     (tmp_path / files.DSPARK.name).write_bytes(files.DSPARK.read_bytes()[:-1000])
     assert declared(model, speculative_draft_model_path=str(files.MTP)) == ("NEXTN", str(files.MTP))
     mtp = shutil.copy(files.MTP, tmp_path)
@@ -181,7 +183,7 @@ def with_all_in_blocks(contents):
     return contents
 
 
-@pytest.mark.parametrize("variant", [as_ds4, as_early_fork, with_all_in_blocks])
+@pytest.mark.parametrize("variant", [as_ds4, as_early_fork, pytest.param(with_all_in_blocks, marks=slow)])
 def test_the_variants_of_v4(variant, tmp_path):
     contents = variant(read(files.V4))
     plain = read(files.V4)

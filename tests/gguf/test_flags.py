@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from lockstep.cli import llama_flags
+from lockstep.cli.command_parser import CommandParser
 from lockstep.cli.serve import make_parser, read_settings
 from lockstep.frontend.text import load_text_model
 from lockstep.protocol.errors import SettingsError
@@ -89,6 +90,10 @@ def test_an_ignored_flag_is_logged_with_the_reason(caplog, monkeypatch):
 def test_sampling_flags_come_before_the_defaults_of_the_file():
     settings, frontend, _ = settings_of(f"-m {files.V4} --temp 0.5")
     assert load_text_model(settings, frontend).chat_sampling == {"temperature": 0.5, "top_p": 1.0}
+
+
+def test_a_command_with_flags_of_its_own_passes_hf_on():
+    assert CommandParser("lockstep verify", "").parse_known_args(["-hf", "org/m"])[1] == ["-hf", "org/m"]
 
 
 def test_no_flag_of_serve_hides_one_of_llama_cpp():

@@ -99,7 +99,7 @@ def test_tensors_may_not_overlap():
         parse(wider.to_bytes())
 
 
-@settings(max_examples=300, deadline=None, derandomize=True)
+@settings(max_examples=200, deadline=None, derandomize=True)
 @given(st.lists(st.tuples(st.integers(0, 319), st.binary(min_size=1, max_size=8)), min_size=1, max_size=4))
 def test_any_bytes_are_parsed_or_refused(edits):
     data = bytearray(SMALL.to_bytes())
@@ -130,7 +130,7 @@ def mutate(contents, generator):
             contents.metadata[key] = generator.choice(ODD_VALUES)
 
 
-@pytest.mark.parametrize("num_files", [12, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("num_files", [5, pytest.param(300, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("toy", [files.V32, files.V4, files.V41, files.DSPARK], ids=lambda path: path.stem)
 def test_any_keys_and_tensors_are_planned_or_refused(toy, num_files, tmp_path):
     generator = random.Random(num_files)

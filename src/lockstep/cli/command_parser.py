@@ -37,6 +37,10 @@ class CommandParser(argparse.ArgumentParser):
             is_value = argument in self.actions and self.actions[argument].nargs is None
         return self.parse_args(arguments)
 
+    def _get_option_tuples(self, option_string: str) -> list[Any]:
+        """Even without abbreviations, argparse would take llama.cpp's `-hf` for `-h` and `-f`."""
+        return []
+
     @property
     def actions(self) -> Mapping[str, argparse.Action]:
         """By every spelling of every flag."""

@@ -62,6 +62,12 @@ def rank_drafters(names: Iterable[str], model: str, algorithm: str) -> list[str]
     return sorted((name for name in drafters if name != model), key=distance)
 
 
+def is_folder_of_tag(folder: str, name: str) -> bool:
+    """Whether `folder` is named after the quantisation of the file `name`, as UD-Q4_K_XL is."""
+    tag, _ = _tag_of(name)
+    return bool(tag) and folder.upper().removeprefix("UD-") == tag
+
+
 def list_some(names: Sequence[str], limit: int = 30) -> str:
     shown = ", ".join(names[:limit]) or "no GGUF file"
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"

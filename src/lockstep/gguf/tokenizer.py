@@ -20,6 +20,7 @@ _END_TOKENS = frozenset(("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_en
 # The converter calls all such tokens control tokens. To DeepSeek, those for roles and tool calls are text.
 _DEEPSEEK_MARKUP = re.compile("<｜(?!.*(?:sentence|pad|place▁holder)).*｜>")
 _SPACE = "▁"
+_MAX_TOKEN_CHARS = 1 << 12
 
 
 def tokenizer_json(file: GgufFile) -> Json:
@@ -73,6 +74,8 @@ def _tokens(file: GgufFile) -> tuple[list[str], list[int]]:
     types = file.get("tokenizer.ggml.token_type", list[int], None) or [_NORMAL] * len(tokens)
     if len(types) != len(tokens):
         raise file.error(f"it has {len(tokens)} tokens, but tokenizer.ggml.token_type has {len(types)} types")
+    if max(map(len, tokens), default=0) > _MAX_TOKEN_CHARS:
+        raise file.error(f"tokenizer.ggml.tokens has a token of more than {_MAX_TOKEN_CHARS} characters")
     return tokens, types
 
 

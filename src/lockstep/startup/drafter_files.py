@@ -13,7 +13,7 @@ from lockstep.system.hub import find_drafters, find_model, is_gguf
 from lockstep.weights.checkpoint import Checkpoint
 from lockstep.weights.sources.gguf import GgufCheckpoint
 
-_BEST_FIRST = ("DSPARK", "NEXTN")
+_FILE_NAMES = {"DSPARK": "dspark-*.gguf", "NEXTN": "mtp-*.gguf"}
 
 logger = logging.getLogger(__name__)
 
@@ -25,19 +25,17 @@ def drafter_beside(settings: Settings, target: Checkpoint, config: ModelConfig) 
     is_whole = config.num_hidden_layers == config.num_stored_layers
     if not is_gguf(target.folder) or not is_whole or family.find_own_drafter(target, config):
         return None
-    builders = {"DSPARK": family.build_dspark, "NEXTN": family.build_nextn}
-    for algorithm in _BEST_FIRST:
-        if asked not in (algorithm, "AUTO") or builders[algorithm] is None:
-            continue
-        for path in find_drafters(
-            settings.model_path, settings.revision, target.folder, algorithm, on_hub=asked != "AUTO"
-        ):
-            try:
-                _check_suits(find_model(path, settings.revision, with_weights=False), algorithm, config)
-            except CheckpointError as error:
-                logger.warning("passing over a drafter: %s", error)
-                continue
+    builders = {"DSPARK": family.build_dspark, "NEXTN": family.build_nextn}  # The better one is first.
+    algorithms = [algorithm for algorithm, build in builders.items() if build and asked in (algorithm, "AUTO")]
+    for algorithm in algorithms:
+        if path := _nearest_that_suits(settings, target.folder, algorithm, config):
+            logger.info("the drafter is %s", path)
             return path
+    if asked in algorithms:
+        raise CheckpointError(
+            f"{target.folder} has no {asked} drafter in it, and no {_FILE_NAMES[asked]} for it lies beside it; "
+            "name one with -md"
+        )
     return None
 
 
@@ -58,6 +56,18 @@ def adopt_drafter(drafter: Checkpoint, target: Checkpoint) -> str | None:
 def refuse_drafter_as_model(checkpoint: Checkpoint) -> None:
     if is_gguf(checkpoint.folder) and drafter_algorithm(open_gguf(checkpoint.folder)):
         raise CheckpointError(f"{checkpoint.folder} is a drafter: give it with -md, after the model that it drafts for")
+
+
+def _nearest_that_suits(settings: Settings, model: Path, algorithm: str, config: ModelConfig) -> str | None:
+    is_asked_for = settings.speculative_algorithm == algorithm
+    for path in find_drafters(settings.model_path, settings.revision, model, algorithm, on_hub=is_asked_for):
+        try:
+            _check_suits(find_model(path, settings.revision, with_weights=False), algorithm, config)
+        except CheckpointError as error:
+            logger.warning("passing over a drafter: %s", error)
+        else:
+            return path
+    return None
 
 
 def _check_suits(path: Path, algorithm: str, target: ModelConfig) -> None:

@@ -87,7 +87,7 @@ def _stand_in_folder() -> "tempfile.TemporaryDirectory[str]":
 def _fetch_header(repository: Repository, name: str, num_bytes: int) -> tuple[bytes, int]:
     """At least the header of a file, and the file's size."""
     from huggingface_hub import hf_hub_url
-    from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
+    from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status  # type: ignore[attr-defined]
 
     url = hf_hub_url(repository.id, name, revision=repository.commit)
     while True:

@@ -10,7 +10,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from lockstep.gguf.file_names import DEFAULT_TAG, SUFFIX, choose_model, list_some, model_names, rank_drafters
+from lockstep.gguf.file_names import (
+    DEFAULT_TAG,
+    SUFFIX,
+    choose_model,
+    is_folder_of_tag,
+    list_some,
+    model_names,
+    rank_drafters,
+)
 from lockstep.gguf.folder import make_file, stands_for
 from lockstep.gguf.header import MAGIC
 from lockstep.protocol.errors import CheckpointError
@@ -61,8 +69,7 @@ def find_drafters(path: str, revision: str | None, model: Path, algorithm: str, 
         own_name = choose_model(on_offer, tag or DEFAULT_TAG, id)
         return [f"{id}:{name}" for name in rank_drafters(on_offer, own_name, algorithm)]
     model = model.absolute()
-    is_in_own_folder = model.parent.name.lower() in model.name.lower()  # Such as Q8_0/model-Q8_0-00001-of-00004.gguf.
-    root = model.parent.parent if is_in_own_folder else model.parent
+    root = model.parent.parent if is_folder_of_tag(model.parent.name, model.name) else model.parent
     names = _gguf_names(root)
     return [str(root / name) for name in rank_drafters(names, model.relative_to(root).as_posix(), algorithm)]
 
