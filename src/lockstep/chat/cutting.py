@@ -18,29 +18,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
+from lockstep.gguf.splitting import DEEPSEEK_PATTERNS, LLAMA_PATTERN, QWEN_PATTERN
+
 PIECE_CHARS = 1 << 13
 
 # Latin, digits, Greek, Cyrillic, Arabic, Devanagari, Thai, kana, Chinese and Korean; then what may follow them.
 _CUT = re.compile('[A-Za-z0-9α-ωа-яا-غक-हก-ฮぁ-んァ-ン一-龥가-힣][ \n,.:;"()，。]')
 _SEARCH_CHARS = 1 << 16  # A search holds the GIL.
 
-_DEEPSEEK_PATTERNS = [
-    r"\p{N}{1,3}",
-    "[一-龥\u3040-ゟ゠-ヿ]+",
-    "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+"
-    "| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
-]
-_LLAMA_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_QWEN_PATTERN = _LLAMA_PATTERN.replace("{1,3}", "")
 _GPT2_PATTERN = "GPT-2's, which is built into ByteLevel"
 _DIGITS_PATTERN = "digits, which is built into Digits"
 _WORD_PATTERNS = [
-    _DEEPSEEK_PATTERNS,
-    [_LLAMA_PATTERN],
-    [_QWEN_PATTERN],
+    DEEPSEEK_PATTERNS,
+    [LLAMA_PATTERN],
+    [QWEN_PATTERN],
     [_GPT2_PATTERN],
     [_DIGITS_PATTERN, _GPT2_PATTERN],
 ]

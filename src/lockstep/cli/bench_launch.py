@@ -9,6 +9,7 @@ from pathlib import Path
 
 from lockstep.bench.server_process import ServerProcess, own_server, wait_until_serving
 from lockstep.bench.shapes import SHAPES, write_config
+from lockstep.cli.command_parser import CommandParser
 from lockstep.cli.resolve import keys_from
 from lockstep.client.connection import Address, connect
 from lockstep.client.generation import GENERATE, generate
@@ -16,7 +17,7 @@ from lockstep.client.generation import GENERATE, generate
 
 def run(name: str, summary: str, arguments: list[str]) -> int:
     usage = "%(prog)s (--model-path MODEL | --shape NAME) [the flags of lockstep serve]"
-    parser = argparse.ArgumentParser(f"lockstep bench {name}", usage, summary, allow_abbrev=False)
+    parser = CommandParser(f"lockstep bench {name}", summary, usage)
     parser.add_argument("--shape", choices=SHAPES, help="A published model's dimensions, with dummy weights.")
     parser.add_argument("--api-key", help=argparse.SUPPRESS)
     given, flags = parser.parse_known_args(arguments)
