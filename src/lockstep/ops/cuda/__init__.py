@@ -85,7 +85,13 @@ class CudaOps:
     layout = product.LAYOUT
 
     def __init__(
-        self, device: torch.device, dtype: torch.dtype, *, fnuz: bool = False, fp8_inputs: bool = True
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        *,
+        fnuz: bool = False,
+        fp8_inputs: bool = True,
+        portable: bool = False,
     ) -> None:
         if dtype not in (torch.bfloat16, torch.float16, torch.float32):
             raise ValueError(f"the cuda back end computes in bfloat16, float16 or float32, not {dtype}")
@@ -97,6 +103,10 @@ class CudaOps:
         self.fnuz = fnuz
         self._fp8_inputs = fp8_inputs
         self.hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "Triton's interpreter"
+        if portable:
+            card.use_portable_forms()
+        if card.current().is_made_portable:
+            self.hardware += " (portable)"
         self._lanes = Lanes(device)
         self.both = self._lanes.both
         self._latest_graph: torch.cuda.CUDAGraph | None = None  # Keeps alive the memory pool that all graphs share.
@@ -104,8 +114,8 @@ class CudaOps:
             interpreter.repair()
         if not card.current().is_hopper:
             logger.warning(
-                "the kernels have never been run on %s: they are untuned there, and neither their results nor "
-                "Lockstep's promise of equal bits has been checked. See docs/gpu-kernels.md",
+                "the portable kernels have never been run on %s. They are untuned, and only the start-up check "
+                "vouches for their results and their equal bits. See docs/gpu-kernels.md",
                 card.current().arch,
             )
         if device.type == "cuda":

@@ -5,6 +5,8 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import current_target
 
+from lockstep.ops.cuda.card import portable_forms_are_forced
+
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 LOWEST = tl.constexpr(-(2**31))  # Below every result of `ordered`.
 NO_INDEX = tl.constexpr(2**31 - 1)
@@ -13,7 +15,7 @@ NO_INDEX = tl.constexpr(2**31 - 1)
 @triton.constexpr_function
 def on_hopper():
     """Whether the kernel is being compiled for Hopper. The interpreter runs the portable forms."""
-    return not INTERPRETED and current_target().arch == 90
+    return not INTERPRETED and current_target().arch == 90 and not portable_forms_are_forced()
 
 
 @triton.jit

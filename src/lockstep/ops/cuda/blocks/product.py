@@ -51,8 +51,9 @@ class BlockForm(NamedTuple):
 
 
 @triton.jit
-def _term(form, scale, offset, products, inputs):
+def _term(form, decoded, products, inputs):
     """A span's share of an output, before the inputs' scale, from its integer sums of products and of inputs."""
+    _, scale, offset = decoded
     term = scale * products.to(tl.float32)
     if form.has_offsets:
         term = tl.fma(offset, inputs.to(tl.float32), term)
@@ -63,10 +64,9 @@ def _term(form, scale, offset, products, inputs):
 def _part_terms(form, first, second, first_products, second_products, first_inputs, second_inputs):
     """The terms of a part's one or two spans. `first` and `second` were decoded in its two halves."""
     if form.has_short_spans:
-        first_term = _term(form, first[1], first[2], first_products, first_inputs)
-        terms = first_term, _term(form, second[1], second[2], second_products, second_inputs)
+        terms = [_term(form, first, first_products, first_inputs), _term(form, second, second_products, second_inputs)]
     else:
-        terms = (_term(form, first[1], first[2], first_products + second_products, first_inputs + second_inputs),)
+        terms = [_term(form, first, first_products + second_products, first_inputs + second_inputs)]
     return terms
 
 
@@ -101,9 +101,7 @@ def _by_lanes(form, table, rows, codes, factors, starts, num_live):
     for step in range(0, form.num_parts, LANES):
         inside = step + lanes < form.num_parts
         parts = tl.minimum(step + lanes, form.num_parts - 1)
-        decoded = ()
-        for word in tl.static_range(_WORDS):
-            decoded += (decode(form, table, rows[None, :], parts, word),)
+        decoded = [decode(form, table, rows[None, :], parts, word) for word in (0, 1, 2, 3, 4, 5, 6, 7)]
 
         for column in range(num_live):
             cells = (_from_lane(first_parts, column) + parts).to(tl.int64)
