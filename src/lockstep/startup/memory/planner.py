@@ -12,6 +12,7 @@ from lockstep.protocol.settings import Settings
 from lockstep.runner.caches import CacheFormat, CacheLayout
 from lockstep.startup.declare import Models
 from lockstep.startup.memory.budget import MemoryBudget
+from lockstep.startup.memory.host_layers import count_host_layers
 from lockstep.startup.memory.plan import MemoryPlan
 from lockstep.startup.memory.steps import measure_steps
 from lockstep.startup.resolve import resolve_sizes
@@ -72,7 +73,7 @@ def _beside_host_tables(models: Models, budget: MemoryBudget) -> MemoryBudget:
 
 def is_cramped(plan: MemoryPlan, settings: Settings) -> bool:
     """Whether the plan fits only with experts on the host that no flag put there, or with few requests at once."""
-    if plan.experts.total_on_host and not settings.cpu_offload_gb:
+    if plan.experts.total_on_host > plan.experts.least_on_host and not settings.cpu_offload_gb:
         return True
     return plan.limits.num_slots < min(settings.max_running_requests or _MODEST_SLOTS, _MODEST_SLOTS)
 
@@ -83,7 +84,8 @@ class _Planner:
         self._settings = models.settings
         self._cache = cache
         self._budget = budget
-        self._other_weight_bytes, self._experts = weights_of(models)
+        self._other_weight_bytes, experts = weights_of(models)
+        self._experts = experts.with_host_layers(count_host_layers(models) if budget.is_dedicated else 0)
         asked_gib = self._settings.cpu_offload_gb
         self._asked_host_bytes = None if asked_gib is None else math.ceil(min(asked_gib, _MOST_OFFLOAD_GIB) * 2**30)
         self._may_offload = budget.is_dedicated and self._settings.kernel_backend != "reference" and asked_gib is None
@@ -91,12 +93,14 @@ class _Planner:
     def plan(self) -> MemoryPlan:
         if self._asked_host_bytes:
             self._check_offload_flag()
+        self._check_host_layers()
         self._check_weights_fit()
         asked, _ = resolve_sizes(self._settings, self._models.model.config, self._models.drafter)
         offloading_slots = self._settings.max_running_requests or min(asked.num_slots, _OFFLOADING_SLOTS)
         if self._asked_host_bytes:
             return self._fill_cache(self._fit_steps(self._experts_as_asked(), asked.chunk_tokens, offloading_slots))
-        plan = self._fit_steps(self._experts, asked.chunk_tokens, asked.num_slots)
+        num_slots = offloading_slots if self._experts.total_on_host else asked.num_slots
+        plan = self._fit_steps(self._experts, asked.chunk_tokens, num_slots)
         if self._may_offload and self._experts.num_experts and self._with_least_cache(plan).spare_bytes < 0:
             plan = self._offload(asked.chunk_tokens, offloading_slots)
         return self._fill_cache(plan)
@@ -181,9 +185,10 @@ class _Planner:
 
     def _explain_failed_offload(self, missing_bytes: int) -> CapacityError:
         least = self._experts.saving(missing_bytes)
-        if least.saved_bytes < missing_bytes:
+        saved_bytes = least.saved_bytes - self._experts.saved_bytes
+        if saved_bytes < missing_bytes:
             return CapacityError(
-                f"too little memory for the cache: {gigabytes(missing_bytes - least.saved_bytes)} is missing even "
+                f"too little memory for the cache: {gigabytes(missing_bytes - saved_bytes)} is missing even "
                 f"with every expert in host memory. {self._remedy()}"
             )
         return CapacityError(
@@ -205,11 +210,21 @@ class _Planner:
         if not self._experts.num_experts:
             raise SettingsError("--cpu-offload-gb moves routed experts alone, and this model has none")
 
+    def _check_host_layers(self) -> None:
+        experts = self._experts
+        if experts.host_bytes > self._budget.host_bytes:
+            raise CapacityError(
+                f"--cpu-moe, --n-cpu-moe or -ngl puts {gigabytes(experts.host_bytes)} of experts in host memory, but "
+                f"{_describe_host(self._budget)}. Without them, as many experts stay on the GPU as fit"
+            )
+
     def _check_weights_fit(self) -> None:
         """Refuse weights that do not fit even with as many experts on the host as may be."""
         expert_bytes = self._experts.expert_bytes
         weight_bytes = self._other_weight_bytes + expert_bytes
-        allowed_bytes = expert_bytes if self._may_offload else self._asked_host_bytes or 0
+        allowed_bytes = (
+            expert_bytes if self._may_offload else max(self._asked_host_bytes or 0, self._experts.host_bytes)
+        )
         on_host = min(expert_bytes, allowed_bytes, self._budget.host_bytes)
         if weight_bytes <= self._budget.free_bytes + on_host:
             return
