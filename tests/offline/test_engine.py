@@ -36,7 +36,7 @@ def test_scoring_gives_the_bits_of_generating(engine):
     replies = engine.generate([CODE, STORY], [GREEDY, sampled], prompt_logprobs=True, **details)
     assert replies[0].accepted_drafts > 0
 
-    prompts = [reply.prompt_token_ids for reply in replies]
+    prompts = [np.array(reply.prompt_token_ids) for reply in replies]
     scores = engine.score(prompts, [reply.token_ids for reply in replies], cache_salt="afresh", **details)
     for reply, score in zip(replies, scores, strict=True):
         for name in ("token_ids", "logprobs", "top_logprobs", "token_ids_logprobs"):
@@ -231,7 +231,8 @@ def memory_while_scoring(num_prompts):
 @pytest.mark.slow
 def test_100_000_prompts_are_scored_with_flat_memory():
     sizes = memory_while_scoring(100_000)
-    assert (sizes[1:].max(axis=0) - sizes[1] < 10).all(), sizes
+    settled = sizes[4:]  # Until then, each thread's tokenizer fills a cache of 10,000 words, which takes 3 MB.
+    assert (settled.max(axis=0) - settled[0] < 5).all(), sizes
 
 
 if __name__ == "__main__":

@@ -9,12 +9,23 @@ import pytest
 import torch
 from msgspec.structs import replace
 
+from lockstep.layers.routed_experts import ChoiceStream
+from lockstep.layers.scratch import Scratch
+from lockstep.ops.transfer import Fence
+from lockstep.ops.types import Placement, Routing
 from lockstep.parallel.layout import Layout
 from lockstep.protocol.errors import RequestError, SettingsError
+from lockstep.protocol.messages import LogprobQuery
+from lockstep.protocol.step_plan import Run
+from lockstep.runner.routed_experts import RoutedExperts
 from lockstep.self_check.trial import drive
 from lockstep.startup.declare import declare_models
 from tests.engine.driving import Reply, golden, overlapping, poison, request, small, start
 from tests.models.test_transformers import save_random_model
+from tests.ops.checks import SINGLE, on
+from tests.ops.conftest import inputs  # noqa: F401
+from tests.ops.inputs import PADDING, Cache
+from tests.ops.inputs import Run as RowRun
 from tests.parallel.threads import ranks
 
 KEPT = {"enable_return_routed_experts": True, "cpu_threads": 1}
@@ -66,7 +77,7 @@ def test_they_are_the_choices_of_transformers(layout, tmp_path):
     for index, layer in enumerate(model.model.layers):
         if hasattr(layer.mlp, "experts"):
             layer.mlp.experts.register_forward_pre_hook(
-                lambda _, inputs, index=index: np.copyto(expected[:, index], inputs[1].numpy())
+                lambda _, given, index=index: np.copyto(expected[:, index], given[1].numpy())
             )
     with torch.inference_mode():
         model(torch.tensor([prompt + reply.tokens[:-1]]))
@@ -135,6 +146,27 @@ def test_every_tier_returns_them_though_the_first_request_did_not_ask(toy, layou
         assert_hit(core, "host")
     with ranks(toy, enable_return_routed_experts=True, **layout, **tiers) as restarted:
         assert_hit(restarted, "disk")
+
+
+@on(SINGLE)
+@pytest.mark.parametrize("page_entries", [16, 3])
+def test_each_back_end_logs_and_fetches_them(inputs, page_entries):  # noqa: F811
+    """Over 384 experts, which bfloat16 could not number, on a rank that holds few of them, beside a padding row."""
+    stream = ChoiceStream(width=12, float32=True, num_layers=3, moe_layers=(0, 2), num_chosen=6)
+    cache = inputs.blank(Cache(12, dtype=torch.float32), 32, page_entries)
+    rows = inputs.rows([RowRun(1, 14, 4), PADDING])
+    logits = inputs.normal(2, len(rows), 384, dtype=torch.float32)
+    routed = RoutedExperts(stream, cache, max_rows=3)
+    log = routed.new_log(rows, Scratch(len(rows), inputs.device))
+    for layer_logits in logits:
+        log.add(inputs.ops, layer_logits, Routing(scoring="sigmoid", normalize=True, placement=Placement(8, 8, 1)))
+
+    runs = [Run("", 1, LogprobQuery(), 4, routed_span=(14, 18))]
+    fetched = routed.fetch(runs)
+    Fence(inputs.device).wait()
+    choices = np.frombuffer(fetched.by_run(runs)[0], "<i2").reshape(4, 3, 6)
+    assert choices[:, [0, 2]].tolist() == logits[:, :4].topk(6).indices.transpose(0, 1).tolist()
+    assert not choices[:, 1].any()
 
 
 def test_a_dense_model_refuses_the_flag():

@@ -2,6 +2,8 @@
 
 import base64
 import json
+import math
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import numpy as np
@@ -13,7 +15,7 @@ from lockstep.frontend.routed_experts import RoutedExperts
 from lockstep.server.run import HttpServer, listen
 from lockstep.server.service import ServerSettings, Service
 from tests.agents.stand_in import StandIn, dsml
-from tests.server.process import CODE, STORY, SUM, wait_for
+from tests.server.process import CODE, ENDLESS, STORY, SUM, wait_for
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
@@ -72,6 +74,22 @@ def test_generate_returns_experts_up_to_a_stop_string(engine, http, start):
     *others, last = post(http, "/generate", **body, stream=True)
     assert last["meta_info"]["routed_experts"] == reply["meta_info"]["routed_experts"]
     assert not any("routed_experts" in event["meta_info"] for event in others)
+
+
+def test_an_aborted_reply_has_all_of_its_experts_or_none(engine, http):
+    async def count_begun():
+        return sum(bool(reply.tokens) for reply in engine._frontend.open_replies)
+
+    body = {"text": [STORY] * 17, "sampling_params": ENDLESS, "return_routed_experts": True}  # One more than can run.
+    with ThreadPoolExecutor() as pool:
+        replies = pool.submit(post, http, "/generate", **body)
+        wait_for(lambda: engine._loop.run(count_begun()) == 16)
+        http.post("/abort_request", json={"abort_all": True})
+    *begun, waiting = (reply["meta_info"] for reply in replies.result())
+    assert "routed_experts" not in waiting
+    for meta in begun:
+        num_positions = meta["prompt_tokens"] + meta["completion_tokens"] - 1
+        assert len(decoded(meta["routed_experts"])) == num_positions * math.prod(engine._frontend.info.routed_shape)
 
 
 def test_a_chat_returns_ids_and_experts(engine, http):

@@ -4,9 +4,8 @@ import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
-from functools import cache
 from itertools import repeat
-from typing import Any, Generic, Literal, TypedDict, TypeVar, get_type_hints
+from typing import Any, Generic, Literal, TypedDict, TypeVar, cast, get_type_hints
 
 import msgspec
 
@@ -25,6 +24,7 @@ Params = SamplingParams | Mapping[str, Any] | None
 EachParams = Params | Iterable[Params]  # One for all prompts, or one for each.
 
 _END = object()
+_READ_BY_THE_DIALECT = ("tools", "chat_template_kwargs")  # It checks them, and names the part that is wrong.
 
 
 class Options(TypedDict, total=False):
@@ -84,7 +84,7 @@ def prompt_batch(value: Any) -> Batch[Any]:
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
         return single(value)
     entries = value.tolist() if hasattr(value, "tolist") else list(value)
-    if not entries or hasattr(entries[0], "__index__") or isinstance(entries[0], float):
+    if not any(map(_is_prompt, entries)):
         return single(entries)
     return Batch(entries, "list", len(entries))
 
@@ -129,6 +129,11 @@ def with_continuations(prompts: Batch[Any], continuations: Batch[Any]) -> Batch[
     return paired(prompts, continuations, "continuation")
 
 
+def _is_prompt(entry: object) -> bool:
+    """As opposed to a token id, which may be a tensor without axes."""
+    return type(entry) is not int and isinstance(entry, Iterable) and getattr(entry, "ndim", 1) > 0
+
+
 def _pairs(prompts: Iterable[Any], others: Iterator[Any], name: str) -> Iterator[tuple[Any, Any]]:
     """`others` may be endless. A prompt that is left without one gets an error in its place."""
     for prompt in prompts:
@@ -150,10 +155,13 @@ def checked(value: object, kind: Any, name: str) -> Any:
 
 
 def checked_options(options: Mapping[str, Any], kind: type[T]) -> T:
-    types = _types_of(kind)  # type: ignore[arg-type]
-    for name in options.keys() - types.keys():
-        raise TypeError(f"unexpected keyword argument {name!r}; the options are {', '.join(types)}")
-    return {name: checked(value, types[name], name) for name, value in options.items()}  # type: ignore[return-value]
+    types = get_type_hints(kind)
+    copies = {}
+    for name, value in options.items():
+        if name not in types:
+            raise TypeError(f"unexpected keyword argument {name!r}; the options are {', '.join(types)}")
+        copies[name] = value if name in _READ_BY_THE_DIALECT else checked(value, types[name], name)
+    return cast(T, copies)
 
 
 def generate_query(params: Params, options: GenerateOptions) -> Query:
@@ -192,11 +200,6 @@ def chat_query(text: TextModel, messages: object, params: Params, options: ChatO
         add_generation_prompt=options.get("add_generation_prompt", True),
     )
     return ChatQuery(conversation=conversation, tool_choice=choice, **vars(generate_query(params, options)))
-
-
-@cache
-def _types_of(kind: type) -> dict[str, Any]:
-    return get_type_hints(kind)
 
 
 def _from_array(value: Any) -> Any:

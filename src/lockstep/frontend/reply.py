@@ -208,12 +208,17 @@ class Reply:
         else:
             self._finish(finish.reason)
 
+    def _finish_routed_experts(self) -> None:
+        """Clients expect them up to the last token but one. A reply that is aborted within its prompt has none."""
+        start = self.job.request.routed_experts_start or 0
+        num_positions = max(self.prompt_tokens + len(self.tokens) - 1 - start, 0)
+        if self.routed_experts and not self.routed_experts.cut_to(num_positions):
+            self.routed_experts = None
+
     def _finish(self, reason: FinishReason, matched: str | int | None = None) -> None:
         if self._watcher.matched_stop is None:
             self._pieces += (self._watcher.flush(), self._detokenizer.flush())
-        if self.routed_experts:  # Nothing follows the last token, so it has none.
-            start = self.job.request.routed_experts_start or 0
-            self.routed_experts.keep(max(self.prompt_tokens + len(self.tokens) - 1 - start, 0))
+        self._finish_routed_experts()
         self.finish_reason = reason
         self.matched_stop = matched
         self.latency_seconds = time.monotonic() - self._arrived_at

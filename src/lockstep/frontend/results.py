@@ -147,7 +147,7 @@ def _generated(event: ReplyEvent) -> _Generated:
         reasoning=event.reasoning,
         top_logprobs=_top_logprobs(event.tokens, request.logprobs),
         token_ids_logprobs=_named_logprobs(event.tokens, request.logprobs),
-        prompt_token_ids=request.input_ids if event.is_first else [],
+        prompt_token_ids=list(request.input_ids) if event.is_first else [],
         prompt_score=score_of(reply, with_experts=False) if has_prompt_score else None,
         routed_experts=_routed_experts(reply) if event.finish_reason else None,
     )

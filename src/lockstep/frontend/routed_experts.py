@@ -17,9 +17,11 @@ class RoutedExperts:
     def add(self, packed: bytes) -> None:
         self.packed += packed
 
-    def keep(self, num_positions: int) -> None:
-        """Drop the later positions, such as those past a stop string."""
-        del self.packed[num_positions * math.prod(self.shape) * BYTES_PER_EXPERT :]
+    def cut_to(self, num_positions: int) -> bool:
+        """Drop the later positions, such as those past a stop string. False if there are fewer."""
+        num_bytes = num_positions * math.prod(self.shape) * BYTES_PER_EXPERT
+        del self.packed[num_bytes:]
+        return len(self.packed) == num_bytes
 
     def base64_parts(self) -> Iterator[bytes]:
         """The base64 of the experts as little-endian int32, a little at a time."""

@@ -57,7 +57,7 @@ class ChosenTools(Struct):
 class ChatRequest(OpenAIRequest, kw_only=True):
     unbuilt: ClassVar[Mapping[str, str]] = {**OpenAIRequest.unbuilt, **_UNBUILT_OPTIONS}
 
-    messages: list[MessageJson]
+    messages: list[MessageJson] = []  # noqa: RUF012
     input_ids: list[int] | None = None  # The prompt, in place of what `messages` would be rendered as.
     tools: list[ToolJson] | None = None
     tool_choice: Literal["auto", "none", "required"] | ChosenTools = "auto"
@@ -90,8 +90,6 @@ class ChatRequest(OpenAIRequest, kw_only=True):
         for name, feature in _UNBUILT_OPTIONS.items():
             if fields.get(name) is not None:
                 raise RequestError(f"{name}: {feature} is not supported")
-        if fields.get("input_ids") is not None and not fields.get("messages"):
-            fields = fields | {"messages": _UNSEEN_MESSAGES}
         return super().from_json(fields)
 
     def check(self) -> None:
@@ -119,6 +117,8 @@ class ChatRequest(OpenAIRequest, kw_only=True):
 
     async def conversation(self, context: RequestContext) -> Conversation:
         messages = self.messages
+        if self.input_ids is not None and not messages:
+            messages = _UNSEEN_MESSAGES
         if self.task and messages:
             messages = [*messages[:-1], messages[-1] | {"task": self.task}]
         effort_field, effort = self._effort()
