@@ -143,7 +143,14 @@ def _experts(inputs: Inputs, format: Format, hidden: int, inner: int, count: int
     experts = Experts.of(
         inputs.matrices(count, format, inner, hidden, 2), inputs.matrices(count, format, hidden, inner)
     )
-    draws = torch.rand(NUM_CALLS, inputs.num_rows, count).topk(chosen).indices
+    return routed(inputs, experts, chosen)
+
+
+def routed(inputs: Inputs, experts: Experts, chosen: int) -> Workload:
+    """Each row chooses `chosen` of the experts at random."""
+    hidden = experts.down[0].n
+    inner = experts.down[0].k
+    draws = torch.rand(NUM_CALLS, inputs.num_rows, len(experts.down)).topk(chosen).indices
     ids = [draw.to(inputs.ops.device, torch.int32) for draw in draws]
     x = inputs.per_row(hidden)
     out = inputs.per_row(hidden)

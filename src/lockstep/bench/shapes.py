@@ -62,6 +62,8 @@ _V4_FLASH = {
     "rope_scaling": _YARN | {"factor": 16, "original_max_position_embeddings": 65536},
     "quantization_config": _FP8,
 }
+_Q8_0_BESIDE_EXPERTS = dict.fromkeys(("*.attn.w*", "*.shared_experts.*", "head.*"), "Q8_0")
+_V4_FLASH_GGUF = _V4_FLASH | {"quantization_config": None, "num_nextn_predict_layers": 0}
 _V41_FLASH = _V4_FLASH | {
     "model_type": "deepseek_v41",
     "hidden_size": 5120,
@@ -111,6 +113,9 @@ SHAPES: dict[str, dict[str, Any]] = {
     "v3": _V3,
     "v3.2": _V3 | {"model_type": "deepseek_v32", "index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048},
     "v4-flash": _V4_FLASH,
+    "v4-flash-q2": _V4_FLASH_GGUF  # The types of ds4's 2-bit file.
+    | {"dummy_block_types": {"*.experts.*.w2.*": "Q2_K", "*.experts.*": "IQ2_XXS"} | _Q8_0_BESIDE_EXPERTS},
+    "v4-flash-gguf": _V4_FLASH_GGUF | {"dummy_block_types": {"*.experts.*": "MXFP4"} | _Q8_0_BESIDE_EXPERTS},
     "v4-pro": _V4_FLASH
     | {
         "hidden_size": 7168,

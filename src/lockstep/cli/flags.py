@@ -99,6 +99,7 @@ ENGINE_FLAGS = {
         Flag("--base-gpu-id", int, "The GPU of this machine's first rank."),
         Flag("--disable-shared-experts-fusion", None, "Run shared experts apart from the routed ones."),
         Flag("--disable-fp8-activations", None, "On Hopper, keep the inputs of FP8 weights in 16 bits. Slower."),
+        Flag("--portable-gpu-kernels", None, "On Hopper, run the kernels that other cards get, to test them. Slower."),
     ),
     "Memory and scheduling": (
         Flag("--mem-fraction-static --mem-frac --mem-fraction", float, "Share of memory for weights and cache pool."),

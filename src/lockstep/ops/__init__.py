@@ -17,6 +17,7 @@ def load_ops(
     fnuz: bool = False,
     fp8_inputs: bool = True,
     simd: str = "auto",
+    portable: bool = False,
 ) -> Ops:
     """The back end `name` for a model in `dtype`. Each is imported only when asked for."""
     if name == "cuda":
@@ -24,7 +25,7 @@ def load_ops(
             raise EngineError("the GPU kernels need Triton 3.6 or newer, which is not installed: pip install triton")
         from lockstep.ops.cuda import CudaOps
 
-        return CudaOps(device, dtype, fnuz=fnuz, fp8_inputs=fp8_inputs)
+        return CudaOps(device, dtype, fnuz=fnuz, fp8_inputs=fp8_inputs, portable=portable)
     if name == "cpu":
         try:
             from lockstep.ops.cpu import CpuOps, simd_levels

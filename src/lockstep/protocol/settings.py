@@ -62,6 +62,7 @@ class Settings:
     base_gpu_id: int = 0
     disable_shared_experts_fusion: bool = False
     disable_fp8_activations: bool = False
+    portable_gpu_kernels: bool = False
     fp8_format: Literal["auto", "e4m3fn", "e4m3fnuz"] = "auto"
 
     context_length: int | None = None
