@@ -80,7 +80,7 @@ INPUT = [
 ]
 
 
-@pytest.mark.parametrize("model", ["deepseek-v3", "deepseek-v32", "deepseek-v4"])
+@pytest.mark.parametrize("model", ["deepseek-v3", pytest.param("deepseek-v32", marks=pytest.mark.slow), "deepseek-v4"])
 def test_a_conversation_is_the_same_request_in_all_three_protocols(model):
     settings = {"seed": 5, "temperature": 0.7, "top_k": 9}
     with StandIn(model) as server:

@@ -196,7 +196,7 @@ def test_no_markup_gets_out_under_any_one_damaged_tag_and_any_chunking(data, too
 
 
 @each_format
-@pytest.mark.parametrize("before", ["", "Hi."])
+@pytest.mark.parametrize("before", ["", pytest.param("Hi.", marks=pytest.mark.slow)])
 def test_a_reply_cut_anywhere_leaks_nothing_and_passes_for_no_other_call(tools, before):
     text = before + write_calls(tools, CALLS)
     whole = parse(text, tools, declared=DECLARED).calls

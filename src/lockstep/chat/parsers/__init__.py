@@ -11,8 +11,8 @@ The detokeniser must keep `reasoning.tokens` and `tools.tokens` even where it sk
     parser = ReplyParser(reasoning, tools, prompt.think_state, conversation.all_tools)
     delta = parser.feed(text, final=is_last)   # `Delta.join` adds deltas up.
 
-A reply is read in three layers. The `Scanner` hides how the text was split. A format's lexer finds tags however they
-are spelt. Its `CallReader` decides what they mean, and hands calls and content to the `Writer`.
+A reply is read in four layers. The `Scanner` hides how the text was split. The `TagReader` finds tags however they are
+spelt. A format's `CallReader` decides what they mean. The `Writer` mends and checks its calls, and collects the deltas.
 
 Any grammar starts after `reasoning.end_token` if `reasoning.expects_reasoning(prompt.think_state)`, else at once.
 """

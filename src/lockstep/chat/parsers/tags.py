@@ -7,7 +7,7 @@ which can see what comes before and after.
 
 import difflib
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import lru_cache
@@ -72,9 +72,10 @@ class Vocabulary:
     """A format's tags, each with its right spelling as its text. Within a line, a tag begins with one of `starts`."""
 
     def __init__(self, tags: Collection[Tag], starts: Collection[str]) -> None:
-        self._tags: Mapping[str, Tag] = {tag.text: tag for tag in tags}
+        self._tags = {tag.text: tag for tag in tags}
         self._speller = Speller(self._tags)
         self.starts = tuple(starts)
+        # The reader stops at these too, but only `read` knows a tag in other brackets.
         other_starts = {opening + tag.text[1:3] for tag in tags for opening, _ in OTHER_BRACKETS}
         self.stops = (*starts, *sorted(start for start in other_starts if not start.startswith(self.starts)))
 
@@ -146,7 +147,7 @@ class TagReader:
         return (yield from self.peek()) is None and "\n" not in self._gap
 
     def word_follows(self) -> Reading[bool]:
-        """The same, with a space before it."""
+        """Whether a space and text come next, on the same line."""
         return (yield from self.line_goes_on()) and bool(self._gap)
 
     def skip(self) -> None:

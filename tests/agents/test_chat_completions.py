@@ -2,19 +2,11 @@
 
 import json
 
-import pytest
-
-from tests.agents.stand_in import Script, StandIn
+from tests.agents.stand_in import Script
 from tests.formats.samples import FIND, assistant, call, result, tool, user, write_calls
 
 BLOCK = write_calls("deepseekv4", [("find", {"city": "Oslo", "days": 3})])
 OSLO = [("find", '{"city": "Oslo", "days": 3}')]
-
-
-@pytest.fixture(scope="module")
-def server():
-    with StandIn() as running:
-        yield running
 
 
 def chat(server, text, **fields):
