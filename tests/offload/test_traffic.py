@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pytest
 import torch
 
 from lockstep.cli import bench
@@ -10,54 +11,45 @@ from lockstep.experts import staging
 from lockstep.experts.copier import Copier
 from lockstep.experts.usage import Usage
 from tests.engine.driving import request, run, start
+from tests.offload.traces import ZIPF, Simulation, drifting, steady
 from tests.server.process import SMALL, V4, Server
 
-NUM_LAYERS = 4
-NUM_EXPERTS = 256
-NUM_CHOSEN = 6
-NUM_ON_HOST = 148
 EXPERT_BYTES = 13_056  # Of the toy V4, which has 4 layers of 16 and chooses 3.
 
 
-def simulate(*phases):
-    """For each (popularity, steps): the share of reads from the host over its last 200 steps, and its swaps."""
-    rng = np.random.default_rng(0)
-    usage = Usage([NUM_EXPERTS] * NUM_LAYERS)
-    results = []
-    on_host = np.tile(np.arange(NUM_EXPERTS) < NUM_ON_HOST, (NUM_LAYERS, 1))
-    for popularity, num_steps in phases:
-        num_swaps = 0
-        misses = []
-        for _ in range(num_steps):
-            keys = np.log(popularity) + rng.gumbel(size=on_host.shape)
-            reads = keys >= np.sort(keys)[:, -NUM_CHOSEN, None]
-            misses.append((reads & on_host).sum() / reads.sum())
-            usage.add(reads)
-            for layer, hot, cold in usage.choose_swaps(on_host, 1):
-                assert on_host[layer, hot] > on_host[layer, cold]
-                on_host[layer, [hot, cold]] = False, True
-                num_swaps += 1
-        results.append((np.mean(misses[-200:]), num_swaps))
-    return results
-
-
-def test_uniform_routing_moves_hardly_anything():
-    ((share, num_swaps),) = simulate((np.ones(NUM_EXPERTS), 4000))
-    assert 2 * num_swaps < 0.005 * share * 4000 * NUM_LAYERS * NUM_CHOSEN
+@pytest.mark.parametrize("num_rows", [1, 8])
+def test_uniform_routing_moves_hardly_anything(num_rows):
+    traffic = Simulation().run(steady(0, num_rows), 1500)
+    assert 2 * traffic.swaps < 0.005 * traffic.host_reads
 
 
 def test_often_used_experts_move_to_the_device_and_follow_a_change():
-    zipf = 1 / np.arange(1, NUM_EXPERTS + 1)  # The best placement leaves 16% of the reads on the host, the first 91%.
-    (first, _), (second, _) = simulate((zipf, 2000), (np.roll(zipf, 128), 2000))
-    assert first < 0.21
-    assert second < 0.25
+    simulation = Simulation(148)  # The best placement leaves 16% of the reads on the host, the first 91%.
+    for logits, most in (ZIPF, 0.21), (np.roll(ZIPF, 128), 0.25):
+        trace = steady(logits)
+        simulation.run(trace, 1800)
+        assert simulation.run(trace, 200).host_reads < most
+
+
+def test_recently_used_experts_move_to_the_device():
+    """No expert is popular for long, so any fixed placement would read 62% from the host."""
+    traffic = Simulation().run(drifting(128), 800)
+    assert traffic.host_reads + 2 * traffic.swaps < 0.4
+
+
+def test_layers_whose_routing_is_random_leave_the_swaps_to_the_others():
+    simulation = Simulation()
+    simulation.run(drifting(64, deviations=(0, 0, 2, 2)), 800)
+    assert 50 * simulation.swaps_by_layer[:2].sum() < simulation.swaps_by_layer[2:].sum()
 
 
 def test_a_shorter_layer_gives_up_no_expert_that_it_lacks():
     usage = Usage([4, 2])
     on_host = np.array([[True, True, False, False], [True, False, False, False]])
-    usage.add(np.array([[0, 0, 0, 0], [50, 40, 0, 0]]))
+    for _ in range(100):
+        usage.add(np.array([[0, 0, 0, 0], [5, 9, 0, 0]]))
     assert usage.choose_swaps(on_host, 8) == []
+    assert usage.choose_swaps(np.array([[True, True, False, False], [False, True, False, False]]), 8) == [(1, 1, 0)]
 
 
 def test_a_chunk_fetches_each_expert_once_and_a_decoding_step_none(monkeypatch):
