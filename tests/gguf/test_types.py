@@ -18,6 +18,7 @@ from lockstep.protocol.errors import CheckpointError, SettingsError
 from lockstep.startup.declare import declare_models
 from lockstep.startup.load import load_weights
 from lockstep.startup.memory.forecast import forecast
+from lockstep.weights.audit import Audit, Limit
 from tests.gguf import files
 from tests.gguf.files import Contents, Stored, random_blocks
 from tests.gguf.running import BACKENDS, assert_close, score, start_gguf, start_settings
@@ -75,7 +76,7 @@ def mixed_model(first_type):
     return Contents(metadata, {f"{name}.weight": tensor for name, tensor in tensors.items()})
 
 
-# In the first quick case the routed experts have three block types, and in the second one matrix is a float.
+# Between them, the rotations put each type in each place.
 ROTATIONS = [pytest.param(first, marks=() if first in (0, 2) else pytest.mark.slow) for first in range(23)]
 
 
@@ -86,6 +87,14 @@ def test_mixed_types_match_their_decoded_weights(first_type, tmp_path):
     path = contents.write(tmp_path / "mixed.gguf")
     for backend in BACKENDS:
         assert_close(score(start_gguf(path, kernel_backend=backend, skip_self_check=False)), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("first_type", range(23))
+def test_mixed_types_on_a_gpu(first_type, tmp_path):
+    path = mixed_model(first_type).write(tmp_path / "mixed.gguf")
+    on_gpu = start_gguf(path, device="cuda", kernel_backend="cuda", skip_self_check=False)
+    assert_close(score(on_gpu), score(start_gguf(path)))
 
 
 @pytest.mark.parametrize(("tp_size", "ep_size"), [(2, 1), pytest.param(4, 2, marks=pytest.mark.slow)])
@@ -114,11 +123,22 @@ def test_experts_stay_packed_in_the_mapped_file(backend):
             assert any(int(start, 16) <= address < int(stop, 16) for start, stop in mapped)
 
 
-@pytest.mark.parametrize(("name", "offset", "byte"), [("Q8_0", 1, 0x7E), ("Q6_K", 209, 0x7C), ("MXFP4", 0, 0xFF)])
-def test_a_scale_that_is_not_finite_is_refused(name, offset, byte, tmp_path):
+@pytest.mark.parametrize("name", BLOCK_TYPES)
+@pytest.mark.parametrize("row", [0, -1])
+def test_the_audit_finds_the_scales_of_every_type(name, row):
+    """The matrix is longer than one of the audit's chunks."""
+    stored = random_blocks(name, (3000, 2048), seed=0)
+    with Audit() as audit:
+        audit.add("w", (), torch.from_numpy(stored.data), Limit(), name)
+    stored.data[row, -BLOCK_TYPES[name].block_bytes :] = 0xFF
+    with pytest.raises(CheckpointError, match=r"a scale of w .*not finite"), Audit() as audit:
+        audit.add("w", (), torch.from_numpy(stored.data), Limit(), name)
+
+
+def test_a_scale_that_is_not_finite_is_refused(tmp_path):
     contents = mixed_model(0)
-    damaged = random_blocks(name, (256, 512), seed=0)
-    damaged.data[200, offset] = byte
+    damaged = random_blocks("Q6_K", (256, 512), seed=0)
+    damaged.data[200, 209] = 0x7C
     contents.tensors["blk.0.ffn_down.weight"] = damaged
     with pytest.raises(CheckpointError, match=r"a scale of model\.layers\.0\.mlp\.down_proj\.weight.*not finite"):
         start_gguf(contents.write(tmp_path / "damaged.gguf"))

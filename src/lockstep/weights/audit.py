@@ -16,6 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lockstep.gguf.types import BLOCK_TYPES, BlockType
 from lockstep.ops.cores import available_cores
 from lockstep.protocol.errors import CheckpointError
 from lockstep.weights.checkpoint import Index
@@ -53,13 +54,17 @@ class Audit:
         with self._threads:
             self._wait_until(0)
 
-    def add(self, name: str, index: Index, part: Tensor, limit: Limit) -> None:
-        """`part` is the contiguous name[index], on the host. Nothing may write to it."""
+    def add(self, name: str, index: Index, part: Tensor, limit: Limit, block_type: BlockType | None = None) -> None:
+        """`part` is the contiguous name[index], on the host. Nothing may write to it.
+
+        In a block type, any codes are valid, and the limit is for the scales.
+        """
         if part.nbytes < _MIN_THREADED_BYTES:
-            self._inspect(name, index, part, limit)
+            self._inspect(name, index, part, limit, block_type)
             return
         self._wait_until(_MAX_PENDING_BYTES)
-        self._pending.append((self._threads.submit(self._inspect, name, index, part, limit), part.nbytes))
+        future = self._threads.submit(self._inspect, name, index, part, limit, block_type)
+        self._pending.append((future, part.nbytes))
         self._num_pending_bytes += part.nbytes
 
     def _wait_until(self, num_pending_bytes: int) -> None:
@@ -68,7 +73,7 @@ class Audit:
             self._num_pending_bytes -= num_bytes
             future.result()
 
-    def _inspect(self, name: str, index: Index, part: Tensor, limit: Limit) -> None:
+    def _inspect(self, name: str, index: Index, part: Tensor, limit: Limit, block_type: BlockType | None) -> None:
         data = part.flatten().view(torch.uint8).numpy()
         digest = hashlib.sha256(f"{part.dtype} {list(part.shape)}".encode())
         largest_bits = 0
@@ -77,6 +82,13 @@ class Audit:
             digest.update(_condense(chunk))
             if part.dtype.is_floating_point:
                 largest_bits = max(largest_bits, _largest_magnitude_bits(chunk, part.dtype))
+            if block_type:
+                size = BLOCK_TYPES[block_type].block_bytes
+                blocks = data.reshape(-1, size)[start // size : (start + _CHUNK_BYTES) // size]
+                largest_bits = max(largest_bits, _largest_scale_bits(blocks, block_type))
+        if block_type:
+            scale_dtype = torch.float8_e8m0fnu if block_type == "MXFP4" else torch.float16
+            _check_range(f"a scale of {name}", _value_of(largest_bits, scale_dtype), limit)
         if part.dtype.is_floating_point:
             _check_range(name, _value_of(largest_bits, part.dtype), limit)
         self.digests[f"{name}[{', '.join(map(_describe, index))}]"] = digest.digest()
@@ -105,6 +117,18 @@ def _largest_magnitude_bits(chunk: NDArray[np.uint8], dtype: torch.dtype) -> int
     of_negatives = unsigned_max - sign_bit
     of_positives = int(chunk.view(f"i{dtype.itemsize}").max())
     return max(of_negatives, of_positives)
+
+
+def _largest_scale_bits(blocks: NDArray[np.uint8], block_type: BlockType) -> int:
+    """Without its sign. `blocks` is [blocks, bytes]."""
+    if block_type == "MXFP4":
+        return int(blocks[:, 0].max(initial=0))
+    words = blocks.view(np.uint16)
+    if block_type == "IQ1_M":  # The top nibbles of the last four words make up its scale.
+        scales = [np.bitwise_or.reduce(words[:, -4:] >> 12 << np.arange(0, 16, 4, dtype=np.uint16), axis=1)]
+    else:
+        scales = [words[:, offset // 2] for offset in BLOCK_TYPES[block_type].scale_offsets]
+    return max(int((bits & 0x7FFF).max(initial=0)) for bits in scales)
 
 
 @lru_cache(maxsize=4096)

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from lockstep.experts.cells import Expert, house
-from lockstep.gguf.types import BLOCK_TYPES
 from lockstep.ops.interface import Ops
 from lockstep.ops.reference.blocks import decode_blocks
 from lockstep.ops.types import MAX_MXFP4_SCALE, Experts, Matrix
@@ -21,6 +20,7 @@ from lockstep.weights.reshape import to_fnuz
 from lockstep.weights.stored import StoredMatrix
 
 _ANY_FINITE = Limit()
+_MXFP4_SCALES = Limit(MAX_MXFP4_SCALE, "the MXFP4 kernels cannot hold such a scale")
 _EXPERT_ALIGNMENT_BYTES = 16  # See `Experts.addresses`.
 
 
@@ -54,7 +54,7 @@ class Loader:
         if part.is_cpu:
             part = part.contiguous()
         if self.audit:
-            self.audit.add(source.name, index, part.view(dtype), limit)
+            self.audit.add(source.name, index, part.view(dtype), limit, source.block_type)
         if device.type != "cpu":
             part = part.to(device, copy=True)
         return part.view(dtype)
@@ -62,10 +62,7 @@ class Loader:
     def read_floats(self, source: Source, part: slice = slice(None)) -> Tensor:
         """A float32 copy of tensor[part], for a small tensor of any type."""
         if source.block_type:
-            values = decode_blocks(self.read(source), source.block_type)
-            if not values.isfinite().all():
-                raise CheckpointError(f"{source.name} holds a value that is not finite, so the checkpoint is damaged")
-            return values[part].clone()
+            return decode_blocks(self.read(source), source.block_type)[part].clone()
         return self.read(source, part).to(torch.float32, copy=True)
 
     def derived(self, name: str, values: Tensor) -> Tensor:
@@ -129,10 +126,8 @@ class Loader:
         return replace(housed, index=self.expert_layer, is_late=self.is_late_layer)
 
     def _block_matrix(self, stored: StoredMatrix) -> Matrix:
-        index = stored.weight_index()
-        data = self.read(stored.weight, *index)
-        if self.audit:
-            self._audit_block_scales(self.audit, stored)
+        limit = _MXFP4_SCALES if stored.format == "MXFP4" else _ANY_FINITE
+        data = self.read(stored.weight, *stored.weight_index(), limit=limit)
         has_whole_rows = stored.k == stored.weight.shape[-1]
         return Matrix(
             format=stored.format,
@@ -142,22 +137,6 @@ class Loader:
             is_mapped=data.is_cpu and has_whole_rows,
             rounds_inputs=self.dtype != torch.float32,
         )
-
-    def _audit_block_scales(self, audit: Audit, stored: StoredMatrix) -> None:
-        """Codes are valid whatever their bits, so only a scale can be out of range."""
-        block_type = BLOCK_TYPES[stored.format]
-        index = stored.weight_index()
-        rows = self.checkpoint.read(stored.weight, index, torch.device("cpu"))
-        blocks = rows.unflatten(1, (-1, block_type.block_bytes))
-        if stored.format == "MXFP4":
-            scales = blocks[:, :, 0].contiguous().view(torch.float8_e8m0fnu)
-            limit = Limit(MAX_MXFP4_SCALE, "the MXFP4 kernels cannot hold such a scale")
-        elif offsets := block_type.scale_offsets:
-            scales = blocks.view(torch.float16)[:, :, offsets[0] // 2 : offsets[-1] // 2 + 1].contiguous()
-            limit = _ANY_FINITE
-        else:
-            return
-        audit.add(f"a scale of {stored.weight.name}", index, scales, limit)
 
     def _dense_matrix(self, stored: StoredMatrix) -> Matrix:
         limit = Limit(torch.finfo(self.dtype).max, f"it overflows {_name_of(self.dtype)}; choose a wider --dtype")
