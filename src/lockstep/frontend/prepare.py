@@ -11,6 +11,7 @@ import msgspec
 
 from lockstep.chat.formats import Conversation
 from lockstep.chat.formats.markers import THINK, THINK_END
+from lockstep.chat.parsers import ReasoningFormat
 from lockstep.chat.stops import Stops
 from lockstep.frontend import limits
 from lockstep.frontend.context import reply_limit
@@ -146,10 +147,9 @@ class Preparer:
             else:
                 encoded = await self._encoder.rendered_chat(query.input_ids)
             max_new_tokens = reply_limit(self._info, len(encoded.ids), params, may_shorten=True)
-            thinks = is_open = encoded.think_state == "open"
-            if dialect.reasoning:
-                thinks = dialect.reasoning.expects_reasoning(encoded.think_state)
-                is_open = dialect.reasoning.starts_inside(encoded.think_state)
+            reasoning = dialect.reasoning or ReasoningFormat()  # Without a parser, only an open tag starts reasoning.
+            thinks = reasoning.expects_reasoning(encoded.think_state)
+            is_open = reasoning.starts_inside(encoded.think_state)
             thinking = None
             if dialect.reasoning or params.thinking_budget is not None:
                 thinking = self._thinking(params, is_open=is_open, expected=thinks)

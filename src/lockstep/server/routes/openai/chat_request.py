@@ -125,7 +125,7 @@ class ChatRequest(OpenAIRequest, kw_only=True):
         with errors_naming({"reasoning_effort": effort_field}):
             return await context.frontend.prepare.conversation(
                 messages,
-                None if self.tool_choice == "none" else self.tools,
+                self.tools,
                 chat_template_kwargs=self.chat_template_kwargs,
                 thinking=self._thinking_switch(effort),
                 reasoning_effort=effort,
