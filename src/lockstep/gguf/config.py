@@ -144,7 +144,7 @@ def _grouped_query(model_type: str, *, permutes: bool) -> Callable[[ModelKeys], 
         config["attention_bias"] = _has(file, "attn_output.bias")
         config["num_experts"] = _take_num_experts(keys)
         config.setdefault("norm_topk_prob", True)  # llama.cpp always does, and the converter does not say.
-        config.setdefault("attention_multiplier", None)
+        config.setdefault("attention_multiplier", None)  # For Granite too, that is the usual scale.
         if _take_scoring(keys, 1) != "softmax":
             raise file.error(f"only softmax is supported as the expert_gating_func of {file.architecture}")
         keys.refuse_unread()
