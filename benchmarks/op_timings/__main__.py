@@ -6,6 +6,7 @@ import sys
 
 import torch
 
+from benchmarks.op_timings.blocks import BLOCK_WORKLOADS
 from benchmarks.op_timings.workloads import NUM_CALLS, PREFILL_ROWS, WORKLOADS, Inputs, Workload
 from lockstep.cli import run_command
 from lockstep.cli.command_parser import CommandParser, positive
@@ -37,12 +38,13 @@ def run(arguments: list[str]) -> int:
     parser.add_argument("pattern", nargs="?", default="", help="A regular expression for the names to run.")
     parser.add_argument("--rows", type=positive, nargs="+", default=[1, 4, 32, 4096], help="Default: 1 4 32 4096.")
     flags = parser.parse(arguments)
+    workloads = WORKLOADS | BLOCK_WORKLOADS
     try:
-        names = [name for name in WORKLOADS if re.search(flags.pattern, name)]
+        names = [name for name in workloads if re.search(flags.pattern, name)]
     except re.error as error:
         parser.error(f"{flags.pattern!r} is not a regular expression: {error}")
     if not names:
-        parser.error(f"{flags.pattern!r} matches none of {', '.join(WORKLOADS)}")
+        parser.error(f"{flags.pattern!r} matches none of {', '.join(workloads)}")
     if not torch.cuda.is_available():
         parser.error("the ops are timed on a GPU, and PyTorch finds none")
 
@@ -50,7 +52,7 @@ def run(arguments: list[str]) -> int:
     print(f"{ops.hardware}\n{'':24}{'rows':>6}{'us':>10}{'TB/s':>7}{'TFLOP/s':>9}")
     for name in names:
         for num_rows in flags.rows:
-            workload = WORKLOADS[name](Inputs(ops, num_rows))
+            workload = workloads[name](Inputs(ops, num_rows))
             time = microseconds(ops, workload, NUM_CALLS if num_rows < PREFILL_ROWS else 2)
             rates = f"{workload.num_bytes / time / 1e6:7.2f}{workload.flops / time / 1e6:9.0f}"
             print(f"{name:24}{num_rows:6}{time:10.1f}{rates}", flush=True)

@@ -13,7 +13,13 @@ from lockstep.ops.reference import integer
 from lockstep.ops.reference.matrices import dequantize
 from lockstep.ops.types import Experts, Matrix
 from lockstep.ops.workspace import WorkspaceBounds
+from lockstep.parallel.layout import Layout
+from lockstep.self_check.weights import check_weights
+from lockstep.startup.declare import declare_models
+from lockstep.startup.load import load_weights
 from lockstep.weights.random_blocks import random_blocks
+from tests.engine.driving import small
+from tests.gguf import files
 from tests.ops.checks import REAL, TOLERANCE, assert_close, assert_same_bits, cases, on
 from tests.ops.inputs import BF16, F32
 
@@ -250,6 +256,19 @@ def test_workspaces_stay_within_their_bounds(types, dtype, monkeypatch):
         ops.reserve_workspaces(bounds.lane_bytes)
         getattr(ops, name)(*args)
         assert len(ops._workspace.buffer) == bounds.lane_bytes[0], name
+
+
+@pytest.mark.slow
+@on(("emulator",))
+def test_a_files_weights_pass_the_start_up_check(inputs, monkeypatch):
+    """Through the loader, with every type and every role that the toy has."""
+    monkeypatch.setattr("lockstep.self_check.weights._NUM_ROWS", (2,))
+    monkeypatch.setattr(tiles, "linear_rows", lambda num_rows: 16)  # Fewer programs for the interpreter to run.
+    monkeypatch.setattr(tiles, "expert_rows", lambda num_rows, share: 16)
+    models = declare_models(small(files.V3, kernel_backend="cuda", dtype="bfloat16"), Layout())
+    load_weights(models, inputs.ops, [0, 3, 0])
+    assert all(layer.weight.value.down[0].has_blocks for layer in models.target.expert_layers)
+    check_weights(models.target, inputs.ops, BF16)
 
 
 # At V4-Flash's dimensions, against the CPU's kernels.

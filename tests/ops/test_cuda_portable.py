@@ -1,17 +1,23 @@
 """The logic of the Triton kernels with the tiles and the FP8 conversions of cards other than Hopper."""
 
+import json
+import subprocess
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+from lockstep.bench.shapes import write_config
 from lockstep.ops import load_ops
 from lockstep.ops.types import Experts, Matrix
 from lockstep.protocol.errors import EngineError
+from lockstep.self_check.kernels import needs_kernel_check
 from lockstep.weights.reshape import to_fnuz
 from tests.ops import test_rowwise
 from tests.ops.checks import TOLERANCE, assert_close, assert_same_bits, on
-from tests.ops.inputs import BACK_ENDS, F16, F32, FP8, Cache, Inputs, Run, Stream, Weight
+from tests.ops.inputs import BACK_ENDS, BF16, F16, F32, FP8, Cache, Inputs, Run, Stream, Weight
 
 triton = pytest.importorskip("triton")
 
@@ -100,6 +106,38 @@ def test_only_a_card_that_was_never_run_gets_a_warning(inputs, monkeypatch, capl
     load_ops("cuda", inputs.device, F32, fnuz=True)
     (warning,) = caplog.messages
     assert "never been run on gfx942" in warning
+
+
+@on(INTERPRETER)
+def test_the_switch_gives_a_hopper_the_portable_forms_and_another_name(inputs, monkeypatch, request):
+    request.addfinalizer(card.current.cache_clear)
+    monkeypatch.setenv("DISABLE_MMA_V3", "0")  # So that it is put back.
+    matrix = Matrix(format="dense", n=64, k=128, data=torch.zeros(64, 128, dtype=BF16))
+    tuned = load_ops("cuda", inputs.device, BF16)
+    assert tuned.pack(matrix).tiled and not needs_kernel_check(tuned)
+    portable = load_ops("cuda", inputs.device, BF16, portable=True)
+    assert not portable.pack(matrix).tiled and needs_kernel_check(portable)
+    assert portable.hardware == f"{tuned.hardware} (portable)"  # Which is part of the fingerprint.
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("module", ["matrices", "experts", "attention", "rowwise", "tokens", "engram", "cuda_blocks"])
+def test_the_portable_forms_pass_the_gpus_tests_at_published_dimensions(module):
+    """The switch holds for a whole process."""
+    script = (
+        "import sys, pytest; from lockstep.ops.cuda import card; card.use_portable_forms(); sys.exit(pytest.main())"
+    )
+    command = [sys.executable, "-c", script, "-q", "-m", "gpu", f"tests/ops/test_{module}.py"]
+    subprocess.run(command, check=True, cwd=Path(__file__).parents[2])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", ["v2-lite", "v3.2", "v4-flash", "v4-flash-q2"])
+def test_the_portable_forms_keep_the_promise_at_published_dimensions(shape, tmp_path):
+    folder = write_config(shape, tmp_path, num_hidden_layers=4, n_routed_experts=32)
+    flags = ["--load-format", "dummy", "--skip-tokenizer-init", "--portable-gpu-kernels", "--json"]
+    report = json.loads(subprocess.check_output([sys.executable, "-m", "lockstep", "verify", str(folder), *flags]))
+    assert report["ok"] and "_portable" in report["fingerprint"]
 
 
 @pytest.mark.parametrize(("backend", "arch", "name"), [("cuda", 75, "sm_75"), ("hip", "gfx90a", "gfx90a")])
