@@ -17,6 +17,7 @@ LINES = {
     "v3.2-cp": ("v3.2", "--tp 8 --attn-cp-size 8 --max-running-requests 32"),
     "v4-flash": ("v4-flash", V4),
     "v4-flash-dspark": ("v4-flash-dspark", "--tp 4 --speculative-algorithm DSPARK"),
+    "v4-flash-q2": ("v4-flash-q2", ""),
     "v4-pro": ("v4-pro", V4),
     "v4.1": ("v4.1-flash", "--tp 4 --ep-size 4 --speculative-algorithm DSPARK --cuda-graph-max-bs-decode 64"),
     "v4-pro-defaults": ("v4-pro", "--tp 8"),

@@ -49,7 +49,8 @@ def load(models, ops, monkeypatch):
     """Packs every matrix and one expert of each layer. Returns the bytes that all weights would take."""
 
     def read(loader, source, *index, **checks):
-        return torch.empty(source.shape, dtype=source.dtype, device=META)[index]
+        stored = torch.empty(source.nbytes, dtype=torch.uint8, device=META)
+        return stored.view(source.dtype).view(*source.shape[:-1], -1)[index]
 
     def experts(loader, read_expert, count):
         gate_up, down = read_expert(loader, 0)
@@ -82,7 +83,7 @@ def cases(gpu, quick, slow):
         *cases(
             "h200",
             ["r1", "v3.2", "v4-flash-dspark", "v4-pro"],
-            ["r1-large-chunks", "r1-ep", "v3.2-cp", "v4-flash", "v4.1"],
+            ["r1-large-chunks", "r1-ep", "v3.2-cp", "v4-flash", "v4-flash-q2", "v4.1"],
         ),
         *cases("mi300x", ["v4-pro"], ["r1", "v3.2"]),
     ],
