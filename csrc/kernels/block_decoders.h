@@ -96,7 +96,7 @@ struct Decoder {
     Words words[kWords];  // All but the loose scale.
     Words loose;          // That scale, in the low bits.
 
-    [[gnu::always_inline]] explicit Block(const Lanes& rows) {
+    explicit Block(const Lanes& rows) {
       constexpr int kStart = Scale == Loose::first ? kType.bytes % 4 : 0;
       int word = 0;
       if constexpr (Scale != Loose::none) {
@@ -123,75 +123,72 @@ struct Decoder {
   };
 };
 
-#define DECODER(name, codes, spans, loose) \
-  struct name : Decoder<find_block_type(#name), Codes::codes, spans, Loose::loose>
-#define SLICE [[gnu::always_inline]] static void slice
-
-DECODER(Q4_0, narrow, 1, first){SLICE(const Block& block, int, const Codebook&, Out& out){
+struct Q4_0 : Decoder<find_block_type("Q4_0"), Codes::narrow, 1, Loose::first> {
+  static void slice(const Block& block, int, const Codebook&, Out& out) {
     UNROLL for (int j = 0; j < kQuads; ++j) out.quads[j] = add_to_bytes(block.nibbles(0, j), kNarrowBias - 8);
-out.scales[0] = from_f16(block.loose);
-}  // namespace lockstep::LEVEL
-}
-;
+    out.scales[0] = from_f16(block.loose);
+  }
+};
 
-DECODER(Q4_1, with_offset, 1, none){SLICE(const Block& block, int, const Codebook&, Out& out){
+struct Q4_1 : Decoder<find_block_type("Q4_1"), Codes::with_offset, 1, Loose::none> {
+  static void slice(const Block& block, int, const Codebook&, Out& out) {
     UNROLL for (int j = 0; j < kQuads; ++j) out.quads[j] = block.nibbles(1, j);
-out.scales[0] = from_f16(block.words[0]);
-out.offsets[0] = from_f16(block.words[0] >> 16);
-}
-}
-;
+    out.scales[0] = from_f16(block.words[0]);
+    out.offsets[0] = from_f16(block.words[0] >> 16);
+  }
+};
 
-DECODER(Q5_0, narrow, 1,
-        first){SLICE(const Block& block, int, const Codebook&, Out& out){UNROLL for (int j = 0; j < kQuads; ++j){
-    out.quads[j] = add_where_set(block.nibbles(1, j) | Byte(kNarrowBias - 16) * kEachByte, j, block.words[0], 16);
-}
-out.scales[0] = from_f16(block.loose);
-}
-}
-;
+struct Q5_0 : Decoder<find_block_type("Q5_0"), Codes::narrow, 1, Loose::first> {
+  static void slice(const Block& block, int, const Codebook&, Out& out) {
+    UNROLL for (int j = 0; j < kQuads; ++j) {
+      out.quads[j] = add_where_set(block.nibbles(1, j) | Byte(kNarrowBias - 16) * kEachByte, j, block.words[0], 16);
+    }
+    out.scales[0] = from_f16(block.loose);
+  }
+};
 
-DECODER(Q5_1, with_offset, 1, none){SLICE(const Block& block, int, const Codebook&, Out& out){
+struct Q5_1 : Decoder<find_block_type("Q5_1"), Codes::with_offset, 1, Loose::none> {
+  static void slice(const Block& block, int, const Codebook&, Out& out) {
     UNROLL for (int j = 0; j < kQuads; ++j) out.quads[j] = add_where_set(block.nibbles(2, j), j, block.words[1], 16);
-out.scales[0] = from_f16(block.words[0]);
-out.offsets[0] = from_f16(block.words[0] >> 16);
-}
-}
-;
+    out.scales[0] = from_f16(block.words[0]);
+    out.offsets[0] = from_f16(block.words[0] >> 16);
+  }
+};
 
-DECODER(Q8_0, wide, 1, first){SLICE(const Block& block, int, const Codebook&, Out& out){
+struct Q8_0 : Decoder<find_block_type("Q8_0"), Codes::wide, 1, Loose::first> {
+  static void slice(const Block& block, int, const Codebook&, Out& out) {
     UNROLL for (int j = 0; j < kQuads; ++j) out.quads[j] = add_to_bytes(block.words[j], kWideBias);
-out.scales[0] = from_f16(block.loose);
-}
-}
-;
+    out.scales[0] = from_f16(block.loose);
+  }
+};
 
-DECODER(Q2_K, with_offset, 2, none){SLICE(const Block& block, int i, const Codebook&, Out& out){
+struct Q2_K : Decoder<find_block_type("Q2_K"), Codes::with_offset, 2, Loose::none> {
+  static void slice(const Block& block, int i, const Codebook&, Out& out) {
     UNROLL for (int j = 0; j < kQuads; ++j) out.quads[j] = byte_fields(block.words[4 + i / 4 * 8 + j], i % 4 * 2, 2);
-UNROLL for (int span = 0; span < 2; ++span) {
-  out.scales[span] = from_f16(block.words[20]) * to_float(block.bits(2 * i + span, 0, 4));
-  out.offsets[span] = -from_f16(block.words[20] >> 16) * to_float(block.bits(2 * i + span, 4, 4));
-}
-}
-}
-;
+    UNROLL for (int span = 0; span < 2; ++span) {
+      out.scales[span] = from_f16(block.words[20]) * to_float(block.bits(2 * i + span, 0, 4));
+      out.offsets[span] = -from_f16(block.words[20] >> 16) * to_float(block.bits(2 * i + span, 4, 4));
+    }
+  }
+};
 
-DECODER(Q3_K, narrow, 2, last){SLICE(const Block& block, int i, const Codebook&, Out& out){
-    UNROLL for (int j = 0; j < kQuads; ++j){const Words low = byte_fields(block.words[8 + i / 4 * 8 + j], i % 4 * 2, 2);
-out.quads[j] = add_to_bytes(low | byte_fields(block.words[j], i, 1) << 2, kNarrowBias - 4);
-}
-UNROLL for (int span = 0; span < 2; ++span) {
-  const int s = 2 * i + span;
-  const Words scale = block.bits(96 + s % 8, s / 8 * 4, 4) | block.bits(104 + s % 4, s / 4 * 2, 2) << 4;
-  out.scales[span] = from_f16(block.loose) * to_float(scale - 32);
-}
-}
-}
-;
+struct Q3_K : Decoder<find_block_type("Q3_K"), Codes::narrow, 2, Loose::last> {
+  static void slice(const Block& block, int i, const Codebook&, Out& out) {
+    UNROLL for (int j = 0; j < kQuads; ++j) {
+      const Words low = byte_fields(block.words[8 + i / 4 * 8 + j], i % 4 * 2, 2);
+      out.quads[j] = add_to_bytes(low | byte_fields(block.words[j], i, 1) << 2, kNarrowBias - 4);
+    }
+    UNROLL for (int span = 0; span < 2; ++span) {
+      const int s = 2 * i + span;
+      const Words scale = block.bits(96 + s % 8, s / 8 * 4, 4) | block.bits(104 + s % 4, s / 4 * 2, 2) << 4;
+      out.scales[span] = from_f16(block.loose) * to_float(scale - 32);
+    }
+  }
+};
 
 // Q4_K and Q5_K begin with two float16 factors, and 12 bytes that hold eight scales and eight offsets of 6 bits.
 template <class Block, class Out>
-[[gnu::always_inline]] inline void read_six_bit_scales(const Block& block, int i, Out& out) {
+inline void read_six_bit_scales(const Block& block, int i, Out& out) {
   const Words* words = block.words;
   const Words scales = i < 4 ? words[1] : byte_fields(words[3], 0, 4) | byte_fields(words[1], 6, 2) << 4;
   const Words offsets = i < 4 ? words[2] : byte_fields(words[3], 4, 4) | byte_fields(words[2], 6, 2) << 4;
@@ -199,36 +196,36 @@ template <class Block, class Out>
   out.offsets[0] = -from_f16(words[0] >> 16) * to_float(offsets >> i % 4 * 8 & 63);
 }
 
-DECODER(Q4_K, with_offset, 1, none){SLICE(const Block& block, int i, const Codebook&, Out& out){
+struct Q4_K : Decoder<find_block_type("Q4_K"), Codes::with_offset, 1, Loose::none> {
+  static void slice(const Block& block, int i, const Codebook&, Out& out) {
     UNROLL for (int j = 0; j < kQuads; ++j) out.quads[j] = byte_fields(block.words[4 + i / 2 * 8 + j], i % 2 * 4, 4);
-read_six_bit_scales(block, i, out);
-}
-}
-;
+    read_six_bit_scales(block, i, out);
+  }
+};
 
-DECODER(Q5_K, with_offset, 1,
-        none){SLICE(const Block& block, int i, const Codebook&, Out& out){UNROLL for (int j = 0; j < kQuads; ++j){
-    const Words low = byte_fields(block.words[12 + i / 2 * 8 + j], i % 2 * 4, 4);
-out.quads[j] = low | byte_fields(block.words[4 + j], i, 1) << 4;
-}
-read_six_bit_scales(block, i, out);
-}
-}
-;
+struct Q5_K : Decoder<find_block_type("Q5_K"), Codes::with_offset, 1, Loose::none> {
+  static void slice(const Block& block, int i, const Codebook&, Out& out) {
+    UNROLL for (int j = 0; j < kQuads; ++j) {
+      const Words low = byte_fields(block.words[12 + i / 2 * 8 + j], i % 2 * 4, 4);
+      out.quads[j] = low | byte_fields(block.words[4 + j], i, 1) << 4;
+    }
+    read_six_bit_scales(block, i, out);
+  }
+};
 
-DECODER(Q6_K, narrow, 2,
-        last){SLICE(const Block& block, int i, const Codebook&, Out& out){UNROLL for (int j = 0; j < kQuads; ++j){
-    const Words low = byte_fields(block.words[i / 4 * 16 + i % 2 * 8 + j], i % 4 / 2 * 4, 4);
-const Words high = byte_fields(block.words[32 + i / 4 * 8 + j], i % 4 * 2, 2);
-out.quads[j] = add_to_bytes(low | high << 4, kNarrowBias - 32);
-}
-UNROLL for (int span = 0; span < 2; ++span) {
-  const Ints scale = Ints(block.words[48 + i / 2] << (24 - i % 2 * 16 - span * 8)) >> 24;
-  out.scales[span] = from_f16(block.loose) * to_float(Words(scale));
-}
-}
-}
-;
+struct Q6_K : Decoder<find_block_type("Q6_K"), Codes::narrow, 2, Loose::last> {
+  static void slice(const Block& block, int i, const Codebook&, Out& out) {
+    UNROLL for (int j = 0; j < kQuads; ++j) {
+      const Words low = byte_fields(block.words[i / 4 * 16 + i % 2 * 8 + j], i % 4 / 2 * 4, 4);
+      const Words high = byte_fields(block.words[32 + i / 4 * 8 + j], i % 4 * 2, 2);
+      out.quads[j] = add_to_bytes(low | high << 4, kNarrowBias - 32);
+    }
+    UNROLL for (int span = 0; span < 2; ++span) {
+      const Ints scale = Ints(block.words[48 + i / 2] << (24 - i % 2 * 16 - span * 8)) >> 24;
+      out.scales[span] = from_f16(block.loose) * to_float(Words(scale));
+    }
+  }
+};
 
 // The IQ1, IQ2 and IQ3 types look up four or eight weights at a time in a grid. An entry has three bits, a *level*, for
 // each of four weights, or two bits for each of eight. A level and a sign bit then choose one of the codebook's values.
@@ -242,7 +239,7 @@ inline Words entry_nibbles(Words pair, int which) {
 // Looks up the four entries whose indices have the bytes of `low` as their low bits. `high` has HighBits more for each,
 // Step bits apart.
 template <int Entries, int HighBits = 0, int Step = HighBits>
-[[gnu::always_inline]] inline void look_up_four(const Codebook& book, Words low, Words high, Words* entries) {
+inline void look_up_four(const Codebook& book, Words low, Words high, Words* entries) {
   UNROLL for (int odd = 0; odd < 2; ++odd) {
     Words indices = low >> 8 * odd & 0x00FF00FF;
     if constexpr (HighBits > 0) {
@@ -257,8 +254,7 @@ template <int Entries, int HighBits = 0, int Step = HighBits>
 
 // A slice from four entries of eight weights or eight of four. `signs` has a bit for each weight.
 template <int Count>
-[[gnu::always_inline]] inline void signed_quads(const Codebook& book, const Words (&entries)[Count], Words signs,
-                                                Words* quads) {
+inline void signed_quads(const Codebook& book, const Words (&entries)[Count], Words signs, Words* quads) {
   UNROLL for (int j = 0; j < kQuads; ++j) {
     const Words levels = Count == 4 ? byte_fields(entries[j / 2], j % 2 * 2, 2) : byte_fields(entries[j % Count], 0, 3);
     quads[j] = look_up_bytes(book.values, add_where_set(levels, j, signs, 8));
@@ -281,116 +277,118 @@ inline Words packed_signs(Words fields) {
 // The scale `factor` * (2 * `steps` + 1).
 inline Floats odd_multiple(Floats factor, Words steps) { return factor * to_float(steps + steps + 1); }
 
-DECODER(IQ1_S, narrow, 1, first){
-    SLICE(const Block& block, int i, const Codebook& book, Out& out){const Words high = block.bits(32 + 2 * i, 0, 16);
-Words entries[4];
-look_up_four<2048, 3>(book, block.words[i], high, entries);
-const Words sign = Words(Ints(high << 16) >> 31) & 8 * kEachByte;
-UNROLL for (int j = 0; j < kQuads; ++j) {
-  out.quads[j] = look_up_bytes(book.values, byte_fields(entries[j / 2], j % 2 * 2, 2) | sign);
-}
-out.scales[0] = odd_multiple(from_f16(block.loose) * 0.125f, high >> 12 & 7);
-}
-}
-;
+struct IQ1_S : Decoder<find_block_type("IQ1_S"), Codes::narrow, 1, Loose::first> {
+  static void slice(const Block& block, int i, const Codebook& book, Out& out) {
+    const Words high = block.bits(32 + 2 * i, 0, 16);
+    Words entries[4];
+    look_up_four<2048, 3>(book, block.words[i], high, entries);
+    const Words sign = Words(Ints(high << 16) >> 31) & 8 * kEachByte;
+    UNROLL for (int j = 0; j < kQuads; ++j) {
+      out.quads[j] = look_up_bytes(book.values, byte_fields(entries[j / 2], j % 2 * 2, 2) | sign);
+    }
+    out.scales[0] = odd_multiple(from_f16(block.loose) * 0.125f, high >> 12 & 7);
+  }
+};
 
-DECODER(IQ1_M, narrow, 2, none){
-    SLICE(const Block& block, int i, const Codebook& book, Out& out){const Words high = block.bits(32 + 2 * i, 0, 16);
-Words entries[4];
-look_up_four<2048, 3, 4>(book, block.words[i], high, entries);
-UNROLL for (int j = 0; j < kQuads; ++j) {
-  const Words sign = Words(Ints(high << (28 - j / 2 * 4)) >> 31) & 8 * kEachByte;
-  out.quads[j] = look_up_bytes(book.values, byte_fields(entries[j / 2], j % 2 * 2, 2) | sign);
-}
-Words factor{};  // A float16, in the top nibbles of the four 16-bit fields that hold the spans' steps.
-UNROLL for (int field = 0; field < 4; ++field) factor |= block.bits(48 + 2 * field, 12, 4) << 4 * field;
-UNROLL for (int span = 0; span < 2; ++span) {
-  out.scales[span] = odd_multiple(from_f16(factor) * 0.125f, block.bits(48 + i / 2 * 2, i % 2 * 6 + span * 3, 3));
-}
-}
-}
-;
+struct IQ1_M : Decoder<find_block_type("IQ1_M"), Codes::narrow, 2, Loose::none> {
+  static void slice(const Block& block, int i, const Codebook& book, Out& out) {
+    const Words high = block.bits(32 + 2 * i, 0, 16);
+    Words entries[4];
+    look_up_four<2048, 3, 4>(book, block.words[i], high, entries);
+    UNROLL for (int j = 0; j < kQuads; ++j) {
+      const Words sign = Words(Ints(high << (28 - j / 2 * 4)) >> 31) & 8 * kEachByte;
+      out.quads[j] = look_up_bytes(book.values, byte_fields(entries[j / 2], j % 2 * 2, 2) | sign);
+    }
+    Words factor{};  // A float16, in the top nibbles of the four 16-bit fields that hold the spans' steps.
+    UNROLL for (int field = 0; field < 4; ++field) factor |= block.bits(48 + 2 * field, 12, 4) << 4 * field;
+    UNROLL for (int span = 0; span < 2; ++span) {
+      out.scales[span] = odd_multiple(from_f16(factor) * 0.125f, block.bits(48 + i / 2 * 2, i % 2 * 6 + span * 3, 3));
+    }
+  }
+};
 
-DECODER(IQ2_XXS, narrow, 1, first){SLICE(const Block& block, int i, const Codebook& book, Out& out){Words entries[4];
-look_up_four<256>(book, block.words[2 * i], Words{}, entries);
-signed_quads(book, entries, packed_signs(block.words[2 * i + 1]), out.quads);
-out.scales[0] = odd_multiple(from_f16(block.loose) * 0.125f, block.words[2 * i + 1] >> 28);
-}
-}
-;
+struct IQ2_XXS : Decoder<find_block_type("IQ2_XXS"), Codes::narrow, 1, Loose::first> {
+  static void slice(const Block& block, int i, const Codebook& book, Out& out) {
+    Words entries[4];
+    look_up_four<256>(book, block.words[2 * i], Words{}, entries);
+    signed_quads(book, entries, packed_signs(block.words[2 * i + 1]), out.quads);
+    out.scales[0] = odd_multiple(from_f16(block.loose) * 0.125f, block.words[2 * i + 1] >> 28);
+  }
+};
 
-DECODER(IQ2_XS, narrow, 2, first){SLICE(const Block& block, int i, const Codebook& book, Out& out){Words entries[4];
-Words signs{};
-UNROLL for (int span = 0; span < 2; ++span) {
-  const Words fields = block.words[2 * i + span];  // Two of 16 bits: an index of 9, and 7 signs.
-  const Words pair = look_up_pairs<512>(book.grid, fields & 0x01FF01FF);
-  entries[2 * span] = entry_nibbles(pair, 0);
-  entries[2 * span + 1] = entry_nibbles(pair, 1);
-  signs |= ((fields >> 9 & 0x7F) | (fields >> 17 & 0x7F00)) << 16 * span;
-  out.scales[span] = odd_multiple(from_f16(block.loose) * 0.125f, block.bits(64 + i, 4 * span, 4));
-}
-signed_quads(book, entries, with_parity(signs), out.quads);
-}
-}
-;
+struct IQ2_XS : Decoder<find_block_type("IQ2_XS"), Codes::narrow, 2, Loose::first> {
+  static void slice(const Block& block, int i, const Codebook& book, Out& out) {
+    Words entries[4];
+    Words signs{};
+    UNROLL for (int span = 0; span < 2; ++span) {
+      const Words fields = block.words[2 * i + span];  // Two of 16 bits: an index of 9, and 7 signs.
+      const Words pair = look_up_pairs<512>(book.grid, fields & 0x01FF01FF);
+      entries[2 * span] = entry_nibbles(pair, 0);
+      entries[2 * span + 1] = entry_nibbles(pair, 1);
+      signs |= ((fields >> 9 & 0x7F) | (fields >> 17 & 0x7F00)) << 16 * span;
+      out.scales[span] = odd_multiple(from_f16(block.loose) * 0.125f, block.bits(64 + i, 4 * span, 4));
+    }
+    signed_quads(book, entries, with_parity(signs), out.quads);
+  }
+};
 
-DECODER(IQ2_S, narrow, 2, first){SLICE(const Block& block, int i, const Codebook& book, Out& out){Words entries[4];
-look_up_four<1024, 2>(book, block.words[i], block.bits(64 + i, 0, 8), entries);
-signed_quads(book, entries, block.words[8 + i], out.quads);
-UNROLL for (int span = 0; span < 2; ++span) {
-  out.scales[span] = odd_multiple(from_f16(block.loose) * 0.125f, block.bits(72 + i, 4 * span, 4));
-}
-}
-}
-;
+struct IQ2_S : Decoder<find_block_type("IQ2_S"), Codes::narrow, 2, Loose::first> {
+  static void slice(const Block& block, int i, const Codebook& book, Out& out) {
+    Words entries[4];
+    look_up_four<1024, 2>(book, block.words[i], block.bits(64 + i, 0, 8), entries);
+    signed_quads(book, entries, block.words[8 + i], out.quads);
+    UNROLL for (int span = 0; span < 2; ++span) {
+      out.scales[span] = odd_multiple(from_f16(block.loose) * 0.125f, block.bits(72 + i, 4 * span, 4));
+    }
+  }
+};
 
-DECODER(IQ3_XXS, narrow, 1, first){SLICE(const Block& block, int i, const Codebook& book, Out& out){Words entries[8];
-UNROLL for (int half = 0; half < 2; ++half) {
-  look_up_four<256>(book, block.words[2 * i + half], Words{}, entries + 4 * half);
-}
-signed_quads(book, entries, packed_signs(block.words[16 + i]), out.quads);
-out.scales[0] = odd_multiple(from_f16(block.loose) * 0.25f, block.words[16 + i] >> 28);
-}
-}
-;
+struct IQ3_XXS : Decoder<find_block_type("IQ3_XXS"), Codes::narrow, 1, Loose::first> {
+  static void slice(const Block& block, int i, const Codebook& book, Out& out) {
+    Words entries[8];
+    UNROLL for (int half = 0; half < 2; ++half) {
+      look_up_four<256>(book, block.words[2 * i + half], Words{}, entries + 4 * half);
+    }
+    signed_quads(book, entries, packed_signs(block.words[16 + i]), out.quads);
+    out.scales[0] = odd_multiple(from_f16(block.loose) * 0.25f, block.words[16 + i] >> 28);
+  }
+};
 
-DECODER(IQ3_S, narrow, 1, first){SLICE(const Block& block, int i, const Codebook& book, Out& out){Words entries[8];
-UNROLL for (int half = 0; half < 2; ++half) {
-  look_up_four<512, 1>(book, block.words[2 * i + half], block.bits(64 + i, 4 * half, 4), entries + 4 * half);
-}
-signed_quads(book, entries, block.words[18 + i], out.quads);
-out.scales[0] = odd_multiple(from_f16(block.loose), block.bits(104, 4 * i, 4));
-}
-}
-;
+struct IQ3_S : Decoder<find_block_type("IQ3_S"), Codes::narrow, 1, Loose::first> {
+  static void slice(const Block& block, int i, const Codebook& book, Out& out) {
+    Words entries[8];
+    UNROLL for (int half = 0; half < 2; ++half) {
+      look_up_four<512, 1>(book, block.words[2 * i + half], block.bits(64 + i, 4 * half, 4), entries + 4 * half);
+    }
+    signed_quads(book, entries, block.words[18 + i], out.quads);
+    out.scales[0] = odd_multiple(from_f16(block.loose), block.bits(104, 4 * i, 4));
+  }
+};
 
-DECODER(IQ4_NL, wide, 1, first){SLICE(const Block& block, int, const Codebook& book, Out& out){
+struct IQ4_NL : Decoder<find_block_type("IQ4_NL"), Codes::wide, 1, Loose::first> {
+  static void slice(const Block& block, int, const Codebook& book, Out& out) {
     UNROLL for (int j = 0; j < kQuads; ++j) out.quads[j] = look_up_bytes(book.values, block.nibbles(0, j));
-out.scales[0] = from_f16(block.loose);
-}
-}
-;
+    out.scales[0] = from_f16(block.loose);
+  }
+};
 
-DECODER(IQ4_XS, wide, 1, none){SLICE(const Block& block, int i, const Codebook& book, Out& out){
+struct IQ4_XS : Decoder<find_block_type("IQ4_XS"), Codes::wide, 1, Loose::none> {
+  static void slice(const Block& block, int i, const Codebook& book, Out& out) {
     UNROLL for (int j = 0; j < kQuads; ++j) out.quads[j] = look_up_bytes(book.values, block.nibbles(2 + 4 * i, j));
-const Words scale = block.bits(4, 4 * i, 4) | block.bits(2, 2 * i, 2) << 4;
-out.scales[0] = from_f16(block.words[0]) * to_float(scale - 32);
-}
-}
-;
+    const Words scale = block.bits(4, 4 * i, 4) | block.bits(2, 2 * i, 2) << 4;
+    out.scales[0] = from_f16(block.words[0]) * to_float(scale - 32);
+  }
+};
 
 // Its codes are twice the E2M1 values, under half the scale.
-DECODER(MXFP4, narrow, 1, first){SLICE(const Block& block, int, const Codebook&,
-                                       Out& out){const Words values = add_to_bytes(twice_fp4_values(), kNarrowBias);
-UNROLL for (int j = 0; j < kQuads; ++j) out.quads[j] = look_up_bytes(values, block.nibbles(0, j));
-const Words exponent = block.loose & 0xFF;
-out.scales[0] = Floats(exponent < 2 ? (exponent + 1) << 21 : (exponent - 1) << 23);
-}
-}
-;
-
-#undef DECODER
-#undef SLICE
+struct MXFP4 : Decoder<find_block_type("MXFP4"), Codes::narrow, 1, Loose::first> {
+  static void slice(const Block& block, int, const Codebook&, Out& out) {
+    const Words values = add_to_bytes(twice_fp4_values(), kNarrowBias);
+    UNROLL for (int j = 0; j < kQuads; ++j) out.quads[j] = look_up_bytes(values, block.nibbles(0, j));
+    const Words exponent = block.loose & 0xFF;
+    out.scales[0] = Floats(exponent < 2 ? (exponent + 1) << 21 : (exponent - 1) << 23);
+  }
+};
 
 template <class... Decoders>
 struct DecoderList {

@@ -119,18 +119,19 @@ struct BlockRows {
 
 // Decodes `count` slices from slice `first`, to every kStripVectors-th place of `out`.
 template <class D>
-[[gnu::noinline]] void unpack(const BlockRows& rows, Index first, Index count, typename D::Out* __restrict out,
-                              FarLookahead& lookahead) {
+[[gnu::noinline, gnu::flatten]] void unpack(const BlockRows& rows, Index first, Index count,
+                                            typename D::Out* __restrict out, FarLookahead& lookahead) {
   const Codebook book(rows.codebook, D::Out::kBias);
   FarLookahead ahead = lookahead;
   Lanes lanes(rows.data + first / D::kSlices * D::kType.bytes, rows.row_bytes);
   constexpr Index kSegmentBytes = kSegmentSlices / D::kSlices * D::kType.bytes;
+  constexpr int kRowsPerSlice = ceil_div(kLanes, kSegmentSlices);
   uintptr_t next_segment = uintptr_t(lanes[0]) + kSegmentBytes;
   for (Index done = 0; done < count; done += D::kSlices, lanes.advance(D::kType.bytes)) {
     const typename D::Block block(lanes);
     PRAGMA(GCC unroll kUnrolledSlices) for (int i = 0; i < D::kSlices; ++i, out += kStripVectors) {
       ahead.step();
-      UNROLL for (int row = 0; row < ceil_div(kLanes, kSegmentSlices); ++row, next_segment += rows.row_bytes) {
+      UNROLL for (int row = 0; row < kRowsPerSlice; ++row, next_segment += rows.row_bytes) {
         fetch<first_level>(next_segment, kSegmentBytes);
       }
       D::slice(block, i, book, *out);
@@ -145,8 +146,8 @@ using Unpack = void(const BlockRows&, Index, Index, S*, FarLookahead&);
 // One row of inputs times kLanes rows of weights, which go from the decoder to the sums in registers. Meanwhile it
 // fetches the rows that are needed `later` from memory, and moves those needed `soon` on to the first-level cache.
 template <class D>
-[[gnu::noinline]] Floats multiply_one_row(const BlockRows& rows, Index num_slices, const InputSlice* inputs,
-                                          const Byte* soon, const Byte* later) {
+[[gnu::noinline, gnu::flatten]] Floats multiply_one_row(const BlockRows& rows, Index num_slices,
+                                                        const InputSlice* inputs, const Byte* soon, const Byte* later) {
   const Codebook book(rows.codebook, D::Out::kBias);
   constexpr Index kStepBytes = kLanes * D::kType.bytes / D::kSlices;
   Lookahead<first_level> near(soon, kStepBytes);
