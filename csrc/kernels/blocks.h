@@ -4,6 +4,7 @@
 #pragma once
 
 #include "block_decoders.h"
+#include "block_inputs.h"
 #include "tile.h"
 
 namespace lockstep::LEVEL {
@@ -11,49 +12,6 @@ namespace lockstep::LEVEL {
 constexpr Index kSegmentSlices = 256 / kSlice;  // Their terms form one chain.
 constexpr int kStripVectors = kStrip / kLanes;
 constexpr int kUnrolledSlices = kSpecializesBlocks ? kSegmentSlices : 1;
-
-// 32 rounded inputs. The sums of codes are those of all 32, of the first 16 and of the last 16.
-struct alignas(64) InputSlice {
-  int32_t quads[kQuads];
-  float scale;
-  float sums[3];
-  int32_t unbiasing[3];  // Those sums times -kNarrowBias. An integer sum starts from it, to cancel the weights' bias.
-};
-
-inline void round_slices(const float* x, Index k, InputSlice* slice) {
-  for (const float* end = x + k; x < end; x += kSlice, ++slice) {
-    uint32_t peak = 0;  // As bits, in which NaN is larger than any number.
-    for (int i = 0; i < kSlice; ++i) peak = std::max(peak, std::bit_cast<uint32_t>(x[i]) & 0x7FFFFFFF);
-    slice->scale = peak >= 0x7F800000 ? NAN : std::max(std::bit_cast<float>(peak) / 127, 0x1p-126f);
-    int8_t codes[kSlice];
-    UNROLL for (int i = 0; i < kSlice; i += kLanes) {
-      using Narrowed = int8_t __attribute__((vector_size(kLanes)));
-      const Floats rounded = load(x + i) / slice->scale + 0x1.8p23f;  // The integer is in the low bits.
-      const Narrowed narrowed = __builtin_convertvector(Ints(rounded), Narrowed);
-      std::memcpy(codes + i, &narrowed, sizeof narrowed);
-    }
-    std::memcpy(slice->quads, codes, sizeof codes);
-    int32_t sums[3] = {};
-    for (int i = 0; i < kSlice / 2; ++i) sums[1] += codes[i];
-    for (int i = kSlice / 2; i < kSlice; ++i) sums[2] += codes[i];
-    sums[0] = sums[1] + sums[2];
-    for (int i = 0; i < 3; ++i) {
-      slice->sums[i] = sums[i];
-      slice->unbiasing[i] = -kNarrowBias * sums[i];
-    }
-  }
-}
-
-// Points `rows` at rounded copies, which last until this thread's next call.
-inline void round_to_slices(Index k, std::vector<const float*>& rows, Pool& pool) {
-  thread_local Scratch<InputSlice> scratch;
-  InputSlice* slices = scratch.get(rows.size() * (k / kSlice));
-  pool.for_each(rows.size(), 4 * k, [&](Index i) {
-    InputSlice* row = slices + i * (k / kSlice);
-    round_slices(rows[i], k, row);
-    rows[i] = reinterpret_cast<const float*>(row);
-  });
-}
 
 // Adds one slice's terms to the chains of Rows rows and Vectors vectors of outputs.
 template <class S, int Rows, int Vectors>
