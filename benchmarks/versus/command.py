@@ -1,13 +1,18 @@
 """`python -m benchmarks.versus`."""
 
 import asyncio
+import shlex
+import socket
 import statistics
+import sys
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 
 from benchmarks.versus.rounds import Figures, Server, Sizes, compare
 from lockstep.cli.command_parser import CommandParser, positive
 from lockstep.client.connection import Address
 from lockstep.client.reports import printable
+from lockstep.ops.cores import available_cores
 from lockstep.protocol.errors import SettingsError
 
 PROG = "python -m benchmarks.versus"
@@ -23,19 +28,22 @@ _SERVERS = {
 
 def run(arguments: list[str]) -> int:
     flags = _parser().parse(arguments)
-    ours = _server("--url", flags.url, flags.command)
-    peer = _server("--peer-url", flags.peer_url, flags.peer_command)
-    float32 = _server("--float32-url", flags.float32_url, flags.float32_command)
-    speculating = _server("--verify-url", flags.verify_url, flags.verify_command)
-    assert ours
-    assert peer
+    servers = _gguf_servers(flags.gguf, flags.llama_server, flags.threads) if flags.gguf else {}
+    for prefix in _SERVERS:
+        name = prefix.replace("-", "_")
+        if given := _server(f"--{prefix}url", getattr(flags, f"{name}url"), getattr(flags, f"{name}command")):
+            servers[prefix] = given
+    if "" not in servers or "peer-" not in servers:
+        raise SettingsError("give --gguf, or both --url and --peer-url")
     sizes = Sizes(
         num_rounds=flags.rounds,
         prompt_tokens=flags.prompt_tokens,
         output_tokens=flags.output_tokens,
         num_scored_tokens=flags.scored_tokens,
     )
-    our_figures, peer_figures = asyncio.run(compare(ours, peer, sizes, float32, speculating))
+    our_figures, peer_figures = asyncio.run(
+        compare(servers[""], servers["peer-"], sizes, servers.get("float32-"), servers.get("verify-"))
+    )
     print(printable(f"Lockstep: {our_figures.name}\nPeer: {peer_figures.name}"))
     print(f"Best (median) of {sizes.num_rounds} rounds\n{'':28}{'Lockstep':>18}{'Peer':>18}{'Ratio':>18}")
     for label, *cells in _rows(our_figures, peer_figures, sizes):
@@ -45,9 +53,17 @@ def run(arguments: list[str]) -> int:
 
 def _parser() -> CommandParser:
     parser = CommandParser(PROG, _SUMMARY)
+    add = parser.flag_group("one GGUF file")
+    add(
+        "--gguf", metavar="FILE", help="Starts both engines on this file, on the CPU. Its float32 run is the reference."
+    )
+    add(
+        "--llama-server", default="llama-server", metavar="COMMAND", help="llama.cpp's server, with any flags of yours."
+    )
+    add("--threads", type=positive, default=available_cores(), help="Of each engine.")
     add = parser.flag_group("servers")
     for prefix, role in _SERVERS.items():
-        add(f"--{prefix}url", required=prefix in ("", "peer-"), metavar="URL", help=role)
+        add(f"--{prefix}url", metavar="URL", help=role)
         add(f"--{prefix}command", metavar="COMMAND", help="Starts that server, which is stopped afterwards.")
     add = parser.flag_group("sizes")
     add("--rounds", type=positive, default=5, help="For each server.")
@@ -57,13 +73,35 @@ def _parser() -> CommandParser:
     return parser
 
 
+def _gguf_servers(path: str, llama_server: str, num_threads: int) -> dict[str, Server]:
+    """By the prefix of the flags that would replace them."""
+    lockstep = [sys.executable, "-m", "lockstep", "serve", path, "--device", "cpu", "--cpu-threads", str(num_threads)]
+    lockstep += ["--speculative-algorithm", "NONE"]
+    llama_flags = ["-m", path, "-ngl", "0", "-t", str(num_threads), "-np", "8", "-c", "8192"]
+    commands = {
+        "": shlex.join(lockstep),
+        "peer-": f"{llama_server} {shlex.join(llama_flags)}",
+        "float32-": shlex.join([*lockstep, "--dtype", "float32"]),
+    }
+    servers = {}
+    with ExitStack() as listeners:  # All stay open until the end, so that their ports differ.
+        for prefix, command in commands.items():
+            port = listeners.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+            servers[prefix] = Server(_address(f"http://127.0.0.1:{port}"), f"{command} --port {port}")
+    return servers
+
+
 def _server(flag: str, url: str | None, command: str | None) -> Server | None:
     if url is None and command is None:
         return None
     if url is None or not url.startswith(("http://", "https://")):
         raise SettingsError(f"{flag} must be given, with http:// or https://")
+    return Server(_address(url), command)
+
+
+def _address(url: str) -> Address:
     # llama.cpp may close a connection after a stream, just as the next request is sent down it.
-    return Server(Address(url=url.rstrip("/").removesuffix("/v1"), keep_alive=False), command)
+    return Address(url=url.rstrip("/").removesuffix("/v1"), keep_alive=False)
 
 
 def _rows(ours: Figures, peer: Figures, sizes: Sizes) -> Iterator[tuple[str, ...]]:

@@ -51,6 +51,27 @@ def test_every_row_of_the_table(capsys):
         socket.create_connection(("127.0.0.1", port))
 
 
+def test_both_engines_are_started_on_one_gguf_file(monkeypatch):
+    started = []
+
+    async def compare(ours, peer, sizes, float32, speculating):
+        started.extend([ours, peer, float32])
+        raise ServerError("enough")
+
+    monkeypatch.setattr("benchmarks.versus.command.compare", compare)
+    with pytest.raises(ServerError, match="enough"):
+        run(["--gguf", "my model.gguf", "--llama-server", "bin/llama-server -fa on", "--threads", "3"])
+    assert len({server.address.url for server in started}) == 3
+    ours, peer, float32 = (shlex.split(server.command) for server in started)
+    assert peer[:5] == ["bin/llama-server", "-fa", "on", "-m", "my model.gguf"]
+    assert peer[peer.index("-t") + 1] == ours[ours.index("--cpu-threads") + 1] == "3"
+    assert "my model.gguf" in ours
+    assert float32[:-2] == [*ours[:-2], "--dtype", "float32"]
+    assert all(server.address.url.endswith(f":{server.command.split()[-1]}") for server in started)
+    with pytest.raises(SettingsError, match="give --gguf, or both --url and --peer-url"):
+        run(["--url", "http://127.0.0.1:1"])
+
+
 def test_a_server_that_cannot_start_is_reported():
     url = f"http://127.0.0.1:{free_port()}"
     command = shlex.join([sys.executable, "-c", "raise SystemExit('no such model')"])
