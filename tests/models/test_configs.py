@@ -77,7 +77,7 @@ def test_a_config_that_transformers_saved_gives_the_same_model(tmp_path, toy):
     assert read(tmp_path, mixed).arithmetic == declare(toy).model.config.arithmetic
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", [name for name in FAMILIES if name in transformers.CONFIG_MAPPING])
 def test_a_missing_key_has_the_default_of_transformers(tmp_path, model_type):
     full = transformers.AutoConfig.for_model(model_type).to_dict() | {"num_experts_per_tok": 2}
     expected = read(tmp_path, full).arithmetic

@@ -286,4 +286,5 @@ def _check_logprob_query(query: LogprobQuery, num_prompt: int, vocab_size: int) 
 
 def _check_range(name: str, value: float, low: float, high: float) -> None:
     if not low <= value <= high:  # NaN fails too.
-        raise RequestError(f"{name} must be in [{low}, {high}], not {value}")
+        allowed = f"at least {low}" if high == math.inf else f"in [{low}, {high}]"
+        raise RequestError(f"{name} must be {allowed}, not {value}")
