@@ -117,7 +117,7 @@ def test_the_switch_gives_a_hopper_the_portable_forms_and_another_name(inputs, m
     assert tuned.pack(matrix).tiled and not needs_kernel_check(tuned)
     portable = load_ops("cuda", inputs.device, BF16, portable=True)
     assert not portable.pack(matrix).tiled and needs_kernel_check(portable)
-    assert portable.hardware == f"{tuned.hardware} (portable)"  # Which is part of the fingerprint.
+    assert portable.hardware == f"{tuned.hardware}, portable"  # Which is part of the fingerprint.
 
 
 @pytest.mark.gpu

@@ -25,6 +25,7 @@ _BATCH_SIZES = (1, 4, 17, 40, 130)  # On either side of each number of rows at w
 _PROMPT_TOKENS = 2200  # Enough for several segments of attention, and for an indexer to leave entries out.
 _SCORED_TOKENS = 200
 _NUM_SHORT_REQUESTS = 4
+_NUM_NEW_TOKENS = 3
 _ALIGNMENT_BYTES = 16
 
 
@@ -85,10 +86,11 @@ def check_kernels(core: "Core") -> set[str]:
 
 def _requests(info: EngineInfo) -> list[Request]:
     """Short ones, so that several rows are sampled at once, and a long one that has some of its prompt scored."""
-    sampling = Sampling(max_new_tokens=min(3, info.max_request_tokens - 1), temperature=1, top_p=0.9, seed=0)
+    num_new_tokens = min(_NUM_NEW_TOKENS, info.max_request_tokens - 1)
+    sampling = Sampling(max_new_tokens=num_new_tokens, temperature=1, top_p=0.9, seed=0)
 
     def request(number: int, num_tokens: int) -> Request:
-        num_tokens = min(num_tokens, info.max_request_tokens - sampling.max_new_tokens)
+        num_tokens = min(num_tokens, info.max_request_tokens - num_new_tokens)
         return Request(
             id=f"kernels-{number}",
             input_ids=trial.arbitrary_tokens(num_tokens, info.vocab_size, salt=number),

@@ -106,7 +106,7 @@ class CudaOps:
         if portable:
             card.use_portable_forms()
         if card.current().is_made_portable:
-            self.hardware += " (portable)"
+            self.hardware += ", portable"
         self._lanes = Lanes(device)
         self.both = self._lanes.both
         self._latest_graph: torch.cuda.CUDAGraph | None = None  # Keeps alive the memory pool that all graphs share.
