@@ -50,7 +50,8 @@ class _HostLoader(Loader):
     """Sends nothing to the device."""
 
     def read(self, source: Source, *index: int | slice, **options: Any) -> Tensor:
-        return super().read(source, *index, **options | {"device": _HOST})
+        options["device"] = _HOST
+        return super().read(source, *index, **options)
 
 
 class LoadedWeights:

@@ -46,7 +46,7 @@ class TrainerGroup:
         try:
             if bucket.is_flattened:
                 return self._receive_together(bucket.tensors, wanted)
-            tensors = {}
+            tensors: dict[str, Tensor] = {}
             for spec in bucket.tensors:
                 tensors |= self._receive_together([spec], wanted)
             return tensors
