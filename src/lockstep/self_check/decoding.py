@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from lockstep.protocol.errors import SelfCheckError
 from lockstep.protocol.messages import Request
 from lockstep.self_check import trial
+from lockstep.self_check.kernels import check_kernels, needs_kernel_check
 
 if TYPE_CHECKING:
     from lockstep.engine.core import Core
@@ -21,6 +22,8 @@ def check_decoding(core: "Core") -> None:
         return
     serving_scheduler = core.scheduler
     core.scheduler = core.new_scheduler()
+    if needs_kernel_check(core.runner.ops):  # First, since its failure names the kernel.
+        check_kernels(core)
     _probe(core, settings.speculative_num_steps or 0)
     core.scheduler = serving_scheduler
 

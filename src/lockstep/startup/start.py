@@ -198,6 +198,7 @@ def _open_ops(settings: Settings, device: torch.device, num_sharers: int) -> Ops
         fnuz=settings.fp8_format == "e4m3fnuz",
         fp8_inputs=not settings.disable_fp8_activations,
         simd=settings.cpu_simd,
+        portable=settings.portable_gpu_kernels,
     )
 
 
