@@ -8,7 +8,7 @@ from lockstep.protocol import rollouts, wire
 from lockstep.protocol.messages import LogprobQuery
 from tests.engine.driving import Reply, request
 from tests.parallel.threads import ranks
-from tests.updates.trainer import GROUP, Trainer
+from tests.updates.trainer import Trainer
 
 PROMPT = [(7 * index) % 200 + 20 for index in range(150)]  # More than a page of V4's.
 
@@ -45,8 +45,13 @@ class Driven:
         self.control.handle(wire.Call(1, operation))
         while not self._answers:
             self.control.advance()
+        return self.take_answer()
+
+    def take_answer(self):
         answer = self._answers.pop()
-        return answer.error.message if answer.error else None if answer.ok else "refused"
+        if answer.ok:
+            return None
+        return answer.error.message if answer.error else "refused"
 
     def perform(self, *operations):
         for operation in operations:
@@ -80,14 +85,14 @@ class Driven:
 
     def connect(self):
         self.close()
-        self.trainer = Trainer(self.core.info.settings.world_size)
-        self.perform(rollouts.JoinGroup(GROUP, "127.0.0.1", self.trainer.port, 1, self.trainer.world_size, "gloo"))
-        self.trainer.wait()
+        trainer = Trainer(self.core.info.settings.world_size)
+        self.perform(rollouts.JoinGroup(trainer.name, "127.0.0.1", trainer.port, 1, trainer.world_size, "gloo"))
+        self.trainer = trainer
 
     def send(self, tensors, **fields):
         """One bucket. Returns the error's message, if there is one."""
         self.trainer.send(tensors.values())
-        return self.attempt(bucket(tensors, **fields))
+        return self.attempt(self.bucket(tensors, **fields))
 
     def send_all(self, tensors, bucket_size=23):
         """In an order that scatters the parts of fused matrices, and codes and their scales, over the buckets."""
@@ -99,13 +104,12 @@ class Driven:
         if self.trainer:
             self.trainer.die()
 
-
-def bucket(tensors, **fields):
-    specs = [
-        rollouts.TensorSpec(name, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
-        for name, tensor in tensors.items()
-    ]
-    return rollouts.ReceiveBucket(GROUP, specs, **fields)
+    def bucket(self, tensors, **fields):
+        specs = [
+            rollouts.TensorSpec(name, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
+            for name, tensor in tensors.items()
+        ]
+        return rollouts.ReceiveBucket(self.trainer.name, specs, **fields)
 
 
 @contextmanager

@@ -9,7 +9,6 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 TIMEOUT = timedelta(seconds=120)
-GROUP = "slime-pp_0"
 
 
 class Trainer:
@@ -18,6 +17,7 @@ class Trainer:
     def __init__(self, num_engine_ranks):
         with socket.create_server(("127.0.0.1", 0)) as listener:
             self.port = listener.getsockname()[1]
+        self.name = f"slime-pp_{self.port}"  # A process may have only one group of each name.
         self.world_size = 1 + num_engine_ranks
         self._thread = ThreadPoolExecutor(1)
         self._pending = self._thread.submit(self._connect)
@@ -26,8 +26,9 @@ class Trainer:
         if not dist.is_initialized():
             dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         store, _, _ = next(dist.rendezvous(f"tcp://127.0.0.1:{self.port}", 0, self.world_size, timeout=TIMEOUT))
+        store = dist.PrefixStore(self.name, store)
         self._group, _ = c10d._new_process_group_helper(
-            self.world_size, 0, [], dist.Backend("gloo"), dist.PrefixStore(GROUP, store), GROUP, timeout=TIMEOUT
+            self.world_size, 0, [], dist.Backend("gloo"), store, self.name, timeout=TIMEOUT
         )
         c10d._world.pg_group_ranks[self._group] = {rank: rank for rank in range(self.world_size)}
 

@@ -14,12 +14,13 @@ from lockstep.frontend.calls import Call, Calls
 from lockstep.frontend.frontend import Frontend
 from lockstep.frontend.loop_thread import LoopThread
 from lockstep.frontend.results import Chunk, Completion, Score
+from lockstep.frontend.trainer_api import TrainerApi
 from lockstep.protocol.errors import EngineError, LockstepError
 
 Prompts = list[str] | list[list[int]] | list[Prompt]
 
 
-class Engine:
+class Engine(TrainerApi):
     """Loads a model in a child process. Calls from several threads and tasks share its batches.
 
     `settings` are the fields behind the server's flags, such as `dtype="float32"` or `speculative_algorithm="NEXTN"`.

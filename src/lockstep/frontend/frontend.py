@@ -22,6 +22,7 @@ from lockstep.frontend.group import ReplyGroup
 from lockstep.frontend.job import Job
 from lockstep.frontend.prepare import Preparer
 from lockstep.frontend.reply import Reply, ReplyStep
+from lockstep.frontend.rollouts import Rollouts
 from lockstep.frontend.text import FrontendSettings, TextModel, load_text_model
 from lockstep.frontend.threads import Lanes
 from lockstep.frontend.token_cache import TokenCache
@@ -30,6 +31,7 @@ from lockstep.frontend.turns import Backlog, Turns
 from lockstep.protocol import wire
 from lockstep.protocol.errors import EngineError, LockstepError, OverloadError, RequestError
 from lockstep.protocol.messages import EngineInfo, EngineStats, Update
+from lockstep.protocol.rollouts import WeightsLabel
 from lockstep.protocol.settings import Settings
 
 _TOKEN_CACHE_SHARE = 8  # The cache may be an eighth as large as the budget.
@@ -63,6 +65,7 @@ class Frontend:
         self._engine_settings = settings
         self._given_worker = worker
         self._worker = WorkerClient(self._on_update, self._on_failure, frontend_settings.watchdog_timeout)
+        self.rollouts = Rollouts(self._worker, abort_all=partial(self.abort, None))
         self._running: dict[str, tuple[Reply, ReplyGroup]] = {}  # By the id that the worker knows.
         self._ids_by_rid: dict[str, set[str]] = {}
         # For each request that is admitted but not yet submitted, the rids aborted meanwhile. None stands for all.
@@ -152,6 +155,7 @@ class Frontend:
         reserved = group.demand.reserve(jobs, group.num_choices)
         if not self._running:
             self.totals.start_window()
+        group.provenance.expect(self._worker.weights)
         unused_rids = iter(rids)
         for job in jobs:
             self._open_prompt(group, job, unused_rids)
@@ -187,7 +191,7 @@ class Frontend:
 
     async def is_responsive(self, seconds: float) -> bool:
         """Whether the step loop, busy or idle, has been silent for less than `seconds`."""
-        if self._running:
+        if self._running or self._worker.is_performing:
             return self._worker.silent_seconds < seconds
         try:
             return await asyncio.wait_for(self._worker.ask(wire.Ping()), seconds - self._worker.silent_seconds)
@@ -224,6 +228,7 @@ class Frontend:
                 index=len(group.replies),
                 arrived_at=group.arrived_at,
             )
+            reply.provenance.expect(self._worker.weights)
             group.replies.append(reply)
             self._running[request.id] = (reply, group)
             self._ids_by_rid.setdefault(reply.rid, set()).add(request.id)
@@ -252,14 +257,19 @@ class Frontend:
         except RequestError as error:
             self._abort_group(group, error)
             return
+        weights = self._worker.weights
         if reply.job.stops.patterns:  # They may take milliseconds a token. The reply then lags, and ends the same.
-            group.backlog.add(partial(self._apply, reply, group, update, step_began_at))
+            group.backlog.add(partial(self._apply, reply, group, update, weights, step_began_at))
         else:
-            self._apply(reply, group, update, step_began_at)
+            self._apply(reply, group, update, weights, step_began_at)
 
-    def _apply(self, reply: Reply, group: ReplyGroup, update: Update, step_began_at: float) -> None:
+    def _apply(
+        self, reply: Reply, group: ReplyGroup, update: Update, weights: WeightsLabel, step_began_at: float
+    ) -> None:
         if reply.finish_reason:
             return
+        group.provenance.note(weights)
+        reply.provenance.note(weights, len(reply.tokens))
         step = reply.apply(update, step_began_at)
         if step:
             self.totals.add(step)

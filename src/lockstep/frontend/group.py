@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncIterator, Callable
 
 from lockstep.frontend.demand import Demand
+from lockstep.frontend.provenance import Provenance
 from lockstep.frontend.reply import Reply
 from lockstep.frontend.turns import SLICE_SECONDS, Backlog
 
@@ -25,6 +26,7 @@ class ReplyGroup:
         self.batch_id: str | None = None  # Groups that share one are a single client request to the scheduler.
         self.arrived_at = time.monotonic()
         self.replies: list[Reply] = []
+        self.provenance = Provenance()  # Of all the replies together.
         self._stream_interval = stream_interval  # None if the replies are not streamed.
         self._due: dict[Reply, None] = {}  # An ordered set of the replies that are worth reading.
         self._has_due = asyncio.Event()

@@ -14,6 +14,7 @@ from lockstep.frontend.acceptance import Acceptance
 from lockstep.frontend.endings import TextWatcher
 from lockstep.frontend.field_names import rename_fields
 from lockstep.frontend.job import Job, Thinking
+from lockstep.frontend.provenance import Provenance
 from lockstep.frontend.routed_experts import RoutedExperts
 from lockstep.protocol.errors import LockstepError
 from lockstep.protocol.messages import Draft, Finish, Scored, Update
@@ -53,6 +54,7 @@ class Reply:
         self.routed_experts = RoutedExperts(job.routed_shape) if job.routed_shape else None
         self.steps: list[ReplyStep] = []
         self.acceptance = Acceptance()
+        self.provenance = Provenance()
         self.reasoning_tokens = 0  # The tags count.
         self.cached_tokens = 0
         self.cached_tokens_by_tier = {"device": 0, "host": 0, "storage": 0}

@@ -38,6 +38,8 @@ class Score:
     top_logprobs: list[dict[int, float]] | None = None  # At each position, the likeliest tokens, best first.
     token_ids_logprobs: list[dict[int, float]] | None = None  # And the tokens that the request named.
     routed_experts: NDArray[np.int32] | None = field(default=None, compare=False, repr=False)
+    weight_version: str = field(default="", compare=False)  # This and the next name the weights that made it.
+    fingerprint: str = field(default="", compare=False, repr=False)
 
     @property
     def total_logprob(self) -> float:
@@ -67,6 +69,8 @@ class _Generated:
     prompt_token_ids: list[int] = field(default_factory=list, repr=False)
     prompt_score: Score | None = field(default=None, repr=False)  # Of every prompt token but the first.
     routed_experts: NDArray[np.int32] | None = field(default=None, compare=False, repr=False)
+    weight_version: str = field(default="", compare=False)  # This and the next name the weights that made it.
+    fingerprint: str = field(default="", compare=False, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,6 +134,8 @@ def score_of(reply: Reply, *, with_experts: bool) -> Score:
         top_logprobs=_top_logprobs(positions, query),
         token_ids_logprobs=_named_logprobs(positions, query),
         routed_experts=_routed_experts(reply) if with_experts else None,
+        weight_version=reply.provenance.weights.version,
+        fingerprint=reply.provenance.weights.fingerprint,
     )
 
 
@@ -150,6 +156,8 @@ def _generated(event: ReplyEvent) -> _Generated:
         prompt_token_ids=list(request.input_ids) if event.is_first else [],
         prompt_score=score_of(reply, with_experts=False) if has_prompt_score else None,
         routed_experts=_routed_experts(reply) if event.finish_reason else None,
+        weight_version=reply.provenance.weights.version,
+        fingerprint=reply.provenance.weights.fingerprint,
     )
 
 

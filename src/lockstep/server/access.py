@@ -6,11 +6,29 @@ from collections.abc import Callable
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from lockstep.server.protocol import ApiProtocol
+from lockstep.server.errors import HttpError
+from lockstep.server.protocol import ApiProtocol, json_response
 from lockstep.server.service import ServerSettings
+from lockstep.server.sites import is_loopback
 
 OPEN_PATHS = frozenset({"/", "/health", "/health_generate", "/ready", "/liveness", "/metrics"})
-ADMIN_PATHS = frozenset(
+TRAINER_PATHS = frozenset(  # Whoever may call these can replace the model, or stop it.
+    {
+        "/pause_generation",
+        "/continue_generation",
+        "/update_weight_version",
+        "/update_weights_from_disk",
+        "/update_weights_from_distributed",
+        "/update_weights_from_tensor",
+        "/init_weights_update_group",
+        "/destroy_weights_update_group",
+        "/begin_weight_update",
+        "/end_weight_update",
+        "/release_memory_occupation",
+        "/resume_memory_occupation",
+    }
+)
+ADMIN_PATHS = TRAINER_PATHS | frozenset(
     {"/flush_cache", "/hicache/storage-backend/clear", "/clear_hicache_storage_backend", "/abort_request"}
 )
 
@@ -20,9 +38,14 @@ class KeyCheck:
         self._app = app
         self._settings = settings
         self._protocol_of = protocol_of
+        self._is_local = is_loopback(settings.host)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         required = self._required_key(scope["path"])
+        if required is None and scope["path"] in TRAINER_PATHS and not self._is_local:
+            error = HttpError(f"{scope['path']} is off, since other machines could call it: set --admin-api-key", 403)
+            await json_response(self._protocol_of(scope).error_body(error), error.status)(scope, receive, send)
+            return
         if required is not None:
             protocol = self._protocol_of(scope)
             headers = Headers(scope=scope)

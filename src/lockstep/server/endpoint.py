@@ -38,6 +38,8 @@ class RequestContext:
 
     def admit(self, num_prompts: int = 1, num_choices: int = 1, *, stream: bool = False) -> ReplyGroup:
         """Hold places in the queue until the request ends."""
+        if refusal := self.frontend.rollouts.state.refusal:
+            raise Unavailable(refusal)
         interval = self.service.settings.stream_interval if stream else None
         return self.cleanup.enter_context(self.frontend.admit(num_prompts, num_choices, interval, self.account))
 
@@ -57,6 +59,7 @@ class Endpoint:
     body: type[Body] | None = None
     reply: Any = None  # The type of a JSON reply, for the OpenAPI document.
     phases: tuple[Phase, ...] = ("serving",)  # At other times the route answers 503.
+    needs_body: bool = True  # Otherwise an empty body stands for `{}`.
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,8 @@ class BoundEndpoint:
             try:
                 if self.service.phase not in self.endpoint.phases:
                     raise Unavailable(f"the server is {self.service.phase}")
+                if not data and not self.endpoint.needs_body:
+                    data += b"{}"
                 arguments = [await decode_body(data, self.endpoint.body, account)] if self.endpoint.body else []
                 reply = await self.endpoint.handler(RequestContext(self.service, request, cleanup, account), *arguments)
                 if isinstance(reply, AsyncIterator):

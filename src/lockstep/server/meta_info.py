@@ -5,6 +5,7 @@ from typing import Any, Literal, Required, TypedDict, cast
 
 from lockstep.chat.tokenizer import Tokenizer
 from lockstep.frontend.events import ReplyEvent
+from lockstep.frontend.provenance import VersionSpan
 from lockstep.frontend.reply import Reply
 from lockstep.frontend.truncation import Truncation
 from lockstep.protocol.messages import Draft, LogprobQuery, Scored
@@ -26,6 +27,8 @@ class MetaInfo(SpecDetails, total=False):
     id: Required[str]
     finish_reason: Required[dict[str, Any] | None]
     weight_version: Required[str]
+    weight_versions: list[VersionSpan]  # If there were several.
+    system_fingerprint: Required[str]
     num_retractions: Required[int]
     prompt_tokens: Required[int]
     completion_tokens: Required[int]
@@ -49,13 +52,15 @@ class MetaInfo(SpecDetails, total=False):
     output_token_ids_logprobs: list[list[LogprobEntry] | None]
 
 
-def meta_info(event: ReplyEvent, weight_version: str) -> MetaInfo:
+def meta_info(event: ReplyEvent) -> MetaInfo:
     """Everything but the logprobs."""
     reply = event.reply
+    weights = reply.provenance.weights
     meta = MetaInfo(
         id=reply.rid,
         finish_reason=_finish_reason(event),
-        weight_version=weight_version,
+        weight_version=weights.version,
+        system_fingerprint=weights.fingerprint,
         num_retractions=reply.num_retractions,
         prompt_tokens=reply.prompt_tokens,
         completion_tokens=len(reply.tokens),
@@ -64,6 +69,8 @@ def meta_info(event: ReplyEvent, weight_version: str) -> MetaInfo:
         reasoning_tokens=reply.reasoning_tokens,
         sampling_seed=reply.seed,
     )
+    if reply.provenance.has_several:
+        meta["weight_versions"] = reply.provenance.spans(len(reply.tokens))
     if reply.job.truncation:
         meta["truncation_details"] = reply.job.truncation
     if reply.first_draft:

@@ -64,6 +64,7 @@ class Service:
         self.model_name = model_name
         self.phase: Phase = "starting"
         self.created = int(time.time())
+        frontend.rollouts.name_first_version(settings.weight_version)
         self.metrics = Metrics(frontend, model_name) if settings.enable_metrics else None
         if self.metrics:
             frontend.observers.append(self.metrics)

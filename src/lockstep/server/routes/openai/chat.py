@@ -92,7 +92,6 @@ class _ChoiceWriter:
         self._body = body
         self._envelopes = envelopes
         self._tokenizer = context.frontend.text.tokenizer
-        self._weight_version = context.service.settings.weight_version
         self._held_reasoning: dict[int, str] = {}  # By choice, if the reasoning is to come in one piece.
 
     def whole(self, event: ReplyEvent) -> ChatChoice:
@@ -152,7 +151,7 @@ class _ChoiceWriter:
         choice.sglext = self._envelopes.own_extensions(event.reply)
         choice.truncation_details = event.reply.job.truncation or UNSET
         if self._body.return_meta_info:
-            choice.meta_info = meta_info(event, self._weight_version)
+            choice.meta_info = meta_info(event)
         return choice
 
     def _token_ids(self, tokens: Sequence[Scored]) -> list[int] | UnsetType:

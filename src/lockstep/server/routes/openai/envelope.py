@@ -84,7 +84,7 @@ class EnvelopeWriter:
 
     def whole(self, choices: list[C]) -> Envelope[C]:
         envelope = self._envelope(choices, self._usage())
-        envelope.metadata = {"weight_version": self._service.settings.weight_version}
+        envelope.metadata = {"weight_version": self._group.provenance.weights.version}
         envelope.sglext = self._extensions()
         return envelope
 
@@ -103,7 +103,7 @@ class EnvelopeWriter:
             object=self._kind,
             created=self._created,
             model=self._body.model or self._service.model_name,
-            system_fingerprint=self._service.frontend.info.fingerprint,
+            system_fingerprint=self._group.provenance.weights.fingerprint,
             seed=self._seed,
             choices=choices,
             usage=usage,

@@ -3,7 +3,7 @@
 from typing import Any
 
 from lockstep.server.endpoint import Endpoint
-from lockstep.server.routes.sglang import control, generate, info, load, tokens
+from lockstep.server.routes.sglang import control, generate, info, load, rollouts, tokens
 from lockstep.server.routes.sglang.protocol import GENERATE, SGLANG
 from lockstep.server.service import ALL_PHASES, RUNNING_PHASES
 
@@ -53,5 +53,6 @@ ENDPOINTS = [
     Endpoint(
         SGLANG, ["POST"], ["/abort_request"], control.abort_request, body=control.AbortRequest, phases=RUNNING_PHASES
     ),
+    *rollouts.ENDPOINTS,
 ]
 METRICS_ENDPOINT = Endpoint(SGLANG, ["GET"], ["/metrics"], info.metrics, phases=RUNNING_PHASES)

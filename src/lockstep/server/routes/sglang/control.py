@@ -29,14 +29,19 @@ async def liveness(context: RequestContext) -> Response:
 
 
 async def health(context: RequestContext) -> Response:
-    """200 if the step loop answers; 503 while starting or stopping, or after 20 s of silence."""
-    is_up = context.service.phase == "serving" and await context.frontend.is_responsive(MAX_SILENT_SECONDS)
+    """200 if the step loop answers; 503 while starting or stopping, after 20 s of silence, or with damaged weights."""
+    frontend = context.frontend
+    has_model = context.service.phase == "serving" and not frontend.rollouts.state.is_damaged
+    is_up = has_model and await frontend.is_responsive(MAX_SILENT_SECONDS)
     return Response(status_code=200 if is_up else 503)
 
 
 async def health_generate(context: RequestContext) -> Response:
-    """As `/health`, but an idle engine must also generate a token."""
+    """As `/health`, but an idle engine must also generate a token, unless a trainer has stopped it."""
     if context.service.phase != "serving" or context.frontend.is_busy:
+        return await health(context)
+    rollouts = context.frontend.rollouts
+    if rollouts.state.stands_still or rollouts.is_performing:
         return await health(context)
     try:
         async with asyncio.timeout(MAX_SILENT_SECONDS):

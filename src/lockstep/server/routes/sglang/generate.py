@@ -142,7 +142,7 @@ class _ReplyWriter:
             self._reset()
         self._text += event.content
         self._ids.extend(scored.token for scored in event.tokens)
-        meta = meta_info(event, self._settings.weight_version)
+        meta = meta_info(event)
         if self._query is not None:
             self._add_logprobs(meta, event, self._query)
         written = GenerateReply(self._text, cast(list[int], self._ids), meta)

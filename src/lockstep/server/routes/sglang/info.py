@@ -20,11 +20,11 @@ async def model_info(context: RequestContext) -> dict[str, Any]:
     info = context.frontend.info
     dialect = context.frontend.text.optional_dialect
     return {
-        "model_path": info.settings.model_path,
+        "model_path": context.frontend.rollouts.state.model_path,
         "tokenizer_path": info.settings.tokenizer_path or info.settings.model_path,
         "served_model_name": context.service.model_name,
         "is_generation": True,
-        "weight_version": context.service.settings.weight_version,
+        "weight_version": context.frontend.rollouts.weights.version,
         "model_type": info.model_type,
         "architectures": info.architectures,
         "reasoning_parser": dialect.selection.reasoning_parser if dialect else None,
@@ -49,6 +49,7 @@ async def server_info(context: RequestContext) -> dict[str, Any]:
         "max_total_num_tokens": info.settings.max_total_tokens,
         "max_req_input_len": info.max_request_tokens - 1,
         "system_fingerprint": info.fingerprint,
+        "is_paused": frontend.rollouts.state.is_paused,
         "version": lockstep.__version__,
         "internal_states": [_internal_state(frontend)],
     }
