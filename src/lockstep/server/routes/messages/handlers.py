@@ -46,7 +46,6 @@ async def create(context: RequestContext, body: MessagesRequest) -> object:
         usage=usage_of(reply, with_output=False),
         context_management={"applied_edits": []} if body.context_management else UNSET,
         seed=job.seed,
-        system_fingerprint=frontend.info.fingerprint,
         skipped_tools=reader.skipped_tools or UNSET,
         truncation_details=job.truncation or UNSET,
     )

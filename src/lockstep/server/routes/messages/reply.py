@@ -56,7 +56,8 @@ class AssistantMessage(Struct, kw_only=True):
     context_management: dict[str, Any] | UnsetType = UNSET
     # The rest are Lockstep's own.
     seed: int
-    system_fingerprint: str
+    system_fingerprint: str = ""
+    weight_version: str = ""
     skipped_tools: list[str] | UnsetType = UNSET
     truncation_details: Truncation | UnsetType = UNSET
 
@@ -98,9 +99,11 @@ class MessageWriter:
     def _start(self) -> Event:
         self._has_started = True
         self._message.usage = usage_of(self._reply, with_output=False)
+        self._name_weights()
         return {"type": "message_start", "message": self._message}
 
     def _finish(self, event: ReplyEvent) -> Iterator[Event]:
+        self._name_weights()
         message = self._message
         message.usage = usage_of(self._reply, with_output=True)
         if event.finish_reason == "length":
@@ -117,6 +120,11 @@ class MessageWriter:
         delta = {"stop_reason": message.stop_reason, "stop_sequence": message.stop_sequence}
         yield {"type": "message_delta", "delta": delta, "usage": message.usage}
         yield {"type": "message_stop"}
+
+    def _name_weights(self) -> None:
+        weights = self._reply.provenance.weights
+        self._message.system_fingerprint = weights.fingerprint
+        self._message.weight_version = weights.version
 
     def _new_block(self, kind: BlockKind, tool_name: str) -> BlockWriter:
         content = self._message.content

@@ -96,6 +96,7 @@ def _new_response(
         truncation="auto" if truncates else "disabled",
         metadata=body.metadata or {},
         system_fingerprint=context.frontend.info.fingerprint,
+        weight_version=context.frontend.rollouts.weights.version,
         unenforced_grammars=unenforced or UNSET,
     )
 

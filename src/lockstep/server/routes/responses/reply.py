@@ -57,6 +57,7 @@ class ResponseObject(Struct, kw_only=True):
     # The rest are Lockstep's own.
     seed: int | None = None
     system_fingerprint: str
+    weight_version: str
     unenforced_grammars: list[str] | UnsetType = UNSET  # The tools whose Lark grammar the model is only shown.
     truncation_details: Truncation | UnsetType = UNSET
 
@@ -96,6 +97,8 @@ class ResponseWriter:
             return
         response = self._response
         response.usage = _usage(event.reply)
+        response.system_fingerprint = event.reply.provenance.weights.fingerprint
+        response.weight_version = event.reply.provenance.weights.version
         if event.finish_reason == "stop" and not event.call_is_cut:
             response.status = "completed"
             response.completed_at = int(time.time())
