@@ -4,6 +4,7 @@ from contextlib import nullcontext
 
 import pytest
 
+from lockstep.gguf.file import open_gguf
 from lockstep.protocol import rollouts
 from tests.engine.driving import TOYS, overlapping
 from tests.updates.checkpoints import original, save, tensors_of, trained
@@ -106,6 +107,36 @@ def test_a_checkpoint_without_its_drafter_leaves_the_old_one_drafting(tmp_path):
         replies, first_draft, fingerprint = engine.behaviour()
     assert first_draft.ids
     assert (replies, None, fingerprint) == fresh(second)
+
+
+@slow
+def test_a_checkpoint_may_drop_what_is_never_read(tmp_path):
+    first = TOYS / "deepseek-v41"
+    stored = tensors_of(first)
+    kept = {name: tensor for name, tensor in stored.items() if not name.endswith("bias_vl")}
+    assert len(kept) < len(stored)
+    with driven(first) as engine:
+        before = engine.behaviour()
+        engine.perform(rollouts.UpdateFromDisk(str(save(kept, first, tmp_path))))
+        assert engine.behaviour() == before
+
+
+@slow
+def test_weights_that_are_read_in_a_gguf_file_are_updated_and_the_file_is_not(tmp_path):
+    first = TOYS / "gguf" / "deepseek-v32-Q8_0.gguf"
+    stored = first.read_bytes()
+    changed = bytearray(stored)
+    for tensor in open_gguf(first).tensors.values():
+        changed[tensor.offset + 2] ^= 0x40  # A code of Q8_0, or a bit of a float's fraction.
+    second = tmp_path / first.name
+    second.write_bytes(changed)
+    with driven(first) as engine:
+        before = engine.behaviour()
+        engine.perform(rollouts.UpdateFromDisk(str(second)))
+        after = engine.behaviour()
+    assert after == fresh(second)
+    assert after[0] != before[0]
+    assert first.read_bytes() == stored
 
 
 @slow

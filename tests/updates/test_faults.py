@@ -1,5 +1,6 @@
 """Bad updates, trainers that die and pauses. No reply ever comes from a mixture that the caller did not ask for."""
 
+import socket
 from types import SimpleNamespace
 from unittest import mock
 
@@ -156,6 +157,22 @@ def test_a_flattened_bucket_of_wider_floats(engine, model, tmp_path):
     engine.perform(engine.bucket(wide, is_flattened=True), rollouts.LeaveGroup(engine.trainer.name))
     assert engine.behaviour() == fresh(save(wide, model.first, tmp_path), **TWO_RANKS)
     assert "there is no group" in engine.attempt(engine.bucket(wide))
+
+
+def test_a_broadcast_that_is_shorter_than_announced_is_refused(engine, model):
+    engine.connect()
+    engine.trainer.send([model.new[NORM][:64]])
+    assert NORM in engine.attempt(engine.bucket({NORM: model.new[NORM]}))
+    assert engine.behaviour() == model.before
+
+
+@pytest.mark.slow
+def test_a_trainer_that_is_not_there_ends_in_an_error(model):
+    with socket.socket() as silent, driven(model.first, dist_timeout=1) as engine:
+        silent.bind(("127.0.0.1", 0))
+        join = rollouts.JoinGroup("absent", *silent.getsockname(), 1, 2, "gloo")
+        assert "cannot join the trainer" in engine.attempt(join)
+        engine.behaviour()
 
 
 def test_an_update_waits_for_running_requests_and_later_ones_wait_for_it(engine, model):

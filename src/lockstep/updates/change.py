@@ -5,14 +5,19 @@ from contextlib import closing
 from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from lockstep.gguf.file_names import part_names
 from lockstep.protocol.errors import CheckpointError
+from lockstep.system.hub import is_gguf
 from lockstep.updates.parts import Digests, LoadedWeights, Part, check_room_for_copies, name_of, name_some
 from lockstep.weights.checkpoint import Checkpoint, Header, Index, Source
+from lockstep.weights.plan import WeightPlan
 from lockstep.weights.quantization_config import read_fp8_block
+from lockstep.weights.weight import Weight
 
 _FileStamps = dict[Path, tuple[int, int]]  # Each file's size, and when it was last written.
 
@@ -44,11 +49,12 @@ def from_files(weights: LoadedWeights, checkpoint: Checkpoint) -> Change:
         raise CheckpointError(f"{checkpoint.folder} has another quantization_config than the engine was started with")
     plan = copy(weights.plan)
     plan.checkpoint = checkpoint
+    plan.weights = [weight for weight in plan.weights if not _is_never_read(weight, plan)]
     with closing(checkpoint):
         plan.check()
         assert checkpoint.headers is not None
-        for name in weights.sources:
-            weights.check_header(name, checkpoint.headers[name])
+        for source in plan.sources:
+            weights.check_header(source.name, checkpoint.headers[source.name])
         digests = weights.check(weights.parts, checkpoint)
     parts = weights.parts_with(weights.changed_names(digests)) | weights.spoiled
     check_room_for_copies(parts)
@@ -127,9 +133,13 @@ class _Overlay:
         self._files.close()
 
 
+def _is_never_read(weight: Weight[Any], plan: WeightPlan) -> bool:
+    return weight.value is None and all(plan.is_excused(source.name) for source in weight.sources)
+
+
 def _stamps_of(checkpoint: Checkpoint) -> _FileStamps:
     place = checkpoint.folder
-    paths = [place] if place.is_file() else place.glob("*.safetensors")
+    paths = map(place.with_name, part_names(place.name)) if is_gguf(place) else place.glob("*.safetensors")
     return {path: _stamp(path) for path in paths}
 
 

@@ -215,6 +215,7 @@ class WeightPlan:
 
     def leave_unread(self, source: Source) -> None:
         """Count a part of the model that is never used. A copy of the checkpoint may have dropped it."""
+        self.ignore(lambda name: name == source.name)
         headers = self.checkpoint.headers
         if headers is None or source.name in headers:
             self.declare([source], lambda loader: None)
