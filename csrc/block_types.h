@@ -7,9 +7,9 @@ namespace lockstep {
 
 struct BlockType {
   std::string_view name;
-  int values, bytes;     // Of one block.
-  int grid_entries = 0;  // In its codebook.
+  int values, bytes;  // Of one block.
   bool has_codebook = false;
+  int grid_entries = 0;  // In its codebook.
 };
 
 inline constexpr BlockType kBlockTypes[] = {
@@ -23,15 +23,15 @@ inline constexpr BlockType kBlockTypes[] = {
     {"Q4_K", 256, 144},
     {"Q5_K", 256, 176},
     {"Q6_K", 256, 210},
-    {"IQ1_S", 256, 50, 2048, true},
-    {"IQ1_M", 256, 56, 2048, true},
-    {"IQ2_XXS", 256, 66, 256, true},
-    {"IQ2_XS", 256, 74, 512, true},
-    {"IQ2_S", 256, 82, 1024, true},
-    {"IQ3_XXS", 256, 98, 256, true},
-    {"IQ3_S", 256, 110, 512, true},
-    {"IQ4_NL", 32, 18, 0, true},
-    {"IQ4_XS", 256, 136, 0, true},
+    {"IQ1_S", 256, 50, true, 2048},
+    {"IQ1_M", 256, 56, true, 2048},
+    {"IQ2_XXS", 256, 66, true, 256},
+    {"IQ2_XS", 256, 74, true, 512},
+    {"IQ2_S", 256, 82, true, 1024},
+    {"IQ3_XXS", 256, 98, true, 256},
+    {"IQ3_S", 256, 110, true, 512},
+    {"IQ4_NL", 32, 18, true},
+    {"IQ4_XS", 256, 136, true},
     {"MXFP4", 32, 17},
 };
 

@@ -38,8 +38,11 @@ constexpr uint32_t kEachByte = 0x01010101;
 inline Floats to_float(Words small) { return __builtin_convertvector(Ints(small), Floats); }
 inline Words add_to_bytes(Words quad, int amount) { return Words(Bytes(quad) + Byte(amount)); }
 
-// Bits `first` to `first + count` of each byte.
-inline Words byte_fields(Words quad, int first, int count) { return quad >> first & ((1 << count) - 1) * kEachByte; }
+// `count` bits of each byte, moved from bit `first` to bit `place`.
+inline Words byte_fields(Words quad, int first, int count, int place = 0) {
+  const Words moved = first < place ? quad << (place - first) : quad >> (first - place);
+  return moved & (((1 << count) - 1) << place) * kEachByte;
+}
 
 // Adds `amount` to each byte of quad j whose bit is set. `bits` has one for each weight of a slice.
 inline Words add_where_set(Words quad, int j, Words bits, int amount) {
@@ -176,7 +179,7 @@ struct Q3_K : Decoder<find_block_type("Q3_K"), Codes::narrow, 2, Loose::last> {
   static void slice(const Block& block, int i, const Codebook&, Out& out) {
     UNROLL for (int j = 0; j < kQuads; ++j) {
       const Words low = byte_fields(block.words[8 + i / 4 * 8 + j], i % 4 * 2, 2);
-      out.quads[j] = add_to_bytes(low | byte_fields(block.words[j], i, 1) << 2, kNarrowBias - 4);
+      out.quads[j] = add_to_bytes(low | byte_fields(block.words[j], i, 1, 2), kNarrowBias - 4);
     }
     UNROLL for (int span = 0; span < 2; ++span) {
       const int s = 2 * i + span;
@@ -190,8 +193,8 @@ struct Q3_K : Decoder<find_block_type("Q3_K"), Codes::narrow, 2, Loose::last> {
 template <class Block, class Out>
 inline void read_six_bit_scales(const Block& block, int i, Out& out) {
   const Words* words = block.words;
-  const Words scales = i < 4 ? words[1] : byte_fields(words[3], 0, 4) | byte_fields(words[1], 6, 2) << 4;
-  const Words offsets = i < 4 ? words[2] : byte_fields(words[3], 4, 4) | byte_fields(words[2], 6, 2) << 4;
+  const Words scales = i < 4 ? words[1] : byte_fields(words[3], 0, 4) | byte_fields(words[1], 6, 2, 4);
+  const Words offsets = i < 4 ? words[2] : byte_fields(words[3], 4, 4) | byte_fields(words[2], 6, 2, 4);
   out.scales[0] = from_f16(words[0]) * to_float(scales >> i % 4 * 8 & 63);
   out.offsets[0] = -from_f16(words[0] >> 16) * to_float(offsets >> i % 4 * 8 & 63);
 }
@@ -207,7 +210,7 @@ struct Q5_K : Decoder<find_block_type("Q5_K"), Codes::with_offset, 1, Loose::non
   static void slice(const Block& block, int i, const Codebook&, Out& out) {
     UNROLL for (int j = 0; j < kQuads; ++j) {
       const Words low = byte_fields(block.words[12 + i / 2 * 8 + j], i % 2 * 4, 4);
-      out.quads[j] = low | byte_fields(block.words[4 + j], i, 1) << 4;
+      out.quads[j] = low | byte_fields(block.words[4 + j], i, 1, 4);
     }
     read_six_bit_scales(block, i, out);
   }
@@ -217,8 +220,8 @@ struct Q6_K : Decoder<find_block_type("Q6_K"), Codes::narrow, 2, Loose::last> {
   static void slice(const Block& block, int i, const Codebook&, Out& out) {
     UNROLL for (int j = 0; j < kQuads; ++j) {
       const Words low = byte_fields(block.words[i / 4 * 16 + i % 2 * 8 + j], i % 4 / 2 * 4, 4);
-      const Words high = byte_fields(block.words[32 + i / 4 * 8 + j], i % 4 * 2, 2);
-      out.quads[j] = add_to_bytes(low | high << 4, kNarrowBias - 32);
+      const Words high = byte_fields(block.words[32 + i / 4 * 8 + j], i % 4 * 2, 2, 4);
+      out.quads[j] = add_to_bytes(low | high, kNarrowBias - 32);
     }
     UNROLL for (int span = 0; span < 2; ++span) {
       const Ints scale = Ints(block.words[48 + i / 2] << (24 - i % 2 * 16 - span * 8)) >> 24;

@@ -118,11 +118,11 @@ template <class D>
     for (const Index end = std::min(slice + kSegmentSlices, num_slices); slice < end; lanes.advance(D::kType.bytes)) {
       const typename D::Block block(lanes);
       UNROLL for (int i = 0; i < D::kSlices; ++i, ++slice) {
-        far.step();
         near.step();
         typename D::Out weights;
         D::slice(block, i, book, weights);
         add_terms(&weights, x, slice, chain);
+        far.step();
       }
     }
     total += chain[0][0];
