@@ -2,6 +2,7 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from lockstep.server.access import TRAINER_PATHS
 from lockstep.server.app import endpoints
 from tests.server.process import CODE, ENDLESS, V3
 
@@ -98,7 +99,8 @@ def test_metrics_count_what_the_reply_says(server):
 def test_every_route_needs_the_key_unless_it_is_listed(v4, method, path):
     is_open = path in ("/", "/health", "/health_generate", "/ready", "/liveness", "/metrics")
     right, other = "user-key", "admin-key"
-    if path in ("/flush_cache", "/hicache/storage-backend/clear", "/clear_hicache_storage_backend", "/abort_request"):
+    empties = path in ("/flush_cache", "/hicache/storage-backend/clear", "/clear_hicache_storage_backend")
+    if empties or path == "/abort_request" or path in TRAINER_PATHS:
         right, other = other, right
     with httpx.Client(base_url=v4.url, trust_env=False, verify=False) as http:
         for header in (None, "Bearer wrong", f"Bearer {other}", right, f"Basic {right}"):
@@ -108,7 +110,8 @@ def test_every_route_needs_the_key_unless_it_is_listed(v4, method, path):
                 assert "key" in response.json()["error"]["message"]
             elif not is_open:
                 assert response.json() == {"error": "Unauthorized"}
-        assert http.request(method, path, headers={"Authorization": f"Bearer {right}"}).status_code != 401
+        if path not in TRAINER_PATHS:  # They would stop the server that other tests share.
+            assert http.request(method, path, headers={"Authorization": f"Bearer {right}"}).status_code != 401
 
 
 def test_keys_are_never_shown(v4):
