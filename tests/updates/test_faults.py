@@ -150,6 +150,7 @@ def test_the_rest_of_a_fused_matrix_comes_from_the_disk_while_that_has_its_value
     assert not engine.state.refusal
 
 
+@pytest.mark.slow
 def test_a_flattened_bucket_of_wider_floats(engine, model, tmp_path):
     wide = {name: tensor.float() for name, tensor in model.new.items()}
     engine.connect()
@@ -200,7 +201,7 @@ def start_and_pause(engine, item, *, retract):
     return tokens
 
 
-@pytest.mark.parametrize("retract", [False, True])
+@pytest.mark.parametrize("retract", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_pause_changes_no_bit_of_an_engine_that_plans_ahead(model, retract):
     item = request("paused", PROMPT, max_new_tokens=12, temperature=1.0, seed=1)
     with overlapping(), driven(model.first, max_running_requests=2, chunked_prefill_size=64) as engine:
