@@ -114,9 +114,8 @@ def test_v41_keeps_890_bytes_a_token_and_skips_all_but_a_tail(published):
 def test_a_config_alone_gives_the_tensors_on_disk(toy, algorithm):
     planned = {name: (s.dtype, s.shape) for name, s in sources(open_checkpoint(TOYS / toy, "dummy"), algorithm).items()}
     repeated = {"model.layers.4.embed_tokens.weight", "model.layers.4.shared_head.head.weight"}
-    assert planned == {
-        name: header for name, header in open_checkpoint(TOYS / toy).headers.items() if name not in repeated
-    }
+    headers = open_checkpoint(TOYS / toy).headers
+    assert planned == {name: (header.dtype, header.shape) for name, header in headers.items() if name not in repeated}
 
 
 @pytest.mark.parametrize(

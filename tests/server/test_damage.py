@@ -105,4 +105,5 @@ def test_a_failing_stream_first_sends_every_token_with_or_without_speculation(se
 def test_a_grammar_that_ends_too_soon_is_the_requests_fault(damaged, stream):
     for path, body in on_each_route({"regex": "[0-9]{2}"}, min_tokens=9):
         status, message = status_and_message(damaged, path, body, stream)
-        assert (status, "min_new_tokens is 9" in message) == (400, True)
+        field = "min_new_tokens" if path == "/generate" else "min_tokens"
+        assert (status, f"{field} is 9" in message) == (400, True)

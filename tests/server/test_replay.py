@@ -5,8 +5,9 @@ import pytest
 from tests.frontend.chats import CHAT, COMPLETE, ask, chunks
 from tests.server.process import STORY
 
-HOT = {"temperature": 2.0, "max_tokens": 12, "ignore_eos": True}
-HOT_PARAMS = {"temperature": 2.0, "max_new_tokens": 12, "ignore_eos": True}
+# So hot that two replies are never equal by chance.
+HOT = {"temperature": 20.0, "max_tokens": 12, "ignore_eos": True}
+HOT_PARAMS = {"temperature": 20.0, "max_new_tokens": 12, "ignore_eos": True}
 
 
 def texts(reply):

@@ -56,5 +56,5 @@ class Forecast:
         """How many more reads than its layer's average each expert is expected to get within the horizon."""
         ridge = _CAUTION * _HORIZON_STEPS * np.eye(len(_HALF_LIVES_STEPS))
         weights = np.linalg.solve(self._rates_by_rates + ridge, self._rates_by_reads).astype(np.float32)
-        reads_per_step: np.ndarray = (weights * self._rates[-1]).sum(axis=1)
-        return _HORIZON_STEPS * reads_per_step
+        reads_per_step = (weights * self._rates[-1]).sum(axis=1)
+        return np.asarray(_HORIZON_STEPS * reads_per_step)
