@@ -168,6 +168,7 @@ def test_a_bad_call_names_its_cause(server, path, body, cause):
     [
         ({}, None, 200),
         ({"host": "0.0.0.0"}, None, 403),
+        ({"allowed_hosts": ["llm.example.com"]}, None, 403),
         ({"host": "0.0.0.0", "api_key": "user"}, "user", 200),
         ({"api_key": "user", "admin_api_key": "admin"}, "user", 401),
         ({"host": "0.0.0.0", "admin_api_key": "admin"}, None, 401),
@@ -185,6 +186,8 @@ def test_who_may_call_the_routes(settings, key, status):
             return {(await client.post(path)).status_code for path in paths}
 
     assert asyncio.run(statuses()) == {status}
+    headers["X-Forwarded-For"] = "203.0.113.7"
+    assert asyncio.run(statuses()) == {status if settings else 403}
 
 
 @pytest.mark.slow

@@ -31,6 +31,7 @@ TRAINER_PATHS = frozenset(  # Whoever may call these can replace the model, or s
 ADMIN_PATHS = TRAINER_PATHS | frozenset(
     {"/flush_cache", "/hicache/storage-backend/clear", "/clear_hicache_storage_backend", "/abort_request"}
 )
+_PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")
 
 
 class KeyCheck:
@@ -38,11 +39,10 @@ class KeyCheck:
         self._app = app
         self._settings = settings
         self._protocol_of = protocol_of
-        self._is_local = is_loopback(settings.host)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         required = self._required_key(scope["path"])
-        if required is None and scope["path"] in TRAINER_PATHS and not self._is_local:
+        if required is None and scope["path"] in TRAINER_PATHS and not self._is_private(scope):
             error = HttpError(f"{scope['path']} is off, since other machines could call it: set --admin-api-key", 403)
             await json_response(self._protocol_of(scope).error_body(error), error.status)(scope, receive, send)
             return
@@ -56,6 +56,12 @@ class KeyCheck:
                 await protocol.unauthorized()(scope, receive, send)
                 return
         await self._app(scope, receive, send)
+
+    def _is_private(self, scope: Scope) -> bool:
+        """Whether only this machine can reach the server. A proxy opens even one that listens on loopback."""
+        headers = Headers(scope=scope)
+        has_proxy = bool(self._settings.allowed_hosts) or any(name in headers for name in _PROXY_HEADERS)
+        return is_loopback(self._settings.host) and not has_proxy
 
     def _required_key(self, path: str) -> str | None:
         if path in OPEN_PATHS:
