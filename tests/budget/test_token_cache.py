@@ -15,6 +15,7 @@ from lockstep.chat.dialect import ChatSettings, Dialect
 from lockstep.chat.tokenizer import MAX_UNCUT_BYTES, Text, Tokenizer
 from lockstep.frontend.text import TextModel
 from lockstep.frontend.token_cache import TokenCache
+from lockstep.gguf.splitting import DEEPSEEK_PATTERNS, LLAMA_PATTERN, QWEN_PATTERN
 from lockstep.protocol.errors import RequestError
 from tests.server.process import V4
 
@@ -48,10 +49,10 @@ def with_token(content, **options):
 
 CUTTABLE = {
     "toy": {},
-    "deepseek": splitting(*map(split, cutting._DEEPSEEK_PATTERNS), byte_level())
+    "deepseek": splitting(*map(split, DEEPSEEK_PATTERNS), byte_level())
     | {"normalizer": {"type": "Sequence", "normalizers": []}},
-    "llama": splitting(split(cutting._LLAMA_PATTERN), byte_level()),
-    "qwen": splitting(split(cutting._QWEN_PATTERN), byte_level()) | {"normalizer": {"type": "NFC"}},
+    "llama": splitting(split(LLAMA_PATTERN), byte_level()),
+    "qwen": splitting(split(QWEN_PATTERN), byte_level()) | {"normalizer": {"type": "NFC"}},
     "digits": splitting({"type": "Digits", "individual_digits": False}, byte_level(use_regex=True)),
     "a token with a space": with_token("a b"),
 }
