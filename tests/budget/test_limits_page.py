@@ -12,6 +12,6 @@ from lockstep.server import body, connections
 def test_the_page_of_limits_is_current():
     page = (Path(__file__).parents[2] / "docs/limits.md").read_text()
     stated = [int(number.replace(",", "")) for number in re.findall(r"\| ([\d,]+) \|", page)]
-    modules = (messages, limits, escaping, grammar, grammar_checker, stops, tokenizer, body, connections)
+    modules = (messages, limits, grammar, grammar_checker, stops, tokenizer, body, connections)
     coded = [value for module in modules for name, value in vars(module).items() if name.startswith("MAX_")]
-    assert sorted(stated) == sorted([*coded, FrontendSettings().max_queued_requests])
+    assert sorted(stated) == sorted([*coded, escaping.MAX_ESCAPED_TOKENS, FrontendSettings().max_queued_requests])

@@ -30,6 +30,10 @@ SAMPLINGS = [
 toys = pytest.mark.parametrize("toy", DRAFTERS)
 
 
+def slow(*values):
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
@@ -80,7 +84,7 @@ def test_a_batch_equals_each_request_alone(toy, device):
 
 
 @toys
-@pytest.mark.parametrize("depth", range(1, 9))
+@pytest.mark.parametrize("depth", [1, 3, 8, *slow(2, 4, 5, 6, 7)])
 def test_speculation_at_every_depth_under_bursty_load(toy, device, depth):
     rng = random.Random(depth)
     arrivals = [rng.choice([0, 1, 5, 6, 17]) for _ in range(16)]
@@ -121,7 +125,7 @@ def assert_same_drafts(replies, toy, device):
 
 
 @toys
-@pytest.mark.parametrize("chunk", [7, 64, 129])
+@pytest.mark.parametrize("chunk", [7, 129, *slow(64)])
 def test_chunk_sizes(toy, device, chunk):
     replies = run(speculating(toy, device, chunked_prefill_size=chunk), workload(toy))
     assert replies == plain(toy, device)
@@ -177,7 +181,7 @@ def test_preemption(toy, device, disable_radix_cache):
     assert [reply.accepted for reply in tight] == [reply.accepted for reply in roomy]
 
 
-@pytest.mark.parametrize("toy", ["deepseek-v4", "deepseek-v4-dspark"])
+@pytest.mark.parametrize("toy", ["deepseek-v4", *slow("deepseek-v4-dspark")])
 def test_rejections_on_compression_boundaries(toy, device):
     prompts = [case["input_ids"] for case in golden(toy) if len(case["input_ids"]) < 40] * 8
     requests = [request(i, prompt, max_new_tokens=520, temperature=1.5, seed=i) for i, prompt in enumerate(prompts)]
