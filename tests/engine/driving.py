@@ -54,6 +54,7 @@ def small(model, **settings):
     """The settings of a small engine, for a toy's name or any folder."""
     defaults = {"device": "cpu", "max_total_tokens": 8192, "max_running_requests": 16, "chunked_prefill_size": 512}
     defaults |= {"speculative_algorithm": "NONE", "skip_self_check": True}
+    defaults["cpu_threads"] = 1  # More would spin against the other tests' processes.
     path = TOYS / model if (TOYS / model).exists() else model
     return Settings(model_path=str(path), **defaults | settings)
 

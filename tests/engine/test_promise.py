@@ -229,7 +229,7 @@ def test_the_gpus_pacing_on_the_cpu(toy, monkeypatch):
         assert run(core, workload(toy)) == expected
 
 
-@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("threads", [2, 3])
 def test_thread_counts(threads):
     assert run(speculating("deepseek-v3", "cpu", cpu_threads=threads), workload("deepseek-v3")) == plain(
         "deepseek-v3", "cpu"
