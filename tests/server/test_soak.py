@@ -83,8 +83,12 @@ class Soak:
             self.cached_tokens.update(reply["meta_info"]["cached_tokens_details"])
         self.modes[mode] += 1
 
-    async def send_burst(self, port, size):
+    async def send_burst(self, server, size):
+        """The crowd starts first. Behind the burst its choices would take turns, and never outgrow the pool."""
+        port = server.http.base_url.port
         crowd = asyncio.create_task(post(port, V4_CROWD if self.model == V4 else CROWD, hang_up=False))
+        while not crowd.done() and not server.state()["used_tokens"]:
+            await asyncio.sleep(0.005)
         await asyncio.gather(*(self.send_one(port) for _ in range(size)))
         assert (await crowd)[0] == b"200"
 
@@ -93,7 +97,7 @@ class Soak:
         processes = psutil.Process(server.ready().process.pid), *server.workers
         memory = []
         for num_sent in range(0, num_requests, burst):
-            asyncio.run(self.send_burst(server.http.base_url.port, min(num_requests - num_sent, burst)))
+            asyncio.run(self.send_burst(server, min(num_requests - num_sent, burst)))
             server.wait_idle()
             memory.append([process.memory_info().rss >> 20 for process in processes])
         state = server.state()

@@ -158,8 +158,10 @@ def _decode(data: bytearray, kind: type[B]) -> B:
 def _check_commas(data: bytearray) -> None:
     num_commas = data.count(b",")
     if num_commas > MAX_COMMAS:
-        prompts = msgspec.structs.astuple(msgspec.json.decode(data, type=_Prompts))
-        num_commas -= sum(bytes(prompt).count(b",") for prompt in prompts)
+        for prompt in map(bytes, msgspec.structs.astuple(msgspec.json.decode(data, type=_Prompts))):
+            num_commas -= prompt.count(b",")
+            num_texts = (prompt.count(b'"') - prompt.count(b'\\"')) // 2  # Millions would take a second to decode.
+            limits.at_most("the number of prompts", num_texts, limits.MAX_SEQUENCES)
     if num_commas > MAX_COMMAS:
         raise HttpError(f"the body has {num_commas} commas outside its prompts, above the limit of {MAX_COMMAS}")
 
