@@ -29,12 +29,31 @@ class Transport(Protocol):
         """out[r] = rank r's parts[this rank]."""
 
 
+class PeerCollectives(Protocol):
+    """`Group`'s collectives as one kernel each, which writes to the other cards' memory. The bits are the same."""
+
+    def takes(self, part: Tensor, *, adds: bool) -> bool:
+        """Whether it takes a message with such a part for each rank. Every rank gets the same answer."""
+
+    def all_gather(self, part: Tensor, out: Tensor) -> None: ...
+
+    def all_to_all(self, parts: Tensor, out: Tensor) -> None: ...
+
+    def reduce_scatter(self, parts: Tensor, out: Tensor, *, counts: bool) -> None: ...
+
+    def sum(self, x: Tensor, *, counts: bool) -> None: ...
+
+
 class Group:
-    """Some ranks, as one of them sees them. Without a transport it is that rank alone."""
+    """Some ranks, as one of them sees them. Without a transport it is that rank alone.
+
+    Collectives take contiguous tensors of the same shape on every rank. A group runs one at a time.
+    """
 
     def __init__(self, rank: int = 0, size: int = 1, transport: Transport | None = None) -> None:
         self.rank = rank
         self.size = size
+        self.peers: PeerCollectives | None = None  # Start-up sets it, where it has proved faster than the transport.
         self._transport = transport
         self._buffers: dict[tuple[str, str], list[Tensor]] = {}  # Outgrown ones stay, since recordings point into them.
         self._most_needed: dict[str, dict[str, int]] = {}  # Bytes, by kind of device and by role.
@@ -46,16 +65,43 @@ class Group:
     def share(self, total: int, unit: int = 1) -> Share:
         return Share.of(total, self.size, self.rank, unit)
 
-    def gather(self, ops: Ops, part: Tensor) -> Tensor:
-        """Every rank's contiguous `part`, stacked. The result is valid until the group's next collective."""
+    def gather(self, ops: Ops, part: Tensor, out: Tensor | None = None) -> Tensor:
+        """out[r] = rank r's `part`, which may be its own place in `out`.
+
+        Without `out`, the result is valid until the group's next collective.
+        """
         assert self._transport is not None
-        out = self._take("gathered", part.dtype, part.device, self.size, *part.shape)
-        ops.run_torch(partial(self._transport.all_gather, part, out))
+        if out is None:
+            out = self._take("gathered", part.dtype, part.device, self.size, *part.shape)
+        carrier = self.peers if self.peers and self.peers.takes(part, adds=False) else self._transport
+        ops.run_torch(partial(carrier.all_gather, part, out))
+        return out
+
+    def all_to_all(self, ops: Ops, parts: Tensor, out: Tensor | None = None) -> Tensor:
+        """out[r] = rank r's parts[this rank]. Without `out`, the result is valid until the group's next collective."""
+        assert self._transport is not None
+        if out is None:
+            out = self._take("gathered", parts.dtype, parts.device, *parts.shape)
+        carrier = self.peers if self.peers and self.peers.takes(parts[0], adds=False) else self._transport
+        ops.run_torch(partial(carrier.all_to_all, parts, out))
+        return out
+
+    def reduce_scatter(self, ops: Ops, parts: Tensor, out: Tensor, *, counts: bool = True) -> Tensor:
+        """out = what `sum` would leave in parts[this rank]. It may overwrite `parts`."""
+        if self.peers and self.peers.takes(out, adds=True):
+            ops.run_torch(partial(self.peers.reduce_scatter, parts, out, counts=counts))
+            return out
+        if not counts:
+            ops.run_torch(partial(_clear, parts))
+        ops.add_up(self.all_to_all(ops, parts), out)
         return out
 
     def sum(self, ops: Ops, x: Tensor, *, counts: bool = True) -> Tensor:
-        """Replace contiguous `x` by the float32 sum, in rank order, of that of every rank that `counts`."""
+        """Replace `x` by the float32 sum, in rank order, of that of every rank that `counts`."""
         if self._transport is None:
+            return x
+        if self.peers and self.peers.takes(x, adds=True):
+            ops.run_torch(partial(self.peers.sum, x, counts=counts))
             return x
         flat = x.view(-1)
         if not counts:
@@ -63,20 +109,14 @@ class Group:
         num_sliced = 0
         if x.nbytes > _ONE_SHOT_BYTES:
             num_sliced = len(flat) - len(flat) % (_SLICE_UNIT * self.size)
-        if num_sliced:
-            self._sum_by_slices(ops, self._transport, flat[:num_sliced])
+        if num_sliced:  # Each rank adds one slice of all parts, and the slices are gathered.
+            slices = flat[:num_sliced].view(self.size, -1)
+            total = self.reduce_scatter(ops, slices, self.outgoing(x.dtype, x.device, slices.shape[1]))
+            self.gather(ops, total, slices)
         if num_sliced < len(flat):
             rest = flat[num_sliced:]
             ops.add_up(self.gather(ops, rest), rest)
         return x
-
-    def _sum_by_slices(self, ops: Ops, transport: Transport, flat: Tensor) -> None:
-        """Each rank adds one slice of all parts, and the slices are gathered."""
-        parts = self._take("gathered", flat.dtype, flat.device, self.size, len(flat) // self.size)
-        total = self.outgoing(flat.dtype, flat.device, parts.shape[1])
-        ops.run_torch(partial(transport.all_to_all, flat.view_as(parts), parts))
-        ops.add_up(parts, total)
-        ops.run_torch(partial(transport.all_gather, total, flat.view_as(parts)))
 
     def poll(self, device: torch.device, value: int) -> list[int]:
         """Every rank's `value`, at once and outside any step. It waits for them all."""
