@@ -1,5 +1,7 @@
 """One rank of a parallel layout by itself, to measure its share of a step on one device."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -30,6 +32,13 @@ class Echo:
     def all_to_all(self, parts: Tensor, out: Tensor) -> None:
         self._send(parts, out)
         self._slices = out
+
+    def all_to_all_rows(self, rows: Tensor, out: Tensor, num_sent: Sequence[int], num_received: Sequence[int]) -> None:
+        """Each other rank sends back as many rows as it was sent."""
+        out.copy_(rows)
+        self._slices = None
+        self.num_messages += 1
+        self.num_bytes += out[num_received[0] :].nbytes
 
     def _send(self, values: Tensor, out: Tensor) -> None:
         out.copy_(values)

@@ -5,7 +5,7 @@ in rank order.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Protocol
 
@@ -27,6 +27,9 @@ class Transport(Protocol):
 
     def all_to_all(self, parts: Tensor, out: Tensor) -> None:
         """out[r] = rank r's parts[this rank]."""
+
+    def all_to_all_rows(self, rows: Tensor, out: Tensor, num_sent: Sequence[int], num_received: Sequence[int]) -> None:
+        """The next num_sent[r] of `rows` go to rank r, and the next num_received[r] of `out` come from it."""
 
 
 class PeerCollectives(Protocol):
@@ -61,6 +64,11 @@ class Group:
     @property
     def is_alone(self) -> bool:
         return self._transport is None
+
+    @property
+    def transport(self) -> Transport:
+        assert self._transport is not None
+        return self._transport
 
     def share(self, total: int, unit: int = 1) -> Share:
         return Share.of(total, self.size, self.rank, unit)

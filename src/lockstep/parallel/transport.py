@@ -1,6 +1,7 @@
 """`torch.distributed`'s NCCL and Gloo back ends as transports, with no process-wide state."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -36,6 +37,10 @@ class _Direct:
         self.collectives.num_entered += 1
         self.backend.alltoall_base(_bytes(out), _bytes(parts), [], []).wait()
 
+    def all_to_all_rows(self, rows: Tensor, out: Tensor, num_sent: Sequence[int], num_received: Sequence[int]) -> None:
+        self.collectives.num_entered += 1
+        self.backend.alltoall_base(out.view(torch.uint8), rows.view(torch.uint8), num_received, num_sent).wait()
+
 
 @dataclass(frozen=True)
 class _ThroughHost:
@@ -51,6 +56,11 @@ class _ThroughHost:
     def all_to_all(self, parts: Tensor, out: Tensor) -> None:
         staged = torch.empty_like(out, device="cpu")
         self.direct.all_to_all(parts.cpu(), staged)
+        out.copy_(staged)
+
+    def all_to_all_rows(self, rows: Tensor, out: Tensor, num_sent: Sequence[int], num_received: Sequence[int]) -> None:
+        staged = torch.empty_like(out, device="cpu")
+        self.direct.all_to_all_rows(rows.cpu(), staged, num_sent, num_received)
         out.copy_(staged)
 
 

@@ -1,5 +1,6 @@
 """The memory plan of a server that has not been started, from config.json alone."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -45,6 +46,9 @@ class _Unconnected:
         raise AssertionError("planning sends nothing")
 
     def all_to_all(self, parts: Tensor, out: Tensor) -> None:
+        raise AssertionError("planning sends nothing")
+
+    def all_to_all_rows(self, rows: Tensor, out: Tensor, num_sent: Sequence[int], num_received: Sequence[int]) -> None:
         raise AssertionError("planning sends nothing")
 
 
