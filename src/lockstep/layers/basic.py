@@ -159,7 +159,7 @@ class Embedding:
             step.ops.embed(self._weight.value, step.rows.tokens, out, scale)
             return out
         step.ops.embed(self._weight.value, step.rows.tokens, out, scale, self._tokens.span.start)
-        return step.reduce(self._ranks, out)
+        return self._ranks.sum(step.ops, out)
 
     def project(self, step: Step, x: Tensor, out: Tensor, scale: float = 1.0) -> Tensor:
         if self._ranks.is_alone:

@@ -22,12 +22,19 @@ class DecoderBlock:
 def run_blocks(
     step: Step, blocks: Sequence[DecoderBlock], final_norm: RmsNorm, residual: Tensor, out: Tensor, scale: float = 1.0
 ) -> Tensor:
-    """Run `blocks` on the float32 `residual` in place, and normalise it into `out`.
+    """Run `blocks` on the kept rows of the float32 `residual` in place, and normalise all its rows into `out`.
 
     Each sublayer's result, times `scale`, is added by the norm that follows it.
     """
+    kept = step.kept(residual)
+    x = step.buffer("sublayer.input", residual.shape[1])
+
+    def normalize(norm: RmsNorm, update: Tensor | None, normed: Tensor) -> Tensor:
+        norm(step, kept, step.kept(normed), update, scale)
+        return step.spread(normed)
+
     update = None
     for block in blocks:
-        update = block.attention(step, block.attention_norm(step, residual, add=update, scale=scale))
-        update = block.mlp(step, block.mlp_norm(step, residual, add=update, scale=scale))
-    return final_norm(step, residual, out, update, scale)
+        update = block.attention(step, normalize(block.attention_norm, update, x))
+        update = block.mlp(step, normalize(block.mlp_norm, update, x))
+    return normalize(final_norm, update, out)

@@ -22,7 +22,7 @@ class Scratch:
 
     def __init__(self, max_rows: int, device: torch.device) -> None:
         self.memory: list[Tensor] = []  # Of all owners.
-        self._max_rows = max_rows
+        self.max_rows = max_rows
         self._device = device
         self._buffers: dict[BufferKey, Tensor] = {}
         self._watchers: list[set[BufferKey]] = []
@@ -34,7 +34,7 @@ class Scratch:
         return other
 
     def take(self, name: str, num_rows: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        assert num_rows <= self._max_rows
+        assert num_rows <= self.max_rows
         key = BufferKey(name, shape, dtype)
         for taken in self._watchers:
             taken.add(key)
@@ -55,9 +55,9 @@ class Scratch:
         """One that this owner has no name for yet: another owner's if it fits, or else a new one."""
         used = {id(buffer) for buffer in self._buffers.values()}
         for buffer in self.memory:
-            fits = buffer.shape[1:] == shape and buffer.dtype == dtype and len(buffer) >= self._max_rows
+            fits = buffer.shape[1:] == shape and buffer.dtype == dtype and len(buffer) >= self.max_rows
             if fits and id(buffer) not in used:
                 return buffer
-        buffer = torch.empty((self._max_rows, *shape), dtype=dtype, device=self._device)
+        buffer = torch.empty((self.max_rows, *shape), dtype=dtype, device=self._device)
         self.memory.append(buffer)
         return buffer

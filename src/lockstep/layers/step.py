@@ -1,5 +1,6 @@
 """What a layer is run on: some rows, the caches that they read and write, and buffers for results."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -20,6 +21,8 @@ from lockstep.protocol.streams import Stream
 
 T = TypeVar("T")
 
+_MIN_SLICED_ROWS = 64  # With fewer, a second message takes longer than the work that it saves.
+
 
 @dataclass(frozen=True)
 class Tap:
@@ -35,8 +38,9 @@ class Tap:
 class Step:
     """Prefill, decode and verify differ only in `rows`.
 
-    `rows` are those that this rank holds between sublayers. In every layout so far that is all of the step's rows. A
-    sublayer takes its input for them, and `reduce` or `join_queries` returns its result for them.
+    A sublayer takes its input for all `rows`. Between sublayers a rank works only on the rows that it *keeps*, which in
+    a large step are its own slice. `reduce` or `join_queries` gives it a sublayer's result for those, and `spread`
+    completes the next input.
     """
 
     ops: Ops
@@ -73,9 +77,23 @@ class Step:
 
     # Between ranks
 
+    def kept(self, buffer: Tensor) -> Tensor:
+        """The rows of `buffer` that this rank keeps."""
+        if self._keepers is None:
+            return buffer
+        return _slices(buffer, self._keepers.size)[self._keepers.rank]
+
+    def spread(self, buffer: Tensor) -> Tensor:
+        """Complete a contiguous `buffer`, in which each rank has written the rows that it keeps."""
+        if self._keepers is not None:
+            self._keepers.gather(self.ops, self.kept(buffer), _slices(buffer, self._keepers.size))
+        return buffer
+
     def reduce(self, group: Group, term: Tensor, *, counts: bool = True) -> Tensor:
-        """A sublayer's result for the rows that this rank holds, from the `term` of each rank that `counts`."""
-        return group.sum(self.ops, term, counts=counts)
+        """A sublayer's result for the rows that this rank keeps, from the `term` of each rank that `counts`."""
+        if group is self._keepers:
+            return group.reduce_scatter(self.ops, _slices(term, group.size), self.kept(term), counts=counts)
+        return self.kept(group.sum(self.ops, term, counts=counts))
 
     def own_queries(self, *tensors: Tensor) -> "tuple[Step, list[Tensor]]":
         """The rows whose attention this rank computes, and those rows of `tensors`. `join_queries` undoes it."""
@@ -91,14 +109,22 @@ class Step:
         return own, own_tensors
 
     def join_queries(self, own: "Step", term: Tensor, *, counts: bool) -> Tensor:
-        """Attention's result for the rows that this rank holds, from its heads' `term` for its `own` rows."""
-        total = own.reduce(self.layout.attention, term, counts=counts)
+        """Attention's result for the rows that this rank keeps, from its heads' `term` for its `own` rows."""
         if own is self or self._split is None:
-            return total
+            return self.reduce(self.layout.attention, term, counts=counts)
+        total = self.layout.attention.sum(self.ops, term, counts=counts)
         shares = self.layout.context.gather(self.ops, total)
         joined = self.buffer("joined", total.shape[1])
         self.ops.copy(shares.flatten(0, 1), joined, sources=self._split.places)
-        return joined
+        return self.kept(joined)
+
+    @cached_property
+    def _keepers(self) -> Group | None:
+        """The ranks that each keep a slice of the rows. None if every rank keeps them all."""
+        group = self.layout.experts
+        num_rows = len(self.rows)
+        slices_fit = group.size * math.ceil(num_rows / group.size) <= self.scratch.max_rows
+        return group if group.size > 1 and num_rows >= _MIN_SLICED_ROWS and slices_fit else None
 
     @cached_property
     def _split(self) -> RowSplit | None:
@@ -126,3 +152,9 @@ class Step:
     def _run_branch(self, branch: Callable[[], T], taken: set[BufferKey]) -> T:
         with self.scratch.noting(taken):
             return branch()
+
+
+def _slices(buffer: Tensor, count: int) -> Tensor:
+    """[count, rows of a slice, ...]. The slices are equal, so they may end in the unused rows after `buffer`."""
+    slice_rows = math.ceil(len(buffer) / count)
+    return buffer.as_strided((count, slice_rows, *buffer.shape[1:]), (slice_rows * buffer.stride(0), *buffer.stride()))

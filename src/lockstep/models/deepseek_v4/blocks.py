@@ -1,4 +1,7 @@
-"""DeepSeek-V4's blocks. They work on four residual streams, which hyper-connections read and write."""
+"""DeepSeek-V4's blocks. They work on four residual streams, which hyper-connections read and write.
+
+`streams` and `update` have the rows that the rank keeps. A sublayer's input has all of the step's.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -61,8 +64,10 @@ class SublayerInput:
     def __call__(self, step: Step, streams: Tensor, update: Tensor | None, shift: HyperShift | None = None) -> Tensor:
         """First writes `update`, the result of the sublayer before, into the streams."""
         x = input_buffer(step, streams)
-        step.ops.hyper_step(streams, update, self._connection.value, self._norm.value, x, _mix_buffer(step), shift)
-        return x
+        weights = self._connection.value
+        mix = step.kept(mix_buffer(step))
+        step.ops.hyper_step(streams, update, weights, self._norm.value, step.kept(x), mix, shift)
+        return step.spread(x)
 
 
 class Block(Protocol):
@@ -105,7 +110,7 @@ def run_hyper_blocks(step: Step, blocks: Sequence[Block], streams: Tensor) -> No
 def write_update(step: Step, streams: Tensor, update: Tensor | None) -> None:
     """Write the latest sublayer's result, if there is one, into the streams."""
     if update is not None:
-        step.ops.hyper_write(streams, update, _mix_buffer(step))
+        step.ops.hyper_write(streams, update, step.kept(mix_buffer(step)))
 
 
 class Readout:
@@ -122,12 +127,18 @@ class Readout:
 
     def mixed(self, step: Step, streams: Tensor) -> Tensor:
         """The state before its norm."""
-        out = step.buffer("hc", streams.shape[2], dtype=torch.float32)
-        self._mix(step, streams, out)
-        return out
+        return step.spread(self._mix_kept_rows(step, streams))
 
     def __call__(self, step: Step, streams: Tensor, out: Tensor | None = None) -> Tensor:
-        return self.norm(step, self.mixed(step, streams), out)
+        if out is None:
+            out = step.buffer("hc.normed", streams.shape[2])
+        self.norm(step, step.kept(self._mix_kept_rows(step, streams)), step.kept(out))
+        return step.spread(out)
+
+    def _mix_kept_rows(self, step: Step, streams: Tensor) -> Tensor:
+        out = step.buffer("hc", streams.shape[2], dtype=torch.float32)
+        self._mix(step, streams, step.kept(out))
+        return out
 
 
 def window_rotary(plan: WeightPlan, config: V4Config) -> Rotary:
@@ -147,7 +158,7 @@ def input_buffer(step: Step, streams: Tensor) -> Tensor:
     return step.buffer("hc.input", streams.shape[2])
 
 
-def _mix_buffer(step: Step) -> Tensor:
+def mix_buffer(step: Step) -> Tensor:
     return step.buffer("hc.mix", _NUM_MIX_TERMS, dtype=torch.float32)
 
 

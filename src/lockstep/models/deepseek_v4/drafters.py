@@ -61,15 +61,15 @@ class Mtp:
 
     def remember(self, step: Step, state: Tensor) -> None:
         self._join_in_place(step, state)
-        self._block.heads.remember(step, self._block.attention_input(step, state, None))
+        self._block.heads.remember(step, self._block.attention_input(step, step.kept(state), None))
 
     def forward(self, step: Step, state: Tensor) -> Tensor:
         self._join_in_place(step, state)
-        run_hyper_blocks(step, [self._block], state)
-        return state
+        run_hyper_blocks(step, [self._block], step.kept(state))
+        return step.spread(state)
 
     def read_out(self, step: Step, state: Tensor) -> Tensor:
-        return self._readout(step, state)
+        return self._readout(step, step.kept(state))
 
     def _join_in_place(self, step: Step, streams: Tensor) -> None:
         """Project each stream, and add the projection of the row's token."""
@@ -136,7 +136,7 @@ class Dspark:
             block.heads.remember(step, context)
 
     def forward(self, step: Step) -> tuple[Tensor, Tensor]:
-        streams = streams_buffer(step, self._target.config.hidden_size)
+        streams = step.kept(streams_buffer(step, self._target.config.hidden_size))
         self._target.embed(step, streams)
         run_hyper_blocks(step, self._blocks, streams)
         states = self._readout.mixed(step, streams)

@@ -37,9 +37,9 @@ class HyperModel:
         return Tap("means", (len(layers), self.config.hidden_size), layers=layers)
 
     def embed(self, step: Step, streams: Tensor) -> None:
-        """Start every stream from the row's embedding."""
+        """Start every stream of the kept rows from the row's embedding."""
         embedded = self.embedding.look_up(step, step.buffer("embedded", self.config.hidden_size, dtype=torch.float32))
-        step.ops.copy(embedded[:, None].expand_as(streams), streams)
+        step.ops.copy(step.kept(embedded)[:, None].expand_as(streams), streams)
 
     def logits(self, step: Step, hidden: Tensor, out: Tensor) -> Tensor:
         return self._head.project(step, hidden, out)
@@ -64,9 +64,8 @@ class DeepseekV4(HyperModel):
         return Tap("streams", (NUM_STREAMS, self.config.hidden_size), torch.float32)
 
     def forward(self, step: Step, out: Tensor) -> Tensor:
-        streams = step.taps.get(self.streams_tap)
-        if streams is None:
-            streams = streams_buffer(step, self.config.hidden_size)
+        tapped = step.taps.get(self.streams_tap)
+        streams = step.kept(streams_buffer(step, self.config.hidden_size) if tapped is None else tapped)
         self.embed(step, streams)
         num_done = 0
         for layer, mean in tapped_means(step):
@@ -74,6 +73,7 @@ class DeepseekV4(HyperModel):
             step.ops.hyper_mean(streams, mean)
             num_done = layer + 1
         run_hyper_blocks(step, self._blocks[num_done:], streams)
+        spread_taps(step)
         return self._readout(step, streams, out)
 
 
@@ -83,6 +83,13 @@ def streams_buffer(step: Step, hidden_size: int) -> Tensor:
 
 
 def tapped_means(step: Step) -> list[tuple[int, Tensor]]:
-    """Each tapped layer, in rising order, and where its mean goes."""
-    means = [(layer, out[:, index]) for tap, out in step.taps.items() for index, layer in enumerate(tap.layers)]
+    """Each tapped layer, in rising order, and where the mean of its kept rows goes."""
+    kept = {tap: step.kept(out) for tap, out in step.taps.items()}
+    means = [(layer, out[:, index]) for tap, out in kept.items() for index, layer in enumerate(tap.layers)]
     return sorted(means, key=itemgetter(0))
+
+
+def spread_taps(step: Step) -> None:
+    """A drafter reads every row of its taps."""
+    for out in step.taps.values():
+        step.spread(out)

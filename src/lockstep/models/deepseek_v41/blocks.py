@@ -17,6 +17,10 @@ def pre_buffer(step: Step, made_by: Literal["attention", "moe"]) -> Tensor:
     return step.buffer(f"hc.pre.{made_by}", NUM_STREAMS, dtype=torch.float32)
 
 
+def kept_pre(step: Step, made_by: Literal["attention", "moe"]) -> Tensor:
+    return step.kept(pre_buffer(step, made_by))
+
+
 class ShiftedBlock:
     def __init__(self, plan: WeightPlan, config: V4Config, attention: Attention) -> None:
         self._attention = attention
@@ -32,15 +36,15 @@ class ShiftedBlock:
 
     def begin(self, step: Step, streams: Tensor, update: Tensor | None) -> Tensor:
         """As far as the attention's input, which is returned and also left for `finish`."""
-        shift = HyperShift(earlier=pre_buffer(step, "moe"), own=pre_buffer(step, "attention"))
+        shift = HyperShift(earlier=kept_pre(step, "moe"), own=kept_pre(step, "attention"))
         return self._attention_input(step, streams, update, shift)
 
     def finish(self, step: Step, streams: Tensor) -> Tensor:
         update = self._attention(step, input_buffer(step, streams))
-        shift = HyperShift(earlier=pre_buffer(step, "attention"), own=pre_buffer(step, "moe"))
+        shift = HyperShift(earlier=kept_pre(step, "attention"), own=kept_pre(step, "moe"))
         return self._moe(step, self._moe_input(step, streams, update, shift))
 
 
 def plan_readout(plan: WeightPlan, config: V4Config) -> Readout:
     """The last sublayer's `pre` sums the streams."""
-    return Readout(plan, config, lambda step, streams, out: step.ops.hyper_mean(streams, out, pre_buffer(step, "moe")))
+    return Readout(plan, config, lambda step, streams, out: step.ops.hyper_mean(streams, out, kept_pre(step, "moe")))
