@@ -25,7 +25,7 @@ execute_process(
   COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native csrc/module.cpp csrc/arguments.cpp csrc/levels.cpp csrc/pool.cpp)
+nanobind_add_module(_native csrc/module.cpp csrc/arguments.cpp csrc/expert_worker.cpp csrc/levels.cpp csrc/pool.cpp)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE Threads::Threads)
 

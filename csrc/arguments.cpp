@@ -284,7 +284,39 @@ Attention read_queries(Any q, Any rows, float scale, Any out) {
   return op;
 }
 
+Choices read_choices(Any x, Any experts, Any ids, std::optional<float> limit) {
+  const ExpertShape shape = expert_shape(experts);
+  const auto inputs = view<float>(x, "x", {kAnySize, shape.gate_up.gate.k});
+  return {.x = inputs,
+          .shape = shape,
+          .addresses = member<int64_t>(experts, "addresses", {kAnySize, 4}),
+          .ids = view<int32_t>(ids, "ids", {inputs.size(), kAnySize}),
+          .limit = limit.value_or(kNoLimit)};
+}
+
+WeightedSum read_weighted_sum(const View<int32_t, 2>& ids, Index width, Any weights, Any out, Any add) {
+  return {.weights = view<float>(weights, "weights", ids.shape),
+          .out = view<float>(out, "out", {ids.size(), width}),
+          .add = optional_view<float>(add, "add", {ids.size(), width})};
+}
+
 }  // namespace
+
+ExpertShape expert_shape(Any experts) {
+  const Gated gate_up = read_gated(experts.attr("gate_up")[0]);
+  const Matrix down = read_matrix(experts.attr("down")[0]);
+  require(down.groups == 1 && down.k == gate_up.gate.n, "an expert's two matrices do not match");
+  return {gate_up, down};
+}
+
+Mailbox mailbox(Any mailbox) {
+  return {.request = reinterpret_cast<Request*>(member<int32_t>(mailbox, "request", {sizeof(Request) / 4}).data),
+          .reply = member<int32_t>(mailbox, "reply", {1}).data,
+          .addresses = member<int64_t>(mailbox, "addresses", {kAnySize, 4}),
+          .ids = member<int32_t>(mailbox, "ids", {kAnySize}),
+          .x = member<float>(mailbox, "x", {kAnySize}),
+          .terms = member<float>(mailbox, "terms", {kAnySize})};
+}
 
 Op pack(Any rows, Index unit_bytes, Any out) {
   require(unit_bytes == 1 || unit_bytes == 2 || unit_bytes == 4, "a unit has 1, 2 or 4 bytes");
@@ -353,20 +385,20 @@ Op route(Any logits, Any routing, Any rows, Any ids, Any weights) {
 }
 
 Op experts(Any x, Any experts, Any ids, Any weights, Any out, Any add, std::optional<float> limit) {
-  const Gated gate_up = read_gated(experts.attr("gate_up")[0]);
-  const Matrix down = read_matrix(experts.attr("down")[0]);
-  require(down.groups == 1 && down.k == gate_up.gate.n, "an expert's two matrices do not match");
-  const auto inputs = view<float>(x, "x", {kAnySize, gate_up.gate.k});
-  const auto chosen = view<int32_t>(ids, "ids", {inputs.size(), kAnySize});
-  return Experts{.x = inputs,
-                 .gate_up = gate_up,
-                 .down = down,
-                 .addresses = member<int64_t>(experts, "addresses", {kAnySize, 4}),
-                 .ids = chosen,
-                 .weights = view<float>(weights, "weights", chosen.shape),
-                 .out = view<float>(out, "out", {inputs.size(), down.n}),
-                 .add = optional_view<float>(add, "add", {inputs.size(), down.n}),
-                 .limit = limit.value_or(kNoLimit)};
+  const Choices choices = read_choices(x, experts, ids, limit);
+  return Experts{choices, read_weighted_sum(choices.ids, choices.shape.down.n, weights, out, add)};
+}
+
+Op expert_terms(Any x, Any experts, Any ids, Any terms, std::optional<float> limit) {
+  const Choices choices = read_choices(x, experts, ids, limit);
+  return ExpertTerms{choices,
+                     view<float>(terms, "terms", {choices.ids.size(), choices.ids.width(), choices.shape.down.n})};
+}
+
+Op add_terms(Any terms, Any ids, Any weights, Any out, Any add) {
+  const auto chosen = view<int32_t>(ids, "ids", {kAnySize, kAnySize});
+  const auto values = view<float>(terms, "terms", {chosen.size(), chosen.width(), kAnySize});
+  return AddTerms{values, chosen, read_weighted_sum(chosen, values.width(), weights, out, add)};
 }
 
 Op copy(Any x, Any out, Any sources, Any targets) { return read_copy(x, out, sources, targets); }

@@ -6,6 +6,7 @@
 
 #include <optional>
 
+#include "mailbox.h"
 #include "ops.h"
 
 namespace lockstep::arguments {
@@ -14,12 +15,17 @@ using Any = nanobind::handle;
 
 constexpr const char* kLayout = "panels";
 
+ExpertShape expert_shape(Any experts);
+Mailbox mailbox(Any mailbox);
+
 Op pack(Any rows, Index unit_bytes, Any out);
 Op embed(Any table, Any tokens, Any out, float scale, std::optional<Index> first_token);
 Op linear(Any x, Any weight, Any out, Any bias, float scale);
 Op gated_linear(Any x, Any gate_up, Any out, std::optional<float> limit);
 Op route(Any logits, Any routing, Any rows, Any ids, Any weights);
 Op experts(Any x, Any experts, Any ids, Any weights, Any out, Any add, std::optional<float> limit);
+Op expert_terms(Any x, Any experts, Any ids, Any terms, std::optional<float> limit);
+Op add_terms(Any terms, Any ids, Any weights, Any out, Any add);
 Op copy(Any x, Any out, Any sources, Any targets);
 Op add(Any x, Any out);
 Op rms_norm(Any x, Any norm, Any out, Any add, float scale);

@@ -8,6 +8,7 @@
 #include <span>
 
 #include "arguments.h"
+#include "expert_worker.h"
 #include "levels.h"
 
 namespace lockstep {
@@ -82,6 +83,13 @@ auto method(Op (*read)(Arguments...)) {
   };
 }
 
+void open_expert_worker(ExpertWorker* worker, const std::string& level, int num_threads, nb::list layers,
+                        nb::handle mailbox) {
+  std::vector<ExpertShape> shapes;
+  for (nb::handle layer : layers) shapes.push_back(arguments::expert_shape(layer));
+  new (worker) ExpertWorker(find_level(level), num_threads, std::move(shapes), arguments::mailbox(mailbox));
+}
+
 auto optional(const char* name) { return nb::arg(name).none() = nb::none(); }
 
 }  // namespace
@@ -102,6 +110,11 @@ NB_MODULE(_native, module) {
 
   nb::class_<Program>(module, "Program").def("__len__", [](const Program& program) { return program.ops.size(); });
 
+  nb::class_<ExpertWorker>(module, "ExpertWorker")
+      .def("__init__", open_expert_worker, "level"_a, "num_threads"_a, "layers"_a, "mailbox"_a, nb::keep_alive<1, 4>(),
+           nb::keep_alive<1, 5>())
+      .def("error", &ExpertWorker::error);
+
   nb::class_<Backend>(module, "Backend")
       .def(nb::init<const std::string&, int>(), "level"_a, "num_threads"_a)
       .def("_begin_capture", &Backend::begin_capture)
@@ -119,6 +132,8 @@ NB_MODULE(_native, module) {
       .def("route", method(read::route), "logits"_a, "routing"_a, "rows"_a, "ids"_a, "weights"_a)
       .def("experts", method(read::experts), "x"_a, "experts"_a, "ids"_a, "weights"_a, "out"_a, optional("add"),
            optional("limit"))
+      .def("expert_terms", method(read::expert_terms), "x"_a, "experts"_a, "ids"_a, "terms"_a, optional("limit"))
+      .def("add_terms", method(read::add_terms), "terms"_a, "ids"_a, "weights"_a, "out"_a, optional("add"))
       .def("copy", method(read::copy), "x"_a, "out"_a, optional("sources"), optional("targets"))
       .def("add", method(read::add), "x"_a, "out"_a)
       .def("rms_norm", method(read::rms_norm), "x"_a, "norm"_a, "out"_a, optional("add"), "scale"_a = 1.f)

@@ -46,14 +46,39 @@ struct Route {
   View<float, 2> weights;
 };
 
-struct Experts {
-  View<float, 2> x;
-  Gated gate_up;  // Both for their shapes and formats only.
+// What a layer's experts have in common. The addresses of their matrices are not read.
+struct ExpertShape {
+  Gated gate_up;
   Matrix down;
+};
+
+// Each row's chosen experts.
+struct Choices {
+  View<float, 2> x;
+  ExpertShape shape;
   View<int64_t, 2> addresses;
   View<int32_t, 2> ids;
-  View<float, 2> weights, out, add;
   float limit;
+};
+
+struct WeightedSum {
+  View<float, 2> weights, out, add;
+};
+
+struct Experts {
+  Choices choices;
+  WeightedSum sum;
+};
+
+struct ExpertTerms {
+  Choices choices;
+  View<float, 3> terms;
+};
+
+struct AddTerms {
+  View<float, 3> terms;
+  View<int32_t, 2> ids;
+  WeightedSum sum;
 };
 
 // Both `copy` and `add`.
@@ -242,9 +267,9 @@ struct AppendLookup {
   Index min_match, max_match;
 };
 
-using Op = std::variant<Pack, Embed, Linear, GatedLinear, Route, Experts, Copy, RmsNorm, Rotate, Store, Compress,
-                        PoolPairs, HyperRead, HyperWrite, HyperMean, HashNgrams, FetchRows, EngramWrite, Attention,
-                        Select, Sample, Score, MatchNgram, LayOut, Pick, Accept, ExpandRows, SplitRows, NextTokens,
-                        BeginDrafts, AppendDraft, AppendLookup>;
+using Op = std::variant<Pack, Embed, Linear, GatedLinear, Route, Experts, ExpertTerms, AddTerms, Copy, RmsNorm, Rotate,
+                        Store, Compress, PoolPairs, HyperRead, HyperWrite, HyperMean, HashNgrams, FetchRows,
+                        EngramWrite, Attention, Select, Sample, Score, MatchNgram, LayOut, Pick, Accept, ExpandRows,
+                        SplitRows, NextTokens, BeginDrafts, AppendDraft, AppendLookup>;
 
 }  // namespace lockstep

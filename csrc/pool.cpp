@@ -2,34 +2,16 @@
 
 #include <algorithm>
 #include <cfenv>
-#include <chrono>
 #include <utility>
 
 namespace lockstep {
 namespace {
 
-// Long enough to bridge the Python between two steps, short enough that an idle server uses no CPU.
-constexpr std::chrono::microseconds kSpinTime{500};
 constexpr uint32_t kMaxClaim = 8;
-
-// Spins for a few microseconds, then offers the core to any thread that needs it.
-template <class Ready>
-bool spin_until(const Ready& ready) {
-  for (int i = 0; i < 256; ++i) {
-    if (ready()) return true;
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    asm volatile("yield");
-#endif
-  }
-  std::this_thread::yield();
-  return false;
-}
 
 }  // namespace
 
-Pool::Pool(int num_threads) : stretches_(num_threads) {
+Pool::Pool(int num_threads, std::chrono::microseconds spin_time) : spin_time_(spin_time), stretches_(num_threads) {
   try {
     for (int thread = 1; thread < num_threads; ++thread) workers_.emplace_back(&Pool::serve, this, thread);
   } catch (...) {
@@ -106,7 +88,7 @@ void Pool::serve(int thread) {
   uint64_t seen = 0;
   const auto announced = [&] { return epoch_ != seen; };
   while (true) {
-    const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+    const auto deadline = std::chrono::steady_clock::now() + spin_time_;
     while (!spin_until(announced)) {
       if (std::chrono::steady_clock::now() < deadline) continue;
       std::unique_lock lock(mutex_);

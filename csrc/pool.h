@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <exception>
 #include <memory>
@@ -15,12 +16,28 @@
 
 namespace lockstep {
 
+// Spins for a few microseconds, then offers the core to any thread that needs it.
+template <class Ready>
+bool spin_until(const Ready& ready) {
+  for (int i = 0; i < 256; ++i) {
+    if (ready()) return true;
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+  }
+  std::this_thread::yield();
+  return false;
+}
+
 // Each thread starts on its own stretch of consecutive tasks, which lets it read memory as one stream, and then takes
 // tasks from the far end of the others'. The caller works too, and waits only for tasks that have been started: a
 // worker that is asleep or has lost its core delays nothing.
 class Pool {
  public:
-  explicit Pool(int num_threads);
+  // The default is long enough to bridge the Python between two steps, and so short that an idle server uses no CPU.
+  explicit Pool(int num_threads, std::chrono::microseconds spin_time = std::chrono::microseconds(500));
   ~Pool();
 
   int size() const { return int(stretches_.size()); }
@@ -49,6 +66,7 @@ class Pool {
   void announce();
   void stop();
 
+  const std::chrono::microseconds spin_time_;  // How long a worker without tasks stays awake.
   std::vector<Stretch> stretches_;
   std::vector<std::thread> workers_;
   std::mutex mutex_;

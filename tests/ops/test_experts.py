@@ -175,6 +175,21 @@ def test_experts(inputs, case):
     check_rows(inputs, layer.run, layer.num_rows, 2 * TOLERANCE[inputs.dtype])  # Two products, each rounded
 
 
+@cases(
+    dense=(SINGLE, DENSE),
+    fp8_ragged=(CPU, Mixture(Weight("fp8", 192, 320, (64, 128)), 17, 5, add=True, limit=0.75)),
+    v4=(REAL, Mixture(Weight("mxfp4", 2048, 4096), 16, 6, add=True, limit=2.0)),
+)
+def test_terms_that_are_computed_apart_add_up_to_the_same_bits(inputs, case):
+    layer = Layer(inputs, case)
+    ops, ids = inputs.ops, layer.ids
+    terms = layer.x.new_full((*ids.shape, case.gate.k), torch.nan)
+    for parity in 0, 1:
+        ops.expert_terms(layer.x, layer.experts[ops.layout], ids.where(ids % 2 == parity, -1), terms, case.limit)
+    ops.add_terms(terms, ids, layer.weights, out := inputs.output(*layer.x.shape), layer.add)
+    assert_same_bits(out, layer.run(ops, torch.arange(layer.num_rows, device=inputs.device)))
+
+
 @cases(dense=(SMALL, DENSE), fp8=(SINGLE, TOY_FP8))
 def test_experts_are_found_through_the_address_table(inputs, case):
     layer = Layer(inputs, case)

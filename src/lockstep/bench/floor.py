@@ -44,6 +44,7 @@ class Tally:
             "linear": self._linear,
             "gated_linear": self._linear,
             "experts": self._experts,
+            "expert_terms": self._experts,
             "hyper_read": self._hyper_read,
             "hyper_step": self._hyper_step,
             "attention": self._attention,

@@ -138,6 +138,16 @@ class Ops(Protocol):
         that a `Routing.table` may repeat one.
         """
 
+    def expert_terms(self, x: Tensor, experts: Experts, ids: Tensor, terms: Tensor, limit: float | None = None) -> None:
+        """terms[r, j] = expert ids[r, j] of x[r], or is left as it is where the id is -1.
+
+        `terms` is contiguous [rows, chosen, width]. It is float32 if the down projections have a block type, and
+        otherwise in the dtype of `x`.
+        """
+
+    def add_terms(self, terms: Tensor, ids: Tensor, weights: Tensor, out: Tensor, add: Tensor | None = None) -> None:
+        """The weighted sum that ends `experts`. After `expert_terms` it gives that op's bits."""
+
     # Rows
 
     def copy(self, x: Tensor, out: Tensor, sources: Tensor | None = None, targets: Tensor | None = None) -> None:

@@ -40,6 +40,8 @@ class ObservedOps:
         self.gated_linear = observed("gated_linear", ops.gated_linear)
         self.route = observed("route", ops.route)
         self.experts = observed("experts", ops.experts)
+        self.expert_terms = observed("expert_terms", ops.expert_terms)
+        self.add_terms = observed("add_terms", ops.add_terms)
         self.rms_norm = observed("rms_norm", ops.rms_norm)
         self.add_up = observed("add_up", ops.add_up)
         self.rotate = observed("rotate", ops.rotate)

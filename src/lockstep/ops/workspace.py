@@ -55,6 +55,7 @@ class WorkspaceBounds:
             "linear": _linear,
             "gated_linear": self._gated_linear,
             "experts": self._experts,
+            "expert_terms": self._experts,
             "hyper_read": _hyper,
             "hyper_step": _hyper,
             "attention": _grouped_attention,

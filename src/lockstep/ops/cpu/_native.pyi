@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from lockstep.ops.mailbox import Mailbox
 from lockstep.ops.types import (
     Candidates,
     DraftTable,
@@ -53,6 +54,12 @@ class Backend:
         out: Tensor,
         add: Tensor | None = None,
         limit: float | None = None,
+    ) -> None: ...
+    def expert_terms(
+        self, x: Tensor, experts: Experts, ids: Tensor, terms: Tensor, limit: float | None = None
+    ) -> None: ...
+    def add_terms(
+        self, terms: Tensor, ids: Tensor, weights: Tensor, out: Tensor, add: Tensor | None = None
     ) -> None: ...
     def rms_norm(self, x: Tensor, norm: Norm, out: Tensor, add: Tensor | None = None, scale: float = 1.0) -> None: ...
     def rotate(self, x: Tensor, rope: Rope, rows: Rows, out: Tensor, norm: Norm | None = None) -> None: ...
@@ -131,3 +138,7 @@ class Backend:
         min_match: int,
         max_match: int,
     ) -> None: ...
+
+class ExpertWorker:
+    def __init__(self, level: str, num_threads: int, layers: list[Experts], mailbox: Mailbox) -> None: ...
+    def error(self) -> str: ...

@@ -191,6 +191,9 @@ class CudaOps:
     ) -> None:
         moe.experts(self._workspace, x, experts, ids, weights, out, add, limit)
 
+    def expert_terms(self, x: Tensor, experts: Experts, ids: Tensor, terms: Tensor, limit: float | None = None) -> None:
+        moe.expert_terms(self._workspace, x, experts, ids, terms, limit)
+
     def hyper_read(self, streams: Tensor, weights: HyperWeights, out: Tensor, mix: Tensor | None = None) -> None:
         hyper.hyper_read(self._workspace, streams, weights, out, mix, self.activation_dtype)
 
@@ -246,6 +249,7 @@ class CudaOps:
 
     embed = staticmethod(matrices.embed)
     route = staticmethod(route.route)
+    add_terms = staticmethod(moe.add_terms)
     rms_norm = staticmethod(rowwise.rms_norm)
     add_up = staticmethod(rowwise.add_up)
     rotate = staticmethod(rowwise.rotate)

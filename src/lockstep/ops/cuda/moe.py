@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor, float32, int32
 
-from lockstep.ops.cuda import tiles
+from lockstep.ops.cuda import copies, tiles
 from lockstep.ops.cuda.blocks import matrices as block_matrices
 from lockstep.ops.cuda.blocks import tiles as block_tiles
 from lockstep.ops.cuda.fp8 import readable
@@ -113,6 +113,35 @@ def experts(
     add: Tensor | None,
     limit: float | None,
 ) -> None:
+    terms, places = _find_terms(workspace, x, experts, ids, limit)
+    add_terms(terms, ids, weights, out, add, places)
+
+
+def expert_terms(
+    workspace: Workspace, x: Tensor, experts: Experts, ids: Tensor, terms: Tensor, limit: float | None
+) -> None:
+    by_pair = terms.view(ids.numel(), -1)
+    found, places = _find_terms(workspace, x, experts, ids, limit, by_pair)
+    if places is not None:
+        copies.copy(found, by_pair, sources=places.view(-1))
+
+
+def add_terms(
+    terms: Tensor, ids: Tensor, weights: Tensor, out: Tensor, add: Tensor | None = None, places: Tensor | None = None
+) -> None:
+    """`places` gives each pair's row in `terms`, if that is not the pair's own number."""
+    num_rows, width = out.shape
+    launch(
+        _combine, (num_rows, ceil_div(width, 1024)),
+        terms, ids, places, weights, weights.stride(0), add, 0 if add is None else add.stride(0), out, out.stride(0),
+        width, CHOSEN=ids.shape[1], BLOCK=1024,
+    )  # fmt: skip
+
+
+def _find_terms(
+    workspace: Workspace, x: Tensor, experts: Experts, ids: Tensor, limit: float | None, by_pair: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """Each pair's term, and the `places` of `add_terms`. Terms that lie in the pairs' own order go to `by_pair`."""
     gate_up = experts.gate_up[0]
     down = experts.down[0]
     if not gate_up.gated:
@@ -129,6 +158,10 @@ def experts(
     # A shard that cuts FP8 blocks can leave one product to product.cu and the other to Triton. Each has its own sort.
     pairs = hopper.sort(workspace, experts, ids) if gate_up.tiled or down.tiled else None
     places = pairs.places if pairs else None
+    if by_pair is not None and by_pair.dtype != terms_dtype:
+        raise ValueError(f"these experts' terms are {terms_dtype}, not {by_pair.dtype}")
+    if by_pair is not None and places is None:
+        terms = by_pair
     tile = members = routes = None
     if for_triton := [matrix for matrix in (gate_up, down) if not (matrix.tiled or matrix.has_blocks)]:
         tile = tiles.expert_tile(for_triton[0], x.dtype, num_rows, share)
@@ -164,11 +197,7 @@ def experts(
 
     project(x, gate_up, inner)
     project(inner, down, terms)
-    launch(
-        _combine, (num_rows, ceil_div(down.n, 1024)),
-        terms, ids, places, weights, weights.stride(0), add, 0 if add is None else add.stride(0), out, out.stride(0),
-        down.n, CHOSEN=num_chosen, BLOCK=1024,
-    )  # fmt: skip
+    return terms, places
 
 
 def _sorted_members(workspace: Workspace, ids: Tensor, num_experts: int, tile_rows: int) -> Tensor:

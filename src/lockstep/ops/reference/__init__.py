@@ -46,6 +46,8 @@ class ReferenceOps:
     gated_linear = staticmethod(matrices.gated_linear)
     route = staticmethod(matrices.route)
     experts = staticmethod(matrices.experts)
+    expert_terms = staticmethod(matrices.expert_terms)
+    add_terms = staticmethod(matrices.add_terms)
     rms_norm = staticmethod(rowwise.rms_norm)
     add_up = staticmethod(copies.add_up)
     rotate = staticmethod(rowwise.rotate)

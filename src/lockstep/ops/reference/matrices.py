@@ -118,11 +118,20 @@ def experts(
     add: Tensor | None = None,
     limit: float | None = None,
 ) -> None:
-    terms = x.new_zeros((*ids.shape, out.shape[1]), dtype=torch.float32)
+    terms = x.new_empty((*ids.shape, out.shape[1]), dtype=torch.float32)
+    expert_terms(x, experts, ids, terms, limit)
+    add_terms(terms, ids, weights, out, add)
+
+
+def expert_terms(x: Tensor, experts: Experts, ids: Tensor, terms: Tensor, limit: float | None = None) -> None:
     for expert in set(ids.flatten().tolist()) - {-1}:
         row, j = (ids == expert).nonzero(as_tuple=True)
         inner = x.new_empty((len(row), experts.gate_up[expert].n))
         gated_linear(x[row], experts.gate_up[expert], inner, limit)
         down = experts.down[expert]
-        terms[row, j] = (_inputs(inner, down) @ dequantize(down).T) * weights[row, j, None]
-    out.copy_(terms.sum(dim=1) if add is None else terms.sum(dim=1) + add)
+        terms[row, j] = (_inputs(inner, down) @ dequantize(down).T).to(terms.dtype)
+
+
+def add_terms(terms: Tensor, ids: Tensor, weights: Tensor, out: Tensor, add: Tensor | None = None) -> None:
+    total = torch.where(ids[:, :, None] < 0, 0, terms.float() * weights[:, :, None]).sum(dim=1)
+    out.copy_(total if add is None else total + add)
