@@ -70,6 +70,14 @@ inline u32 atomicInc(u32* cell, u32 last) {
 }
 inline int atomicAdd(int* cell, int value) { return (*cell += value) - value; }
 
+inline u32 atomicOr(u32* cell, u32 bits) {
+  const u32 old = *cell;
+  *cell = old | bits;
+  return old;
+}
+inline int __popc(u32 bits) { return __builtin_popcount(bits); }
+inline u32 __vmaxu2(u32 a, u32 b) { return max(a & 0xFFFF, b & 0xFFFF) | max(a >> 16, b >> 16) << 16; }
+
 inline u32 __byte_perm(u32 a, u32 b, u32 selector) {
   u32 result = 0;
   for (int i = 0; i < 4; i++) result |= u32((u64{b} << 32 | a) >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i;
@@ -225,6 +233,15 @@ void copy_to_cluster(void* to, const void* from, u32 bytes, Barrier& landed) {
     copy_bulk(in_block(i, static_cast<u8*>(to)), from, bytes, *in_block(i, &landed));
 }
 
+template <class T>
+void send_to(u32 block, void* to, T value, Barrier& landed) {
+  using emulator::in_block;
+  emulator::require(u64(to) % sizeof value == 0, "a store is misaligned");
+  emulator::require(shared_address(to) + sizeof value <= emulator::shared_bytes, "a store overruns shared memory");
+  memcpy(in_block(block, static_cast<u8*>(to)), &value, sizeof value);
+  in_block(block, &landed)->change(0, -int{sizeof value});
+}
+
 struct alignas(64) TensorMap {  // As __init__.py packs it.
   u8* data;
   i64 row_bytes, num_rows, num_groups, row_stride, group_stride, box_rows, unused[9];
@@ -311,6 +328,24 @@ inline u32 to_bfloat16s(float low, float high) {
 inline u32 multiply_bfloat16s(u32 a, u32 b) {
   using emulator::from_bfloat16;
   return to_bfloat16s(from_bfloat16(a) * from_bfloat16(b), from_bfloat16(a >> 16) * from_bfloat16(b >> 16));
+}
+
+inline u32 multiply_add_bfloat16s(u32 a, u32 b, u32 c) {
+  using emulator::from_bfloat16;
+  return to_bfloat16s(fmaf(from_bfloat16(a), from_bfloat16(b), from_bfloat16(c)),
+                      fmaf(from_bfloat16(a >> 16), from_bfloat16(b >> 16), from_bfloat16(c >> 16)));
+}
+
+inline u32 to_e4m3s(float low, float high) {
+  const auto code = [](float value) -> u32 {
+    if (value != value) return 0x7F;
+    const u32 sign = __float_as_uint(value) >> 24 & 0x80;
+    const float size = min(__builtin_fabsf(value), 448.0f);
+    if (size < 0x1p-6f) return sign | u32(__builtin_rintf(size * 0x1p9f));
+    const u32 bits = __float_as_uint(size);
+    return sign | (((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3));
+  };
+  return code(low) | code(high) << 8;
 }
 
 template <int HALF>

@@ -13,9 +13,9 @@ static Index threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 
-constexpr int MAX_THREADS = 1024, STACK_BYTES = 1 << 16;
+constexpr int MAX_CLUSTER = 8, MAX_THREADS = 4096, STACK_BYTES = 1 << 16;
 constexpr int MAX_SHARED_BYTES = 227 * 1024;
-alignas(1024) static unsigned char cluster_memory[2][MAX_SHARED_BYTES];
+alignas(1024) static unsigned char cluster_memory[MAX_CLUSTER][MAX_SHARED_BYTES];
 static unsigned char* shared;   // The running thread's block's.
 static int shared_bytes, self;  // `self` numbers that thread within its cluster.
 static const char* fault;
@@ -49,7 +49,7 @@ struct Meeting {
     wait_until([&] { return round != mine; });
   }
 };
-static Meeting warps[MAX_THREADS / 32], named[2][16], whole_cluster;
+static Meeting warps[MAX_THREADS / 32], named[MAX_CLUSTER][16], whole_cluster;
 
 // Every lane's `value`, valid until the warp's next exchange but one.
 template <class T>

@@ -79,6 +79,27 @@ struct Barrier {
   }
 };
 
+// Stores 4 or 16 bytes at the same place in a block of the cluster. They count as landed at that block's barrier.
+DEVICE u32 address_in(u32 block, const void* own) {
+  u32 address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(own)), "r"(block));
+  return address;
+}
+
+DEVICE void send_to(u32 block, void* to, u32 word, Barrier& landed) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(address_in(block, to)),
+      "r"(word), "r"(address_in(block, &landed))
+      : "memory");
+}
+
+DEVICE void send_to(u32 block, void* to, float4 values, Barrier& landed) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
+                   address_in(block, to)),
+               "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w), "r"(address_in(block, &landed))
+               : "memory");
+}
+
 // Makes this thread's plain writes to shared memory visible to the tensor cores and the copy engine.
 DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
@@ -188,6 +209,20 @@ DEVICE u32 to_bfloat16s(float low, float high) {
 DEVICE u32 multiply_bfloat16s(u32 a, u32 b) {
   u32 pair;
   asm("mul.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+  return pair;
+}
+
+// a b + c, rounded once.
+DEVICE u32 multiply_add_bfloat16s(u32 a, u32 b, u32 c) {
+  u32 pair;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  return pair;
+}
+
+// Two e4m3 codes in the lower half of a word, `low` first. Large values become 448.
+DEVICE u32 to_e4m3s(float low, float high) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
   return pair;
 }
 
