@@ -3,7 +3,9 @@
 from contextlib import nullcontext
 
 import pytest
+import torch
 
+from lockstep.bench.shapes import write_config
 from lockstep.gguf.file import open_gguf
 from lockstep.protocol import rollouts
 from tests.engine.driving import TOYS, overlapping
@@ -13,7 +15,7 @@ from tests.updates.driving import driven, fresh
 NEXTN = {"speculative_algorithm": "NEXTN", "speculative_num_steps": 2, "speculative_adaptive": False}
 DSPARK = {"speculative_algorithm": "DSPARK", "speculative_adaptive": False}
 ON_HOST = {"cpu_offload_gb": 0.0002}
-GPU = {"device": "cuda"}
+GPU = {"device": "cuda", "enable_memory_saver": True}
 
 
 def case(model, *marks, **settings):
@@ -66,8 +68,7 @@ def test_an_updated_engine_equals_a_fresh_one(tmp_path, model, settings):
         engine.perform(rollouts.EndUpdate())
         assert engine.behaviour() == before
 
-        if settings.get("device") != "cuda":
-            engine.perform(rollouts.ReleaseMemory(["weights", "kv_cache"]), rollouts.ResumeMemory(["weights"]))
+        engine.perform(rollouts.ReleaseMemory(["weights", "kv_cache"]), rollouts.ResumeMemory(["weights"]))
         engine.perform(rollouts.Pause(retract=True))
         engine.send_all(trained(old))
         engine.perform(rollouts.ResumeMemory(["kv_cache"]), rollouts.Continue())
@@ -147,3 +148,34 @@ def test_dummy_weights_become_real_ones(tmp_path, overlaps):
         engine.behaviour()
         engine.perform(rollouts.UpdateFromDisk(str(folder)))
         assert engine.behaviour() == fresh(folder)
+
+
+@pytest.mark.gpu
+def test_a_gpu_releases_nothing_without_the_memory_saver():
+    with driven(TOYS / "deepseek-v3", device="cuda") as engine:
+        before = engine.behaviour()
+        assert "--enable-memory-saver" in engine.attempt(rollouts.ReleaseMemory(["kv_cache"]))
+        assert engine.behaviour() == before
+
+
+@pytest.mark.gpu
+def test_a_gpus_released_memory_is_free_and_comes_back(tmp_path):
+    folder = write_config("v2-lite", tmp_path, num_hidden_layers=2)
+    tags = ["weights", "kv_cache", "cuda_graph"]
+    with driven(folder, load_format="dummy", max_total_tokens=1 << 19, **GPU) as engine:
+        info = engine.core.info
+        before = engine.behaviour()
+        engine.perform(rollouts.ReleaseMemory(["kv_cache"]), rollouts.ResumeMemory(["kv_cache"]))
+        assert engine.behaviour() == before
+
+        def bytes_freed_by(operation):
+            free_bytes, _ = torch.cuda.mem_get_info()
+            engine.perform(operation)
+            return torch.cuda.mem_get_info()[0] - free_bytes
+
+        # Other tests share the card, so the most typical of several rounds counts.
+        freed = []
+        for _ in range(5):
+            freed.append(bytes_freed_by(rollouts.ReleaseMemory(tags)))
+            engine.perform(rollouts.ResumeMemory(tags))
+        assert sorted(freed)[2] == pytest.approx(info.weight_bytes + info.cache_bytes, rel=0.03)

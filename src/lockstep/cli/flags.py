@@ -107,6 +107,7 @@ ENGINE_FLAGS = {
              "GiB of each rank's [experts in host memory](offload.md); 0 is none. Default: those that do not fit."),
         Flag("--cpu-moe-layers", int, "The first so many layers keep all their experts in host memory; -1 is all."),
         Flag("--gpu-layers", gpu_layers, "Only the last so many layers may have experts on the GPU. Default: `all`."),
+        Flag("--enable-memory-saver", None, "Let a trainer [release](rollouts.md#releasing-memory) the GPU's memory."),
         Flag("--max-total-tokens", count, "Tokens in the cache pool. Default: what the memory holds."),
         Flag("--max-running-requests", int, "The largest batch. Further requests wait."),
         Flag("--max-queued-requests", int, "How many may wait. Further requests get a 429."),

@@ -64,8 +64,8 @@ _REFUSED = {
     "keeping a running request's cache in host memory": """
         --enable-hisparse --hisparse-config|--hierarchical-sparse-attention-extra-config=*
     """,
-    "releasing memory or updating weights while serving": """
-        --enable-memory-saver --enable-weights-cpu-backup --enable-draft-weights-cpu-backup --custom-weight-loader=...
+    "keeping a copy of released weights, or another way to update them": """
+        --enable-weights-cpu-backup --enable-draft-weights-cpu-backup --custom-weight-loader=...
         --checkpoint-engine-wait-weights-before-ready --enable-prefill-weight-versions
     """,
     "loading weights from another process": """

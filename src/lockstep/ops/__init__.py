@@ -5,6 +5,7 @@ from importlib.util import find_spec
 import torch
 
 from lockstep.ops.interface import Ops
+from lockstep.ops.releasable import ReleasableMemory
 from lockstep.protocol.errors import EngineError, SettingsError
 
 
@@ -18,6 +19,7 @@ def load_ops(
     fp8_inputs: bool = True,
     simd: str = "auto",
     portable: bool = False,
+    weight_memory: ReleasableMemory | None = None,
 ) -> Ops:
     """The back end `name` for a model in `dtype`. Each is imported only when asked for."""
     if name == "cuda":
@@ -25,7 +27,7 @@ def load_ops(
             raise EngineError("the GPU kernels need Triton 3.6 or newer, which is not installed: pip install triton")
         from lockstep.ops.cuda import CudaOps
 
-        return CudaOps(device, dtype, fnuz=fnuz, fp8_inputs=fp8_inputs, portable=portable)
+        return CudaOps(device, dtype, fnuz=fnuz, fp8_inputs=fp8_inputs, portable=portable, weight_memory=weight_memory)
     if name == "cpu":
         try:
             from lockstep.ops.cpu import CpuOps, simd_levels

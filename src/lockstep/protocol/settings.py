@@ -77,6 +77,7 @@ class Settings:
     disable_radix_cache: bool = False
     disable_prefill_skipping: bool = False
     enable_return_routed_experts: bool = False
+    enable_memory_saver: bool = False
     random_seed: int | None = None
     skip_self_check: bool = False
 
@@ -117,6 +118,11 @@ class Settings:
     @property
     def ranks_per_node(self) -> int:
         return self.world_size // self.nnodes
+
+    @property
+    def has_releasable_memory(self) -> bool:
+        """Whether weights and cache are allocated so that they can be released. Host memory always can be."""
+        return self.enable_memory_saver and self.device == "cuda"
 
     @property
     def first_node(self) -> tuple[str, int]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lockstep.ops.footprint import round_up
+from lockstep.ops.releasable import ReleasableMemory
 from lockstep.ops.transfer import upload
 from lockstep.ops.types import Paged
 from lockstep.protocol.streams import Pool, Stream, group_streams
@@ -100,7 +101,13 @@ class CacheLayout:
 
 class Caches:
     def __init__(
-        self, layout: CacheLayout, num_pages: int, num_slots: int, max_positions: int, device: torch.device
+        self,
+        layout: CacheLayout,
+        num_pages: int,
+        num_slots: int,
+        max_positions: int,
+        device: torch.device,
+        memory: ReleasableMemory | None = None,
     ) -> None:
         # One allocation, so that a step's changes to all the tables are one scatter.
         self._widths = layout.table_widths(max_positions)
@@ -108,10 +115,11 @@ class Caches:
         self._tables = torch.zeros(num_slots * sum(self._widths), dtype=torch.int32, device=device)
         self._layout = layout
         self._num_pages = num_pages
+        self._memory = memory
         # Without windows, each stream has its pages side by side, which takes the fewest address translations.
         self._shared_pages = None
         if len(layout.pools) > 1:
-            self._shared_pages = torch.empty((num_pages, layout.page_bytes), dtype=torch.uint8, device=device)
+            self._shared_pages = self._empty((num_pages, layout.page_bytes), torch.uint8)
         self.streams: dict[Stream, Paged] = {}
         for pool, start, width in zip(layout.pools, self._starts, self._widths, strict=True):
             self._add_streams(pool, self._tables[start : start + num_slots * width].view(num_slots, width))
@@ -131,6 +139,11 @@ class Caches:
         parts = [part for paged in self.streams.values() for part in paged.parts if part.numel()]
         return [part.view(torch.uint8).flatten(1) for part in parts]
 
+    def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if self._memory is None or 0 in shape:
+            return torch.empty(shape, dtype=dtype, device=self._tables.device)
+        return self._memory.empty(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
+
     def _add_streams(self, pool: Pool, table: Tensor) -> None:
         offset_bytes = 0  # Within a shared page.
         for stream in pool.streams:
@@ -139,7 +152,7 @@ class Caches:
             for name, part in self._layout.format.parts(stream).items():
                 shape = (self._num_pages, num_entries, part.num_channels)
                 if self._shared_pages is None:
-                    tensors[name] = torch.empty(shape, dtype=part.dtype, device=table.device)
+                    tensors[name] = self._empty(shape, part.dtype)
                 else:
                     num_bytes = num_entries * part.entry_bytes
                     own_bytes = self._shared_pages[:, offset_bytes : offset_bytes + num_bytes]

@@ -55,7 +55,7 @@ def _log_progress(models: Models) -> None:
 
 @contextmanager
 def _open_loader(plan: WeightPlan, ops: Ops, settings: Settings) -> Iterator[Loader]:
-    loader = Loader(plan.checkpoint, ops, getattr(torch, settings.dtype))
+    loader = Loader(plan.checkpoint, ops, getattr(torch, settings.dtype), moves_matrices=settings.has_releasable_memory)
     if plan.checkpoint.headers is None:  # Made-up weights are finite, and follow from the config.
         yield loader
         return

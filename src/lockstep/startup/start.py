@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -14,9 +15,11 @@ from lockstep.experts.offload import Offload
 from lockstep.ops import load_ops
 from lockstep.ops.cores import available_cores
 from lockstep.ops.interface import Ops
+from lockstep.ops.releasable import ReleasableMemory
 from lockstep.parallel.layout import Layout
 from lockstep.protocol.errors import CapacityError
 from lockstep.protocol.messages import EngineInfo
+from lockstep.protocol.rollouts import MemoryTag
 from lockstep.protocol.settings import Settings
 from lockstep.runner.caches import Caches
 from lockstep.runner.runner import Runner
@@ -57,6 +60,7 @@ class LoadedRank:
     offload: Offload | None
     lower_tiers: LowerTiers | None
     file_digests: FileDigests
+    releasable: Mapping[MemoryTag, ReleasableMemory]  # Empty unless this is a GPU with --enable-memory-saver.
 
     @cached_property
     def scheduler(self) -> Scheduler:
@@ -128,7 +132,10 @@ def _start(settings: Settings, join: Join | None) -> LoadedRank:
         check_host_tier(settings, memory, host_tier)
         files = open_files(settings, host_tier, layout.world.rank)
 
-    ops = _open_ops(models.settings, device, num_sharers)
+    releasable: dict[MemoryTag, ReleasableMemory] = {}
+    if models.settings.has_releasable_memory:
+        releasable = {"weights": ReleasableMemory(device), "kv_cache": ReleasableMemory(device)}
+    ops = _open_ops(models.settings, device, num_sharers, releasable.get("weights"))
     _load(models, memory, ops)
     file_digests = FileDigests.of(models, ops)
     fingerprint = take_fingerprint(models, ops, file_digests)
@@ -137,10 +144,10 @@ def _start(settings: Settings, join: Join | None) -> LoadedRank:
         check_loaded(models, ops, memory.cache.format)
 
     offload = _open_offload(models, ops) if memory.experts.total_on_host else None
-    runner = _build_runner(models, memory, ops, offload)
+    runner = _build_runner(models, memory, ops, offload, releasable.get("kv_cache"))
     lower_tiers = _open_lower_tiers(models, memory, runner, host_tier, files, fingerprint) if host_tier else None
     info = _describe(models, memory, offload, fingerprint)
-    return LoadedRank(info, models, memory, runner, offload, lower_tiers, file_digests)
+    return LoadedRank(info, models, memory, runner, offload, lower_tiers, file_digests, releasable)
 
 
 def _least_of_ranks(layout: Layout, device: torch.device, value: int) -> int:
@@ -187,7 +194,9 @@ def _report_host_experts(models: Models, memory: MemoryPlan) -> None:
         logger.warning("--cpu-offload-gb saves nothing on --device cpu, where experts only move within its memory")
 
 
-def _open_ops(settings: Settings, device: torch.device, num_sharers: int) -> Ops:
+def _open_ops(
+    settings: Settings, device: torch.device, num_sharers: int, weight_memory: ReleasableMemory | None
+) -> Ops:
     if settings.kernel_backend == "reference":
         logger.warning("the reference back end is slow, and its bits may depend on the batch")
     return load_ops(
@@ -199,6 +208,7 @@ def _open_ops(settings: Settings, device: torch.device, num_sharers: int) -> Ops
         fp8_inputs=not settings.disable_fp8_activations,
         simd=settings.cpu_simd,
         portable=settings.portable_gpu_kernels,
+        weight_memory=weight_memory,
     )
 
 
@@ -222,12 +232,14 @@ def _open_offload(models: Models, ops: Ops) -> Offload:
     return Offload(ops, housed(models.target), housed(models.draft), models.target.layout.ep_size)
 
 
-def _build_runner(models: Models, memory: MemoryPlan, ops: Ops, offload: Offload | None) -> Runner:
+def _build_runner(
+    models: Models, memory: MemoryPlan, ops: Ops, offload: Offload | None, cache_memory: ReleasableMemory | None
+) -> Runner:
     shape = memory.shape
     if ops.device.type == "cuda":
         # Or small buffers would be cut from the large blocks that loading freed, and would keep them alive.
         torch.cuda.empty_cache()
-    caches = Caches(memory.cache, memory.num_pages, shape.num_slots, shape.max_positions, ops.device)
+    caches = Caches(memory.cache, memory.num_pages, shape.num_slots, shape.max_positions, ops.device, cache_memory)
     layout = models.target.layout
     runner = Runner(ops, layout, models.model, models.drafter, caches, models.draft.streams, shape, offload)
     if shape.asynchronous and ops.name != "reference":

@@ -106,7 +106,7 @@ class Updater:
             case rollouts.AbandonUpdate():
                 self._abandon()
             case rollouts.ReleaseMemory(tags):
-                self._release(set(tags) - self.released)
+                self._release(set(tags))
             case rollouts.ResumeMemory(tags):
                 self._resume(set(tags) & self.released)
 
@@ -285,14 +285,13 @@ class Updater:
     def _release(self, tags: set[rollouts.MemoryTag]) -> None:
         def release() -> None:
             self._wait_for_device()
-            if "kv_cache" in tags:
-                memory.discard(self._rank.runner.caches.page_parts())
             if "weights" in tags:
-                memory.release_weights(self._target)
-                memory.release_weights(self._draft)
+                memory.release_weights(self._rank, [self._target, self._draft])
+            if "kv_cache" in tags:
+                memory.release_cache(self._rank)
 
-        if self._ops.device.type != "cpu":
-            raise RequestError("/release_memory_occupation is not supported on a GPU")
+        if self._ops.device.type != "cpu" and not self._rank.releasable:
+            raise RequestError("on a GPU, memory can be released only if the engine has --enable-memory-saver")
         if self.open_update:
             raise RequestError("a weight update is open, so no memory can be released")
         self.released |= tags
@@ -301,6 +300,7 @@ class Updater:
 
     def _resume(self, tags: set[rollouts.MemoryTag]) -> None:
         """Weights are read again if the disk still has them. Those that came by broadcast must be sent again."""
+        self._together(lambda: memory.resume(self._rank, tags))
         self.released -= tags
         if "weights" in tags and self._are_weights_on_disk and not self.is_damaged:
             self._begin(is_announced=True)

@@ -30,6 +30,7 @@ class Loader:
     ops: Ops
     dtype: torch.dtype
     audit: Audit | None = field(default=None, kw_only=True)  # Sees every tensor that is read.
+    moves_matrices: bool = field(default=False, kw_only=True)  # Into `Ops.empty`'s memory, which can be released.
     host_cells: Tensor | None = field(default=None, kw_only=True)  # For the first experts of the layer being loaded.
     expert_layer: int = field(default=0, kw_only=True)  # That layer's number.
     is_late_layer: bool = field(default=False, kw_only=True)  # Whether a prompt's rows may skip it.
@@ -112,6 +113,16 @@ class Loader:
                 f"{name} is in the {matrix.layout!r} layout, but the {ops.name} kernels read {ops.layout!r}"
             )
         return matrix
+
+    def moved(self, matrix: Matrix) -> Matrix:
+        """A copy of a packed matrix, in `Ops.empty`'s memory."""
+
+        def move(tensor: Tensor) -> Tensor:
+            return self.ops.empty(tensor.nbytes).view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+        scales = None if matrix.scales is None else move(matrix.scales)
+        up = None if matrix.up is None else self.moved(matrix.up)
+        return replace(matrix, data=move(matrix.data), scales=scales, up=up)
 
     def experts(self, read: Callable[["Loader", int], Expert], count: int) -> Experts:
         """A layer's experts, each packed by `read`. Those that the kernels can read in the mapped file stay there."""

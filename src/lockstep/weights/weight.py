@@ -33,10 +33,12 @@ class Weight(Generic[T]):
     def load(self, loader: Loader) -> None:
         """A value never moves, since recorded steps hold its address."""
         fresh = self.build(loader)
-        if self.value is None:
-            self.value = fresh
-        else:
+        if self.value is not None:
             _overwrite(self.value, fresh)
+        elif loader.moves_matrices and self.sources and isinstance(fresh, Matrix):
+            self.value = cast(T, loader.moved(fresh))
+        else:
+            self.value = fresh
 
 
 @dataclass(frozen=True)

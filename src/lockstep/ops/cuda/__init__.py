@@ -41,6 +41,7 @@ from lockstep.ops.cuda.launch import Workspace, compilers
 from lockstep.ops.cuda.primitives import INTERPRETED
 from lockstep.ops.cuda.tokens import score as score_tokens
 from lockstep.ops.interface import Work
+from lockstep.ops.releasable import ReleasableMemory
 from lockstep.ops.types import (
     Candidates,
     Experts,
@@ -92,6 +93,7 @@ class CudaOps:
         fnuz: bool = False,
         fp8_inputs: bool = True,
         portable: bool = False,
+        weight_memory: ReleasableMemory | None = None,
     ) -> None:
         if dtype not in (torch.bfloat16, torch.float16, torch.float32):
             raise ValueError(f"the cuda back end computes in bfloat16, float16 or float32, not {dtype}")
@@ -102,6 +104,7 @@ class CudaOps:
         self.activation_dtype = dtype
         self.fnuz = fnuz
         self._fp8_inputs = fp8_inputs
+        self._weight_memory = weight_memory
         self.hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "Triton's interpreter"
         if portable:
             card.use_portable_forms()
@@ -136,6 +139,8 @@ class CudaOps:
         return product.pack(matrix)
 
     def empty(self, num_bytes: int) -> Tensor:
+        if self._weight_memory:
+            return self._weight_memory.empty(num_bytes)
         return torch.empty(num_bytes, dtype=torch.uint8, device=self.device)
 
     def reserve_workspaces(self, lane_bytes: Sequence[int]) -> None:
