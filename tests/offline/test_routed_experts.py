@@ -96,7 +96,8 @@ def test_they_are_the_choices_of_transformers(layout, tmp_path):
     ],
 )
 def test_speculation_chunks_overlap_and_preemption_change_none(toy, algorithm, device):
-    requests = workload(toy) + [asking(index, [index] * 100, max_new_tokens=70) for index in (30, 31, 32)]
+    num_new = 170 if "v4" in toy else 70  # Enough to outgrow the pool together.
+    requests = workload(toy) + [asking(index, [index] * 100, max_new_tokens=num_new) for index in (30, 31, 32)]
     plain = start(toy, device=device, disable_radix_cache=True, **KEPT)
     expected, _ = serve(plain, requests)
     for item, (reply, packed) in zip(requests, expected, strict=True):
