@@ -13,6 +13,7 @@ using i64 = long long;
 #define CLUSTER_KERNEL(threads, size)                            \
   constexpr unsigned max_threads = threads, cluster_size = size; \
   static void kernel(const Args& args)
+#define RESIDENT_CLUSTER_KERNEL(threads, size, residents) CLUSTER_KERNEL(threads, size)
 #define KERNEL(threads, residents) CLUSTER_KERNEL(threads, 1)
 
 namespace emulator {
@@ -358,6 +359,31 @@ inline float power_of_two(float x) { return __builtin_exp2f(x); }
 inline float reciprocal(float x) { return 1 / x; }
 inline float minimum(float a, float b) { return a != a || a < b ? a : b; }
 inline float maximum(float a, float b) { return a != a || a > b ? a : b; }
+
+inline void warp_mma_bf16(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  using namespace emulator;
+  struct Operands {
+    u32 a[4], b[2];
+  };
+  const Operands* lanes = exchange(Operands{{a[0], a[1], a[2], a[3]}, {b0, b1}});
+  const int lane = threadIdx.x % 32;
+  for (int i = 0; i < 4; i++) {
+    double sum = d[i];
+    for (int k = 0; k < 16; k++) {
+      const u32 left = lanes[lane / 4 * 4 + k % 8 / 2].a[k / 8 * 2 + i / 2];
+      const u32 right = lanes[(lane % 4 * 2 + i % 2) * 4 + k % 8 / 2].b[k / 8];
+      sum += double{from_bfloat16(left >> k % 2 * 16)} * from_bfloat16(right >> k % 2 * 16);
+    }
+    d[i] = sum;
+  }
+}
+
+inline void load_fragments(u32 (&words)[4], const void* own) {
+  emulator::require(u64(own) % 16 == 0, "a fragment is misaligned");
+  emulator::require(shared_address(own) + 16 <= u32(emulator::shared_bytes), "a fragment lies outside shared memory");
+  const uint4* lanes = emulator::exchange(*static_cast<const uint4*>(own));
+  for (int m = 0; m < 4; m++) words[m] = (&lanes[8 * m + threadIdx.x % 32 / 4].x)[threadIdx.x % 4];
+}
 
 // Products run at once, so a missing `mma_wait` does not show.
 inline void mma_fence() {}

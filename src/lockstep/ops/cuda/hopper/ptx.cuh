@@ -11,9 +11,10 @@ using i64 = long long;
 #define KERNEL(threads, residents) \
   extern "C" __global__ __launch_bounds__(threads, residents) void kernel(const __grid_constant__ Args args)
 // Each `size` blocks in a row run together, and can reach one another's shared memory.
-#define CLUSTER_KERNEL(threads, size)          \
-  extern "C" __global__ __cluster_dims__(size) \
-      __launch_bounds__(threads, 1) void kernel(const __grid_constant__ Args args)
+#define RESIDENT_CLUSTER_KERNEL(threads, size, residents) \
+  extern "C" __global__ __cluster_dims__(size)            \
+      __launch_bounds__(threads, residents) void kernel(const __grid_constant__ Args args)
+#define CLUSTER_KERNEL(threads, size) RESIDENT_CLUSTER_KERNEL(threads, size, 1)
 
 // The block's shared memory, aligned to 1024 bytes.
 template <class T>
@@ -254,6 +255,23 @@ DEVICE float minimum(float a, float b) {
 DEVICE float maximum(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
+}
+
+// d += a b in one warp, for 16 x 8 results and 16 inputs. `d` and `a` are laid out as for warp 0 of `mma_bf16`. Lane
+// 4 g + t holds the inputs 2 t and the next of column g in `b0`, and those 8 further on in `b1`.
+DEVICE void warp_mma_bf16(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+      "{%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// Each lane of a warp names 16 bytes of shared memory. In word m, lane 4 g + t gets word t of lane 8 m + g.
+DEVICE void load_fragments(u32 (&words)[4], const void* own) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(shared_address(own))
+               : "memory");
 }
 
 // A warpgroup's products run in the background: fence, start some, commit them, and wait until at most PENDING commits
