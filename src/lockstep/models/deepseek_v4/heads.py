@@ -1,4 +1,4 @@
-"""What the attention of V4 and of V4.1 share: the heads with their window, and the indexer's queries."""
+"""What the attention of V4 and of V4.1 share: the heads with their window."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,7 +11,7 @@ from lockstep.layers.basic import GroupedLinear, Linear, RmsNorm
 from lockstep.layers.rope import Rotary
 from lockstep.layers.step import Step
 from lockstep.models.deepseek_v4.config import V4Config
-from lockstep.ops.types import Candidates, Norm, Paged, Window
+from lockstep.ops.types import Norm, Paged, Window
 from lockstep.protocol.streams import Retention, Stream
 from lockstep.weights.plan import WeightPlan
 
@@ -28,35 +28,6 @@ class Queries(NamedTuple):
     step: Step  # Of this rank's own rows.
     q: Tensor
     selected: Tensor | None = None  # The compressed entries that each row attends to. None for all of them.
-
-
-class Indexer:
-    """Chooses the compressed entries that each row attends to."""
-
-    def __init__(self, plan: WeightPlan, config: V4Config, rotary: Rotary) -> None:
-        num_heads = config.index_n_heads
-        self._wq_b = Linear(plan, config.q_lora_rank, {"wq_b": num_heads * config.index_head_dim})
-        self._weights_proj = Linear(
-            plan, config.hidden_size, {"weights_proj": num_heads}, published="dense", float32=True
-        )
-        self._config = config
-        self._rotary = rotary
-
-    def __call__(
-        self, own: OwnRows, keys: Paged, among: Candidates | None = None, nominate: Candidates | None = None
-    ) -> Tensor:
-        step = own.step
-        width = self._config.index_head_dim
-        q = self._wq_b(step, own.q_latent).view(len(step.rows), -1, width)
-        step.ops.rotate(q, self._rotary.at(width - self._rotary.width), step.rows, q)
-        selected = selection_buffer(step, self._config)
-        step.ops.select(q, self._weights_proj(step, own.x), keys, step.rows, selected, among, nominate)
-        return selected
-
-
-def selection_buffer(step: Step, config: V4Config) -> Tensor:
-    """It holds the choice of the latest indexer."""
-    return step.buffer("selected", config.index_topk, dtype=torch.int32)
 
 
 class Heads:

@@ -8,7 +8,8 @@ from torch import Tensor
 from lockstep.layers.basic import Linear, RmsNorm
 from lockstep.layers.rope import Rotary
 from lockstep.layers.step import Step
-from lockstep.models.deepseek_v4.heads import Heads, Indexer, OwnRows, selection_buffer
+from lockstep.models.deepseek_v4.entries import Indexer, selection_buffer
+from lockstep.models.deepseek_v4.heads import Heads, OwnRows
 from lockstep.models.deepseek_v41.config import ROUNDED_CHANNELS, V41Config
 from lockstep.ops.types import Candidates
 from lockstep.protocol.streams import Fp4Rounding, Retention, Stream

@@ -18,6 +18,7 @@ from lockstep.ops.cores import available_cores
 from lockstep.ops.cuda import (
     attention,
     card,
+    compressors,
     copies,
     drafts,
     engram,
@@ -259,7 +260,7 @@ class CudaOps:
     add_up = staticmethod(rowwise.add_up)
     rotate = staticmethod(rowwise.rotate)
     store = staticmethod(rowwise.store)
-    compress = staticmethod(rowwise.compress)
+    compress = staticmethod(compressors.compress)
     hyper_write = staticmethod(hyper.hyper_write)
     match_ngram = staticmethod(tokens.match_ngram)
     lay_out = staticmethod(runs.lay_out)
@@ -271,7 +272,7 @@ class CudaOps:
     hash_ngrams = staticmethod(engram.hash_ngrams)
     fetch_rows = staticmethod(engram.fetch_rows)
     engram_write = staticmethod(engram.engram_write)
-    pool_pairs = staticmethod(rowwise.pool_pairs)
+    pool_pairs = staticmethod(compressors.pool_pairs)
     expand_rows = staticmethod(rows.expand_rows)
     split_rows = staticmethod(rows.split_rows)
     next_tokens = staticmethod(rows.next_tokens)
