@@ -355,6 +355,19 @@ u32 extend_bytes(u32 word) {
                                                                 << 16;
 }
 
+template <int PARITY>
+u32 extend_alternate_bytes(u32 word) {
+  return extend_bytes<0>(__byte_perm(word, 0, PARITY ? 0x31 : 0x20));
+}
+
+inline void load_turned_fragments(u32 (&words)[4], const void* own) {
+  emulator::require(u64(own) % 16 == 0, "a fragment is misaligned");
+  const u16* const* lines = emulator::exchange(static_cast<const u16*>(own)) + threadIdx.x % 4 * 2;
+  const int value = threadIdx.x % 32 / 4;
+  for (int m = 0; m < 4; m++) words[m] = lines[8 * m][value] | u32{lines[8 * m + 1][value]} << 16;
+}
+
+inline float2 cosine_and_sine(float angle) { return {__builtin_cosf(angle), __builtin_sinf(angle)}; }
 inline float power_of_two(float x) { return __builtin_exp2f(x); }
 inline float reciprocal(float x) { return 1 / x; }
 inline float minimum(float a, float b) { return a != a || a < b ? a : b; }

@@ -234,6 +234,16 @@ DEVICE u32 extend_bytes(u32 word) {
   return word;
 }
 
+// The same for a word's even or odd bytes.
+template <int PARITY>
+DEVICE u32 extend_alternate_bytes(u32 word) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "n"(PARITY ? 0xB391 : 0xA280));
+  return word;
+}
+
+// Of an angle between -pi and pi, to within 2^-21.
+DEVICE float2 cosine_and_sine(float angle) { return {__cosf(angle), __sinf(angle)}; }
+
 // Good to 22 bits, and exact at 0.
 DEVICE float power_of_two(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -269,6 +279,14 @@ DEVICE void warp_mma_bf16(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 // Each lane of a warp names 16 bytes of shared memory. In word m, lane 4 g + t gets word t of lane 8 m + g.
 DEVICE void load_fragments(u32 (&words)[4], const void* own) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(shared_address(own))
+               : "memory");
+}
+
+// The same, turned: in word m, lane 4 g + t gets the g-th 16 bits of lanes 8 m + 2 t and the next.
+DEVICE void load_turned_fragments(u32 (&words)[4], const void* own) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "r"(shared_address(own))
                : "memory");
