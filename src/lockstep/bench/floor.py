@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lockstep.bench.bandwidth import ReadProbe
-from lockstep.ops.types import Candidates, Experts, HyperWeights, Matrix, Paged, Rows, Window
+from lockstep.ops.types import Candidates, Experts, HeadRotation, HyperWeights, Matrix, Paged, Rows, Window
 
 
 def read_bandwidth(device: torch.device) -> float:
@@ -92,6 +92,7 @@ class Tally:
         cache: Paged | None = None,
         selected: Tensor | None = None,
         sinks: Tensor | None = None,
+        rotation: HeadRotation | None = None,
     ) -> None:
         if window:
             self._attend(_visible(rows, most=window.size), q, out)

@@ -21,6 +21,7 @@ from lockstep.ops.types import (
     Candidates,
     DraftTable,
     Experts,
+    HeadRotation,
     HostTable,
     HyperShift,
     HyperWeights,
@@ -245,11 +246,14 @@ class Ops(Protocol):
         cache: Paged | None = None,
         selected: Tensor | None = None,
         sinks: Tensor | None = None,
+        rotation: HeadRotation | None = None,
     ) -> None:
         """`latent_attention` with one softmax over `window` and the entries of `cache`; one of the two may be absent.
 
         Of `cache`, a row reads only its `selected` entries (as `select` writes them), or without that all it can see.
         Float32 `sinks` [heads] each add an unscaled logit that has no value.
+
+        With `rotation`, `rotate` is applied to the queries before and to the results after. `q` may be overwritten.
         """
 
     def select(

@@ -273,6 +273,15 @@ class Rope:
 
 
 @dataclass(frozen=True)
+class HeadRotation:
+    """What attention does around itself where the values were rotated as keys, as in V4."""
+
+    queries: Rope
+    results: Rope  # The same, with negated frequencies.
+    norm: Norm | None = None  # Of each whole query, before it is rotated.
+
+
+@dataclass(frozen=True)
 class Placement:
     """The experts that this rank holds: `count` routed ones from `first`, renumbered from 0, then `num_shared` more.
 

@@ -11,9 +11,11 @@ from torch import Tensor
 
 from lockstep.ops.footprint import round_up
 from lockstep.ops.interface import A, B
-from lockstep.ops.types import Candidates, Paged, Window
+from lockstep.ops.types import Candidates, HeadRotation, Paged, Window
 
 SPREAD_BYTES = 2**30  # Attention spreads a row over the card only if the partial results of all rows fit in this.
+NARROW_SPREAD_TILES = 64  # Attention with a window spreads up to so many tiles of 16 heads,
+NARROW_PARTIAL_BYTES = 16 * (512 + 2) * 4  # and keeps this much for each block of 64 entries.
 SCORE_BYTES = 2**29  # The indexer takes rows in batches whose scores fit in this.
 SAMPLED_ROWS = 512  # The sampler takes so many rows at a time,
 SAMPLED_TOKENS = 4096  # and one of its programs so many tokens.
@@ -134,11 +136,15 @@ def _sparse_attention(
     cache: Paged | None = None,
     selected: Tensor | None = None,
     sinks: Tensor | None = None,
+    rotation: HeadRotation | None = None,
 ) -> int:
     num_entries = num_listed_entries(cache, selected)
     # Every third segment is one block of 64 entries longer, and a window is one segment more.
     num_segments = math.isqrt(6 * num_entries // 64) + 2
     on_hopper = _HOPPER_LANES * num_segments * _HOPPER_LANE_BYTES if out.shape[2] == 512 else 0
+    if window is not None and out.shape[2] == 512:
+        num_blocks = (window.size + window.block + num_entries) // 64 + 2
+        on_hopper = max(on_hopper, NARROW_SPREAD_TILES * num_blocks * NARROW_PARTIAL_BYTES)
     return max(on_hopper, _triton_attention(out, num_entries))
 
 

@@ -12,7 +12,8 @@ from lockstep.gguf.types import BLOCK_TYPES
 from lockstep.ops.cores import available_cores
 from lockstep.ops.cpu.memory import Arena
 from lockstep.ops.interface import Work, in_turn
-from lockstep.ops.types import HyperShift, HyperWeights, Matrix, Norm
+from lockstep.ops.rotation import rotating
+from lockstep.ops.types import HeadRotation, HyperShift, HyperWeights, Matrix, Norm, Paged, Rows, Window
 
 
 def simd_levels() -> list[str]:
@@ -77,6 +78,21 @@ class CpuOps(_native.Backend):
             self.hyper_write(streams, update, mix)
         self.hyper_read(streams, weights, out, mix, shift)
         self.rms_norm(out, norm, out)
+
+    def sparse_attention(
+        self,
+        q: Tensor,
+        rows: Rows,
+        scale: float,
+        out: Tensor,
+        window: Window | None = None,
+        cache: Paged | None = None,
+        selected: Tensor | None = None,
+        sinks: Tensor | None = None,
+        rotation: HeadRotation | None = None,
+    ) -> None:
+        with rotating(self.rotate, rotation, q, rows, out):
+            super().sparse_attention(q, rows, scale, out, window, cache, selected, sinks)
 
     def empty(self, num_bytes: int) -> Tensor:
         return self.arena.empty(num_bytes)

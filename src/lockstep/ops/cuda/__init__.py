@@ -32,10 +32,10 @@ from lockstep.ops.cuda import (
     rows,
     rowwise,
     runs,
+    shared_entries,
     tokens,
 )
 from lockstep.ops.cuda.blocks import matrices as block_matrices
-from lockstep.ops.cuda.hopper import attention as hopper_attention
 from lockstep.ops.cuda.hopper import layout as tiling
 from lockstep.ops.cuda.lanes import Lanes
 from lockstep.ops.cuda.launch import Workspace, compilers
@@ -46,6 +46,7 @@ from lockstep.ops.releasable import ReleasableMemory
 from lockstep.ops.types import (
     Candidates,
     Experts,
+    HeadRotation,
     HyperShift,
     HyperWeights,
     Matrix,
@@ -231,9 +232,9 @@ class CudaOps:
         cache: Paged | None = None,
         selected: Tensor | None = None,
         sinks: Tensor | None = None,
+        rotation: HeadRotation | None = None,
     ) -> None:
-        attend = hopper_attention.attend if hopper_attention.suits(q, out, cache, window) else attention.attend
-        attend(self._workspace, q, rows, scale, out, keys=cache, window=window, selected=selected, sinks=sinks)
+        shared_entries.attend(self._workspace, q, rows, scale, out, window, cache, selected, sinks, rotation)
 
     def select(
         self,

@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lockstep.ops.reference import paged
+from lockstep.ops.reference import paged, rowwise
 from lockstep.ops.reference.matrices import best
-from lockstep.ops.types import Candidates, Paged, Rows, Window
+from lockstep.ops.rotation import rotating
+from lockstep.ops.types import Candidates, HeadRotation, Paged, Rows, Window
 
 
 def _live(rows: Rows) -> Iterator[tuple[int, int, int]]:
@@ -43,6 +44,21 @@ def sparse_attention(
     cache: Paged | None = None,
     selected: Tensor | None = None,
     sinks: Tensor | None = None,
+    rotation: HeadRotation | None = None,
+) -> None:
+    with rotating(rowwise.rotate, rotation, q, rows, out):
+        _attend(q, rows, scale, out, window, cache, selected, sinks)
+
+
+def _attend(
+    q: Tensor,
+    rows: Rows,
+    scale: float,
+    out: Tensor,
+    window: Window | None,
+    cache: Paged | None,
+    selected: Tensor | None,
+    sinks: Tensor | None,
 ) -> None:
     for row, slot, position in _live(rows):
         parts = []

@@ -1,0 +1,26 @@
+"""Which kernel takes attention in which all heads share each entry. The number of rows has no say."""
+
+from torch import Tensor
+
+from lockstep.ops.cuda import attention, rowwise
+from lockstep.ops.cuda.hopper import attention as hopper_attention
+from lockstep.ops.cuda.launch import Workspace
+from lockstep.ops.rotation import rotating
+from lockstep.ops.types import HeadRotation, Paged, Rows, Window
+
+
+def attend(
+    workspace: Workspace,
+    q: Tensor,
+    rows: Rows,
+    scale: float,
+    out: Tensor,
+    window: Window | None,
+    cache: Paged | None,
+    selected: Tensor | None,
+    sinks: Tensor | None,
+    rotation: HeadRotation | None,
+) -> None:
+    kernel = hopper_attention.attend if hopper_attention.suits(q, out, cache, window) else attention.attend
+    with rotating(rowwise.rotate, rotation, q, rows, out):
+        kernel(workspace, q, rows, scale, out, keys=cache, window=window, selected=selected, sinks=sinks)
