@@ -113,7 +113,7 @@ def test_vllms_drafter_may_name_the_targets_ranks():
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("--dp 8", "--dp 8: data parallelism"),
+        ("--dp 8", "--dp-size 8 without --enable-dp-attention asks for replicas"),
         ("--ep-size=8", "must divide --tp-size 1"),
         ("--tp 2 --nnodes 2", "needs --dist-init-addr"),
         ("--lora-paths a b", "LoRA"),

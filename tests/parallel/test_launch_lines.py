@@ -115,7 +115,7 @@ def start_and_ask(program, toy, layout, depth, flags, env):
     with Server(*flags, "--device", "cpu", env=env, module=program) as server:
         processes = descendants(ready(server).process)
         ranks = ranks_of(server.process)
-        assert sorted(ranks) == list(range(int(layout[2])))
+        assert sorted(ranks) == list(range(int(layout[2]) * server.http.get("/server_info").json()["dp_size"]))
         assert all(env.items() <= rank.environ().items() for rank in ranks.values())
         assert set(listening(processes)) == {"127.0.0.1"}
 
@@ -141,8 +141,6 @@ needs_cookbook = pytest.mark.skipif(not COOKBOOK, reason="needs the launch lines
 REFUSALS = {
     "--pp-size": "pipeline parallelism",
     "--disaggregation-mode": "prefill and decode on separate servers",
-    "--attn-dp-size": "data-parallel attention",
-    "--dp": "data parallelism",
 }
 
 
@@ -159,7 +157,7 @@ def cookbook_settings(line):
 
 
 def layout_of(settings):
-    return f"tp{settings.tp_size}ep{settings.ep_size}cp{settings.attn_cp_size}"
+    return f"tp{settings.ranks_per_dp_rank}ep{settings.ep_size_per_dp_rank}cp{settings.attn_cp_size}"
 
 
 def distinct_cookbook_lines():
@@ -169,6 +167,7 @@ def distinct_cookbook_lines():
         if not refused_flag(line):
             words = line["flags"].split()
             deciding = ("--tp", "--ep-size", "--attn-cp-size", "--speculative-algorithm", "--kv-cache-dtype")
+            deciding += ("--attn-dp-size", "--dp")
             values = [words[words.index(name) + 1] if name in words else None for name in deciding]
             distinct.setdefault((line["family"], *values), line)
     return list(distinct.values())

@@ -66,6 +66,19 @@ def test_a_dead_or_stuck_rank_fails_its_requests_and_the_server(tp_size, rank, f
 
 
 @slow
+@pytest.mark.parametrize(
+    ("serving", "fault", "cause"), [(1, "kill", "rank 1 was killed by signal 9"), (0, "suspend", "--watchdog-timeout")]
+)
+def test_a_dead_or_stuck_dp_rank_fails_the_server_even_if_it_had_no_request(serving, fault, cause):
+    with Server(V3, *SMALL, "--tp", "2", "--attn-dp-size", "2", "--watchdog-timeout", "10") as server:
+        ready(server).http.headers["X-Data-Parallel-Rank"] = str(serving)
+        events, processes = endless_stream(server), descendants(server.process)
+        getattr(ranks_of(server.process)[1], fault)()
+        assert_fails(server, events, cause)
+        wait_gone(processes)
+
+
+@slow
 def test_a_rank_that_dies_while_idle_is_noticed():
     with Server(V3, *SMALL, "--tp", "2") as server:
         processes = descendants(ready(server).process)
@@ -146,10 +159,9 @@ def test_generate_gives_the_same_text_on_two_ranks():
 @pytest.mark.parametrize(
     ("flags", "refusal"),
     [
-        ("--dp-size 2", "--dp-size 2: data parallelism"),
+        ("--dp-size 2", "behind sglang-router. See docs/deployment.md"),
         ("--pp-size 2", "--pp-size 2: pipeline parallelism"),
-        ("--attn-dp-size 2", "--attn-dp-size 2: data-parallel attention"),
-        ("--enable-dp-attention --dp-size 8", "--dp-size 8: data parallelism"),
+        ("--attn-dp-size 2 --enable-dp-attention --dp-size 8", "--dp-size 8 and --attn-dp-size 2 disagree"),
     ],
 )
 def test_other_kinds_of_parallelism_are_refused(flags, refusal, capsys):

@@ -9,6 +9,7 @@ from lockstep.bench.steps import checked_step, random_prompt
 from lockstep.engine.core import Core
 from lockstep.protocol.errors import EngineError
 from lockstep.protocol.messages import LogprobQuery, Request, Sampling, Update
+from lockstep.scheduler.scheduler import Scheduler
 
 _NUM_TOP_LOGPROBS = 8  # So that a small difference in the bits shows.
 
@@ -40,6 +41,7 @@ def _time_tiers(core: Core, num_tokens: int, seed: int) -> dict[str, FirstToken]
         logprobs=LogprobQuery(num_top=_NUM_TOP_LOGPROBS),
         cache_salt=str(time.time_ns()),  # The disk may hold the pages of an earlier run.
     )
+    assert isinstance(core.scheduler, Scheduler)
     ledger = core.scheduler.ledger
     ledger.flush()
     timings = {"computed": _time_first_token(core, request)}

@@ -64,6 +64,7 @@ def _describe(forecast: "Forecast") -> dict[str, Any]:
         "suggestion": None,
         "device": settings.device,
         "tp_size": settings.tp_size,
+        "attn_dp_size": settings.attn_dp_size,
         "speculative_algorithm": settings.speculative_algorithm,
         "total_bytes": budget.total_bytes,
         "system_bytes": budget.total_bytes - budget.free_bytes,
@@ -71,7 +72,7 @@ def _describe(forecast: "Forecast") -> dict[str, Any]:
     }
     plan = forecast.plan
     if plan is None:
-        nothing = {"cache_tokens": 0, "max_running_requests": 0, "num_host_experts": 0}
+        nothing = {"cache_tokens": 0, "all_cache_tokens": 0, "max_running_requests": 0, "num_host_experts": 0}
         return report | {"weight_bytes": forecast.all_weight_bytes} | nothing
     return report | {
         "weight_bytes": plan.weight_bytes,
@@ -84,6 +85,7 @@ def _describe(forecast: "Forecast") -> dict[str, Any]:
         "cache_bytes": plan.cache_bytes,
         "peak_bytes": plan.peak_bytes,
         "cache_tokens": plan.cache_tokens,
+        "all_cache_tokens": plan.cache_tokens * settings.attn_dp_size,
         "max_request_tokens": plan.max_request_tokens,
         "window_bytes_per_request": plan.window_bytes_per_request,
         "max_running_requests": plan.limits.num_slots,
@@ -141,6 +143,11 @@ def _capacity_lines(report: dict[str, Any]) -> list[str]:
         f"The batch is at most {report['max_running_requests']}, "
         f"beside prompt chunks of {report['chunked_prefill_size']:,} tokens.",
     ]
+    if report["attn_dp_size"] > 1:
+        lines.append(
+            f"That is for each of {report['attn_dp_size']} DP ranks, whose caches hold "
+            f"{report['all_cache_tokens']:,} tokens in all."
+        )
     if window_bytes := report["window_bytes_per_request"]:
         lines.append(f"A running request's windows take up to {window_bytes / 1e6:.1f} MB of the cache.")
     if "host_cache_tokens" in report:

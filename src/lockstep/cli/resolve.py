@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from lockstep.cli import speculation
 from lockstep.protocol.errors import SettingsError
+from lockstep.protocol.settings import flag
 
 T = TypeVar("T")
 
@@ -35,14 +36,31 @@ def resolve(given: Mapping[str, Any], environment: Mapping[str, str]) -> dict[st
         fields.setdefault("device", "cpu")
     if fields.get("quantization") == "gguf":  # SGLang needs to be told.
         del fields["quantization"]
+    _resolve_data_parallelism(fields)
     tp_size = fields.get("tp_size", 1)
     if fields.pop("enable_ep_moe", False):
         fields.setdefault("ep_size", tp_size)
     if fields.pop("enable_prefill_cp", False):
-        fields.setdefault("attn_cp_size", tp_size)
+        fields.setdefault("attn_cp_size", max(tp_size // max(fields.get("attn_dp_size", 1), 1), 1))
     chat_defaults = fields.get("default_chat_template_kwargs", {})
     fields["default_chat_template_kwargs"] = _chat_defaults(environment) | chat_defaults
     return fields
+
+
+def _resolve_data_parallelism(fields: dict[str, Any]) -> None:
+    dp_size = fields.pop("dp_size", 1)
+    is_dp_attention = fields.pop("enable_dp_attention", False)
+    if dp_size != 1 and not is_dp_attention:
+        raise SettingsError(
+            f"--dp-size {dp_size} without --enable-dp-attention asks for replicas: start a server for each, behind "
+            "sglang-router. See docs/deployment.md"
+        )
+    if dp_size != 1 and fields.setdefault("attn_dp_size", dp_size) != dp_size:
+        raise SettingsError(f"--dp-size {dp_size} and --attn-dp-size {fields['attn_dp_size']} disagree: drop one")
+    if fields.get("attn_dp_size", 1) == 1:
+        for name in ("enable_eplb", "ep_num_redundant_experts"):
+            if fields.pop(name, None):
+                logger.info("ignoring %s: experts move between ranks only under --attn-dp-size", flag(name))
 
 
 def keys_from(environment: Mapping[str, str]) -> dict[str, str]:

@@ -13,8 +13,7 @@ from typing import Literal
 
 # By the feature that they ask for. docs/flags.md shows the first flag of each.
 _REFUSED = {
-    "data parallelism": "--dp-size|--data-parallel-size|--dp=1 --moe-dp-size|--moe-data-parallel-size=1",
-    "data-parallel attention": "--attn-dp-size|--attention-data-parallel-size=1",
+    "copies of all experts in each group of ranks": "--moe-dp-size|--moe-data-parallel-size=1",
     "pipeline parallelism": """
         --pp-size|--pipeline-parallel-size|--pp=1 --pp-max-micro-batch-size=* --pp-async-batch-depth=0
     """,
@@ -179,16 +178,16 @@ _IGNORED = {
         --deepep-dispatcher-output-dtype=* --deepep-mode=* --deepep-v2-mode=* --disable-aiter-allreduce-fusion-in-decode
         --disable-aiter-allreduce-fusion-in-prefill --disable-attn-tp-gather --disable-custom-all-reduce
         --disable-flashinfer-cutlass-moe-fp4-allgather --enable-aiter-allreduce-fusion|--enable-rocm-allreduce-fusion
-        --enable-attn-tp-input-scattered --enable-cp-decode-attn-tp --enable-dense-mlp-attn-tp --enable-dp-attention
-        --enable-dp-attention-local-control-broadcast --enable-dp-lm-head --enable-eplb
+        --enable-attn-tp-input-scattered --enable-cp-decode-attn-tp --enable-dense-mlp-attn-tp
+        --enable-dp-attention-local-control-broadcast --enable-dp-lm-head
         --enable-flashinfer-allreduce-fusion --enable-fused-moe-sum-all-reduce --enable-layernorm-sp
         --enable-layerwise-nvtx-marker --enable-megamoe-for-layernorm-sp --enable-mscclpp --enable-nccl-nvls
         --enable-p2p-check --enable-scattered-sconv --enable-shared-experts-attn-tp --enable-single-batch-overlap
         --enable-symm-mem --enable-torch-symm-mem --enable-tp-lm-head-all-to-all --enable-two-batch-overlap
         --enable-waterfill --enforce-disable-flashinfer-allreduce-fusion --enforce-shared-experts-fusion
-        --ep-dispatch-algorithm=* --ep-num-redundant-experts=* --eplb-algorithm=*
+        --ep-dispatch-algorithm=* --eplb-algorithm=*
         --eplb-min-rebalancing-utilization-threshold=* --eplb-rebalance-layers-per-chunk=*
-        --eplb-rebalance-num-iterations=* --expert-balancedness-report-mode=*
+        --expert-balancedness-report-mode=*
         --expert-distribution-recorder-buffer-size=* --expert-distribution-recorder-mode=*
         --flashinfer-a2a-dispatch-type=* --flashinfer-allreduce-fusion-backend=* --flashinfer-mxfp4-moe-precision=*
         --fuseep-mode=* --init-expert-location=* --layernorm-sp-min-tokens=* --lm-head-vp-size=* --load-balance-method=*

@@ -9,7 +9,7 @@ from typing import Self
 from msgspec import Struct
 
 from lockstep.protocol import wire
-from lockstep.protocol.step_plan import StepMasks, StepPlan
+from lockstep.protocol.step_plan import StepDrafts, StepMasks, StepOutcomes, StepPlan
 from lockstep.protocol.transfers import Transfer, Transferred
 from lockstep.system.progress import ProcessSampler
 
@@ -44,7 +44,7 @@ class Stop(Struct, frozen=True, tag=True):
 
 
 FromLeader = Welcome | Started | StepPlan | StepMasks | Transfer | wire.Call | Stop
-ToLeader = wire.Heartbeat | ProcessState | Transferred | wire.Reply
+ToLeader = wire.Heartbeat | ProcessState | Transferred | StepDrafts | StepOutcomes | wire.Reply
 Message = FromLeader | ToLeader | wire.Failed
 
 

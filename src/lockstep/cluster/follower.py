@@ -14,6 +14,7 @@ import torch
 
 from lockstep.cluster.channel import LOST_RANK_0, Channel, Message, Started, Stop
 from lockstep.cluster.process import Assignment, FollowerInput
+from lockstep.cluster.reporter import Reporter
 from lockstep.cluster.watchdog import heartbeats
 from lockstep.parallel.transport import join_store
 from lockstep.protocol import wire
@@ -42,12 +43,18 @@ def follow(assignment: Assignment, channel: Channel) -> None:
         runner = loaded.runner
         updater = Updater(loaded)
         orders = _orders(channel, loaded)
+        is_first_of_dp_rank = loaded.models.target.layout.tensor.rank == 0
+        reporter = Reporter(channel) if is_first_of_dp_rank else None
         with torch.inference_mode(), frozen_heap():
             for order in orders:
                 match order:
                     case StepPlan() as plan:
                         begun = runner.begin(plan)
-                        runner.finish(begun, _as_masks(next(orders)) if plan.is_masked else StepMasks())
+                        if reporter and plan.is_masked:
+                            reporter.report_drafts(begun.masked_drafts)
+                        readback = runner.finish(begun, _as_masks(next(orders)) if plan.is_masked else StepMasks())
+                        if reporter:
+                            reporter.report_outcomes(readback)
                     case Started():  # It follows the plans of the decoding check.
                         start_up.close()
                     case wire.Call(id, operation) if isinstance(operation, RankOperation):

@@ -4,8 +4,9 @@ import queue
 import selectors
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 from lockstep.cluster.channel import Channel, FromLeader, ProcessState, Started, Stop, Welcome
 from lockstep.cluster.joining import Reception
@@ -15,6 +16,7 @@ from lockstep.parallel.transport import serve_store
 from lockstep.protocol import wire
 from lockstep.protocol.errors import EngineError, LockstepError, SettingsError
 from lockstep.protocol.settings import Settings
+from lockstep.protocol.step_plan import StepDrafts, StepOutcomes
 from lockstep.protocol.transfers import Transferred
 from lockstep.startup.rendezvous import Rendezvous
 from lockstep.system import sockets
@@ -34,7 +36,10 @@ class Leader:
         self._replies: queue.SimpleQueue[wire.Reply] = queue.SimpleQueue()
         self._sending = threading.Lock()
         self._is_closed = False
-        self._transfers: AllRanks | None = None
+        self._transfers: Sequence[AllRanks] = ()  # By DP rank, like the next two.
+        self._drafts: list[queue.SimpleQueue[StepDrafts]] = [queue.SimpleQueue() for _ in range(settings.attn_dp_size)]
+        self._outcomes: list[queue.SimpleQueue[StepOutcomes]] = [queue.SimpleQueue() for _ in self._drafts]
+        self._ranks_per_dp_rank = settings.ranks_per_dp_rank
 
         host, port = settings.first_node
         try:
@@ -58,6 +63,20 @@ class Leader:
             for channel in self._channels.values():
                 channel.socket.sendall(data)
 
+    def send_to(self, dp_rank: int, message: FromLeader) -> None:
+        channels = self._channels_of(dp_rank)
+        data = wire.pack(message) if channels else b""
+        with self._sending:
+            for channel in channels:
+                channel.socket.sendall(data)
+
+    def wait_for_drafts(self, dp_rank: int) -> StepDrafts:
+        return self._drafts[dp_rank].get()
+
+    def wait_for_outcomes(self, dp_rank: int) -> StepOutcomes:
+        """Of the oldest step that another DP rank has not been heard on."""
+        return self._outcomes[dp_rank].get()
+
     def call(self, call: wire.Call) -> bool:
         """Whether the operation succeeded on every other rank. It waits for them all."""
         self.send(call)
@@ -69,10 +88,11 @@ class Leader:
         """Every other rank's, to the call that was last sent."""
         return [self._replies.get() for _ in self._channels]
 
-    def carry_transfers(self, ranks: AllRanks) -> None:
+    def carry_transfers(self, by_dp_rank: Sequence[AllRanks]) -> None:
         """Pass the cache's transfers to the other ranks, and their answers back."""
-        self._transfers = ranks
-        ranks.connect(len(self._channels), self.send)
+        self._transfers = by_dp_rank
+        for dp_rank, ranks in enumerate(by_dp_rank):
+            ranks.connect(len(self._channels_of(dp_rank)), partial(self.send_to, dp_rank))
 
     def finish_start(self) -> None:
         """Wait until every rank has started, which without the decoding check nothing else shows."""
@@ -88,6 +108,9 @@ class Leader:
                     channel.socket.send(wire.pack(Stop()), socket.MSG_DONTWAIT)
             self._sending.release()
         end_all(self._processes.values())
+
+    def _channels_of(self, dp_rank: int) -> list[Channel]:
+        return [channel for rank, channel in self._channels.items() if rank // self._ranks_per_dp_rank == dp_rank]
 
     def _start_rank(self, assignment: Assignment) -> None:
         ours, theirs = socket_pair()
@@ -125,6 +148,7 @@ class Leader:
                         messages = self._channels[rank].receive_available()
                     except ConnectionError:
                         return rank, None
+                    dp_rank = rank // self._ranks_per_dp_rank
                     for message in messages:
                         match message:
                             case wire.Failed():
@@ -132,6 +156,10 @@ class Leader:
                             case wire.Reply():
                                 self._replies.put(message)
                             case Transferred() if self._transfers:
-                                self._transfers.deliver(message)
+                                self._transfers[dp_rank].deliver(message)
+                            case StepDrafts():
+                                self._drafts[dp_rank].put(message)
+                            case StepOutcomes():
+                                self._outcomes[dp_rank].put(message)
                             case wire.Heartbeat() | ProcessState():
                                 self._watchdog.note(rank, message)

@@ -1,20 +1,25 @@
 """The step loop: requests in, updates out, with the next step planned while this one runs."""
 
 import random
+from collections.abc import Callable
 
 import torch
 from msgspec.structs import replace
 
 from lockstep.cluster.leader import Leader
 from lockstep.engine.constraints import Constraints
+from lockstep.engine.data_parallel import DataParallelSteps, JointReadback
 from lockstep.ops.transfer import Fence
 from lockstep.protocol.errors import LockstepError, RequestError
 from lockstep.protocol.messages import EngineStats, Finish, Request, Update, check_request
 from lockstep.protocol.settings import Settings
 from lockstep.protocol.step_plan import StepMasks, StepPlan
-from lockstep.runner.readback import Readback
+from lockstep.runner.readback import MaskedRun, Readback
+from lockstep.scheduler.data_parallel import DataParallelScheduler
+from lockstep.scheduler.scheduler import Scheduler
 from lockstep.startup.rendezvous import Join
 from lockstep.startup.start import start
+from lockstep.startup.tiers import LowerTiers
 
 
 class Core:
@@ -29,21 +34,29 @@ class Core:
             self.info = replace(self.info, routed_shape=parts.runner.routed_experts.shape)
         self.rank = parts
         self.runner = parts.runner
-        self.scheduler = parts.scheduler
-        self.new_scheduler = parts.new_scheduler
+        self._dp_steps = None
+        if leader and settings.attn_dp_size > 1:
+            self._dp_steps = DataParallelSteps(leader, parts.runner, parts.memory.shape.max_picks)
+        self.scheduler = self.new_scheduler(parts.lower_tiers)
         if leader and parts.lower_tiers:
             leader.carry_transfers(parts.lower_tiers.ranks)
         self._leader = leader
         self._offload = parts.offload
         self._constraints = Constraints(parts.grammars, self.info)
         self._seeds = random.Random(settings.random_seed)
-        self._in_flight: Readback | None = None
+        self._in_flight: Readback | JointReadback | None = None
         self._previous_step_end: Fence | None = None  # None after a pause.
         self._updates: list[Update] = []  # For `step` to return.
 
     @property
     def busy(self) -> bool:
         return bool(len(self.scheduler) or self._in_flight or self._updates or self.scheduler.ledger.is_copying)
+
+    def new_scheduler(self, lower_tiers: LowerTiers | None = None) -> Scheduler | DataParallelScheduler:
+        """With an empty cache. Only one scheduler may be in use at a time."""
+        if self._dp_steps:
+            return self.rank.new_data_parallel_scheduler(lower_tiers)
+        return self.rank.new_scheduler(lower_tiers)
 
     def submit(self, *choices: Request, group: str | None = None) -> None:
         """Take all the choices of one prompt, or none. See `wire.Submit`."""
@@ -109,16 +122,21 @@ class Core:
         self._constraints.follow(updates)
         self._updates += updates
 
-    def _launch(self, plan: StepPlan) -> Readback:
-        self._send_to_ranks(plan)
+    def _launch(self, plan: StepPlan) -> Readback | JointReadback:
         with torch.inference_mode():
+            if self._dp_steps:
+                return self._dp_steps.launch(plan, self._find_masks)
+            self._send_to_ranks(plan)
             begun = self.runner.begin(plan)
             masks = StepMasks()
             if plan.is_masked:
-                self._collect()  # A mask depends on every token before it. The device is busy with this step meanwhile.
-                masks = self._constraints.masks(begun.masked_drafts.wait())
+                masks = self._find_masks(begun.masked_drafts.wait)
                 self._send_to_ranks(masks)
             return self.runner.finish(begun, masks)
+
+    def _find_masks(self, wait_for_drafts: Callable[[], list[MaskedRun]]) -> StepMasks:
+        self._collect()  # A mask depends on every token before it. The device is busy with this step meanwhile.
+        return self._constraints.masks(wait_for_drafts())
 
     def _send_to_ranks(self, message: StepPlan | StepMasks) -> None:
         if self._leader:

@@ -35,6 +35,7 @@ class Options(TypedDict, total=False):
     return_routed_experts: bool
     routed_experts_start_len: int
     priority: int | None
+    routed_dp_rank: int | None
     cache_salt: str
     use_tqdm: bool | None  # Whether a batch shows a progress bar. None shows it on a terminal.
 
@@ -175,6 +176,7 @@ def generate_query(params: Params, options: GenerateOptions) -> Query:
         ),
         routed_experts_start=start if options.get("return_routed_experts") else None,
         priority=options.get("priority"),
+        routed_dp_rank=options.get("routed_dp_rank"),
         cache_salt=options.get("cache_salt", ""),
         field_names={"top_logprobs_num": "top_logprobs"},
     )

@@ -81,7 +81,7 @@ class Frontend:
         self.text = await asyncio.to_thread(load_text_model, self._engine_settings, self.settings)
         await self._worker.wait_ready()
         self.text.check_same_tokenizer(self.info.tokenizer_checksum)
-        pool_tokens = self.info.settings.max_total_tokens or 0
+        pool_tokens = (self.info.settings.max_total_tokens or 0) * self.info.settings.attn_dp_size
         self.budget.capacity_bytes = capacity_bytes(self.settings.frontend_memory_gb, pool_tokens)
         self.token_cache = TokenCache(self.text, self.budget.capacity_bytes // _TOKEN_CACHE_SHARE)
         self.prepare = Preparer(

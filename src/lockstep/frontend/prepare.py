@@ -228,6 +228,7 @@ class Preparer:
             return_first_draft=return_first_draft,
             routed_experts_start=len(prompt.ids) - 1 if routed_start == -1 else routed_start,
             priority=query.priority,
+            routed_dp_rank=query.routed_dp_rank,
             cache_salt=query.cache_salt,
         )
         check_request(request, self._info)

@@ -32,6 +32,7 @@ class Query:
     logprobs: LogprobQuery = field(default_factory=LogprobQuery)
     routed_experts_start: int | None = None  # Return the experts from this position on. -1 is the prompt's last.
     priority: int | None = None
+    routed_dp_rank: int | None = None
     cache_salt: str = ""
     field_names: FieldNames = field(default_factory=dict)
 

@@ -59,6 +59,7 @@ class Reply:
         self.cached_tokens = 0
         self.cached_tokens_by_tier = {"device": 0, "host": 0, "storage": 0}
         self.num_retractions = 0
+        self.dp_rank = job.request.routed_dp_rank  # Otherwise known from its first update, under DP attention.
         self.first_draft: Draft | None = None
         self.finish_reason: FinishReason | None = None
         self.matched_stop: str | int | None = None
@@ -121,6 +122,8 @@ class Reply:
         assert self.finish_reason is None
         if self.queue_seconds is None:
             self.queue_seconds = max(step_began_at - self._arrived_at, 0.0)
+        if update.dp_rank is not None:
+            self.dp_rank = update.dp_rank
         self.prompt_logprobs += update.prompt
         if self.routed_experts:
             self.routed_experts.add(update.routed_experts)

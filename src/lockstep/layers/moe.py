@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lockstep.layers.basic import Linear
+from lockstep.layers.dealt_experts import DealtExperts
 from lockstep.layers.mlp import Mlp, StoredMlp
 from lockstep.layers.step import Step
 from lockstep.ops.types import Placement, Routing
@@ -50,7 +51,8 @@ class Moe:
 
         others = [mlp for index, mlp in enumerate(routed) if index not in own.span]
         plan.leave_to_other_ranks(matrix for mlp in others for matrix in mlp)
-        self._experts = plan.experts([mlp.cut(self._width.span) for mlp in (*routed[own.slice], *fused)])
+        mlps = [mlp.cut(self._width.span) for mlp in (*routed[own.slice], *fused)]
+        self._experts = DealtExperts(plan, mlps, len(fused)) if layout.exchange else plan.experts(mlps)
         placement = Placement(own.span.start, len(own), len(fused), layout.ep_size, layout.ep_rank)
         self._routing = replace(routing, placement=placement)
         self._num_terms = num_chosen + len(fused)
@@ -61,7 +63,10 @@ class Moe:
         choice, shared = step.both(partial(self._choose, step, x), run_shared)
         if choice:
             ids, weights = choice
-            step.experts.compute(step.ops, x, self._experts.value, ids, weights, out, shared, self._limit)
+            if isinstance(self._experts, DealtExperts):
+                self._experts.compute(step, x, ids, weights, out, shared, self._limit)
+            else:
+                step.experts.compute(step.ops, x, self._experts.value, ids, weights, out, shared, self._limit)
         elif shared is not None:
             out = shared
         return step.reduce(step.layout.experts, out, counts=choice is not None or shared is not None)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from lockstep.parallel.exchange import Exchange
 from lockstep.parallel.group import Group, Transport
 from lockstep.parallel.share import Share
 from lockstep.protocol.settings import Settings
@@ -16,6 +17,10 @@ class Layout:
     """The groups that one rank belongs to. A layer names the group that it is cut over, and never `world`."""
 
     world: Group = field(default_factory=Group)  # Every process. Start-up uses it to make them agree.
+    # The ranks of this rank's DP rank, which hold the same requests. Without DP attention that is all of them.
+    tensor: Group = field(default_factory=Group)
+    data: Group = field(default_factory=Group)  # This rank and those with its place in the other DP ranks.
+    exchange: Exchange | None = None  # Under DP attention, it takes rows to the experts of the ranks of `data`.
     attention: Group = field(default_factory=Group)  # Cuts attention's heads.
     context: Group = field(default_factory=Group)  # Divides attention's query rows.
     experts: Group = field(default_factory=Group)  # Cuts routed experts, shared experts and dense MLPs.
@@ -36,23 +41,36 @@ class Layout:
                 return world
             return Group(members.index(rank), len(members), connect(name, list(members)))
 
-        attention_size = settings.tp_size // settings.attn_cp_size
+        tensor_size = settings.ranks_per_dp_rank
+        tensor_rank = rank % tensor_size
+        tensor_ranks = range(rank - tensor_rank, rank - tensor_rank + tensor_size)
+        tensor = join(f"tensor{tensor_ranks[0]}", tensor_ranks)
+        data = join(f"data{tensor_rank}", range(tensor_rank, world_size, tensor_size))
+
+        def join_within(name: str, members: range) -> Group:
+            return tensor if members == tensor_ranks else join(f"{name}{members[0]}", members)
+
+        attention_size = tensor_size // settings.attn_cp_size
         attention_rank = rank % attention_size
         first = rank - attention_rank
         return cls(
             world=world,
-            attention=join(f"attention{first}", range(first, first + attention_size)),
-            context=join(f"context{attention_rank}", range(attention_rank, world_size, attention_size)),
-            experts=world,
-            vocabulary=world,
+            tensor=tensor,
+            data=data,
+            exchange=None if data.is_alone else Exchange.of(data, settings),
+            attention=join_within("attention", range(first, first + attention_size)),
+            context=join_within("context", tensor_ranks[attention_rank::attention_size]),
+            experts=tensor,
+            vocabulary=tensor,
             cp_strategy=settings.cp_strategy,
-            ep_size=settings.ep_size,
+            ep_size=settings.ep_size_per_dp_rank,
         )
 
     @property
     def groups(self) -> list[Group]:
         """Each once: a group of all ranks is `world` itself."""
-        return list(dict.fromkeys((self.world, self.attention, self.context, self.experts, self.vocabulary)))
+        groups = self.world, self.tensor, self.data, self.attention, self.context, self.experts, self.vocabulary
+        return list(dict.fromkeys(groups))
 
     @property
     def ep_rank(self) -> int:

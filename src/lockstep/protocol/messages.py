@@ -88,6 +88,7 @@ class Request(Struct, frozen=True, kw_only=True):
     routed_experts_start: int | None = None  # Return the experts of the positions from this one on.
     priority: int | None = None  # A higher one is served first, unless the settings say otherwise.
     cache_salt: str = ""  # Only requests with the same salt share cached prefixes.
+    routed_dp_rank: int | None = None  # Under DP attention, the DP rank that must serve it.
 
     # The last two are for checking the promise within one engine. Neither changes the reply.
     # `depth` fixes the number of drafts to verify, up to the engine's depth. At depth 0 the drafter may skip the
@@ -152,6 +153,7 @@ class Update(Struct, frozen=True, kw_only=True, omit_defaults=True):
     num_retractions: int = 0
     first_draft: Draft | None = None
     finish: Finish | None = None
+    dp_rank: int | None = None  # Under DP attention, the one that serves the request.
 
 
 class EngineInfo(Struct, frozen=True, kw_only=True):
@@ -206,6 +208,11 @@ class EngineStats(Struct, frozen=True, kw_only=True):
     num_preemptions: int
     offload: OffloadStats | None = None
     tiers: TierStats | None = None
+    dp_ranks: "list[EngineStats]" = []  # Under DP attention, each one's. The fields above are then their sums.
+
+    @property
+    def by_dp_rank(self) -> "list[EngineStats]":
+        return self.dp_ranks or [self]
 
 
 def check_request(request: Request, info: EngineInfo) -> None:
@@ -227,6 +234,8 @@ def check_request(request: Request, info: EngineInfo) -> None:
         _check_range("routed_experts_start_len", request.routed_experts_start, 0, num_prompt)
     if request.priority is not None:
         _check_priority(request.priority, info.settings)
+    if request.routed_dp_rank is not None:
+        _check_range("routed_dp_rank", request.routed_dp_rank, 0, info.settings.attn_dp_size - 1)
     if request.depth is not None:
         _check_range("depth", request.depth, 0, info.settings.speculative_num_steps or 0)
     if request.chunk_tokens is not None:

@@ -21,6 +21,8 @@ _POSITIVE = (
     "tp_size",
     "ep_size",
     "attn_cp_size",
+    "attn_dp_size",
+    "eplb_rebalance_num_iterations",
     "nnodes",
     "dist_timeout",
     "speculative_num_steps",
@@ -53,6 +55,10 @@ class Settings:
     tp_size: int = 1
     ep_size: int = 1
     attn_cp_size: int = 1
+    attn_dp_size: int = 1
+    enable_eplb: bool = False
+    ep_num_redundant_experts: int = 0
+    eplb_rebalance_num_iterations: int = 1000
     cp_strategy: Literal["zigzag", "interleave"] = "zigzag"
     nnodes: int = 1
     node_rank: int = 0
@@ -109,6 +115,7 @@ class Settings:
         self._check_tiers()
         self._check_speculation()
         self._check_ranks()
+        self._check_data_parallelism()
 
     @property
     def world_size(self) -> int:
@@ -123,6 +130,16 @@ class Settings:
     def has_releasable_memory(self) -> bool:
         """Whether weights and cache are allocated so that they can be released. Host memory always can be."""
         return self.enable_memory_saver and self.device == "cuda"
+
+    @property
+    def ranks_per_dp_rank(self) -> int:
+        """So many consecutive ranks hold the same requests."""
+        return self.world_size // self.attn_dp_size
+
+    @property
+    def ep_size_per_dp_rank(self) -> int:
+        """What is left of `ep_size` once the experts have been dealt to the DP ranks."""
+        return self.ep_size // math.gcd(self.ep_size, self.attn_dp_size)
 
     @property
     def first_node(self) -> tuple[str, int]:
@@ -180,7 +197,7 @@ class Settings:
                 raise SettingsError(f"{flag(name)} needs --hicache-storage-backend file")
 
     def _check_ranks(self) -> None:
-        for name in ("ep_size", "attn_cp_size", "nnodes"):
+        for name in ("ep_size", "attn_cp_size", "attn_dp_size", "nnodes"):
             if self.tp_size % getattr(self, name):
                 raise SettingsError(f"{flag(name)} {getattr(self, name)} must divide --tp-size {self.tp_size}")
         if not 0 <= self.node_rank < self.nnodes:
@@ -189,6 +206,21 @@ class Settings:
             raise SettingsError(f"--base-gpu-id cannot be {self.base_gpu_id}")
         if self.nnodes > 1:
             self._split_dist_init_addr()
+
+    def _check_data_parallelism(self) -> None:
+        if self.ranks_per_dp_rank % self.attn_cp_size:
+            raise SettingsError(
+                f"--attn-cp-size {self.attn_cp_size} times --attn-dp-size {self.attn_dp_size} must divide "
+                f"--tp-size {self.tp_size}"
+            )
+        if self.ep_num_redundant_experts < 0:
+            raise SettingsError(f"--ep-num-redundant-experts cannot be {self.ep_num_redundant_experts}")
+        for name in ("enable_eplb", "ep_num_redundant_experts"):
+            if getattr(self, name) and self.attn_dp_size == 1:
+                raise SettingsError(f"{flag(name)} needs --attn-dp-size: otherwise moving an expert would change bits")
+        for name in ("cpu_offload_gb", "cpu_moe_layers", "gpu_layers"):
+            if getattr(self, name) and self.attn_dp_size > 1:
+                raise SettingsError(f"--attn-dp-size keeps every expert on a device: drop {flag(name)}")
 
     def _check_speculation(self) -> None:
         algorithm = self.speculative_algorithm

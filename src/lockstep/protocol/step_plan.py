@@ -67,15 +67,39 @@ class Drafting(Struct, frozen=True, array_like=True):
     stretch: int = 0  # The same in consecutive steps that follow one choice. Only the depth policy reads it.
 
 
+class JointStep(Struct, frozen=True, array_like=True):
+    """Under DP attention the ranks meet in every MoE layer, so each pads its step to the largest of them all."""
+
+    num_rows: int
+    num_late_rows: int
+    num_drafting: int  # Runs with a depth.
+    depth: int
+    is_masked: bool
+
+    @classmethod
+    def of(cls, runs_by_dp_rank: list[list[Run]]) -> "JointStep":
+        all_runs = [run for runs in runs_by_dp_rank for run in runs]
+        return cls(
+            num_rows=max(sum(run.max_rows for run in runs) for runs in runs_by_dp_rank),
+            num_late_rows=max(sum(run.max_rows for run in runs if not run.early_only) for runs in runs_by_dp_rank),
+            num_drafting=max(sum(run.depth > 0 for run in runs) for runs in runs_by_dp_rank),
+            depth=max(run.depth for run in all_runs),
+            is_masked=any(run.masked for run in all_runs),
+        )
+
+
 class StepPlan(Struct, frozen=True, tag=True):
     runs: list[Run]
     admissions: list[Admission] = []
     table_writes: dict[tuple[int, int, int], int] = {}  # (pool, slot, page index) -> page
     drafting: Drafting | None = None  # Without one, the drafter alone drafts to each run's depth.
+    joint: JointStep | None = None
+    # Under DP attention, the scheduler's plan has every DP rank's runs in turn, and here the plan that each is sent.
+    parts: "list[StepPlan]" = []
 
     @property
     def is_masked(self) -> bool:
-        return any(run.masked for run in self.runs)
+        return self.joint.is_masked if self.joint else any(run.masked for run in self.runs)
 
 
 class StepMasks(Struct, frozen=True, tag=True):
@@ -96,3 +120,16 @@ class Outcome(Struct, frozen=True):
     draft: Draft | None = None
     looked_up: bool = False  # Lookup stood in for a drafter with weights, from the first draft on.
     routed_experts: bytes = b""  # For `Run.routed`, packed as in `Update`.
+
+
+class StepDrafts(Struct, frozen=True, tag=True):
+    """What a DP rank tells rank 0 in a masked step: the fields of each `runner.readback.MaskedRun`."""
+
+    runs: list[tuple[int, str, int, list[int]]]
+
+
+class StepOutcomes(Struct, frozen=True, tag=True):
+    """What a DP rank tells rank 0 after each step."""
+
+    outcomes: list[Outcome]
+    proposals: bytes  # The buffer of its `Proposals`, if the depth policy planned the step.

@@ -84,21 +84,25 @@ class DraftRunner:
     def propose(self, plan: StepPlan, extras: Extras) -> int:
         """Returns the number of drafts to verify, or its upper bound where the host does not see them."""
         runs = [run for run in plan.runs if run.depth]
-        if not runs:
+        num_drafting = plan.joint.num_drafting if plan.joint else len(runs)
+        if not num_drafting:
             return 0
-        drafting = plan.drafting or Drafting(max(run.depth for run in runs), looks_up=not self._stages)
+        drafting = plan.drafting
+        if drafting is None:
+            depth = plan.joint.depth if plan.joint else max(run.depth for run in runs)
+            drafting = Drafting(depth, looks_up=not self._stages)
 
         def mark_time() -> None:
             if drafting.timed:
                 extras.drafting_fences.append(Fence(self._device))
 
         mark_time()
-        self._begin(len(runs))
+        self._begin(num_drafting)
         for stage in self._stages[: drafting.num_stages]:
-            stage(len(runs))
+            stage(num_drafting)
         mark_time()
         if drafting.looks_up and self._look_up:
-            self._look_up(len(runs))
+            self._look_up(num_drafting)
             extras.mixed = bool(self._stages)
         num_drafts = self._cutter.apply(runs, drafting.cut) if self._cutter else sum(run.depth for run in runs)
         mark_time()

@@ -14,6 +14,7 @@ from lockstep.models.base import Model, SplitModel
 from lockstep.ops.interface import Ops
 from lockstep.ops.transfer import Fence
 from lockstep.ops.types import Rows
+from lockstep.parallel.balancer import Balancer
 from lockstep.parallel.layout import Layout
 from lockstep.protocol.step_plan import StepMasks, StepPlan
 from lockstep.protocol.streams import Stream
@@ -65,6 +66,7 @@ class Runner:
         self.scratch = Scratch(shape.max_rows, device)
         self.batch = Batch(shape, drafter.depth if drafter else 0, device)
         self.phases: list[Phase] = []
+        self.balancer: Balancer | None = None
         self.routed_experts = RoutedExperts.find(caches.streams, shape.max_rows)
         self._layout = layout
         self._model = model
@@ -107,6 +109,8 @@ class Runner:
         extras = Extras()
         num_recorded = self._num_recorded()
         self._experts.between_steps()
+        if self.balancer:
+            self.balancer.between_steps()
         self._slots.admit(plan.admissions)
         self.caches.write_tables(plan.table_writes)
         self.batch.load(runs)
@@ -119,13 +123,16 @@ class Runner:
             masked_drafts = self.drafting.fetch_masked_drafts(runs)
         num_rows = sum(run.num_known for run in runs) + num_drafts
         num_picks = sum(run.samples for run in runs) + num_drafts
-        self._forward(num_rows)
         # The runs that stop early come last. Where padding takes in some of their rows, nothing reads the results.
         num_late_rows = num_rows - sum(run.num_known for run in runs if run.early_only)
+        if plan.joint:
+            num_rows = plan.joint.num_rows
+            num_late_rows = plan.joint.num_late_rows
+        self._forward(num_rows)
         if self._forward_late and num_late_rows:
             self._forward_late(num_late_rows)
         self._logprobs.score_prompts(runs, extras)
-        if self.routed_experts and self._layout.world.rank == 0:
+        if self.routed_experts and self._layout.tensor.rank == 0:
             extras.choices = self.routed_experts.fetch(runs)
         return BegunStep(plan, masked_drafts, extras, num_rows, num_picks, num_recorded)
 

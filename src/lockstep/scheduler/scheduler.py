@@ -3,11 +3,12 @@
 import itertools
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from lockstep.protocol.messages import EngineStats, Finish, Request, Update
-from lockstep.protocol.step_plan import Drafting, Outcome, Run, StepPlan
+from lockstep.protocol.step_plan import Admission, Drafting, Outcome, Run, StepPlan
 from lockstep.scheduler.admission import Admitter
 from lockstep.scheduler.cache.ledger import Ledger
 from lockstep.scheduler.cache.sizes import MAX_STEPS_IN_FLIGHT
@@ -37,6 +38,14 @@ class Limits:
         return MAX_STEPS_IN_FLIGHT * self.decode_rows
 
 
+class Selection(NamedTuple):
+    """The sequences of the next step, whose pages are reserved."""
+
+    decoding: dict[Sequence, SlotState]
+    shares: dict[Sequence, int]  # The prompt rows of the others.
+    admissions: list[Admission]
+
+
 class Scheduler:
     """`plan` may run a step ahead of `commit`: it then reserves pages for the case that every draft is accepted."""
 
@@ -47,11 +56,13 @@ class Scheduler:
         policy: DepthPolicy | None = None,
         priorities: Priorities | None = None,
         bound: StepBound | None = None,
+        dp_rank: int = 0,
     ) -> None:
         self.ledger = ledger
         self._limits = limits
         self._decode_rows = limits.decode_rows
         self._policy = policy
+        self._first_policy_slot = dp_rank * limits.num_slots  # DP ranks share one policy.
         self._priorities = priorities or Priorities()
         self._sequences: dict[str, Sequence] = {}
         self._groups: dict[tuple[Hashable, int], Group] = {}
@@ -109,6 +120,15 @@ class Scheduler:
 
     def plan(self, caps: Mapping[str, int | None] = {}) -> StepPlan | None:
         """The next step, or None if nothing can run yet. `caps` bound some requests' depths; None sits one out."""
+        selection = self.select(caps)
+        if selection is None:
+            return None
+        slots = self.policy_slots(selection)
+        drafting = self._policy.choose(slots) if self._policy and slots else None
+        return self.plan_runs(selection, drafting, caps)
+
+    def select(self, caps: Mapping[str, int | None]) -> Selection | None:
+        """The first half of `plan`."""
         held = {request_id for request_id, cap in caps.items() if cap is None}
         self._admitter.admit(held)
         decoding, prompts = self._ready_sequences(held)
@@ -127,16 +147,35 @@ class Scheduler:
         admissions = self._running.take_admissions()
         if self._policy:
             for admission in admissions:
-                self._policy.admit(admission.slot, sampled=admission.sampling.temperature > 0)
-        drafting = self._choose_drafting(decoding)
-        runs = [self._decode_run(sequence, state, caps) for sequence, state in decoding.items()]
-        prefill_runs = [self._prefill_run(sequence, prompts[sequence], rows) for sequence, rows in shares.items()]
+                is_sampled = admission.sampling.temperature > 0
+                self._policy.admit(self._first_policy_slot + admission.slot, sampled=is_sampled)
+        return Selection(decoding, shares, admissions)
+
+    def policy_slots(self, selection: Selection) -> list[int] | None:
+        """The slots that the policy is to choose depths for. None leaves the step to the drafter alone."""
+        if self._policy is None:
+            return None
+        if any(sequence.request.depth is not None or sequence.owes_draft for sequence in selection.decoding):
+            return None
+        return [self._first_policy_slot + state.page_table.slot for state in selection.decoding.values()]
+
+    def plan_runs(self, selection: Selection, drafting: Drafting | None, caps: Mapping[str, int | None]) -> StepPlan:
+        """The second half of `plan`, once the policy has chosen."""
+        runs = [self._decode_run(sequence, state, caps) for sequence, state in selection.decoding.items()]
+        prefill_runs = [self._prefill_run(sequence, num_rows) for sequence, num_rows in selection.shares.items()]
         runs += sorted(prefill_runs, key=lambda run: run.early_only)
         self._num_steps += 1
-        return StepPlan(runs, admissions, self.ledger.take_writes(), drafting)
+        return StepPlan(runs, selection.admissions, self.ledger.take_writes(), drafting)
 
     def commit(self, plan: StepPlan, outcomes: list[Outcome], measurement: Measurement | None = None) -> list[Update]:
         """Take the results of the oldest plan in flight."""
+        updates, decoded = self.commit_runs(plan, outcomes)
+        if self._policy and measurement:
+            teach_policy(self._policy, plan, decoded, measurement)
+        return updates
+
+    def commit_runs(self, plan: StepPlan, outcomes: list[Outcome]) -> tuple[list[Update], list[tuple[Run, Outcome]]]:
+        """As `commit`, but it leaves the runs that decoded for the caller to show to the policy."""
         updates = []
         decoded = []
         speculates = self._limits.depth > 0
@@ -157,9 +196,7 @@ class Scheduler:
                 self.ledger.commit(state.page_table, sequence.tokens, state.length)
             if update.finish is not None:
                 self._remove(update.id)
-        if measurement and decoded:
-            self._teach_policy(plan, decoded, measurement)
-        return updates
+        return updates, decoded
 
     def stats(self) -> EngineStats:
         return EngineStats(
@@ -200,8 +237,9 @@ class Scheduler:
                 decoding[sequence] = state
         return decoding, prompts
 
-    def _prefill_run(self, sequence: Sequence, state: SlotState, num_rows: int) -> Run:
+    def _prefill_run(self, sequence: Sequence, num_rows: int) -> Run:
         request = sequence.request
+        state = self._running.states[sequence]
         start = state.max_length
         end = start + num_rows
         samples = end == len(sequence.tokens) and sequence.num_wanted > 0
@@ -230,7 +268,7 @@ class Scheduler:
         elif self._policy is None or sequence.owes_draft:
             depth = self._limits.depth
         else:
-            depth = min(self._policy.depths[slot], sequence.num_wanted - 1)
+            depth = min(self._policy.depths[self._first_policy_slot + slot], sequence.num_wanted - 1)
         cap = caps.get(request.id)
         if cap is not None:
             depth = min(depth, cap)
@@ -248,19 +286,12 @@ class Scheduler:
         state.send(run)
         return run
 
-    # The depth policy
 
-    def _choose_drafting(self, decoding: Mapping[Sequence, SlotState]) -> Drafting | None:
-        """None leaves the step to the drafter alone, as a request with a depth of its own needs."""
-        if self._policy is None or not decoding:
-            return None
-        if any(sequence.request.depth is not None or sequence.owes_draft for sequence in decoding):
-            return None
-        return self._policy.choose([state.page_table.slot for state in decoding.values()])
-
-    def _teach_policy(self, plan: StepPlan, decoded: list[tuple[Run, Outcome]], measurement: Measurement) -> None:
-        if self._policy is None or plan.drafting is None:
-            return
-        if plan.admissions or len(decoded) < len(plan.runs):  # Its time is not that of a decoding step.
-            measurement = replace(measurement, seconds=None)
-        self._policy.learn(plan.drafting, decoded, measurement)
+def teach_policy(
+    policy: DepthPolicy, plan: StepPlan, decoded: list[tuple[Run, Outcome]], measurement: Measurement
+) -> None:
+    if plan.drafting is None or not decoded:
+        return
+    if plan.admissions or len(decoded) < len(plan.runs):  # Its time is not that of a decoding step.
+        measurement = replace(measurement, seconds=None)
+    policy.learn(plan.drafting, decoded, measurement)

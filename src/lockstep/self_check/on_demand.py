@@ -62,7 +62,9 @@ class OnDemandPlan(WeightPlan):
         kept: Matrix = _Vocabulary(**vars(first_rows), read_row=read)
         return self.declare((), lambda loader: kept)
 
-    def experts(self, mlps: Sequence[tuple[StoredMatrix, StoredMatrix, StoredMatrix]]) -> Weight[Experts]:
+    def experts(
+        self, mlps: Sequence[tuple[StoredMatrix, StoredMatrix, StoredMatrix]], *, may_move: bool = False
+    ) -> Weight[Experts]:
         """The value is what `OnDemandOps.experts` takes: a function from an expert's number to that expert alone."""
         declare_some = super().experts
         return self.declare((), lambda loader: cast(Experts, lambda index: declare_some([mlps[index]]).value))

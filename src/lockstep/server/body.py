@@ -19,6 +19,7 @@ MAX_BRACKETS = 1 << 20  # Bounds the lists and objects that a body can make the 
 MAX_COMMAS = 1 << 20  # Outside the fields of `_Prompts`. Bounds the other values, which cost far more than token ids.
 MAX_NESTING = 64
 MAX_UPLOAD_PAUSE_SECONDS = 60
+_DP_RANK_HEADER = "X-Data-Parallel-Rank"
 
 # What a request may hold until it ends, for each byte of its body: the decoded values, the prompt and its token ids.
 # Ids such as "300," come closest, with 48 bytes for 4. Only empty lists and objects take more, and they are limited.
@@ -57,6 +58,26 @@ class Body(msgspec.Struct, kw_only=True):
     def from_json(cls, fields: dict[str, Any]) -> Self:
         refuse_unbuilt(fields, cls.unbuilt)
         return convert({name: value for name, value in fields.items() if value is not None}, cls)
+
+
+class RoutableBody(Body, kw_only=True):
+    """That of a request which may name its DP rank."""
+
+    routed_dp_rank: int | None = None
+    data_parallel_rank: int | None = None  # Its name before SGLang 1.0, which `sglang-router --dp-aware` sends.
+
+    @property
+    def dp_rank(self) -> int | None:
+        return self.data_parallel_rank if self.routed_dp_rank is None else self.routed_dp_rank
+
+    def take_header(self, headers: Mapping[str, str]) -> None:
+        """The header overrides both fields."""
+        if (value := headers.get(_DP_RANK_HEADER)) is None:
+            return
+        try:
+            self.routed_dp_rank = int(value)
+        except ValueError:
+            raise RequestError(f"the header {_DP_RANK_HEADER} must be an integer") from None
 
 
 class _Prompts(msgspec.Struct):

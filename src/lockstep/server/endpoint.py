@@ -14,7 +14,7 @@ from lockstep.frontend.budget import Account
 from lockstep.frontend.frontend import Frontend
 from lockstep.frontend.group import ReplyGroup
 from lockstep.frontend.threads import working_on
-from lockstep.server.body import Body, decode_body, receive_body
+from lockstep.server.body import Body, RoutableBody, decode_body, receive_body
 from lockstep.server.connections import PacedUpload
 from lockstep.server.errors import Unavailable, presentable, status_of
 from lockstep.server.long_json import long_json_response
@@ -100,6 +100,8 @@ class BoundEndpoint:
                 if not data and not self.endpoint.needs_body:
                     data += b"{}"
                 arguments = [await decode_body(data, self.endpoint.body, account)] if self.endpoint.body else []
+                if arguments and isinstance(arguments[0], RoutableBody):
+                    arguments[0].take_header(request.headers)
                 reply = await self.endpoint.handler(RequestContext(self.service, request, cleanup, account), *arguments)
                 if isinstance(reply, AsyncIterator):
                     reply = EventStream(reply)

@@ -37,6 +37,7 @@ class MetaInfo(SpecDetails, total=False):
     reasoning_tokens: Required[int]
     sampling_seed: Required[int]
     truncation_details: Truncation
+    dp_rank: int
     e2e_latency: float
     first_draft: Draft
     routed_experts: str
@@ -73,6 +74,8 @@ def meta_info(event: ReplyEvent) -> MetaInfo:
         meta["weight_versions"] = reply.provenance.spans(len(reply.tokens))
     if reply.job.truncation:
         meta["truncation_details"] = reply.job.truncation
+    if reply.dp_rank is not None:
+        meta["dp_rank"] = reply.dp_rank
     if reply.first_draft:
         meta["first_draft"] = reply.first_draft
     if not event.finish_reason:

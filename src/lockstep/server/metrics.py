@@ -89,6 +89,7 @@ class Metrics:
 
     def collect(self) -> Iterator[Metric]:
         yield from self._gauges()
+        yield from self._gauges_by_dp_rank()
         yield from self._counters()
         yield self._cached_tokens_by_tier()
         yield self._drafts_by_position("proposed", self._acceptance.by_proposed)
@@ -98,7 +99,7 @@ class Metrics:
         frontend = self._frontend
         stats = frontend.stats
         recent = frontend.totals.acceptance
-        capacity = frontend.info.settings.max_total_tokens or 0
+        capacity = (frontend.info.settings.max_total_tokens or 0) * len(stats.by_dp_rank)
         hit_rate = _ratio(sum(self._recent_cached_tokens), sum(self._recent_prompt_tokens))
         throughput = frontend.totals.tokens_per_second if frontend.is_busy else 0.0
         for name, value, text in (
@@ -119,6 +120,20 @@ class Metrics:
         ):
             gauge = GaugeMetricFamily(f"sglang:{name}", text, labels=["model_name"])
             gauge.add_metric([self._model_name], value)
+            yield gauge
+
+    def _gauges_by_dp_rank(self) -> Iterator[Metric]:
+        dp_ranks = self._frontend.stats.dp_ranks
+        if not dp_ranks:
+            return
+        for name, values, text in (
+            ("running_reqs", [stats.num_running for stats in dp_ranks], "Requests in a DP rank's batch."),
+            ("queue_reqs", [stats.num_waiting for stats in dp_ranks], "Requests waiting for a place in it."),
+            ("used_tokens", [stats.used_tokens for stats in dp_ranks], "Tokens of its pool that they hold."),
+        ):
+            gauge = GaugeMetricFamily(f"sglang:dp_rank_{name}", text, labels=["model_name", "dp_rank"])
+            for dp_rank, value in enumerate(values):
+                gauge.add_metric([self._model_name, str(dp_rank)], value)
             yield gauge
 
     def _counters(self) -> Iterator[Metric]:

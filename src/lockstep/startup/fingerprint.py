@@ -12,6 +12,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 import lockstep
 from lockstep.gguf.file import open_gguf
@@ -52,10 +53,10 @@ def take_fingerprint(models: Models, ops: Ops, files: FileDigests | None = None)
         _check_same_conditions(world, ops, conditions, [config, models.draft.checkpoint.stored_config])
         _check_same_weights(world, ops, models)
 
-    # Each rank vouches for the weights that it read.
-    weights = {part: digest.hex() for part, digest in models.target.digests.items()}
-    own = _digest([weights, files.text])
-    of_ranks = world.poll(ops.device, _as_int64(own))
+    # Each rank of the first DP rank vouches for the weights that its rows meet, on whichever rank those lie.
+    weights = _gather_digests(models.target.layout.data, ops, models.target.digests)
+    own = _digest([hashlib.sha256(weights.tobytes()).hexdigest(), files.text])
+    of_ranks = world.poll(ops.device, _as_int64(own))[: models.settings.ranks_per_dp_rank]
     return f"{conditions}-{_digest([config, of_ranks]).hex()[:16]}"
 
 
@@ -64,7 +65,8 @@ def _describe_conditions(models: Models, ops: Ops, code: str) -> str:
     settings = models.settings
     versions = f"{lockstep.__version__}+torch{torch.__version__.split('+')[0]}"
     hardware = re.sub(r"\W+", "_", ops.hardware.lower())
-    layout = f"tp{settings.tp_size}ep{settings.ep_size}cp{settings.attn_cp_size}"
+    # DP ranks change no bit, so only the layout within one counts.
+    layout = f"tp{settings.ranks_per_dp_rank}ep{settings.ep_size_per_dp_rank}cp{settings.attn_cp_size}"
     if settings.disable_shared_experts_fusion:
         layout += "+unfused"
     return "-".join(["lockstep", versions, ops.name, hardware, _describe_formats(settings, ops), layout, code])
@@ -143,22 +145,29 @@ def _check_same_conditions(world: Group, ops: Ops, conditions: str, configs: obj
 def _check_same_weights(world: Group, ops: Ops, models: Models) -> None:
     """Any two ranks that read the same part of a tensor must have found the same bytes."""
     digests = models.target.digests | {f"the drafter's {part}": digest for part, digest in models.draft.digests.items()}
-    part_of_key = {_as_int64(hashlib.sha256(part.encode()).digest()): part for part in digests}
-    own = [(key, _as_int64(digests[part])) for key, part in part_of_key.items()]
-    num_rows = max(world.poll(ops.device, len(own)))
-    if num_rows == 0:
-        return
-    table = torch.tensor(own + [(0, 0)] * (num_rows - len(own)), dtype=torch.int64, device=ops.device)
-    # In pieces, since the group keeps its buffers.
-    pieces = [world.gather(ops, piece).to("cpu", copy=True) for piece in table.split(_DIGESTS_PER_MESSAGE)]
-    rows = torch.cat(pieces, dim=1).flatten(0, 1).numpy()
-
-    keys, values = rows[np.argsort(rows[:, 0])].T
-    disputed = keys[1:][(keys[1:] == keys[:-1]) & (values[1:] != values[:-1])].tolist()
+    keys = _gather_digests(world, ops, digests)[:, 0]
+    disputed = keys[1:][keys[1:] == keys[:-1]].tolist()
     if disputed:
+        part_of_key = {_key_of(part): part for part in digests}
         parts = sorted(part_of_key[key] for key in disputed if key in part_of_key)
         subject = parts[0] if parts else "a tensor that other ranks read"
         raise CheckpointError(f"the ranks differ in their checkpoint: {subject} is not the same on every node")
+
+
+def _gather_digests(group: Group, ops: Ops, digests: dict[str, bytes]) -> NDArray[np.int64]:
+    """The distinct pairs of a part's key and its digest, over all ranks of `group`, in order."""
+    own = [(_key_of(part), _as_int64(digest)) for part, digest in digests.items()]
+    num_rows = max(group.poll(ops.device, len(own)))
+    table = torch.tensor(own + [(0, 0)] * (num_rows - len(own)), dtype=torch.int64).view(num_rows, 2)
+    if num_rows and not group.is_alone:
+        pieces = table.to(ops.device).split(_DIGESTS_PER_MESSAGE)  # Since the group keeps its buffers.
+        table = torch.cat([group.gather(ops, piece).flatten(0, 1).to("cpu", copy=True) for piece in pieces])
+    rows = table.numpy()
+    return np.unique(rows[rows.any(axis=1)], axis=0)
+
+
+def _key_of(part: str) -> int:
+    return _as_int64(hashlib.sha256(part.encode()).digest())
 
 
 def _digest(value: object) -> bytes:

@@ -1,5 +1,6 @@
 """The sizes and the FP8 format that the flags leave to the device."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -20,6 +21,9 @@ class DeviceDefaults:
     min_recorded_rows: int  # Up to here a prompt's arithmetic takes less time than launching its ops from Python.
     asynchronous: bool
 
+
+# Between machines, a CUDA graph of DP ranks sends every row to every rank. Above this, sending fewer pays for launches.
+_MAX_PADDED_ROWS = 256
 
 DEVICE_DEFAULTS = {
     "cuda": DeviceDefaults(256, 8192, min_recorded_rows=4096, asynchronous=True),
@@ -50,9 +54,10 @@ def resolve_sizes(settings: Settings, config: ModelConfig, drafter: Drafter | No
             f"--context-length {context_length} is above the model's {config.context_length}; to go on regardless, "
             "raise max_position_embeddings with --json-model-override-args"
         )
+    num_dp_ranks = settings.attn_dp_size  # They share out what the flags give, as in SGLang.
     limits = Limits(
-        num_slots=settings.max_running_requests or defaults.max_running_requests,
-        chunk_tokens=settings.chunked_prefill_size or defaults.chunked_prefill_size,
+        num_slots=math.ceil((settings.max_running_requests or 0) / num_dp_ranks) or defaults.max_running_requests,
+        chunk_tokens=math.ceil((settings.chunked_prefill_size or defaults.chunked_prefill_size) / num_dp_ranks),
         depth=drafter.depth if drafter else 0,
         draft_rows=drafter.num_rows if drafter else 0,
     )
@@ -71,6 +76,8 @@ def _max_recorded_rows(settings: Settings, limits: Limits) -> int:
         return 0
     if settings.cuda_graph_max_bs:
         return settings.cuda_graph_max_bs * (limits.depth + 1)
+    if settings.device == "cuda" and settings.attn_dp_size > 1 and settings.nnodes > 1:
+        return _MAX_PADDED_ROWS
     defaults = DEVICE_DEFAULTS[settings.device]
     most_verified = limits.num_slots * (limits.depth + 1) if defaults.asynchronous else 0
     return max(most_verified, defaults.min_recorded_rows)

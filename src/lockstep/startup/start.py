@@ -16,6 +16,7 @@ from lockstep.ops import load_ops
 from lockstep.ops.cores import available_cores
 from lockstep.ops.interface import Ops
 from lockstep.ops.releasable import ReleasableMemory
+from lockstep.parallel.balancer import Balancer
 from lockstep.parallel.layout import Layout
 from lockstep.protocol.errors import CapacityError
 from lockstep.protocol.messages import EngineInfo
@@ -25,6 +26,7 @@ from lockstep.runner.caches import Caches
 from lockstep.runner.runner import Runner
 from lockstep.sampling.grammar import Grammars
 from lockstep.scheduler.cache.ledger import Ledger
+from lockstep.scheduler.data_parallel import DataParallelScheduler
 from lockstep.scheduler.prefill import StepBound
 from lockstep.scheduler.priority import Priorities
 from lockstep.scheduler.scheduler import Scheduler
@@ -62,32 +64,40 @@ class LoadedRank:
     file_digests: FileDigests
     releasable: Mapping[MemoryTag, ReleasableMemory]  # Empty unless this is a GPU with --enable-memory-saver.
 
-    @cached_property
-    def scheduler(self) -> Scheduler:
-        return self.new_scheduler(self.lower_tiers)
-
     def new_scheduler(self, lower_tiers: LowerTiers | None = None) -> Scheduler:
         """With an empty cache. Only one scheduler may be in use at a time."""
-        settings = self.info.settings
+        return self._new_scheduler(lower_tiers, self._new_policy(num_dp_ranks=1), dp_rank=0)
+
+    def new_data_parallel_scheduler(self, lower_tiers: LowerTiers | None = None) -> DataParallelScheduler:
+        """As `new_scheduler`, for all DP ranks."""
+        num_dp_ranks = self.info.settings.attn_dp_size
+        policy = self._new_policy(num_dp_ranks)
+        schedulers = [self._new_scheduler(lower_tiers, policy, dp_rank) for dp_rank in range(num_dp_ranks)]
+        return DataParallelScheduler(schedulers, policy, self.memory.limits.num_slots, self.memory.cache_tokens)
+
+    def _new_policy(self, num_dp_ranks: int) -> DepthPolicy | None:
         drafter = self.models.drafter
         shape = self.memory.shape
-        policy = None
-        if drafter and settings.speculative_adaptive:
-            policy = DepthPolicy(
-                shape.num_slots,
-                drafter.depth,
-                len(drafter.stages()),
-                looks_up=bool(drafter.lookup),
-                cuts=not shape.asynchronous,
-            )
+        if not drafter or not self.info.settings.speculative_adaptive:
+            return None
+        return DepthPolicy(
+            num_dp_ranks * shape.num_slots,
+            drafter.depth,
+            len(drafter.stages()),
+            looks_up=bool(drafter.lookup),
+            cuts=not shape.asynchronous and num_dp_ranks == 1,  # DP ranks agree on a step's size before they draft.
+        )
+
+    def _new_scheduler(self, lower_tiers: LowerTiers | None, policy: DepthPolicy | None, dp_rank: int) -> Scheduler:
+        settings = self.info.settings
         ledger = Ledger(
             self.memory.cache.pools,
             self.memory.cache_sizes,
             share_prefixes=not settings.disable_radix_cache,
-            tiers=lower_tiers.new_books() if lower_tiers else None,
+            tiers=lower_tiers.new_books(dp_rank) if lower_tiers else None,
             namespace=lower_tiers.namespace if lower_tiers else "",
         )
-        return Scheduler(ledger, self.memory.limits, policy, Priorities.of(settings), self._step_bound)
+        return Scheduler(ledger, self.memory.limits, policy, Priorities.of(settings), self._step_bound, dp_rank)
 
     @cached_property
     def _step_bound(self) -> StepBound:
@@ -242,6 +252,9 @@ def _build_runner(
     caches = Caches(memory.cache, memory.num_pages, shape.num_slots, shape.max_positions, ops.device, cache_memory)
     layout = models.target.layout
     runner = Runner(ops, layout, models.model, models.drafter, caches, models.draft.streams, shape, offload)
+    if models.settings.enable_eplb:
+        layers = [layer for plan in models.weight_plans for layer in plan.dealt_layers]
+        runner.balancer = Balancer(layout.data, layers, models.settings.eplb_rebalance_num_iterations)
     if shape.asynchronous and ops.name != "reference":
         began = time.monotonic()
         with offload.on_padding() if offload else nullcontext():
@@ -263,6 +276,7 @@ def _open_lower_tiers(
         num_host_pages=tier.num_pages,
         has_disk=models.settings.hicache_storage_backend is not None,
         namespace=name_pages(models, memory.cache, fingerprint, runner.ops.device),
+        num_dp_ranks=models.settings.attn_dp_size,
     )
 
 
@@ -274,8 +288,8 @@ def _describe(models: Models, memory: MemoryPlan, offload: Offload | None, finge
         context_length=settings.context_length or config.context_length,
         max_total_tokens=memory.cache_tokens,
         cpu_offload_gb=offload.stats().host_bytes / 2**30 if offload else settings.cpu_offload_gb,
-        max_running_requests=memory.limits.num_slots,
-        chunked_prefill_size=memory.limits.chunk_tokens,
+        max_running_requests=memory.limits.num_slots * settings.attn_dp_size,
+        chunked_prefill_size=memory.limits.chunk_tokens * settings.attn_dp_size,
         page_size=memory.cache.pools[0].page_tokens,
         speculative_num_steps=models.drafter.depth if models.drafter else None,
         disable_overlap_schedule=settings.disable_overlap_schedule or not memory.shape.asynchronous,

@@ -25,15 +25,17 @@ _EFFICIENT_ROWS = {"cpu": 48, "cuda": 1024}
 class _Arithmetic:
     """An observer that runs no op, and counts multiply-adds."""
 
-    def __init__(self, ep_size: int) -> None:
+    def __init__(self, ep_size: int, num_dp_ranks: int = 1) -> None:
         self.of_rows = 0.0  # Whatever their positions.
         self.per_position = 0.0  # For each position before a row.
         self.of_skipped_experts = 0.0  # What the rows would take besides, if each went through every expert.
         self._ep_size = ep_size
+        self._num_dp_ranks = num_dp_ranks  # Their rows share the reading of an expert.
         self._counters: dict[str, Callable[..., None]] = {
             "linear": self._linear,
             "gated_linear": self._linear,
             "experts": self._experts,
+            "expert_terms": self._experts,
             "attention": self._attention,
             "latent_attention": self._latent_attention,
             "sparse_attention": self._sparse_attention,
@@ -54,7 +56,7 @@ class _Arithmetic:
         size = _size(experts.gate_up[0]) + _size(experts.down[0])
         num_used = ids.numel() / self._ep_size
         self.of_rows += num_used * size
-        self.of_skipped_experts += max(len(x) * len(experts.down) - num_used, 0) * size
+        self.of_skipped_experts += max(len(x) * len(experts.down) - num_used, 0) * size / self._num_dp_ranks
 
     def _attention(self, q: Tensor, keys: Paged, values: Paged, rows: Rows, scale: float, out: Tensor) -> None:
         self.per_position += q.numel() + out.numel()
@@ -106,7 +108,7 @@ def choose_step_bound(models: Models, memory: MemoryPlan) -> StepBound:
 def _count_arithmetic(models: Models, memory: MemoryPlan) -> _Arithmetic:
     """Of this rank, by running the target on tensors that have no storage. No other rank is asked."""
     layout = models.target.layout
-    arithmetic = _Arithmetic(layout.ep_size)
+    arithmetic = _Arithmetic(layout.ep_size * layout.data.size, layout.data.size)
     ops = ObservedOps(ReferenceOps(_NO_STORAGE, memory.cache.format.dtype), arithmetic)
     shape = replace(memory.shape, num_slots=1, chunk_tokens=_COUNTED_ROWS)
     caches = Caches(memory.cache, 1, shape.num_slots, shape.max_positions, _NO_STORAGE)

@@ -26,13 +26,15 @@ class LowerTiers:
     num_host_pages: int
     has_disk: bool
     namespace: str
+    num_dp_ranks: int = 1
 
     @cached_property
-    def ranks(self) -> AllRanks:
-        return AllRanks(self.mover)
+    def ranks(self) -> list[AllRanks]:
+        """By DP rank."""
+        return [AllRanks(self.mover if dp_rank == 0 else None) for dp_rank in range(self.num_dp_ranks)]
 
-    def new_books(self) -> Tiers:
-        return Tiers(Courier(self.ranks), self.num_host_pages, has_disk=self.has_disk)
+    def new_books(self, dp_rank: int = 0) -> Tiers:
+        return Tiers(Courier(self.ranks[dp_rank]), self.num_host_pages, has_disk=self.has_disk)
 
 
 def plan_host_tier(
@@ -64,5 +66,5 @@ def name_pages(models: Models, cache: CacheLayout, fingerprint: str, device: tor
         drafter = [type(models.drafter).__name__, models.draft.checkpoint.stored_config]
         drafter += sorted(models.draft.digests.items())
     own = hashlib.sha256(repr([cache, drafter]).encode()).digest()
-    of_ranks = models.target.layout.world.poll(device, int.from_bytes(own[:8], signed=True))
+    of_ranks = models.target.layout.tensor.poll(device, int.from_bytes(own[:8], signed=True))
     return f"{fingerprint} {of_ranks}"

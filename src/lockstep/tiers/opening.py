@@ -19,13 +19,13 @@ _PURPOSE = "the cache"
 
 
 def open_files(settings: Settings, tier: HostTier, rank: int) -> PageFiles | None:
-    """None without a disk tier, and for a rank that leaves the disk to the first of its node."""
+    """None without a disk tier, and for a rank that leaves the disk to the first that shares its host memory."""
     if not settings.hicache_storage_backend or not _fills_host(tier, rank):
         return None
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "lockstep"
     parent = Path(settings.hicache_storage_path or default).expanduser().absolute()
     size = settings.hicache_storage_size
-    owner = "every rank" if tier.is_shared else f"rank {rank}"
+    owner = "every rank" if tier.is_shared else f"rank {rank % settings.ranks_per_dp_rank}"
     return PageFiles(parent, None if size is None else int(size * GIGABYTE), owner)
 
 
@@ -34,7 +34,7 @@ def open_mover(
 ) -> Mover:
     """Every rank calls this at once. `parts` are those of its pages on the device."""
     device = parts[0].device
-    if tier.is_shared and tier.ranks_per_node > 1:
+    if tier.ranks_per_copy > 1:
         memory = _map_node_memory(tier, world, device)
     else:
         memory = pinned(tier.num_bytes, device, _PURPOSE)
@@ -44,15 +44,15 @@ def open_mover(
 
 
 def _fills_host(tier: HostTier, rank: int) -> bool:
-    return not tier.is_shared or rank % tier.ranks_per_node == 0
+    return rank % tier.ranks_per_copy == 0
 
 
 def _map_node_memory(tier: HostTier, world: Group, device: torch.device) -> Tensor:
-    """The first rank of each node makes a file in memory, which the others open through its descriptor.
+    """The first of the ranks that share it makes a file in memory, which the others open through its descriptor.
 
     Unlike one in /dev/shm, it is not bounded by that folder's size, and it ends with the last process that maps it.
     """
-    first_rank = world.rank - world.rank % tier.ranks_per_node
+    first_rank = world.rank - world.rank % tier.ranks_per_copy
     descriptor = -1
     if world.rank == first_rank:
         descriptor = os.memfd_create("lockstep-cache")

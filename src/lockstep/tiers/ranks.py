@@ -10,15 +10,18 @@ from lockstep.tiers.mover import Found, Mover
 
 
 class AllRanks:
-    def __init__(self, mover: Mover) -> None:
-        self.num_ranks = 1
+    """Those of one DP rank."""
+
+    def __init__(self, mover: Mover | None) -> None:
+        """`mover` is None for a DP rank that rank 0 is no part of."""
+        self.num_ranks = 1 if mover else 0
         self._mover = mover
         self._send_to_others: Callable[[Transfer], None] | None = None
         self._answers: queue.SimpleQueue[Transferred | BaseException] = queue.SimpleQueue()
 
     def connect(self, num_others: int, send: Callable[[Transfer], None]) -> None:
         """The other ranks get each transfer through `send`. Their answers are to be given to `deliver`."""
-        self.num_ranks = 1 + num_others
+        self.num_ranks += num_others
         self._send_to_others = send
 
     def deliver(self, answer: Transferred) -> None:
@@ -28,7 +31,8 @@ class AllRanks:
     def send(self, transfer: Transfer) -> None:
         if self._send_to_others:
             self._send_to_others(transfer)
-        self._mover.start(transfer).add_done_callback(partial(self._finish, transfer.id))
+        if self._mover:
+            self._mover.start(transfer).add_done_callback(partial(self._finish, transfer.id))
 
     def receive(self, timeout: float | None) -> Transferred | None:
         """Raises the error of a transfer that has failed on this rank."""

@@ -27,8 +27,9 @@ def host_ratio(settings: Settings) -> float:
 class HostTier:
     num_pages: int
     page_bytes: int
-    is_shared: bool  # The ranks' pages are equal, so those of a node use one copy.
+    is_shared: bool  # The ranks that hold the same requests have equal pages.
     ranks_per_node: int
+    ranks_per_copy: int = 1  # So many consecutive ranks of a node use the same one.
 
     @classmethod
     def of(
@@ -45,11 +46,13 @@ class HostTier:
             num_pages = math.ceil(settings.hicache_ratio * num_device_pages)
         if not num_pages:
             raise SettingsError(f"--hicache-size {settings.hicache_size} is less than a page, of {page_bytes} bytes")
+        is_shared = all(stream.replicated for pool in pools for stream in pool.streams)
         return cls(
             num_pages=num_pages,
             page_bytes=page_bytes,
-            is_shared=all(stream.replicated for pool in pools for stream in pool.streams),
+            is_shared=is_shared,
             ranks_per_node=settings.ranks_per_node,
+            ranks_per_copy=math.gcd(settings.ranks_per_node, settings.ranks_per_dp_rank) if is_shared else 1,
         )
 
     @property
@@ -59,7 +62,7 @@ class HostTier:
 
     @property
     def node_bytes(self) -> int:
-        return self.num_bytes if self.is_shared else self.num_bytes * self.ranks_per_node
+        return self.num_bytes * self.ranks_per_node // self.ranks_per_copy
 
     def check_fits(self, settings: Settings, spare_node_bytes: int) -> None:
         if self.node_bytes <= spare_node_bytes:

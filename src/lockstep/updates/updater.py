@@ -45,6 +45,11 @@ class OpenUpdate:
     groups: set[str] = field(default_factory=set)
 
 
+def _leaves_weights_alone(operation: rollouts.RankOperation) -> bool:
+    is_implied_end = isinstance(operation, rollouts.EndUpdate) and operation.is_implied
+    return is_implied_end or isinstance(operation, rollouts.JoinGroup | rollouts.LeaveGroup)
+
+
 class Updater:
     def __init__(self, rank: LoadedRank) -> None:
         self.fingerprint = rank.info.fingerprint
@@ -68,6 +73,8 @@ class Updater:
     def perform(self, operation: rollouts.RankOperation) -> Failed | None:
         """This rank's error, if it had one. No step may be in flight."""
         try:
+            if self._rank.runner.balancer and not _leaves_weights_alone(operation):
+                self._rank.runner.balancer.send_experts_home()  # Each rank writes the experts that it loaded.
             self._dispatch(operation)
         except _FailedElsewhere:
             pass

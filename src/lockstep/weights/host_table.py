@@ -1,7 +1,8 @@
 """Loading a table that is too large for a device, and of which a step reads only a few rows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -22,17 +23,17 @@ def table_bytes(stored: StoredMatrix) -> int:
     return stored.n * (stored.k + stored.k // TABLE_GROUP)
 
 
-def load_table(loader: Loader, stored: StoredMatrix) -> HostTable:
+def load_table(loader: Loader, stored: StoredMatrix, cuts: Sequence[int] = ()) -> HostTable:
     """A GPU gets a copy in pinned memory. The CPU reads the checkpoint's file, through the system's page cache."""
     is_dummy = loader.checkpoint.headers is None
     if loader.ops.device.type == "cpu" and not is_dummy:
-        for _ in _stored_slices(loader, stored):  # So that every byte is checked and enters the fingerprint.
+        for _ in _stored_slices(loader, stored, cuts):  # So that every byte is checked and enters the fingerprint.
             pass
         return _mapped(loader, stored)
 
     table = _allocate(stored, loader.ops.device, is_dummy=is_dummy)
     start = 0
-    for codes, scales in _made_up_slices(loader, stored) if is_dummy else _stored_slices(loader, stored):
+    for codes, scales in _made_up_slices(loader, stored) if is_dummy else _stored_slices(loader, stored, cuts):
         table.codes.view(torch.uint8)[start : start + len(codes)] = codes.view(torch.uint8)
         table.scales[start : start + len(codes)] = scales.view(torch.uint8)
         start += len(codes)
@@ -61,11 +62,17 @@ def _allocate(stored: StoredMatrix, device: torch.device, *, is_dummy: bool) -> 
     return HostTable(codes=codes, scales=memory[num_codes:].view(stored.n, -1))
 
 
-def _stored_slices(loader: Loader, stored: StoredMatrix) -> Iterator[tuple[Tensor, Tensor]]:
-    """The codes and scales of some rows at a time, so that little of the file is mapped at once."""
+def _stored_slices(loader: Loader, stored: StoredMatrix, cuts: Sequence[int]) -> Iterator[tuple[Tensor, Tensor]]:
+    """The codes and scales of some rows at a time, so that little of the file is mapped at once.
+
+    A slice starts at each of `cuts`, which are rows of the whole table. So the digests are the same in every layout.
+    """
     assert stored.scales is not None
-    for start in range(0, stored.n, _SLICE_ROWS):
-        part = stored.cut(rows=range(start, min(start + _SLICE_ROWS, stored.n)))
+    first = stored.origin[0]
+    bounds = [0, *(cut - first for cut in cuts if first < cut < first + stored.n), stored.n]
+    starts = [start for begin, end in pairwise(bounds) for start in range(begin, end, _SLICE_ROWS)]
+    for start, stop in pairwise([*starts, stored.n]):
+        part = stored.cut(rows=range(start, stop))
         codes = loader.read(stored.weight, *part.weight_index(), device=_HOST)
         limit = loader.scale_limit(stored)
         yield codes, loader.read(stored.scales, *part.scales_index, limit=limit, is_scale=True, device=_HOST)

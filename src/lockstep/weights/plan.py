@@ -12,6 +12,7 @@ from torch import Tensor
 from lockstep.experts.cells import CELL_ALIGNMENT_BYTES, Expert
 from lockstep.ops.footprint import MatrixBytes, matrix_bytes, round_up
 from lockstep.ops.types import TABLE_GROUP, Experts, Format, HostTable, Matrix
+from lockstep.parallel.dealing import DealtLayer
 from lockstep.parallel.layout import Layout
 from lockstep.parallel.share import Share
 from lockstep.protocol.errors import CheckpointError
@@ -69,6 +70,7 @@ class WeightPlan:
         # All views share:
         self.weights: list[Weight[Any]] = []
         self.expert_layers: list[ExpertLayer] = []
+        self.dealt_layers: list[DealtLayer] = []  # Under DP attention.
         self.streams: list[Stream] = []
         self.digests: dict[str, bytes] = {}  # Of the parts of tensors that the last load read. See `Audit`.
         self._matrices: dict[StoredMatrix, Format] = {}  # This rank's, experts aside, and what it rounds them to.
@@ -159,8 +161,8 @@ class WeightPlan:
         """A small tensor that follows from the config."""
         return self.declare((), lambda loader: values.to(loader.ops.device))
 
-    def host_table(self, name: str, rows: Share, width: int) -> Weight[HostTable]:
-        """Some rows of the FP8 matrix `name.weight`, which stay in host memory."""
+    def host_table(self, name: str, rows: Share, width: int, cuts: Sequence[int] = ()) -> Weight[HostTable]:
+        """Some rows of the FP8 matrix `name.weight`, which stay in host memory. Layouts may divide it at `cuts`."""
         full_name = f"{self.prefix}{name}.weight"
         headers = self.checkpoint.headers or {}
         whole = find_matrix(headers, full_name, (rows.total, width), "fp8", (1, TABLE_GROUP), self.scale_style)
@@ -168,7 +170,7 @@ class WeightPlan:
             raise CheckpointError(f"{full_name} must be stored as it was published: in FP8, with F8_E8M0 scales")
         own = whole.cut(rows.span)
         self._host_tables.append(own)
-        return self.declare(own.sources, lambda loader: load_table(loader, own))
+        return self.declare(own.sources, lambda loader: load_table(loader, own, cuts))
 
     def matrix(
         self,
@@ -194,13 +196,18 @@ class WeightPlan:
         self._matrices.update(dict.fromkeys((gate, up), target))
         return self.declare(_sources_of_mlp([gate, up]), lambda loader: _packed_gated(loader, gate, up, target))
 
-    def experts(self, mlps: Sequence[tuple[StoredMatrix, StoredMatrix, StoredMatrix]]) -> Weight[Experts]:
-        """Experts of one shape, from each one's gate, up and down projection."""
+    def experts(
+        self, mlps: Sequence[tuple[StoredMatrix, StoredMatrix, StoredMatrix]], *, may_move: bool = False
+    ) -> Weight[Experts]:
+        """Experts of one shape, from each one's gate, up and down projection. Those that `may_move` get cells."""
         target = self.rounds_to("expert")
 
         def read(loader: Loader, index: int) -> Expert:
             gate, up, down = mlps[index]
-            return _packed_gated(loader, gate, up, target), _packed(loader, loader.matrix(down), target, down)
+            gate_up = _packed_gated(loader, gate, up, target)
+            if may_move:
+                gate_up = replace(gate_up, is_mapped=False)
+            return gate_up, _packed(loader, loader.matrix(down), target, down)
 
         sources = _sources_of_mlp([part for mlp in mlps for part in mlp])
         for projections in zip(*mlps, strict=True):

@@ -1,6 +1,5 @@
 """Engram: a memory that is looked up by the last few tokens, and added to the residual streams under a gate."""
 
-from itertools import accumulate
 from pathlib import Path
 
 import torch
@@ -11,8 +10,8 @@ from lockstep.layers.step import Step
 from lockstep.models.deepseek_v4.blocks import NUM_STREAMS
 from lockstep.models.deepseek_v41.config import V41Config
 from lockstep.models.deepseek_v41.ngrams import fold_vocabulary, hash_multipliers
+from lockstep.models.deepseek_v41.tables import HashTables
 from lockstep.ops.types import NgramHashes
-from lockstep.parallel.share import Share
 from lockstep.protocol.errors import CheckpointError
 from lockstep.protocol.streams import Retention, Stream
 from lockstep.system.hub import find_model
@@ -69,14 +68,11 @@ class Engram:
         self._ranks = plan.layout.vocabulary
         self._share = self._ranks.share(config.num_engram_hashes)
         primes = config.engram_primes(layer)
-        starts = list(accumulate(primes, initial=0))
-        own_rows = range(starts[self._share.span.start], starts[self._share.span.stop])
         width = config.engram_head_dim
 
         self._multipliers = plan.constant(_multipliers(config, layer)[self._share.slice])
         self._moduli = plan.constant(torch.tensor(primes[self._share.slice], dtype=torch.int32))
-        self._first_rows = plan.constant(torch.tensor(starts[self._share.slice], dtype=torch.int32) - own_rows.start)
-        self._table = plan.host_table("embed", Share(sum(primes), own_rows), width)
+        self._tables = HashTables(plan, primes, self._share.span, width)
         self._wkv = Linear(plan, self._share * width, {"wkv": (NUM_STREAMS + 1) * config.hidden_size})
         self._gate_weights = _plan_gate_weights(plan, config)
         self._history = history
@@ -89,12 +85,12 @@ class Engram:
             pad_token=self._config.engram_pad_token_id,
             multipliers=self._multipliers.value,
             moduli=self._moduli.value,
-            first_rows=self._first_rows.value,
+            first_rows=self._tables.first_rows.value,
         )
         indices = step.buffer("engram.indices", len(self._share), dtype=torch.int32)
         found = step.buffer("engram.found", len(self._share), self._config.engram_head_dim)
         step.ops.hash_ngrams(hashes, step.caches[self._history.stream], step.rows, indices)
-        step.ops.fetch_rows(self._table.value, indices, found)
+        self._tables.fetch(step, indices, found)
         return self._wkv(step, found.flatten(1))
 
     def write(self, step: Step, streams: Tensor, recalled: Tensor) -> None:

@@ -102,6 +102,8 @@ class DeepseekV41(HyperModel):
         """The layer's result, and what the next layer's Engram has recalled from host memory meanwhile."""
         engram = self._engrams.get(layer + 1)
         recall = partial(engram.recall, step) if engram else None
+        if recall and not step.layout.data.is_alone:  # Both have collectives, which all ranks must run in one order.
+            return self._blocks[layer].finish(step, streams), recall()
         return step.both(partial(self._blocks[layer].finish, step, streams), recall)
 
 

@@ -75,7 +75,9 @@ def is_cramped(plan: MemoryPlan, settings: Settings) -> bool:
     """Whether the plan fits only with experts on the host that no flag put there, or with few requests at once."""
     if plan.experts.total_on_host > plan.experts.least_on_host and not settings.cpu_offload_gb:
         return True
-    return plan.limits.num_slots < min(settings.max_running_requests or _MODEST_SLOTS, _MODEST_SLOTS)
+    return plan.limits.num_slots * settings.attn_dp_size < min(
+        settings.max_running_requests or _MODEST_SLOTS, _MODEST_SLOTS
+    )
 
 
 class _Planner:
@@ -89,6 +91,7 @@ class _Planner:
         asked_gib = self._settings.cpu_offload_gb
         self._asked_host_bytes = None if asked_gib is None else math.ceil(min(asked_gib, _MOST_OFFLOAD_GIB) * 2**30)
         self._may_offload = budget.is_dedicated and self._settings.kernel_backend != "reference" and asked_gib is None
+        self._may_offload &= self._settings.attn_dp_size == 1
 
     def plan(self) -> MemoryPlan:
         if self._asked_host_bytes:
@@ -109,7 +112,12 @@ class _Planner:
 
     def _candidate(self, experts: ExpertPlacement, chunk_tokens: int, num_slots: int) -> MemoryPlan:
         """A plan with no cache yet."""
-        settings = replace(self._settings, chunked_prefill_size=chunk_tokens, max_running_requests=num_slots)
+        num_dp_ranks = self._settings.attn_dp_size
+        settings = replace(
+            self._settings,
+            chunked_prefill_size=chunk_tokens * num_dp_ranks,
+            max_running_requests=num_slots * num_dp_ranks,
+        )
         limits, shape = resolve_sizes(settings, self._models.model.config, self._models.drafter)
         return MemoryPlan(
             budget=self._budget,

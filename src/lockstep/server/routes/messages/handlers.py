@@ -33,6 +33,7 @@ async def create(context: RequestContext, body: MessagesRequest) -> object:
         tool_choice=body.chosen_tools,
         answer_format=body.answer_format(),
         priority=body.priority,
+        routed_dp_rank=body.dp_rank,
         cache_salt=body.salt,
         field_names=body.field_names(),
     )

@@ -111,6 +111,7 @@ class ChatRequest(OpenAIRequest, kw_only=True):
             separate_reasoning=self.separate_reasoning or not self.shows_reasoning,
             routed_experts_start=self.routed_experts_start,
             priority=self.priority,
+            routed_dp_rank=self.dp_rank,
             cache_salt=self.salt,
             field_names=self.field_names(),
         )

@@ -51,6 +51,7 @@ class CompletionRequest(OpenAIRequest, kw_only=True):
                 logprobs=logprobs,
                 routed_experts_start=self.routed_experts_start,
                 priority=self.priority,
+                routed_dp_rank=self.dp_rank,
                 cache_salt=body.salt,
                 field_names=body.field_names(),
             )

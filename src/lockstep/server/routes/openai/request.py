@@ -11,7 +11,7 @@ from lockstep.frontend import limits
 from lockstep.frontend.params import SamplingParams
 from lockstep.frontend.query import AnswerFormat, joint_salt
 from lockstep.protocol.errors import RequestError
-from lockstep.server.body import UNBUILT, Body
+from lockstep.server.body import UNBUILT, RoutableBody
 from lockstep.server.routes.openai.thinking import CustomParams, lowest_budget, without_budget_processor
 
 # A body has every field of `SamplingParams` under the same name, except these, which each protocol has its own way.
@@ -32,9 +32,11 @@ def _body_field(field: msgspec.structs.FieldInfo) -> tuple[str, Any, Any]:
 
 
 if TYPE_CHECKING:  # A type checker cannot follow a base class that is built at run time.
-    _SamplingBody = Body
+    _SamplingBody = RoutableBody
 else:
-    _SamplingBody = msgspec.defstruct("SamplingBody", map(_body_field, _SHARED_FIELDS), bases=(Body,), kw_only=True)
+    _SamplingBody = msgspec.defstruct(
+        "SamplingBody", map(_body_field, _SHARED_FIELDS), bases=(RoutableBody,), kw_only=True
+    )
 
 
 class GenerationBody(_SamplingBody, kw_only=True):

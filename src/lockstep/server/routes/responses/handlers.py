@@ -41,6 +41,7 @@ async def create(context: RequestContext, body: ResponsesRequest) -> object:
         logprobs=LogprobQuery(num_top=body.top_logprobs),
         truncate=None if body.truncation is None else body.truncation == "auto",
         priority=body.priority,
+        routed_dp_rank=body.dp_rank,
         cache_salt=body.salt,
         field_names=body.field_names(),
     )

@@ -14,7 +14,7 @@ from lockstep.frontend.query import Query, joint_salt, per_prompt
 from lockstep.frontend.reply import Reply
 from lockstep.protocol.errors import RequestError
 from lockstep.protocol.messages import MAX_TOKEN_IDS_LOGPROB, LogprobQuery
-from lockstep.server.body import UNBUILT, Body, read_prompts, refuse_unbuilt
+from lockstep.server.body import UNBUILT, RoutableBody, read_prompts, refuse_unbuilt
 from lockstep.server.endpoint import RequestContext
 from lockstep.server.errors import SchemaViolation
 from lockstep.server.long_json import LongList, long_list
@@ -36,7 +36,7 @@ class GenerateParams(SamplingParams, frozen=True, kw_only=True):
         return replace(self, max_thinking_tokens=budget[1]) if budget else self
 
 
-class GenerateRequest(Body, kw_only=True):
+class GenerateRequest(RoutableBody, kw_only=True):
     """Give `text` or `input_ids`. For a batch, give a list of them; other fields may then be lists too."""
 
     unbuilt: ClassVar[Mapping[str, str]] = unbuilt_except("return_routed_experts", "return_prompt_token_ids")
@@ -182,6 +182,7 @@ def _queries(body: GenerateRequest, params: list[GenerateParams], logprobs: list
             logprobs=logprob_query or LogprobQuery(),
             routed_experts_start=body.routed_experts_start_len if body.return_routed_experts else None,
             priority=body.priority,
+            routed_dp_rank=body.dp_rank,
             cache_salt=joint_salt(cache_salt, extra_key),
         )
         for entry, logprob_query, cache_salt, extra_key in zip(params, logprobs, cache_salts, extra_keys, strict=True)

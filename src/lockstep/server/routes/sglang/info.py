@@ -8,11 +8,11 @@ from starlette.responses import PlainTextResponse, Response
 
 import lockstep
 from lockstep.frontend.frontend import Frontend
+from lockstep.protocol.messages import EngineStats
 from lockstep.protocol.settings import Settings
 from lockstep.server.endpoint import RequestContext
 
 _SECRETS = ("api_key", "admin_api_key")
-_UNBUILT_PARALLELISM = {"dp_size": 1, "pp_size": 1}  # SGLang's clients read these.
 
 
 async def model_info(context: RequestContext) -> dict[str, Any]:
@@ -38,7 +38,7 @@ async def server_info(context: RequestContext) -> dict[str, Any]:
     info = frontend.info
     server_flags = dataclasses.asdict(context.service.settings)
     return {
-        **_UNBUILT_PARALLELISM,
+        **_parallelism_flags(info.settings),
         **dataclasses.asdict(info.settings),
         **dataclasses.asdict(frontend.settings),
         **{name: value for name, value in server_flags.items() if name not in _SECRETS},
@@ -51,7 +51,7 @@ async def server_info(context: RequestContext) -> dict[str, Any]:
         "system_fingerprint": info.fingerprint,
         "is_paused": frontend.rollouts.state.is_paused,
         "version": lockstep.__version__,
-        "internal_states": [_internal_state(frontend)],
+        "internal_states": [_internal_state(frontend, stats) for stats in frontend.stats.by_dp_rank],
     }
 
 
@@ -61,6 +61,11 @@ async def metrics(context: RequestContext) -> Response:
     return PlainTextResponse(context.service.metrics.render(), media_type="text/plain; version=0.0.4")
 
 
+def _parallelism_flags(settings: Settings) -> dict[str, Any]:
+    """SGLang's clients and its router read these."""
+    return {"dp_size": settings.attn_dp_size, "enable_dp_attention": settings.attn_dp_size > 1, "pp_size": 1}
+
+
 def _speculation_flags(settings: Settings) -> dict[str, Any]:
     """In SGLang's terms, in which the drafts form a tree of one branch that includes the token before them."""
     if settings.speculative_algorithm == "NONE":
@@ -68,7 +73,7 @@ def _speculation_flags(settings: Settings) -> dict[str, Any]:
     return {"speculative_eagle_topk": 1, "speculative_num_draft_tokens": (settings.speculative_num_steps or 0) + 1}
 
 
-def _internal_state(frontend: Frontend) -> dict[str, Any]:
+def _internal_state(frontend: Frontend, stats: EngineStats) -> dict[str, Any]:
     info = frontend.info
     return {
         "last_gen_throughput": frontend.totals.tokens_per_second,
@@ -77,7 +82,7 @@ def _internal_state(frontend: Frontend) -> dict[str, Any]:
             "kvcache": round(info.cache_bytes / 2**30, 3),
             "token_capacity": info.settings.max_total_tokens,
         },
-        **msgspec.structs.asdict(frontend.stats),
+        **{name: value for name, value in msgspec.structs.asdict(stats).items() if name != "dp_ranks"},
         **_accept_length(frontend),
     }
 
