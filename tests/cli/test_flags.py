@@ -265,7 +265,7 @@ def test_a_config_file_lies_under_the_command_line(tmp_path):
     [
         ("version: 2", "version 2"),
         ("prot: 1", "prot"),
-        ("dp: 8", "data par"),
+        ("pp: 8", "pipeline par"),
         ("- a", "must map"),
         ("a: [", "YAML"),
         ("port: 1\napi-key:", "line 2: api-key has no value"),
@@ -300,7 +300,7 @@ def test_a_config_file_keeps_values_as_they_are_written(tmp_path, encoding):
 def test_every_setting_has_a_flag_and_every_flag_reaches_a_setting():
     translated = {"max_prefill_tokens", "config", "log_level", "speculative_config"}
     translated |= {"speculative_eagle_topk", "speculative_num_draft_tokens", "speculative_dspark_block_size"}
-    translated |= {"enable_ep_moe", "enable_prefill_cp"}
+    translated |= {"enable_ep_moe", "enable_prefill_cp", "dp_size", "enable_dp_attention"}
     declared = [flag for group in (flags.ENGINE_FLAGS | flags.SERVER_FLAGS).values() for flag in group]
     fields = {f.name for kind in (Settings, FrontendSettings, ServerSettings) for f in dataclasses.fields(kind)}
     assert {flag.field for flag in declared} == fields | translated
