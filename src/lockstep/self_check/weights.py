@@ -1,19 +1,17 @@
 """The kernels on the weights as they were loaded, against plain PyTorch on the checkpoint's own bytes."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from lockstep.experts.cells import Expert
 from lockstep.ops.interface import Ops
 from lockstep.ops.reference import ReferenceOps
 from lockstep.ops.types import Experts, HostTable, Matrix
 from lockstep.protocol.errors import SelfCheckError
 from lockstep.self_check.reference import DecodingLoader, relative_errors
 from lockstep.weights.checkpoint import Checkpoint
-from lockstep.weights.loader import Loader
+from lockstep.weights.loader import ReadExpert
 from lockstep.weights.plan import WeightPlan
 from lockstep.weights.stored import StoredMatrix
 from lockstep.weights.weight import Weight
@@ -36,7 +34,7 @@ class _SamplingLoader(DecodingLoader):
             stored = stored.cut(rows=range(min(stored.n, _MAX_OUTPUTS)))
         return super().matrix(stored)
 
-    def experts(self, read: Callable[[Loader, int], Expert], count: int) -> Experts:
+    def experts(self, read: ReadExpert, count: int, read_stacked: object) -> Experts:
         gate_ups, downs = zip(read(self, 0), read(self, count - 1), strict=True)
         return Experts.of(gate_ups, downs)
 

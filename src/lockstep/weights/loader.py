@@ -1,14 +1,14 @@
 """Reading planned tensors onto the device, through the stages that end in the form that the kernels declare."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
 import torch
 from torch import Tensor
 
-from lockstep.experts.cells import Expert, house
+from lockstep.experts.cells import Expert, cell_bytes, house
 from lockstep.ops.interface import Ops
 from lockstep.ops.reference.blocks import decode_blocks
 from lockstep.ops.types import MAX_MXFP4_SCALE, Experts, Matrix
@@ -22,6 +22,8 @@ from lockstep.weights.stored import StoredMatrix
 _ANY_FINITE = Limit()
 _MXFP4_SCALES = Limit(MAX_MXFP4_SCALE, "the MXFP4 kernels cannot hold such a scale")
 _EXPERT_ALIGNMENT_BYTES = 16  # See `Experts.addresses`.
+_TILED_FEATURES = 64  # A tiled matrix is a series of blocks of so many.
+_BATCH_BYTES = 32 << 20  # Of experts that are packed at once. That takes about ten times as much for a moment.
 
 
 @dataclass(frozen=True)
@@ -124,10 +126,14 @@ class Loader:
         up = None if matrix.up is None else self.moved(matrix.up)
         return replace(matrix, data=move(matrix.data), scales=scales, up=up)
 
-    def experts(self, read: Callable[["Loader", int], Expert], count: int) -> Experts:
-        """A layer's experts, each packed by `read`. Those that the kernels can read in the mapped file stay there."""
+    def experts(self, read: "ReadExpert", count: int, read_stacked: "ReadStackedExperts") -> Experts:
+        """A layer's experts, packed. Those that the kernels can read in the mapped file stay there."""
         first = read(self, 0)
-        experts: Iterable[Expert] = chain([first], (read(self, index) for index in range(1, count)))
+        if all(matrix.tiled and matrix.n % _TILED_FEATURES == 0 for matrix in first):
+            rest = self._in_batches(read_stacked, range(1, count), first)
+        else:
+            rest = (read(self, index) for index in range(1, count))
+        experts: Iterable[Expert] = chain([first], rest)
         if self.host_cells is None and all(matrix.is_mapped for matrix in first):
             experts = list(experts)
             in_place = Experts.of(*zip(*experts, strict=True))
@@ -135,6 +141,14 @@ class Loader:
                 return in_place
         housed = house(experts, count, self.ops, self.host_cells)
         return replace(housed, index=self.expert_layer, is_late=self.is_late_layer)
+
+    def _in_batches(self, read_stacked: "ReadStackedExperts", indices: range, like: Expert) -> Iterator[Expert]:
+        """Packing takes dozens of small kernels whatever the size. A tiled stack is its experts, one after another."""
+        batch_size = max(_BATCH_BYTES // cell_bytes(like), 1)
+        for start in range(0, len(indices), batch_size):
+            batch = indices[start : start + batch_size]
+            gate_ups, downs = read_stacked(self, batch)
+            yield from zip(_unstack(gate_ups, like[0]), _unstack(downs, like[1]), strict=True)
 
     def _block_matrix(self, stored: StoredMatrix) -> Matrix:
         limit = _MXFP4_SCALES if stored.format == "MXFP4" else _ANY_FINITE
@@ -164,6 +178,20 @@ class Loader:
         if largest_scale < largest:
             return Limit(largest_scale, f"the {stored.format} kernels cannot hold such a scale")
         return Limit(largest, f"weights with such a scale overflow {_name_of(dtype)}")
+
+
+ReadExpert = Callable[[Loader, int], Expert]
+ReadStackedExperts = Callable[[Loader, range], Expert]  # Packs them as one, with the features of all.
+
+
+def _unstack(stacked: Matrix, like: Matrix) -> list[Matrix]:
+    assert stacked.tiled and stacked.rounds_inputs == like.rounds_inputs
+    count = stacked.n // like.n
+    data = stacked.data.view(count, *like.data.shape)
+    if stacked.scales is None or like.scales is None:
+        return [replace(like, data=own) for own in data]
+    scales = stacked.scales.view(count, *like.scales.shape)
+    return [replace(like, data=own, scales=own_scales) for own, own_scales in zip(data, scales, strict=True)]
 
 
 def _onto_cut_grid(scales: Tensor, stored: StoredMatrix) -> Tensor:

@@ -209,10 +209,15 @@ class WeightPlan:
                 gate_up = replace(gate_up, is_mapped=False)
             return gate_up, _packed(loader, loader.matrix(down), target, down)
 
+        def read_stacked(loader: Loader, indices: range) -> Expert:
+            gates, ups, downs = (stack([loader.matrix(mlps[index][part]) for index in indices]) for part in range(3))
+            gate, _, down = mlps[indices[0]]
+            return _packed(loader, join_gated(gates, ups), target, gate), _packed(loader, downs, target, down)
+
         sources = _sources_of_mlp([part for mlp in mlps for part in mlp])
         for projections in zip(*mlps, strict=True):
             _check_one_type(projections)
-        weight = self.declare(sources, lambda loader: loader.experts(read, len(mlps)))
+        weight = self.declare(sources, lambda loader: loader.experts(read, len(mlps), read_stacked))
         self.expert_layers.append(ExpertLayer(weight, mlps, read, is_late=self.tail_tokens > 0))
         return weight
 

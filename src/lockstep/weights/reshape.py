@@ -86,6 +86,8 @@ def _by_group(rows: Tensor, num_groups: int) -> Tensor:
 def _refined(matrix: Matrix, block: tuple[int, int]) -> Tensor:
     """The same scales on a grid whose blocks divide the matrix's own."""
     assert matrix.scales is not None
+    if block == matrix.block:
+        return matrix.scales
     scales = matrix.scales.repeat_interleave(matrix.block[0] // block[0], dim=0)
     scales = scales.repeat_interleave(matrix.block[1] // block[1], dim=1)
     return scales[: math.ceil(matrix.groups * matrix.n / block[0]), : math.ceil(matrix.k / block[1])]

@@ -16,6 +16,7 @@ MAX_SPLIT_TILES = 4096
 logger = logging.getLogger(__name__)
 
 compilers: ContextVar[Executor | None] = ContextVar("compilers", default=None)  # While set, launches only compile.
+_requested: set[object] = set()
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: object, **options: object) -> None:
@@ -26,10 +27,21 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: object, **options: object)
     options |= {"enable_fp_fusion": False}
     if card.current().is_hopper:
         options["launch_pdl"] = True
-    if compilers.get():
-        kernel.run(*args, grid=grid, warmup=True, **options)
-    else:
+    if not compilers.get():
         kernel[grid](*args, **options)
+        return
+    # Until a variant has compiled, Triton takes a millisecond to recognise it, and every layer would ask again.
+    request = id(kernel), _outline(args), tuple(options.items())
+    if request not in _requested:
+        _requested.add(request)
+        kernel.run(*args, grid=grid, warmup=True, **options)
+
+
+def _outline(value: object) -> object:
+    """All that can choose a variant."""
+    if isinstance(value, Tensor):
+        return value.dtype, value.data_ptr() % 16
+    return tuple(map(_outline, value)) if isinstance(value, tuple) else value
 
 
 def ceil_div(size: int, unit: int) -> int:
