@@ -35,8 +35,12 @@ class Transport(Protocol):
 class PeerCollectives(Protocol):
     """`Group`'s collectives as one kernel each, which writes to the other cards' memory. The bits are the same."""
 
-    def takes(self, part: Tensor, *, adds: bool) -> bool:
-        """Whether it takes a message with such a part for each rank. Every rank gets the same answer."""
+    @property
+    def silent_rank(self) -> int | None:
+        """The rank that a kernel gave up waiting for. Every call to the GPU has failed since then."""
+
+    def takes(self, part: Tensor, num_parts: int, *, adds: bool) -> bool:
+        """Whether it takes a message of so many such parts. Every rank gets the same answer."""
 
     def all_gather(self, part: Tensor, out: Tensor) -> None: ...
 
@@ -70,6 +74,12 @@ class Group:
         assert self._transport is not None
         return self._transport
 
+    def with_peers(self, peers: PeerCollectives) -> "Group":
+        """The same ranks, with buffers of their own."""
+        group = Group(self.rank, self.size, self._transport)
+        group.peers = peers
+        return group
+
     def share(self, total: int, unit: int = 1) -> Share:
         return Share.of(total, self.size, self.rank, unit)
 
@@ -81,7 +91,7 @@ class Group:
         assert self._transport is not None
         if out is None:
             out = self._take("gathered", part.dtype, part.device, self.size, *part.shape)
-        carrier = self.peers if self.peers and self.peers.takes(part, adds=False) else self._transport
+        carrier = self.peers if self.peers and self.peers.takes(part, self.size, adds=False) else self._transport
         ops.run_torch(partial(carrier.all_gather, part, out))
         return out
 
@@ -90,13 +100,13 @@ class Group:
         assert self._transport is not None
         if out is None:
             out = self._take("gathered", parts.dtype, parts.device, *parts.shape)
-        carrier = self.peers if self.peers and self.peers.takes(parts[0], adds=False) else self._transport
+        carrier = self.peers if self.peers and self.peers.takes(parts[0], self.size, adds=False) else self._transport
         ops.run_torch(partial(carrier.all_to_all, parts, out))
         return out
 
     def reduce_scatter(self, ops: Ops, parts: Tensor, out: Tensor, *, counts: bool = True) -> Tensor:
         """out = what `sum` would leave in parts[this rank]. It may overwrite `parts`."""
-        if self.peers and self.peers.takes(out, adds=True):
+        if self.peers and self.peers.takes(out, self.size, adds=True):
             ops.run_torch(partial(self.peers.reduce_scatter, parts, out, counts=counts))
             return out
         if not counts:
@@ -108,7 +118,7 @@ class Group:
         """Replace `x` by the float32 sum, in rank order, of that of every rank that `counts`."""
         if self._transport is None:
             return x
-        if self.peers and self.peers.takes(x, adds=True):
+        if self.peers and self.peers.takes(x, 1, adds=True):
             ops.run_torch(partial(self.peers.sum, x, counts=counts))
             return x
         flat = x.view(-1)
@@ -146,6 +156,11 @@ class Group:
         if "gathered" in sizes:  # A smaller message may be gathered whole.
             sizes["gathered"] = max(sizes["gathered"], self.size * _ONE_SHOT_BYTES)
         return sizes
+
+    def release_buffers(self) -> None:
+        """No recording may point into them."""
+        self._buffers.clear()
+        self._most_needed.clear()
 
     def reserve_buffers(self, device: torch.device, sizes: Mapping[str, int]) -> None:
         for role, num_bytes in sizes.items():

@@ -1,12 +1,14 @@
 """Which ranks share out what."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal
 
 from lockstep.parallel.exchange import Exchange
 from lockstep.parallel.group import Group, Transport
 from lockstep.parallel.share import Share
+from lockstep.protocol.errors import EngineError
 from lockstep.protocol.settings import Settings
 
 Connect = Callable[[str, list[int]], Transport]  # Joins the named group, of these ranks of the world.
@@ -71,6 +73,20 @@ class Layout:
         """Each once: a group of all ranks is `world` itself."""
         groups = self.world, self.tensor, self.data, self.attention, self.context, self.experts, self.vocabulary
         return list(dict.fromkeys(groups))
+
+    @contextmanager
+    def naming_silent_ranks(self) -> Iterator[None]:
+        """A kernel that gives up on a peer fails every later call to the GPU. This says why."""
+        try:
+            yield
+        except RuntimeError as error:
+            for group in self.groups:
+                if group.peers and group.peers.silent_rank is not None:
+                    raise EngineError(
+                        f"rank {self.world.rank} waited longer than --dist-timeout for rank {group.peers.silent_rank} "
+                        f"of a group of {group.size}. If no rank was stuck, pass --disable-custom-all-reduce"
+                    ) from error
+            raise
 
     @property
     def ep_rank(self) -> int:

@@ -66,6 +66,7 @@ class Settings:
     dist_backend: Literal["auto", "nccl", "gloo"] = "auto"
     dist_timeout: int = 1800
     base_gpu_id: int = 0
+    disable_custom_all_reduce: bool = False
     disable_shared_experts_fusion: bool = False
     disable_fp8_activations: bool = False
     portable_gpu_kernels: bool = False
