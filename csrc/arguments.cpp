@@ -201,9 +201,16 @@ Candidates read_candidates(Any object, Index num_rows) {
   return candidates;
 }
 
-HyperShift read_shift(Any shift, Index num_rows) {
-  if (shift.is_none()) return {};
-  return {member<float>(shift, "earlier", {num_rows, kStreams}), member<float>(shift, "own", {num_rows, kStreams})};
+HyperWeights read_hyper_weights(Any weights, Index hidden, bool needs_mix) {
+  const auto fn = member<float>(weights, "fn", {kAnySize, kStreams * hidden});
+  const bool is_head = fn.size() == kStreams;
+  require(is_head ? !needs_mix : fn.size() == kStreams * (2 + kStreams), "fn must have 24 rows, or 4 and no mix");
+  return {fn,
+          member<float>(weights, "base", {fn.size()}),
+          member<float>(weights, "scale", {is_head ? 1 : 3}),
+          field<float>(weights, "norm_eps"),
+          field<float>(weights, "eps"),
+          field(weights, "iterations")};
 }
 
 Norm read_norm(Any norm, Index num_channels) {
@@ -443,20 +450,22 @@ Op pool_pairs(Any x, Any raw, Any rows, Any out) {
   return PoolPairs{inputs, read_paged(raw, inputs.width()), read_rows(rows, inputs.size()), outputs};
 }
 
-Op hyper_read(Any streams, Any weights, Any out, Any mix, Any shift) {
+Op hyper_read(Any streams, Any weights, Any out) {
   const auto inputs = view<float>(streams, "streams", {kAnySize, kStreams, kAnySize});
-  const auto fn = member<float>(weights, "fn", {kAnySize, kStreams * inputs.width()});
-  const bool is_head = fn.size() == kStreams;
-  require(is_head ? mix.is_none() : fn.size() == kStreams * (2 + kStreams), "fn must have 24 rows, or 4 and no mix");
-  const HyperWeights w{fn,
-                       member<float>(weights, "base", {fn.size()}),
-                       member<float>(weights, "scale", {is_head ? 1 : 3}),
-                       field<float>(weights, "norm_eps"),
-                       field<float>(weights, "eps"),
-                       field(weights, "iterations")};
-  return HyperRead{inputs, w, view<float>(out, "out", {inputs.size(), inputs.width()}),
-                   optional_view<float>(mix, "mix", {inputs.size(), kStreams * (1 + kStreams)}),
-                   read_shift(shift, inputs.size())};
+  return HyperRead{inputs,
+                   read_hyper_weights(weights, inputs.width(), false),
+                   view<float>(out, "out", {inputs.size(), inputs.width()}),
+                   {},
+                   {}};
+}
+
+Op hyper_mix(Any streams, Any weights, Any mix, Any pre) {
+  const auto inputs = view<float>(streams, "streams", {kAnySize, kStreams, kAnySize});
+  return HyperRead{inputs,
+                   read_hyper_weights(weights, inputs.width(), true),
+                   {},
+                   view<float>(mix, "mix", {inputs.size(), kStreams * (1 + kStreams)}),
+                   optional_view<float>(pre, "pre", {inputs.size(), kStreams})};
 }
 
 Op hyper_write(Any streams, Any update, Any mix) {

@@ -141,8 +141,8 @@ NB_MODULE(_native, module) {
       .def("store", method(read::store), "x"_a, "cache"_a, "rows"_a, optional("norm"), optional("rope"))
       .def("compress", method(read::compress), "x"_a, "raw"_a, "ape"_a, "norm"_a, "rope"_a, "cache"_a, "rows"_a)
       .def("pool_pairs", method(read::pool_pairs), "x"_a, "raw"_a, "rows"_a, "out"_a)
-      .def("hyper_read", method(read::hyper_read), "streams"_a, "weights"_a, "out"_a, optional("mix"),
-           optional("shift"))
+      .def("hyper_read", method(read::hyper_read), "streams"_a, "weights"_a, "out"_a)
+      .def("hyper_mix", method(read::hyper_mix), "streams"_a, "weights"_a, "mix"_a, optional("pre"))
       .def("hyper_write", method(read::hyper_write), "streams"_a, "update"_a, "mix"_a)
       .def("hyper_mean", method(read::hyper_mean), "streams"_a, "out"_a, optional("pre"))
       .def("hash_ngrams", method(read::hash_ngrams), "hashes"_a, "history"_a, "rows"_a, "out"_a)

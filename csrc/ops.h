@@ -129,11 +129,11 @@ struct PoolPairs {
   View<float, 2> out;
 };
 
+// `hyper_read` has only `out`, and `hyper_mix` has `mix` and perhaps `pre`.
 struct HyperRead {
   View<float, 3> streams;
   HyperWeights weights;
-  View<float, 2> out, mix;
-  HyperShift shift;
+  View<float, 2> out, mix, pre;
 };
 
 struct HyperWrite {

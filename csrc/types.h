@@ -208,10 +208,6 @@ struct HyperWeights {
   Index iterations;
 };
 
-struct HyperShift {
-  View<float, 2> earlier, own;  // Empty when absent.
-};
-
 struct NgramHashes {
   View<int32_t> folded;
   Index pad_token;

@@ -20,7 +20,6 @@ from lockstep.ops.types import (
     Experts,
     Format,
     HostTable,
-    HyperShift,
     HyperWeights,
     Matrix,
     NgramHashes,
@@ -308,8 +307,13 @@ def _hyper(inputs: Inputs, hidden: int = 4096, *, shifted: bool = False) -> Work
     update = inputs.per_row(hidden)
     out = inputs.per_row(hidden)
     norm = inputs.norm(hidden)
-    shift = HyperShift(*(inputs.per_row(4, dtype=torch.float32) for _ in range(2))) if shifted else None
-    return Workload(lambda i: inputs.ops.hyper_step(streams, update, weights, norm, out, mix, shift))
+    pre = inputs.per_row(4, dtype=torch.float32) if shifted else None
+
+    def call(index: int) -> None:
+        inputs.ops.hyper_step(streams, update, mix, weights if pre is None else pre, norm, out)
+        inputs.ops.hyper_mix(streams, weights, mix, pre)
+
+    return Workload(call)
 
 
 def _rms_norm(inputs: Inputs, width: int) -> Workload:

@@ -61,9 +61,8 @@ inline void run(const HyperRead& op, Pool& pool) {
     for (Index i = 0; i < num_logits; ++i)
       m[i] = w.scale[std::min<Index>(i / kStreams, 2)] * (m[i] * factor) + w.base[i];
     const Floats pre = sigmoid(load(m, kStreams)) + w.eps;
-    if (op.shift.own) store(op.shift.own.at(row), kStreams, pre);
-    sum_streams(op.streams, row, op.shift.earlier ? load(op.shift.earlier.at(row), kStreams) : pre, op.out.at(row));
-    if (!op.mix) return;
+    if (op.out) return sum_streams(op.streams, row, pre, op.out.at(row));
+    if (op.pre) store(op.pre.at(row), kStreams, pre);
     float* mix = op.mix.at(row);
     store(mix, kStreams, 2.f * sigmoid(load(m + kStreams, kStreams)));
     std::copy_n(m + 2 * kStreams, kStreams * kStreams, mix + kStreams);

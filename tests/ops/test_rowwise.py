@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from lockstep.ops.reference import paged
-from lockstep.ops.types import HyperShift, HyperWeights
+from lockstep.ops.types import HyperWeights
 from tests.ops.checks import (
     CPU,
     EVERY,
@@ -245,79 +245,79 @@ def hyper_weights(inputs, hidden, num_outputs, iterations):
     )
 
 
-@cases(
-    layer=(EVERY, (48, 24, 3)),
-    head=(SINGLE, (48, 4, 3)),
-    one_iteration=(CPU, (320, 24, 1)),
-    v4=(SMALL, (4096, 24, 20)),
-    v4_head=(REAL, (4096, 4, 20)),
-)
+@cases(layer=(EVERY, (48, 24)), head=(SINGLE, (48, 4)), v4=(SMALL, (4096, 24)), v4_head=(REAL, (4096, 4)))
 def test_hyper_read(inputs, case):
-    hidden, num_outputs, _ = case
-    num_rows, is_head = inputs.effort.num_rows, num_outputs == 4
+    hidden, num_outputs = case
+    num_rows = inputs.effort.num_rows
     streams = inputs.normal(num_rows, 4, hidden, std=2, dtype=F32)
-    weights = hyper_weights(inputs, *case)
+    weights = hyper_weights(inputs, hidden, num_outputs, 3)
 
     def run(ops, index):
-        outputs = [inputs.output(len(index), width, dtype=F32) for width in ([hidden] if is_head else [hidden, 20])]
-        ops.hyper_read(inputs.take(streams, index), weights, *outputs)
-        return tuple(outputs)
+        out = inputs.output(len(index), hidden, dtype=F32)
+        ops.hyper_read(inputs.take(streams, index), weights, out)
+        return out
 
     check_rows(inputs, run, num_rows)
 
 
 @cases(
-    ragged=((*EVERY, "emulator"), (48, True)),
-    first=((*TINY, "emulator"), (48, False)),
-    v4=(SMALL, (4096, True)),
-    v4_pro=(REAL, (7168, True)),
+    ragged=((*EVERY, "emulator"), (48, 3, True)),
+    one_iteration=(CPU, (320, 1, False)),
+    two_slices=(("emulator",), (528, 3, False)),
+    v4=(SMALL, (4096, 20, False)),
+    v4_pro=(REAL, (7168, 20, False)),
+    v41=(REAL, (5120, 20, True)),
+)
+def test_hyper_mix(inputs, case):
+    hidden, iterations, gives_pre = case
+    num_rows = inputs.effort.num_rows
+    streams = inputs.normal(num_rows, 4, hidden, std=2, dtype=F32)
+    weights = hyper_weights(inputs, hidden, 24, iterations)
+
+    def run(ops, index):
+        mix = inputs.output(len(index), 20, dtype=F32)
+        pre = [mix.new_empty(len(index), 4)] if gives_pre else []
+        ops.hyper_mix(inputs.take(streams, index), weights, mix, *pre)
+        return mix, *pre
+
+    check_rows(inputs, run, num_rows)
+
+
+@cases(
+    ragged=((*EVERY, "emulator"), (48, True, 24)),
+    head=((*TINY, "emulator"), (48, False, 4)),
+    shifted=((*EVERY, "emulator"), (48, True, None)),
+    v4=(SMALL, (4096, True, 24)),
+    v4_pro=(REAL, (7168, True, 24)),
+    v41=(SMALL, (5120, True, None)),
 )
 def test_hyper_step(inputs, case):
-    (hidden, updates), num_rows = case, inputs.effort.num_rows
-    weights, norm = hyper_weights(inputs, hidden, 24, 3), inputs.norm(hidden)
+    hidden, updates, num_outputs = case
+    num_rows = inputs.effort.num_rows
+    weights = num_outputs and hyper_weights(inputs, hidden, num_outputs, 3)
+    given_pre = inputs.uniform(0, 1, num_rows, 4)
+    norm = inputs.norm(hidden)
     parts = (
         inputs.normal(num_rows, 4, hidden, dtype=F32),
         inputs.normal(num_rows, hidden),
         inputs.uniform(0, 1, num_rows, 20),
     )
 
-    def run(ops, index):
-        (streams, update, mix), out = (inputs.take(part, index) for part in parts), inputs.output(len(index), hidden)
-        ops.hyper_step(streams, update if updates else None, weights, norm, out, mix)
-        return streams, out, mix
+    def run(ops, index, *, writes_apart=False):
+        streams, update, mix = (inputs.take(part, index) for part in parts)
+        out = inputs.output(len(index), hidden)
+        if writes_apart:
+            ops.hyper_write(streams, update, mix)
+        if writes_apart or not updates:
+            update = None
+        ops.hyper_step(streams, update, mix, weights or given_pre[index], norm, out)
+        return streams, out
 
     check_rows(inputs, run, num_rows)
     if updates:  # A drafter's tap has the write done apart, which must not show.
         every = torch.arange(num_rows, device=inputs.device)
-        (streams, update, mix), out = (inputs.take(part, every) for part in parts), inputs.output(num_rows, hidden)
-        inputs.ops.hyper_write(streams, update, mix)
-        inputs.ops.hyper_step(streams, None, weights, norm, out, mix)
-        for apart, together in zip((streams, out, mix), run(inputs.ops, every), strict=True):
+        for apart, together in zip(run(inputs.ops, every, writes_apart=True), run(inputs.ops, every), strict=True):
             assert_same_bits(apart, together)
-
-
-@cases(ragged=((*EVERY, "emulator"), 48), v41=(SMALL, 5120))
-def test_a_shifted_hyper_connection(inputs, case):
-    num_rows = inputs.effort.num_rows
-    weights = hyper_weights(inputs, case, 24, 3)
-    norm = inputs.norm(case)
-    parts = (
-        inputs.normal(num_rows, 4, case, dtype=F32),
-        inputs.normal(num_rows, case),
-        inputs.uniform(0, 1, num_rows, 20),
-    )
-    earlier = inputs.uniform(0, 1, num_rows, 4)
-
-    def run(ops, index):
-        streams, update, mix = (inputs.take(part, index) for part in parts)
-        shift = HyperShift(earlier[index], torch.empty_like(earlier[index]))
-        out = inputs.output(len(index), case)
-        ops.hyper_step(streams, update, weights, norm, out, mix, shift)
-        summed = inputs.output(len(index), case, dtype=F32)
-        ops.hyper_mean(streams, summed, shift.own)
-        return out, mix, shift.own, summed
-
-    check_rows(inputs, run, num_rows)
 
 
 @cases(ragged=(EVERY, 48), v4=(SMALL, 4096))

@@ -11,7 +11,7 @@ from tests.engine.driving import request, run, start
 from tests.parallel.threads import ranks
 
 COMMON = {"embed", "linear", "route", "experts", "rms_norm", "rotate", "store", "sample", "score"}
-HYPER = {"hyper_step", "hyper_write", "sparse_attention", "select"}
+HYPER = {"hyper_step", "hyper_mix", "hyper_write", "sparse_attention", "select"}
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +34,7 @@ def spoil(monkeypatch, name, *, rows, argument):
 @pytest.mark.parametrize(
     ("toy", "algorithm", "expected"),
     [
-        ("deepseek-v4", "NEXTN", HYPER | {"compress", "hyper_read", "gated_linear"}),
+        ("deepseek-v4", "NEXTN", HYPER | {"compress", "gated_linear"}),
         pytest.param("deepseek-v3", "NEXTN", {"latent_attention", "gated_linear"}, marks=pytest.mark.slow),
         pytest.param("deepseek-v4-dspark", "DSPARK", HYPER | {"hyper_mean"}, marks=pytest.mark.slow),
         pytest.param("deepseek-v41", "NONE", HYPER | {"pool_pairs", "engram_write"}, marks=pytest.mark.slow),

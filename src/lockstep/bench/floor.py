@@ -46,7 +46,7 @@ class Tally:
             "experts": self._experts,
             "expert_terms": self._experts,
             "hyper_read": self._hyper_read,
-            "hyper_step": self._hyper_step,
+            "hyper_mix": self._hyper_read,
             "attention": self._attention,
             "latent_attention": self._latent_attention,
             "sparse_attention": self._sparse_attention,
@@ -72,9 +72,6 @@ class Tally:
     def _hyper_read(self, streams: Tensor, weights: HyperWeights, *_: object) -> None:
         self.num_bytes += weights.fn.nbytes
         self.weight_flops += 2 * len(streams) * weights.fn.numel()
-
-    def _hyper_step(self, streams: Tensor, update: Tensor | None, weights: HyperWeights, *_: object) -> None:
-        self._hyper_read(streams, weights)
 
     def _attention(self, q: Tensor, keys: Paged, values: Paged, rows: Rows, scale: float, out: Tensor) -> None:
         self._attend(_visible(rows), q, out)

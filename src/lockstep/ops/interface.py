@@ -23,7 +23,6 @@ from lockstep.ops.types import (
     Experts,
     HeadRotation,
     HostTable,
-    HyperShift,
     HyperWeights,
     Matrix,
     NgramHashes,
@@ -180,26 +179,25 @@ class Ops(Protocol):
         position. `x` may be float32. A stream with rounded channels has one head.
         """
 
-    def hyper_read(self, streams: Tensor, weights: HyperWeights, out: Tensor, mix: Tensor | None = None) -> None:
-        """Mix float32 `streams` [rows, 4, hidden] into float32 `out` [rows, hidden].
+    def hyper_read(self, streams: Tensor, weights: HyperWeights, out: Tensor) -> None:
+        """Sum float32 `streams` [rows, 4, hidden] into float32 `out` [rows, hidden], weighted by their own `pre`."""
 
-        Unless this is the head, float32 `mix` [rows, 20] gets `post` and then the Sinkhorn matrix C, row-major.
+    def hyper_mix(self, streams: Tensor, weights: HyperWeights, mix: Tensor, pre: Tensor | None = None) -> None:
+        """Float32 `mix` [rows, 20] gets `post` and then the Sinkhorn matrix C, row-major.
+
+        Contiguous float32 `pre` [rows, 4] is for a model whose next connection sums the streams with this one's.
         """
 
     def hyper_write(self, streams: Tensor, update: Tensor, mix: Tensor) -> None:
         """streams[k] = post[k] * update + the sum over j of C[j, k] * streams[j], in place."""
 
     def hyper_step(
-        self,
-        streams: Tensor,
-        update: Tensor | None,
-        weights: HyperWeights,
-        norm: Norm,
-        out: Tensor,
-        mix: Tensor,
-        shift: HyperShift | None = None,
+        self, streams: Tensor, update: Tensor | None, mix: Tensor, pre: HyperWeights | Tensor, norm: Norm, out: Tensor
     ) -> None:
-        """From one sublayer to the next: `hyper_write` if there is an `update`, then `hyper_read` and `rms_norm`."""
+        """From one sublayer to the next: `hyper_write` if there is an `update`, a weighted sum, and `rms_norm`.
+
+        The sum is `hyper_read` if `pre` is a connection's weights, and `hyper_mean` if it is a tensor.
+        """
 
     def hyper_mean(self, streams: Tensor, out: Tensor, pre: Tensor | None = None) -> None:
         """out[r] = the sum, in order, of the four float32 streams[r], divided by 4. `out` may be float32.

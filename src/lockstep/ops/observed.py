@@ -47,6 +47,7 @@ class ObservedOps:
         self.rotate = observed("rotate", ops.rotate)
         self.store = observed("store", ops.store)
         self.hyper_read = observed("hyper_read", ops.hyper_read)
+        self.hyper_mix = observed("hyper_mix", ops.hyper_mix)
         self.hyper_write = observed("hyper_write", ops.hyper_write)
         self.hyper_step = observed("hyper_step", ops.hyper_step)
         self.attention = observed("attention", ops.attention)

@@ -328,14 +328,6 @@ class HyperWeights:
     iterations: int
 
 
-@dataclass(frozen=True)
-class HyperShift:
-    """For a hyper-connection whose streams are summed with the weights, `pre`, that the one before it made."""
-
-    earlier: Tensor  # Contiguous float32 [rows, 4], which is read.
-    own: Tensor  # Another such buffer, which is written.
-
-
 @dataclass(frozen=True, kw_only=True)
 class NgramHashes:
     """Hashes of the n-grams that end at a position. Each gives a row of a table.

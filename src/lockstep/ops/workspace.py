@@ -59,6 +59,7 @@ class WorkspaceBounds:
             "experts": self._experts,
             "expert_terms": self._experts,
             "hyper_read": _hyper,
+            "hyper_mix": _hyper,
             "hyper_step": _hyper,
             "attention": _grouped_attention,
             "latent_attention": _latent_attention,

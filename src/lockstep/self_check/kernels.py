@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lockstep.ops.interface import Ops
 from lockstep.ops.observed import ObservedOps
-from lockstep.ops.types import Experts, Matrix, Paged, Rows
+from lockstep.ops.types import Experts, HyperWeights, Matrix, Paged, Rows
 from lockstep.protocol.errors import SelfCheckError
 from lockstep.protocol.messages import EngineInfo, LogprobQuery, Request, Sampling
 from lockstep.self_check import trial
@@ -47,9 +47,10 @@ _CHECKED_OPS = {
     "rms_norm": _RowArguments(("x", "add")),
     "rotate": _RowArguments(("x", "rows")),
     "store": _RowArguments(("x", "rows"), ("cache",)),
-    "hyper_read": _RowArguments(("streams", "mix")),
+    "hyper_read": _RowArguments(("streams",)),
+    "hyper_mix": _RowArguments(("streams",), ("mix", "pre")),
     "hyper_write": _RowArguments(("update", "mix"), ("streams",)),
-    "hyper_step": _RowArguments(("update", "shift"), ("streams", "out", "mix")),
+    "hyper_step": _RowArguments(("update", "mix", "pre"), ("streams", "out")),
     "hyper_mean": _RowArguments(("streams", "pre")),
     "engram_write": _RowArguments(("memory",), ("streams",)),
     "attention": _RowArguments(("q", "rows")),
@@ -131,6 +132,7 @@ class _BatchWatcher:
         if window := arguments.get("window"):  # A block's window is counted from the start of its run.
             keeps_run_starts = window.block > 0
         per_row = {key: arguments[key] for key in (*read, *written) if arguments.get(key) is not None}
+        written = tuple(key for key in written if key in per_row)
         num_rows = next(len(value) for value in per_row.values() if isinstance(value, Tensor))
         batches = _batches(num_rows, per_row.get("rows"), keeps_run_starts=keeps_run_starts)
         # Copied first, since some ops overwrite their inputs.
@@ -159,10 +161,10 @@ def _batches(num_rows: int, rows: Rows | None, *, keeps_run_starts: bool) -> lis
 
 
 def _take(value: Any, batch: Tensor) -> Any:
-    """A copy of those rows of an argument. A cache, like a number, is the same for all rows."""
+    """A copy of those rows of an argument. A cache or weights, like a number, are the same for all rows."""
     if isinstance(value, Tensor):
         return _copy_in_same_layout(value, batch)
-    if isinstance(value, Paged) or not is_dataclass(value) or isinstance(value, type):
+    if isinstance(value, Paged | HyperWeights) or not is_dataclass(value) or isinstance(value, type):
         return value
     taken = replace(value, **{field.name: _take(getattr(value, field.name), batch) for field in fields(value)})
     if isinstance(taken, Rows):  # A run that was cut starts anew.

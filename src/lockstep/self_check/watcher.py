@@ -64,9 +64,9 @@ class Watcher:
         self._note_norm(norm, out)
 
     def _hyper_step(
-        self, streams: Tensor, update: Tensor | None, weights: HyperWeights, norm: Norm, out: Tensor, *rest: Any
+        self, streams: Tensor, update: Tensor | None, mix: Tensor, pre: HyperWeights | Tensor, norm: Norm, out: Tensor
     ) -> None:
-        self._ops.hyper_step(streams, update, weights, norm, out, *rest)
+        self._ops.hyper_step(streams, update, mix, pre, norm, out)
         self._note_norm(norm, out)
 
     def _note_norm(self, norm: Norm, out: Tensor) -> None:

@@ -4,12 +4,14 @@
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from lockstep.layers.basic import RmsNorm
+from lockstep.layers.decoder import Sublayer
 from lockstep.layers.mlp import StoredMlp
 from lockstep.layers.moe import Moe
 from lockstep.layers.rope import RopeScaling, Rotary
@@ -17,7 +19,7 @@ from lockstep.layers.step import Step
 from lockstep.models.deepseek_v4.attention import Attention
 from lockstep.models.deepseek_v4.config import V4Config
 from lockstep.models.deepseek_v4.heads import Heads
-from lockstep.ops.types import Format, HyperShift, HyperWeights, Routing
+from lockstep.ops.types import Format, HyperWeights, Routing
 from lockstep.protocol.errors import CheckpointError
 from lockstep.weights.formats import ScaleStyle
 from lockstep.weights.loader import Loader
@@ -54,20 +56,34 @@ class HyperConnection:
         )
 
 
-class SublayerInput:
-    """The hyper-connection and the norm that stand before a sublayer."""
+class Connected:
+    """A sublayer, behind its hyper-connection and its norm."""
 
-    def __init__(self, plan: WeightPlan, name: str, config: V4Config) -> None:
+    def __init__(self, plan: WeightPlan, name: str, config: V4Config, sublayer: Sublayer) -> None:
         self._connection = HyperConnection(plan, f"hc_{name}", config)
         self._norm = RmsNorm(plan, f"{name}_norm", config.hidden_size, config.rms_norm_eps)
+        self._sublayer = sublayer
 
-    def __call__(self, step: Step, streams: Tensor, update: Tensor | None, shift: HyperShift | None = None) -> Tensor:
-        """First writes `update`, the result of the sublayer before, into the streams."""
-        x = input_buffer(step, streams)
-        weights = self._connection.value
-        mix = step.kept(mix_buffer(step))
-        step.ops.hyper_step(streams, update, weights, self._norm.value, step.kept(x), mix, shift)
-        return step.spread(x)
+    def __call__(self, step: Step, streams: Tensor, update: Tensor | None) -> Tensor:
+        self.read(step, streams, update)
+        return self.run(step, streams)
+
+    def read(self, step: Step, streams: Tensor, update: Tensor | None, pre: Tensor | None = None) -> Tensor:
+        """Write `update`, the result of the sublayer before, into the streams, and read this one's input from them.
+
+        The input is returned, not yet spread, and left for `run`. A given `pre` replaces the connection's own.
+        """
+        x = _input_buffer(step, streams)
+        weighting = self._connection.value if pre is None else pre
+        step.ops.hyper_step(streams, update, _mix_buffer(step), weighting, self._norm.value, step.kept(x))
+        return x
+
+    def run(self, step: Step, streams: Tensor, own_pre: Tensor | None = None) -> Tensor:
+        """The sublayer's result. The mix that will write it is worked out meanwhile, and so is any `own_pre`."""
+        x = _input_buffer(step, streams)
+        work_out_mix = partial(step.ops.hyper_mix, streams, self._connection.value, _mix_buffer(step), own_pre)
+        result, _ = step.both(lambda: self._sublayer(step, step.spread(x)), work_out_mix)
+        return result
 
 
 class Block(Protocol):
@@ -89,15 +105,14 @@ class HyperBlock:
         hashed: bool = False,
         block_rows: int = 0,
     ) -> None:
-        self._attention = Attention(plan / "attn", config, rotary, ratio, block_rows)
-        self._moe = plan_moe(plan / "ffn", config, hashed=hashed)
-        self.attention_input = SublayerInput(plan, "attn", config)
-        self._moe_input = SublayerInput(plan, "ffn", config)
-        self.heads = self._attention.heads
+        attention = Attention(plan / "attn", config, rotary, ratio, block_rows)
+        moe = plan_moe(plan / "ffn", config, hashed=hashed)
+        self.attention = Connected(plan, "attn", config, attention)
+        self._moe = Connected(plan, "ffn", config, moe)
+        self.heads = attention.heads
 
     def __call__(self, step: Step, streams: Tensor, update: Tensor | None) -> Tensor:
-        update = self._attention(step, self.attention_input(step, streams, update))
-        return self._moe(step, self._moe_input(step, streams, update))
+        return self._moe(step, streams, self.attention(step, streams, update))
 
 
 def run_hyper_blocks(step: Step, blocks: Sequence[Block], streams: Tensor) -> None:
@@ -110,35 +125,36 @@ def run_hyper_blocks(step: Step, blocks: Sequence[Block], streams: Tensor) -> No
 def write_update(step: Step, streams: Tensor, update: Tensor | None) -> None:
     """Write the latest sublayer's result, if there is one, into the streams."""
     if update is not None:
-        step.ops.hyper_write(streams, update, step.kept(mix_buffer(step)))
+        step.ops.hyper_write(streams, update, _mix_buffer(step))
 
 
 class Readout:
-    """From the streams to the state that the output head takes. `mix` sums the streams into its last argument."""
+    """From the streams to the state that the output head takes. `pre` gives what `Ops.hyper_step` sums them with."""
 
-    def __init__(self, plan: WeightPlan, config: V4Config, mix: Callable[[Step, Tensor, Tensor], None]) -> None:
-        self._mix = mix
+    def __init__(self, plan: WeightPlan, config: V4Config, pre: Callable[[Step], HyperWeights | Tensor]) -> None:
+        self._pre = pre
         self.norm = RmsNorm(plan, "norm", config.hidden_size, config.rms_norm_eps)
 
     @classmethod
     def with_own_connection(cls, plan: WeightPlan, config: V4Config) -> "Readout":
         connection = HyperConnection(plan, "hc_head", config)
-        return cls(plan, config, lambda step, streams, out: step.ops.hyper_read(streams, connection.value, out))
+        return cls(plan, config, lambda step: connection.value)
 
     def mixed(self, step: Step, streams: Tensor) -> Tensor:
         """The state before its norm."""
-        return step.spread(self._mix_kept_rows(step, streams))
+        out = step.buffer("hc", streams.shape[2], dtype=torch.float32)
+        pre = self._pre(step)
+        if isinstance(pre, HyperWeights):
+            step.ops.hyper_read(streams, pre, step.kept(out))
+        else:
+            step.ops.hyper_mean(streams, step.kept(out), pre)
+        return step.spread(out)
 
     def __call__(self, step: Step, streams: Tensor, out: Tensor | None = None) -> Tensor:
         if out is None:
             out = step.buffer("hc.normed", streams.shape[2])
-        self.norm(step, step.kept(self._mix_kept_rows(step, streams)), step.kept(out))
+        step.ops.hyper_step(streams, None, _mix_buffer(step), self._pre(step), self.norm.value, step.kept(out))
         return step.spread(out)
-
-    def _mix_kept_rows(self, step: Step, streams: Tensor) -> Tensor:
-        out = step.buffer("hc", streams.shape[2], dtype=torch.float32)
-        self._mix(step, streams, step.kept(out))
-        return out
 
 
 def window_rotary(plan: WeightPlan, config: V4Config) -> Rotary:
@@ -153,13 +169,13 @@ def compressed_rotary(plan: WeightPlan, config: V4Config) -> Rotary:
     return Rotary(plan, frequencies, interleaved=True)
 
 
-def input_buffer(step: Step, streams: Tensor) -> Tensor:
+def _input_buffer(step: Step, streams: Tensor) -> Tensor:
     """It holds the input of the latest sublayer."""
     return step.buffer("hc.input", streams.shape[2])
 
 
-def mix_buffer(step: Step) -> Tensor:
-    return step.buffer("hc.mix", _NUM_MIX_TERMS, dtype=torch.float32)
+def _mix_buffer(step: Step) -> Tensor:
+    return step.kept(step.buffer("hc.mix", _NUM_MIX_TERMS, dtype=torch.float32))
 
 
 def plan_moe(plan: WeightPlan, config: V4Config, *, hashed: bool = False) -> Moe:

@@ -61,7 +61,8 @@ class Mtp:
 
     def remember(self, step: Step, state: Tensor) -> None:
         self._join_in_place(step, state)
-        self._block.heads.remember(step, self._block.attention_input(step, step.kept(state), None))
+        x = self._block.attention.read(step, step.kept(state), None)
+        self._block.heads.remember(step, step.spread(x))
 
     def forward(self, step: Step, state: Tensor) -> Tensor:
         self._join_in_place(step, state)

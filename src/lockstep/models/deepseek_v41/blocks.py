@@ -6,27 +6,21 @@ import torch
 from torch import Tensor
 
 from lockstep.layers.step import Step
-from lockstep.models.deepseek_v4.blocks import NUM_STREAMS, Readout, SublayerInput, input_buffer, plan_moe
+from lockstep.models.deepseek_v4.blocks import NUM_STREAMS, Connected, Readout, plan_moe
 from lockstep.models.deepseek_v4.config import V4Config
 from lockstep.models.deepseek_v41.attention import Attention
-from lockstep.ops.types import HyperShift
 from lockstep.weights.plan import WeightPlan
 
 
 def pre_buffer(step: Step, made_by: Literal["attention", "moe"]) -> Tensor:
-    return step.buffer(f"hc.pre.{made_by}", NUM_STREAMS, dtype=torch.float32)
-
-
-def kept_pre(step: Step, made_by: Literal["attention", "moe"]) -> Tensor:
-    return step.kept(pre_buffer(step, made_by))
+    return step.kept(step.buffer(f"hc.pre.{made_by}", NUM_STREAMS, dtype=torch.float32))
 
 
 class ShiftedBlock:
     def __init__(self, plan: WeightPlan, config: V4Config, attention: Attention) -> None:
-        self._attention = attention
-        self._moe = plan_moe(plan / "ffn", config)
-        self._attention_input = SublayerInput(plan, "attn", config)
-        self._moe_input = SublayerInput(plan, "ffn", config)
+        moe = plan_moe(plan / "ffn", config)
+        self._attention = Connected(plan, "attn", config, attention)
+        self._moe = Connected(plan, "ffn", config, moe)
         self.heads = attention.heads
         plan.leave_unread(plan.source("ffn.gate.bias_vl", (config.n_routed_experts,), torch.float32))  # For images.
 
@@ -35,16 +29,15 @@ class ShiftedBlock:
         return self.finish(step, streams)
 
     def begin(self, step: Step, streams: Tensor, update: Tensor | None) -> Tensor:
-        """As far as the attention's input, which is returned and also left for `finish`."""
-        shift = HyperShift(earlier=kept_pre(step, "moe"), own=kept_pre(step, "attention"))
-        return self._attention_input(step, streams, update, shift)
+        """As far as the attention's input, which is returned, not yet spread, and also left for `finish`."""
+        return self._attention.read(step, streams, update, pre_buffer(step, "moe"))
 
     def finish(self, step: Step, streams: Tensor) -> Tensor:
-        update = self._attention(step, input_buffer(step, streams))
-        shift = HyperShift(earlier=kept_pre(step, "attention"), own=kept_pre(step, "moe"))
-        return self._moe(step, self._moe_input(step, streams, update, shift))
+        update = self._attention.run(step, streams, pre_buffer(step, "attention"))
+        self._moe.read(step, streams, update, pre_buffer(step, "attention"))
+        return self._moe.run(step, streams, pre_buffer(step, "moe"))
 
 
 def plan_readout(plan: WeightPlan, config: V4Config) -> Readout:
     """The last sublayer's `pre` sums the streams."""
-    return Readout(plan, config, lambda step, streams, out: step.ops.hyper_mean(streams, out, kept_pre(step, "moe")))
+    return Readout(plan, config, lambda step: pre_buffer(step, "moe"))

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from lockstep.layers.step import Step
-from lockstep.models.deepseek_v4.blocks import compressed_rotary, mix_buffer, window_rotary, write_update
+from lockstep.models.deepseek_v4.blocks import compressed_rotary, window_rotary, write_update
 from lockstep.models.deepseek_v4.model import HyperModel, spread_taps, streams_buffer, tapped_means
 from lockstep.models.deepseek_v41.attention import Attention, EntrySource
-from lockstep.models.deepseek_v41.blocks import ShiftedBlock, kept_pre, plan_readout, pre_buffer
+from lockstep.models.deepseek_v41.blocks import ShiftedBlock, plan_readout, pre_buffer
 from lockstep.models.deepseek_v41.config import V41Config
 from lockstep.models.deepseek_v41.engram import Engram, TokenHistory
 from lockstep.weights.plan import WeightPlan
@@ -53,7 +53,7 @@ class DeepseekV41(HyperModel):
     def embed(self, step: Step, streams: Tensor) -> None:
         """The first sublayer reads stream 0 alone."""
         super().embed(step, streams)
-        pre = kept_pre(step, "moe")
+        pre = pre_buffer(step, "moe")
         if self._first_pre.value is not None:  # It is None while the memory is planned.
             step.ops.copy(self._first_pre.value.expand_as(pre), pre)
 
@@ -68,12 +68,11 @@ class DeepseekV41(HyperModel):
         x = self._begin_layer(step, 0, streams, None, recalled)
         for layer in range(self._first_late):
             x = self._begin_layer(step, layer + 1, streams, *self._finish_layer(step, layer, streams))
+        step.spread(x)
         if self._last_source:
             self._last_source(step, x)
         if self.skips_rows:  # The late layers may have fewer rows, of which this rank keeps others.
             step.spread(streams_buffer(step, self.config.hidden_size))
-            step.spread(mix_buffer(step))
-            step.spread(pre_buffer(step, "attention"))
             spread_taps(step)
 
     def forward_late(self, step: Step, out: Tensor) -> Tensor:
@@ -87,7 +86,7 @@ class DeepseekV41(HyperModel):
     def _begin_layer(
         self, step: Step, layer: int, streams: Tensor, update: Tensor | None, recalled: Tensor | None
     ) -> Tensor:
-        """Returns the input of the layer's attention."""
+        """Returns the input of the layer's attention, not yet spread."""
         if recalled is not None:
             write_update(step, streams, update)
             update = None

@@ -13,7 +13,7 @@ from lockstep.ops.cores import available_cores
 from lockstep.ops.cpu.memory import Arena
 from lockstep.ops.interface import Work, in_turn
 from lockstep.ops.rotation import rotating
-from lockstep.ops.types import HeadRotation, HyperShift, HyperWeights, Matrix, Norm, Paged, Rows, Window
+from lockstep.ops.types import HeadRotation, HyperWeights, Matrix, Norm, Paged, Rows, Window
 
 
 def simd_levels() -> list[str]:
@@ -65,18 +65,14 @@ class CpuOps(_native.Backend):
             self.add(part.view(1, -1), total)
 
     def hyper_step(
-        self,
-        streams: Tensor,
-        update: Tensor | None,
-        weights: HyperWeights,
-        norm: Norm,
-        out: Tensor,
-        mix: Tensor,
-        shift: HyperShift | None = None,
+        self, streams: Tensor, update: Tensor | None, mix: Tensor, pre: HyperWeights | Tensor, norm: Norm, out: Tensor
     ) -> None:
         if update is not None:
             self.hyper_write(streams, update, mix)
-        self.hyper_read(streams, weights, out, mix, shift)
+        if isinstance(pre, HyperWeights):
+            self.hyper_read(streams, pre, out)
+        else:
+            self.hyper_mean(streams, out, pre)
         self.rms_norm(out, norm, out)
 
     def sparse_attention(

@@ -8,7 +8,6 @@ from lockstep.ops.types import (
     DraftTable,
     Experts,
     HostTable,
-    HyperShift,
     HyperWeights,
     Matrix,
     NgramHashes,
@@ -66,14 +65,8 @@ class Backend:
     def store(
         self, x: Tensor, cache: Paged, rows: Rows, norm: Norm | None = None, rope: Rope | None = None
     ) -> None: ...
-    def hyper_read(
-        self,
-        streams: Tensor,
-        weights: HyperWeights,
-        out: Tensor,
-        mix: Tensor | None = None,
-        shift: HyperShift | None = None,
-    ) -> None: ...
+    def hyper_read(self, streams: Tensor, weights: HyperWeights, out: Tensor) -> None: ...
+    def hyper_mix(self, streams: Tensor, weights: HyperWeights, mix: Tensor, pre: Tensor | None = None) -> None: ...
     def hyper_write(self, streams: Tensor, update: Tensor, mix: Tensor) -> None: ...
     def attention(self, q: Tensor, keys: Paged, values: Paged, rows: Rows, scale: float, out: Tensor) -> None: ...
     def latent_attention(self, q: Tensor, cache: Paged, rows: Rows, scale: float, out: Tensor) -> None: ...

@@ -47,7 +47,6 @@ from lockstep.ops.types import (
     Candidates,
     Experts,
     HeadRotation,
-    HyperShift,
     HyperWeights,
     Matrix,
     Norm,
@@ -201,20 +200,16 @@ class CudaOps:
     def expert_terms(self, x: Tensor, experts: Experts, ids: Tensor, terms: Tensor, limit: float | None = None) -> None:
         moe.expert_terms(self._workspace, x, experts, ids, terms, limit)
 
-    def hyper_read(self, streams: Tensor, weights: HyperWeights, out: Tensor, mix: Tensor | None = None) -> None:
-        hyper.hyper_read(self._workspace, streams, weights, out, mix, self.activation_dtype)
+    def hyper_read(self, streams: Tensor, weights: HyperWeights, out: Tensor) -> None:
+        hyper.hyper_read(self._workspace, streams, weights, out, self.activation_dtype)
+
+    def hyper_mix(self, streams: Tensor, weights: HyperWeights, mix: Tensor, pre: Tensor | None = None) -> None:
+        hyper.hyper_mix(self._workspace, streams, weights, mix, pre, self.activation_dtype)
 
     def hyper_step(
-        self,
-        streams: Tensor,
-        update: Tensor | None,
-        weights: HyperWeights,
-        norm: Norm,
-        out: Tensor,
-        mix: Tensor,
-        shift: HyperShift | None = None,
+        self, streams: Tensor, update: Tensor | None, mix: Tensor, pre: HyperWeights | Tensor, norm: Norm, out: Tensor
     ) -> None:
-        hyper.hyper_step(self._workspace, streams, update, weights, norm, out, mix, shift)
+        hyper.hyper_step(self._workspace, streams, update, mix, pre, norm, out)
 
     def attention(self, q: Tensor, keys: Paged, values: Paged, rows: Rows, scale: float, out: Tensor) -> None:
         attention.attend(self._workspace, q, rows, scale, out, keys=keys, values=values)

@@ -6,11 +6,12 @@ import triton.language as tl
 from torch import Tensor
 
 from lockstep.ops.cuda import card
+from lockstep.ops.cuda.copies import hyper_mean
 from lockstep.ops.cuda.hopper import hyper as hopper
 from lockstep.ops.cuda.launch import Workspace, ceil_div, launch, padded
 from lockstep.ops.cuda.primitives import await_inputs
 from lockstep.ops.cuda.rowwise import rms_norm
-from lockstep.ops.types import HyperShift, HyperWeights, Norm
+from lockstep.ops.types import HyperWeights, Norm
 
 _SUMS = tl.constexpr(32)  # A row's sums over one slice: its products with `fn`, and last its squares.
 _SLICE = 128
@@ -39,73 +40,109 @@ def _project(
 
 
 @triton.jit
+def _projected(partials, row, norm_eps, HIDDEN: tl.constexpr, NUM_SLICES: tl.constexpr, SLICES: tl.constexpr):
+    """The products of `fn` with a row's normalised streams."""
+    slices = tl.arange(0, SLICES)[:, None]
+    cells = partials + (row * NUM_SLICES + slices) * _SUMS + tl.arange(0, _SUMS)[None, :]
+    sums = tl.sum(tl.load(cells, slices < NUM_SLICES, 0.0), 0)
+    return sums * tl.rsqrt(tl.sum(tl.where(tl.arange(0, _SUMS) == _SUMS - 1, sums, 0.0)) / (4 * HIDDEN) + norm_eps)
+
+
+@triton.jit
+def _gate(m, base, scale, PART: tl.constexpr):
+    """The sigmoids behind `pre`, which is part 0, or behind `post`."""
+    outputs = 4 * PART + tl.arange(0, 4)
+    return tl.sigmoid(tl.load(scale + PART) * tl.gather(m, outputs, 0) + tl.load(base + outputs))
+
+
+@triton.jit
 def _read(
-    streams, strides, partials, base, scale, norm_eps, eps, out, out_stride, mix, mix_stride, earlier_pre, own_pre,
-    HIDDEN: tl.constexpr, ITERATIONS: tl.constexpr, NUM_SLICES: tl.constexpr, SLICES: tl.constexpr, BLOCK: tl.constexpr,
+    streams, strides, partials, base, scale, norm_eps, eps, out, out_stride,
+    HIDDEN: tl.constexpr, NUM_SLICES: tl.constexpr, SLICES: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Grid: (blocks of channels, rows). With `mix`, one more program for each row runs the Sinkhorn iteration."""
+    """Grid: (blocks of channels, rows)."""
     await_inputs()
     row = tl.program_id(1).to(tl.int64)
-    slices = tl.arange(0, SLICES)[:, None]
     four = tl.arange(0, 4)
     channels = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     x = tl.load(streams + row * strides[0] + four[:, None] * strides[1] + channels, (channels < HIDDEN)[None, :], 0.0)
-    cells = partials + (row * NUM_SLICES + slices) * _SUMS + tl.arange(0, _SUMS)[None, :]
-    sums = tl.sum(tl.load(cells, slices < NUM_SLICES, 0.0), 0)
-    m = sums * tl.rsqrt(tl.sum(tl.where(tl.arange(0, _SUMS) == _SUMS - 1, sums, 0.0)) / (4 * HIDDEN) + norm_eps)
-    if tl.program_id(0) * BLOCK < HIDDEN:
-        pre = tl.sigmoid(tl.load(scale) * tl.gather(m, four, 0) + tl.load(base + four)) + eps
-        if own_pre is not None:
-            tl.store(own_pre + 4 * row + four, pre, tl.program_id(0) == 0)
-            pre = tl.load(earlier_pre + 4 * row + four)
-        tl.store(out + row * out_stride + channels, tl.sum(pre[:, None] * x, 0), channels < HIDDEN)
-    elif mix is not None:
-        post = 2.0 * tl.sigmoid(tl.load(scale + 1) * tl.gather(m, 4 + four, 0) + tl.load(base + 4 + four))
-        tl.store(mix + row * mix_stride + four, post)
-        sixteen = tl.arange(0, 16)
-        c = (tl.load(scale + 2) * tl.gather(m, 8 + sixteen, 0) + tl.load(base + 8 + sixteen)).reshape(4, 4)
-        c = tl.exp(c - tl.max(c, 1)[:, None])
-        c = c / tl.sum(c, 1)[:, None] + eps
+    pre = _gate(_projected(partials, row, norm_eps, HIDDEN, NUM_SLICES, SLICES), base, scale, 0) + eps
+    tl.store(out + row * out_stride + channels, tl.sum(pre[:, None] * x, 0), channels < HIDDEN)
+
+
+@triton.jit
+def _mix(
+    partials, base, scale, norm_eps, eps, mix, mix_stride, pre,
+    HIDDEN: tl.constexpr, ITERATIONS: tl.constexpr, NUM_SLICES: tl.constexpr, SLICES: tl.constexpr,
+):  # fmt: skip
+    """Grid: (rows,)."""
+    await_inputs()
+    row = tl.program_id(0).to(tl.int64)
+    m = _projected(partials, row, norm_eps, HIDDEN, NUM_SLICES, SLICES)
+    four = tl.arange(0, 4)
+    sixteen = tl.arange(0, 16)
+    if pre is not None:
+        tl.store(pre + 4 * row + four, _gate(m, base, scale, 0) + eps)
+    tl.store(mix + row * mix_stride + four, 2.0 * _gate(m, base, scale, 1))
+    c = (tl.load(scale + 2) * tl.gather(m, 8 + sixteen, 0) + tl.load(base + 8 + sixteen)).reshape(4, 4)
+    c = tl.exp(c - tl.max(c, 1)[:, None])
+    c = c / tl.sum(c, 1)[:, None] + eps
+    c /= tl.sum(c, 0)[None, :] + eps
+    for _ in range(ITERATIONS - 1):
+        c /= tl.sum(c, 1)[:, None] + eps
         c /= tl.sum(c, 0)[None, :] + eps
-        for _ in range(ITERATIONS - 1):
-            c /= tl.sum(c, 1)[:, None] + eps
-            c /= tl.sum(c, 0)[None, :] + eps
-        tl.store(mix + row * mix_stride + 4 + sixteen, c.reshape(16))
+    tl.store(mix + row * mix_stride + 4 + sixteen, c.reshape(16))
 
 
-def _launch_read(
-    workspace: Workspace,
-    streams: Tensor,
-    weights: HyperWeights,
-    out: Tensor,
-    mix: Tensor | None,
-    dtype: torch.dtype,
-    shift: HyperShift | None = None,
-) -> None:
+def _slice_sums(workspace: Workspace, streams: Tensor, fn: Tensor, dtype: torch.dtype) -> Tensor:
+    """[rows, slices, 32], beside what the op has taken from `workspace`."""
+    if _has_hopper_kernels(dtype, streams) and len(fn) > 4:
+        return hopper.slice_sums(workspace, streams, fn)
     num_rows, _, hidden = streams.shape
     num_slices = ceil_div(4 * hidden, _SLICE)
-    strides = streams.stride()[:2]
     partials = workspace.take_more(torch.float32, (num_rows, num_slices, _SUMS.value))
     launch(
-        _project, (num_slices, ceil_div(num_rows, _ROWS)), streams, strides, weights.fn, partials, num_rows,
-        HIDDEN=hidden, OUTPUTS=len(weights.fn), ROWS=_ROWS, SLICE=_SLICE,
+        _project, (num_slices, ceil_div(num_rows, _ROWS)), streams, streams.stride()[:2], fn, partials, num_rows,
+        HIDDEN=hidden, OUTPUTS=len(fn), ROWS=_ROWS, SLICE=_SLICE,
         PRECISION="tf32x3" if card.current().is_hopper and dtype != torch.float32 else "ieee",
     )  # fmt: skip
-    pre_buffers = (shift.earlier, shift.own) if shift else (None, None)
-    num_programs = ceil_div(hidden, _BLOCK) + (0 if mix is None else 1)  # One more works out the mix.
+    return partials
+
+
+def _has_hopper_kernels(dtype: torch.dtype, *tensors: Tensor | None) -> bool:
+    return card.current().is_hopper and dtype == torch.bfloat16 and hopper.takes(*tensors)
+
+
+def _launch_read(workspace: Workspace, streams: Tensor, weights: HyperWeights, out: Tensor, dtype: torch.dtype) -> None:
+    num_rows, _, hidden = streams.shape
+    partials = _slice_sums(workspace, streams, weights.fn[:4], dtype)
+    num_slices = partials.shape[1]
     launch(
-        _read, (num_programs, num_rows),
-        streams, strides, partials, weights.base, weights.scale, float(weights.norm_eps), float(weights.eps),
-        out, out.stride(0), mix, 0 if mix is None else mix.stride(0), *pre_buffers,
-        HIDDEN=hidden, ITERATIONS=weights.iterations, NUM_SLICES=num_slices, SLICES=padded(num_slices), BLOCK=_BLOCK,
+        _read, (ceil_div(hidden, _BLOCK), num_rows),
+        streams, streams.stride()[:2], partials, weights.base, weights.scale, float(weights.norm_eps),
+        float(weights.eps), out, out.stride(0),
+        HIDDEN=hidden, NUM_SLICES=num_slices, SLICES=padded(num_slices), BLOCK=_BLOCK,
     )  # fmt: skip
 
 
-def hyper_read(
-    workspace: Workspace, streams: Tensor, weights: HyperWeights, out: Tensor, mix: Tensor | None, dtype: torch.dtype
-) -> None:
+def hyper_read(workspace: Workspace, streams: Tensor, weights: HyperWeights, out: Tensor, dtype: torch.dtype) -> None:
     workspace.take()
-    _launch_read(workspace, streams, weights, out, mix, dtype)
+    _launch_read(workspace, streams, weights, out, dtype)
+
+
+def hyper_mix(
+    workspace: Workspace, streams: Tensor, weights: HyperWeights, mix: Tensor, pre: Tensor | None, dtype: torch.dtype
+) -> None:
+    num_rows, _, hidden = streams.shape
+    workspace.take()
+    partials = _slice_sums(workspace, streams, weights.fn, dtype)
+    num_slices = partials.shape[1]
+    launch(
+        _mix, (num_rows,),
+        partials, weights.base, weights.scale, float(weights.norm_eps), float(weights.eps), mix, mix.stride(0), pre,
+        HIDDEN=hidden, ITERATIONS=weights.iterations, NUM_SLICES=num_slices, SLICES=padded(num_slices),
+        num_warps=ceil_div(padded(num_slices), 64),
+    )  # fmt: skip
 
 
 @triton.jit
@@ -135,17 +172,19 @@ def hyper_step(
     workspace: Workspace,
     streams: Tensor,
     update: Tensor | None,
-    weights: HyperWeights,
+    mix: Tensor,
+    pre: HyperWeights | Tensor,
     norm: Norm,
     out: Tensor,
-    mix: Tensor,
-    shift: HyperShift | None,
 ) -> None:
-    if card.current().is_hopper and out.dtype == torch.bfloat16 and hopper.takes(streams, out):
-        hopper.hyper_step(workspace, streams, update, weights, norm, out, mix, shift)
+    if _has_hopper_kernels(out.dtype, streams, update, out):
+        hopper.hyper_step(streams, update, mix, pre, norm, out)
         return
     if update is not None:
         hyper_write(streams, update, mix)
     (mixed,) = workspace.take((torch.float32, tuple(out.shape)))
-    _launch_read(workspace, streams, weights, mixed, mix, out.dtype, shift)
+    if isinstance(pre, HyperWeights):
+        _launch_read(workspace, streams, pre, mixed, out.dtype)
+    else:
+        hyper_mean(streams, mixed, pre)
     rms_norm(mixed, norm, out)

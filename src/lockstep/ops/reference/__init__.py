@@ -54,6 +54,7 @@ class ReferenceOps:
     store = staticmethod(rowwise.store)
     compress = staticmethod(rowwise.compress)
     hyper_read = staticmethod(rowwise.hyper_read)
+    hyper_mix = staticmethod(rowwise.hyper_mix)
     hyper_write = staticmethod(rowwise.hyper_write)
     hyper_step = staticmethod(rowwise.hyper_step)
     latent_attention = staticmethod(attention.latent_attention)

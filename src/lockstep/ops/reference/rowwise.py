@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from lockstep.ops.reference import paged
-from lockstep.ops.types import HyperShift, HyperWeights, Norm, Paged, Rope, Rows
+from lockstep.ops.reference import copies, paged
+from lockstep.ops.types import HyperWeights, Norm, Paged, Rope, Rows
 
 
 def _normalized(x: Tensor, norm: Norm) -> Tensor:
@@ -100,18 +100,23 @@ def _pooled(inputs: Tensor, ape: Tensor, width: int) -> Tensor:
     return (logits.softmax(dim=0) * values).sum(dim=0)
 
 
-def hyper_read(
-    streams: Tensor, weights: HyperWeights, out: Tensor, mix: Tensor | None = None, shift: HyperShift | None = None
-) -> None:
+def _project_streams(streams: Tensor, weights: HyperWeights) -> Tensor:
     flat = streams.flatten(1)
-    projected = _normalized(flat, Norm(flat.shape[1], weights.norm_eps)) @ weights.fn.T
-    pre = torch.sigmoid(weights.scale[0] * projected[:, :4] + weights.base[:4]) + weights.eps
-    if shift is not None:
-        shift.own.copy_(pre)
-        pre = shift.earlier
-    out.copy_((pre[:, :, None] * streams).sum(dim=1))
-    if mix is None:
-        return
+    return _normalized(flat, Norm(flat.shape[1], weights.norm_eps)) @ weights.fn.T
+
+
+def _pre(projected: Tensor, weights: HyperWeights) -> Tensor:
+    return torch.sigmoid(weights.scale[0] * projected[:, :4] + weights.base[:4]) + weights.eps
+
+
+def hyper_read(streams: Tensor, weights: HyperWeights, out: Tensor) -> None:
+    copies.hyper_mean(streams, out, _pre(_project_streams(streams, weights), weights))
+
+
+def hyper_mix(streams: Tensor, weights: HyperWeights, mix: Tensor, pre: Tensor | None = None) -> None:
+    projected = _project_streams(streams, weights)
+    if pre is not None:
+        pre.copy_(_pre(projected, weights))
     mix[:, :4] = 2 * torch.sigmoid(weights.scale[1] * projected[:, 4:8] + weights.base[4:8])
     logits = (weights.scale[2] * projected[:, 8:] + weights.base[8:]).view(-1, 4, 4)
     mix[:, 4:] = _sinkhorn(logits, weights.eps, weights.iterations).flatten(1)
@@ -133,16 +138,13 @@ def hyper_write(streams: Tensor, update: Tensor, mix: Tensor) -> None:
 
 
 def hyper_step(
-    streams: Tensor,
-    update: Tensor | None,
-    weights: HyperWeights,
-    norm: Norm,
-    out: Tensor,
-    mix: Tensor,
-    shift: HyperShift | None = None,
+    streams: Tensor, update: Tensor | None, mix: Tensor, pre: HyperWeights | Tensor, norm: Norm, out: Tensor
 ) -> None:
     if update is not None:
         hyper_write(streams, update, mix)
     mixed = torch.empty_like(streams[:, 0])
-    hyper_read(streams, weights, mixed, mix, shift)
+    if isinstance(pre, HyperWeights):
+        hyper_read(streams, pre, mixed)
+    else:
+        copies.hyper_mean(streams, mixed, pre)
     rms_norm(mixed, norm, out)

@@ -1,48 +1,64 @@
-"""Launching the two kernels of `hyper_step`."""
+"""Launching the kernels of `hyper_step` and `hyper_mix`."""
 
 from torch import Tensor, float32
 
 from lockstep.ops.cuda import card
 from lockstep.ops.cuda.hopper import driver
 from lockstep.ops.cuda.launch import Workspace, ceil_div
-from lockstep.ops.types import HyperShift, HyperWeights, Norm
+from lockstep.ops.types import HyperWeights, Norm
 
-_WARPS = 16
-_RESIDENTS = 12  # Of hyper_project.cu, on an SM.
+_CLUSTER = 8  # This and the next two are of hyper_step.cu.
+_RESIDENT_WARPS = 16  # On an SM, with 128 registers a thread.
+_BUSY_CLUSTERS = 32
+_MAX_CLUSTER_ROWS = 8
+
+_SLICE = 512  # This and the next three are of hyper_project.cu.
+_TILE_ROWS = 8
+_PROJECT_WARPS = 8
+_PROJECT_RESIDENTS = 2
 
 
-def takes(streams: Tensor, out: Tensor) -> bool:
-    """Whether channels can be moved four at a time."""
-    sizes = streams.storage_offset(), *streams.stride()[:2], streams.shape[2], out.storage_offset(), out.stride(0)
-    return all(size % 4 == 0 for size in sizes)
+def takes(*tensors: Tensor | None) -> bool:
+    """Whether their channels can be moved four at a time, and a cluster has threads for them all."""
+    given = [tensor for tensor in tensors if tensor is not None]
+    sizes = [size for tensor in given for size in (tensor.storage_offset(), *tensor.stride()[:-1], tensor.shape[-1])]
+    return all(size % 4 == 0 for size in sizes) and _block_warps(given[0].shape[-1]) <= _RESIDENT_WARPS
+
+
+def _block_warps(hidden: int) -> int:
+    return ceil_div(hidden, _CLUSTER * 32 * 4)
 
 
 def hyper_step(
-    workspace: Workspace,
-    streams: Tensor,
-    update: Tensor | None,
-    weights: HyperWeights,
-    norm: Norm,
-    out: Tensor,
-    mix: Tensor,
-    shift: HyperShift | None,
+    streams: Tensor, update: Tensor | None, mix: Tensor, pre: HyperWeights | Tensor, norm: Norm, out: Tensor
 ) -> None:
     num_rows, _, hidden = streams.shape
-    strides = streams.stride()[:2]
-    num_slices = ceil_div(hidden, 32)
-    row_step = min(num_rows, max(card.current().num_sms * _RESIDENTS // num_slices, 1))
-    pre_buffers = (shift.earlier, shift.own) if shift else (None, None)
-    (partials,) = workspace.take((float32, (num_rows, num_slices, 32)))
+    warps = _block_warps(hidden)
+    cluster_rows = min(ceil_div(num_rows, _BUSY_CLUSTERS), _MAX_CLUSTER_ROWS)
+    weighting: tuple[Tensor | float | None, ...]
+    if isinstance(pre, HyperWeights):
+        weighting = pre.fn, pre.base, pre.scale, None, float(pre.norm_eps), float(pre.eps)
+    else:
+        weighting = None, None, None, pre, 0.0, 0.0
     driver.launch(
-        "hyper_project", num_slices * row_step, 32, 0,
-        (streams, update, mix, weights.fn, partials, *strides, 0 if update is None else update.stride(0),
-         mix.stride(0), num_rows, row_step, hidden),
-        UPDATES=update is not None,
+        "hyper_step", _CLUSTER * ceil_div(num_rows, cluster_rows), 32 * warps, 2 * 64 * _CLUSTER * warps + 16,
+        (streams, update, mix, norm.weight, out, *weighting, float(norm.eps), *streams.stride()[:2],
+         0 if update is None else update.stride(0), mix.stride(0), out.stride(0), num_rows, cluster_rows),
+        HIDDEN=hidden, UPDATES=update is not None, SHIFTED=isinstance(pre, Tensor), RESIDENTS=_RESIDENT_WARPS // warps,
     )  # fmt: skip
+
+
+def slice_sums(workspace: Workspace, streams: Tensor, fn: Tensor) -> Tensor:
+    """[rows, slices, 32]: a slice's 24 products with `fn`, and last its squares."""
+    num_rows, _, hidden = streams.shape
+    num_slices = 4 * ceil_div(hidden, _SLICE)
+    blocks_per_slice = max(card.current().num_sms * _PROJECT_RESIDENTS // num_slices, 1)
+    block_rows = _TILE_ROWS * ceil_div(num_rows, _TILE_ROWS * blocks_per_slice)
+    partials = workspace.take_more(float32, (num_rows, num_slices, 32))
     driver.launch(
-        "hyper_mix", num_rows, 32 * _WARPS + 32, 4 * 33 * _WARPS,
-        (streams, partials, weights.base, weights.scale, norm.weight, out, mix, *strides, out.stride(0), mix.stride(0),
-         weights.iterations, float(weights.norm_eps), float(weights.eps), float(norm.eps),
-         *pre_buffers),
-        HIDDEN=hidden, WARPS=_WARPS, SHIFTED=shift is not None,
+        "hyper_project", num_slices * ceil_div(num_rows, block_rows), 32 * _PROJECT_WARPS,
+        2 * _PROJECT_WARPS * _TILE_ROWS * 36 * 4,
+        (streams, fn, partials, *streams.stride()[:2], num_rows, block_rows),
+        HIDDEN=hidden,
     )  # fmt: skip
+    return partials

@@ -1,64 +1,85 @@
-// The first half of `hyper_step`: writes any update to the streams, and sums their products with `fn` and their squares
-// over each slice of 32 channels. A block is one warp, a slice, and every `row_step`-th row.
+// The sums that `hyper_mix` needs, over each slice of 512 of a stream's HIDDEN channels: the products with `fn`, and
+// the squares. A block takes one slice of `block_rows` rows, eight at a time, and keeps the slice's weights in
+// registers.
+//
+// The tensor cores take every value as two bfloat16s, the second being what the first leaves over.
 #include <common.cuh>
 
 struct Args {
-  float* streams;
-  const u16* update;
-  const float *mix, *fn;
-  float* partials;  // [rows, slices, 32]: the 24 products, then the squares.
-  int row_stride, stream_stride, update_stride, mix_stride, num_rows, row_step, hidden;
+  const float *streams, *fn;
+  float* partials;  // [rows, slices, 32]: the 24 products, and last the squares.
+  int row_stride, stream_stride, num_rows, block_rows;
 };
 
-struct Cells {
-  float streams[4], update, mix;
+constexpr int WARPS = 8, STEPS = 4, SLICE = WARPS * STEPS * 16, STREAM_SLICES = (HIDDEN + SLICE - 1) / SLICE;
 
-  DEVICE Cells(const Args& args, i64 row, int channel) : streams{}, update{}, mix{} {
-    if (row >= args.num_rows) return;
-    if (UPDATES && threadIdx.x < 20) mix = args.mix[row * args.mix_stride + threadIdx.x];
-    if (channel >= args.hidden) return;
-    if (UPDATES) update = __uint_as_float(args.update[row * args.update_stride + channel] << 16);
-    UNROLL for (int j = 0; j < 4; j++) streams[j] =
-        args.streams[row * args.row_stride + j * args.stream_stride + channel];
+struct Shared {
+  float sums[2][WARPS][8][36];  // Tiles alternate. A row has 32, and is padded to spread the banks.
+};
+
+struct Halves {
+  u32 high, low;
+
+  DEVICE static Halves of(float first, float second) {
+    const u32 high = to_bfloat16s(first, second);
+    return {high, to_bfloat16s(first - __uint_as_float(high << 16), second - __uint_as_float(high & 0xFFFF0000))};
   }
 };
 
-// Lane i ends with the warp's total of `sums[i]`. At each step a lane keeps half of what it has, and sends the rest.
-template <int HALF>
-DEVICE float totals(float (&sums)[32]) {
-  const bool upper = threadIdx.x & HALF;
-  UNROLL for (int i = 0; i < HALF; i++) {
-    const float kept = upper ? sums[i + HALF] : sums[i], sent = upper ? sums[i] : sums[i + HALF];
-    sums[i] = kept + __shfl_xor_sync(~0u, sent, HALF);
+// A lane's four channels of each step.
+DEVICE void load_steps(float4 (&values)[STEPS], const float* line, int channel) {
+  UNROLL for (int i = 0; i < STEPS; i++) {
+    const bool inside = HIDDEN % SLICE == 0 || channel + 16 * i < HIDDEN;
+    values[i] = inside ? *reinterpret_cast<const float4*>(line + channel + 16 * i) : float4{};
   }
-  if constexpr (HALF > 1) return totals<HALF / 2>(sums);
-  return sums[0];
 }
 
-KERNEL(32, 12) {
+KERNEL(WARPS * 32, 2) {
   start_next_kernel();
-  const int num_slices = (args.hidden + 31) / 32, slice = blockIdx.x % num_slices, channel = slice * 32 + threadIdx.x;
-  float fn[24][4];
-  UNROLL for (int i = 0; i < 96; i++) fn[i / 4][i % 4] = args.fn[i * args.hidden + min(channel, args.hidden - 1)];
-  await_inputs();
-  Cells next(args, blockIdx.x / num_slices, channel);
-  for (i64 row = blockIdx.x / num_slices; row < args.num_rows; row += args.row_step) {
-    const Cells cells = next;
-    next = Cells(args, row + args.row_step, channel);
-    if (const i64 later = row + 4 * args.row_step; later < args.num_rows && threadIdx.x < 16)
-      prefetch_line(args.streams + later * args.row_stride + threadIdx.x / 4 * args.stream_stride +
-                    min(slice * 32 + int(threadIdx.x) % 4 * 8, args.hidden - 1));
-    float sums[32] = {};
-    UNROLL for (int k = 0; k < 4; k++) {
-      float x = cells.streams[k];
-      if (UPDATES) {  // To the bit as `hyper_write` does.
-        x = __shfl_sync(~0u, cells.mix, k) * cells.update;
-        UNROLL for (int j = 0; j < 4; j++) x = fmaf(__shfl_sync(~0u, cells.mix, 4 + 4 * j + k), cells.streams[j], x);
-        if (channel < args.hidden) args.streams[row * args.row_stride + k * args.stream_stride + channel] = x;
-      }
-      UNROLL for (int i = 0; i < 24; i++) sums[i] = fmaf(x, fn[i][k], sums[i]);
-      sums[24] = fmaf(x, x, sums[24]);
+  Shared& shared = shared_memory<Shared>();
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, line = lane / 4;
+  const int slice = blockIdx.x % (4 * STREAM_SLICES), stream = slice / STREAM_SLICES;
+  const int channel = slice % STREAM_SLICES * SLICE + warp * STEPS * 16 + lane % 4 * 4;
+  float4 values[STEPS];
+  u32 weights[3][STEPS][4];  // The high halves of eight outputs' weights, above their low halves.
+  UNROLL for (int m = 0; m < 3; m++) {
+    load_steps(values, args.fn + ((8 * m + line) * 4 + stream) * HIDDEN, channel);
+    UNROLL for (int i = 0; i < STEPS; i++) {
+      const Halves left = Halves::of(values[i].x, values[i].y), right = Halves::of(values[i].z, values[i].w);
+      weights[m][i][0] = left.high, weights[m][i][1] = left.low;
+      weights[m][i][2] = right.high, weights[m][i][3] = right.low;
     }
-    args.partials[(row * num_slices + slice) * 32 + threadIdx.x] = totals<16>(sums);
+  }
+  await_inputs();
+
+  const int first_row = blockIdx.x / (4 * STREAM_SLICES) * args.block_rows;
+  const int end_row = min(first_row + args.block_rows, args.num_rows);
+  const auto load_tile = [&](int row) {
+    load_steps(values, args.streams + i64{min(row + line, end_row - 1)} * args.row_stride + stream * args.stream_stride,
+               channel);
+  };
+  load_tile(first_row);
+  for (int row = first_row; row < end_row; row += 8) {
+    float products[3][4] = {}, squares = 0;
+    UNROLL for (int i = 0; i < STEPS; i++) {
+      const float4 x = values[i];
+      const Halves left = Halves::of(x.x, x.y), right = Halves::of(x.z, x.w);
+      squares = fmaf(x.w, x.w, fmaf(x.z, x.z, fmaf(x.y, x.y, fmaf(x.x, x.x, squares))));
+      UNROLL for (int m = 0; m < 3; m++) warp_mma_bf16(products[m], weights[m][i], left.low, right.low);
+      UNROLL for (int m = 0; m < 3; m++) warp_mma_bf16(products[m], weights[m][i], left.high, right.high);
+    }
+    if (row + 8 < end_row) load_tile(row + 8);
+    auto& sums = shared.sums[row / 8 % 2];
+    UNROLL for (int i = 0; i < 6; i++) {
+      sums[warp][lane % 4 * 2 + i % 2][i / 2 * 8 + line] = products[i / 2][i % 2] + products[i / 2][2 + i % 2];
+    }
+    squares += __shfl_xor_sync(~0u, squares, 1);
+    sums[warp][line][24] = squares + __shfl_xor_sync(~0u, squares, 2);
+    __syncthreads();
+    for (int own = warp; own < 8 && row + own < end_row; own += WARPS) {
+      float total = 0;
+      UNROLL for (int i = 0; i < WARPS; i++) total += sums[i][own][min(lane, 24)];
+      args.partials[(i64{row + own} * 4 * STREAM_SLICES + slice) * 32 + lane] = total;
+    }
   }
 }
