@@ -92,8 +92,14 @@ def assert_same_values(actual, expected):
 
 
 @pytest.fixture
-def tensor_cores(monkeypatch):
-    """Few rows take the method of many."""
+def in_triton(monkeypatch):
+    """Any card takes the kernels that are meant for AMD's."""
+    monkeypatch.setattr(card.Card, "is_nvidia", False)
+
+
+@pytest.fixture
+def tensor_cores(monkeypatch, in_triton):
+    """Few rows take Triton's method for many."""
     monkeypatch.setattr(tiles, "linear_rows", lambda num_rows: 16)
     monkeypatch.setattr(tiles, "expert_rows", lambda num_rows, share: 16)
 
@@ -117,7 +123,29 @@ def test_a_part_of_an_embedding_gives_zeros_for_other_tokens(inputs):
 
 
 @some_types
-def test_few_rows_have_the_references_bits(inputs, case):
+def test_products_have_the_references_bits(inputs, case):
+    """Rows start at every alignment, and the last stage is short. In the types with small blocks so is a segment."""
+    k = 2048 + 256 + BLOCK_TYPES[case].block_values % 256
+    weight = block_matrix(case, 19, k)
+    x = inputs.normal(7, k)
+    assert_same_bits(linear(inputs, x, weight), integer.product(x.cpu(), weight))
+
+
+@cases(
+    slow_one_row=(BOTH, ("IQ2_XXS", 1)),
+    slow_three_rows=(BOTH, ("Q6_K", 3)),
+    slow_a_few_tiles=(BOTH, ("MXFP4", 21)),
+    many_rows=(BOTH, ("Q4_K", 73)),
+)
+def test_each_schedule_has_the_references_bits(inputs, case):
+    block_type, num_rows = case
+    gate_up = gated_matrix(block_type, block_type, 37, 1024)
+    x = inputs.normal(num_rows, 1024)
+    assert_same_bits(linear(inputs, x, gate_up, limit=1.5), integer.gated_product(x.cpu(), gate_up, 1.5))
+
+
+@some_types
+def test_few_rows_have_the_references_bits_in_triton(inputs, case, in_triton):
     """The last step along the row is short, and in the types with small blocks so is the last segment."""
     k = 1024 + 256 + BLOCK_TYPES[case].block_values % 256
     weight = block_matrix(case, 3, k)
@@ -126,7 +154,7 @@ def test_few_rows_have_the_references_bits(inputs, case):
 
 
 @some_types
-def test_many_rows_have_the_references_bits(inputs, case, tensor_cores):
+def test_many_rows_have_the_references_bits_in_triton(inputs, case, tensor_cores):
     k = 512 if BLOCK_TYPES[case].block_values == 256 else 320
     weight = block_matrix(case, 5, k)
     x = inputs.normal(3, k)
@@ -155,8 +183,8 @@ def test_extreme_inputs_and_scales_have_the_references_bits(inputs):
     x[5] = torch.arange(64) - 31.5  # Ties, since the peak makes the scale 1.
     x[5, ::32] = 127
     x = x.to(inputs.dtype)
-    weight = block_matrix("MXFP4", 4, 64)
-    weight.data[:3, ::17] = torch.tensor([[0], [1], [2]], dtype=torch.uint8)
+    weight = block_matrix("MXFP4", 5, 64)
+    weight.data[:4, ::17] = torch.tensor([[0], [1], [2], [235]], dtype=torch.uint8)
     assert_same_values(linear(inputs, x, weight), integer.product(x.cpu(), weight))
 
 
@@ -207,11 +235,16 @@ class Step:
         return integer.experts(x, Experts.of(gate_ups, downs), ids, weights, add, 2.0)
 
 
-@cases(lanes=(BOTH, (9, False)), tensor_cores=(BOTH, (3, True)), slow_sorted=(BOTH, (66, False)))
+@cases(
+    few=(BOTH, (9, None)),
+    slow_sorted=(BOTH, (66, None)),
+    slow_lanes=(BOTH, (9, "in_triton")),
+    tensor_cores=(BOTH, (3, "tensor_cores")),
+)
 def test_experts_have_the_references_bits(inputs, case, request):
-    num_rows, is_forced = case
-    if is_forced:
-        request.getfixturevalue("tensor_cores")
+    num_rows, method = case
+    if method:
+        request.getfixturevalue(method)
     matrices = expert_matrices(("Q4_0", "Q8_0", "Q5_1"), 32, 32, 2)
     step = Step(inputs, num_rows, 32, 2, 2)
     assert_same_bits(step.run(inputs.ops, packed_experts(inputs.ops, *matrices)), step.expected(*matrices))
@@ -239,7 +272,7 @@ def test_workspaces_stay_within_their_bounds(types, dtype, monkeypatch):
     """With so many rows, the allowance for small parts hides nothing."""
     for module in "blocks.exact", "blocks.matrices", "matrices", "moe":
         monkeypatch.setattr(f"lockstep.ops.cuda.{module}.launch", lambda *args, **options: None)
-    monkeypatch.setattr("lockstep.ops.cuda.hopper.driver.launch", lambda *args, **options: None)
+    monkeypatch.setattr("lockstep.ops.cuda.hopper.driver.launch_variant", lambda *args, **options: None)
     monkeypatch.setattr("lockstep.ops.cuda.card.current", lambda: card.Card("sm_90", 132, has_e4m3fn=True))
     ops = load_ops("cuda", torch.device("meta"), dtype)
     experts = packed_experts(ops, *expert_matrices(types, 512, 256, 1))
@@ -263,8 +296,6 @@ def test_workspaces_stay_within_their_bounds(types, dtype, monkeypatch):
 def test_a_files_weights_pass_the_start_up_check(inputs, monkeypatch):
     """Through the loader, with every type and every role that the toy has."""
     monkeypatch.setattr("lockstep.self_check.weights._NUM_ROWS", (2,))
-    monkeypatch.setattr(tiles, "linear_rows", lambda num_rows: 16)  # Fewer programs for the interpreter to run.
-    monkeypatch.setattr(tiles, "expert_rows", lambda num_rows, share: 16)
     models = declare_models(small(files.V3, kernel_backend="cuda", dtype="bfloat16"), Layout())
     load_weights(models, inputs.ops, [0, 3, 0])
     assert all(layer.weight.value.down[0].has_blocks for layer in models.target.expert_layers)

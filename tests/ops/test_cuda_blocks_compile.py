@@ -1,7 +1,7 @@
 """The block types' kernels compile at published dimensions, into float instructions that round as the CPU's do.
 
-The interpreter cannot show what the compiler fuses, approximates or flushes to zero, so this reads the PTX. It needs no
-GPU. The interpreter is chosen at import, so the compiler runs in a process of its own.
+The interpreter cannot show what the compiler fuses, approximates or flushes to zero, so this reads Triton's PTX. It
+needs no GPU. The interpreter is chosen at import, so the compiler runs in a process of its own.
 """
 
 import json
@@ -40,7 +40,10 @@ def compile_workloads(arch, dtype, names, row_counts, portable):
     """Print each variant once, with the first number of rows that needs it."""
     from triton.backends.compiler import GPUTarget
 
+    from lockstep.ops.cuda.hopper import compiler, driver
+
     variants = {}
+    built = set()
 
     def compile_only(kernel, grid):
         def run(*args, **options):
@@ -53,14 +56,22 @@ def compile_workloads(arch, dtype, names, row_counts, portable):
                 "shared_bytes": compiled.metadata.shared,
                 "arithmetic": sorted(set(ARITHMETIC.findall(ptx))),
                 "flushes": ".ftz" in ptx,
-                "has_wgmma": "wgmma" in ptx,
                 "waits": "griddepcontrol.wait" in ptx,
             }
             variants.setdefault(compiled.hash, facts)
 
         return run
 
+    def build_only(variant, grid, threads, shared_bytes, maps, args):
+        """NVRTC's options allow no fusing, flushing or approximation, so there is no PTX to read."""
+        facts = {"kernel": variant.name, "workload": name, "rows": num_rows, "shared_bytes": shared_bytes}
+        variants.setdefault(variant, facts | {"arch": variant.arch})
+        if (variant.name, name) not in built:  # There are many, so only the first of each workload is built.
+            built.add((variant.name, name))
+            compiler.build(variant)
+
     triton.JITFunction.__getitem__ = compile_only
+    driver.run = build_only
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_device=lambda: 0,
@@ -82,15 +93,21 @@ def compile_and_check(arch, names, row_counts, dtype="bfloat16", portable=False)
     variants = json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2]))
     assert {variant["workload"] for variant in variants} == set(names)
     for variant in variants:
+        is_hopper = arch == "sm_90" and not portable
+        if "arch" in variant:
+            assert variant["arch"] == ("sm_90a" if is_hopper else arch), variant
+            assert variant["shared_bytes"] <= (227 if is_hopper else 99) * 1024, variant
+            continue
         assert variant["shared_bytes"] <= SHARED_BYTES, variant
         assert set(variant["arithmetic"]) <= EXACT and not variant["flushes"], variant
-        assert variant["waits"] == (arch == "sm_90" and not portable), variant
+        assert variant["waits"] == is_hopper, variant
     return variants
 
 
 def test_experts_compile_to_exact_arithmetic():
     variants = compile_and_check("sm_86", ["gguf/experts-q2"], [1])
-    assert {name for variant in variants for name in variant["arithmetic"]} >= {"div.rn", "fma.rn", "mul.rn"}
+    assert {variant["kernel"] for variant in variants} == {"block_round", "block_product", "_combine"}
+    assert "fma.rn" in {name for variant in variants for name in variant.get("arithmetic", ())}
 
 
 @pytest.mark.slow
@@ -119,7 +136,7 @@ def test_warming_up_compiles_every_variant():
 @pytest.mark.parametrize("portable", [False, True])
 def test_a_hopper_that_is_made_portable_uses_nothing_of_its_own(portable):
     variants = compile_and_check("sm_90", ["gguf/Q8_0-4096x8192"], [1024], portable=portable)
-    assert any(variant["has_wgmma"] for variant in variants) != portable
+    assert {variant["arch"] for variant in variants} == {"sm_90" if portable else "sm_90a"}
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ SAMPLED_ROWS = 512  # The sampler takes so many rows at a time,
 SAMPLED_TOKENS = 4096  # and one of its programs so many tokens.
 
 _SMALL_PARTS_BYTES = 16 << 20  # Split sums of few rows, tables of tiles, and alignment.
+_ROUNDED_SEGMENT_BYTES = 352  # Up to 256 inputs, rounded for a block type.
 _SPREAD_ROWS = 128  # The most that the Triton attention kernel spreads.
 _HOPPER_LANES = 132 * 64  # Heads of rows that the Hopper attention kernel keeps partial results for.
 _HOPPER_LANE_BYTES = 1056  # For each segment.
@@ -99,7 +100,7 @@ class WorkspaceBounds:
         width = self._expert_width
         if self._has_blocks:
             # Float32 gates or inner values, and 2 bytes for either their rounding or inner values beside the gates.
-            pair_bytes = (4 + 2) * width + 4 * x.shape[1] + 64
+            pair_bytes = 4 * width + _operand_bytes(1, width) + 4 * x.shape[1] + 64
         else:
             rounded_bytes = round_up(width, 128) // 128 * (128 + 4)  # FP8 codes and their scales.
             pair_bytes = (width + x.shape[1]) * x.element_size() + rounded_bytes + 64
@@ -108,7 +109,7 @@ class WorkspaceBounds:
 
 def _operand_bytes(num_vectors: int, width: int) -> int:
     """A product's inputs, rounded to 8 bits or copied to an aligned place."""
-    return 2 * num_vectors * round_up(width, 128)
+    return num_vectors * max(2 * round_up(width, 128), _ROUNDED_SEGMENT_BYTES)
 
 
 def _linear(x: Tensor, *_: object, **__: object) -> int:

@@ -23,13 +23,14 @@ def _library(variant):
 
     # The emulator's ptx.cuh is found first.
     source = f'{variant.source}\n#include "{_HERE}/launch.h"\n'
-    headers = sorted([*_HERE.glob("*h"), *compiler.FOLDER.glob("*.cuh")])
+    headers = sorted([*_HERE.glob("*h"), *(path for folder in compiler.FOLDERS for path in folder.glob("*.cuh"))])
     digest = hashlib.sha256((source + "".join(path.read_text() for path in headers)).encode()).hexdigest()[:24]
     path = Path(tempfile.gettempdir()) / f"lockstep-emulator-{os.getuid()}" / f"{digest}.so"
     if not path.exists():
         path.parent.mkdir(exist_ok=True, mode=0o700)
         partial = path.with_suffix(f".{os.getpid()}")
-        command = [os.environ.get("CXX", "c++"), *_FLAGS, f"-I{_HERE}", f"-I{compiler.FOLDER}", "-xc++", "-"]
+        includes = [f"-I{folder}" for folder in (_HERE, *compiler.FOLDERS)]
+        command = [os.environ.get("CXX", "c++"), *_FLAGS, *includes, "-xc++", "-"]
         subprocess.run([*command, "-o", partial], input=source.encode(), check=True)
         partial.replace(path)
     library = ctypes.CDLL(str(path))

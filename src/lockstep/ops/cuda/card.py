@@ -8,6 +8,7 @@ import triton
 
 from lockstep.protocol.errors import EngineError
 
+PORTABLE_SHARED_BYTES = 99 * 1024  # The most that a block may have on sm_86, sm_89 and sm_120.
 _HOPPER_SMS = 132  # An H100's or H200's, for which the tile tables were measured.
 # Triton's own switch for Hopper's matrix instruction, wgmma. Its cache of compiled kernels is keyed by it too.
 _WITHOUT_WGMMA = "DISABLE_MMA_V3"
@@ -23,6 +24,10 @@ class Card:
     @property
     def is_hopper(self) -> bool:
         return self.arch == "sm_90" and not self.is_made_portable
+
+    @property
+    def is_nvidia(self) -> bool:
+        return self.arch.startswith("sm_")
 
 
 def use_portable_forms() -> None:

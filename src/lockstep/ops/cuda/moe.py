@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor, float32, int32
 
 from lockstep.ops.cuda import copies, tiles
+from lockstep.ops.cuda.ampere.pipeline import Routes
 from lockstep.ops.cuda.blocks import matrices as block_matrices
 from lockstep.ops.cuda.blocks import tiles as block_tiles
 from lockstep.ops.cuda.fp8 import readable
@@ -14,7 +15,7 @@ from lockstep.ops.cuda.primitives import await_inputs
 from lockstep.ops.cuda.product import Form, product, store_tile, tile_features
 from lockstep.ops.types import Experts, Matrix
 
-_UNSORTED_PAIRS = tl.constexpr(128)  # Up to here a program finds its own pairs faster than a kernel could sort them.
+_UNSORTED_PAIRS = tl.constexpr(block_matrices.UNSORTED_PAIRS)  # So few are found faster than they are sorted.
 
 
 @triton.jit(do_not_specialize=["num_pairs"])
@@ -168,11 +169,8 @@ def _find_terms(
         members = _sorted_members(workspace, ids, len(experts.down), tile.rows) if is_sorted else None
     if gate_up.has_blocks or down.has_blocks:
         tile_rows = block_tiles.expert_rows(num_rows, share)
-        if is_sorted:
-            block_members = _sorted_members(workspace, ids, len(experts.down), tile_rows)
-        else:
-            block_members = block_matrices.sort_few(workspace, ids, tile_rows, _UNSORTED_PAIRS.value)
-        routes = block_matrices.Routes(experts.addresses, ids, block_members, places)
+        sorted_pairs = _sorted_members(workspace, ids, len(experts.down), tile_rows) if is_sorted else None
+        routes = Routes(experts.addresses, ids, tile_rows, sorted_pairs, places)
 
     def project(source: Tensor, matrix: Matrix, target: Tensor) -> None:
         if pairs and matrix.tiled:

@@ -1,15 +1,19 @@
 """The ops on matrices with block types: dense and per-head products, the experts' products, and the embedding.
 
-A gate and its up projection may differ in type, so each has a launch of its own. The second applies the gate.
+On NVIDIA's cards, integer products go to ampere/. Triton takes them on AMD's, and products in floats everywhere.
+A gate and its up projection may differ in type. Each then has a launch of its own, and the second applies the gate.
 """
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor, float32, int32
 
+from lockstep.ops.cuda import card
+from lockstep.ops.cuda.ampere import blocks as cuda_kernels
+from lockstep.ops.cuda.ampere import formats
+from lockstep.ops.cuda.ampere.pipeline import Product, Routes
 from lockstep.ops.cuda.blocks import tiles
 from lockstep.ops.cuda.blocks.decoders import table_of
 from lockstep.ops.cuda.blocks.exact import PART, Operand, round_inputs, swiglu
@@ -19,12 +23,14 @@ from lockstep.ops.cuda.primitives import await_inputs
 from lockstep.ops.cuda.product import LAYOUT
 from lockstep.ops.types import Matrix
 
+UNSORTED_PAIRS = 128  # The most that `Routes` may have without `members`.
 _EMBEDDED_PARTS = 32  # By one program.
 
 
 def pack(matrix: Matrix) -> Matrix:
     """The bytes stay as they are, so that the CPU's kernels can read them too."""
     table_of(matrix.format, matrix.data.device)
+    formats.table_of(matrix.format, matrix.data.device)
     data = matrix.data.contiguous()
     if data.data_ptr() % 2:  # Scales are loaded as float16s.
         data = data.clone()
@@ -91,31 +97,30 @@ def _project(
     _store(values, form, features, live, out + targets * form.n, gate_rows, limit)
 
 
-class _Pass(NamedTuple):
-    """One launch of a product."""
-
-    matrix: Matrix
-    inputs: Operand
-    out: Tensor
-    gates: Tensor | None = None  # The gate's contiguous float32 results, if the matrix is its up projection.
-    limit: float | None = None
+def _is_for_cuda_kernels(matrix: Matrix) -> bool:
+    return card.current().is_nvidia and tiles.is_integer(matrix)
 
 
-def _passes(workspace: Workspace, x: Tensor, weight: Matrix, out: Tensor, limit: float | None) -> list[_Pass]:
-    """For `x` [rows, groups, k]. This queues its rounding, if any pass needs that."""
-    is_needed = any(matrix and tiles.is_integer(matrix) for matrix in (weight, weight.up))
-    rounded = round_inputs(workspace, x) if is_needed else None
-
-    def inputs_of(matrix: Matrix) -> Operand:
-        return rounded if rounded and tiles.is_integer(matrix) else Operand(x)
-
-    if weight.up is None:
-        return [_Pass(weight, inputs_of(weight), out)]
+def _products(workspace: Workspace, weight: Matrix, out: Tensor, limit: float | None) -> list[Product]:
+    limit = None if limit is None else float(limit)
+    if weight.up is None or (_is_for_cuda_kernels(weight) and weight.format == weight.up.format):
+        return [Product(weight, out, None, limit)]
     # A program reads only the gates that it then overwrites, so they can wait in `out`.
     fits_in_out = out.dtype == float32 and out.is_contiguous()
     gates = out if fits_in_out else workspace.take_more(float32, (len(out), 1, weight.n))
-    limit = None if limit is None else float(limit)
-    return [_Pass(weight, inputs_of(weight), gates), _Pass(weight.up, inputs_of(weight.up), out, gates, limit)]
+    return [
+        Product(replace(weight, up=None, gated=False), gates),
+        Product(replace(weight.up, gated=False), out, gates, limit),
+    ]
+
+
+def _prepare_inputs(workspace: Workspace, x: Tensor, products: list[Product]) -> list[Operand | Tensor]:
+    """For each product of `x` [rows, groups, k], a Triton kernel's inputs, or room for the CUDA C++ one."""
+    are_integer = [tiles.is_integer(product.matrix) for product in products]
+    if not any(are_integer):
+        return [Operand(x) for _ in products]
+    rounded = cuda_kernels.take_room(workspace, x) if card.current().is_nvidia else round_inputs(workspace, x)
+    return [rounded if is_integer else Operand(x) for is_integer in are_integer]
 
 
 def _tile_options(tile: tiles.BlockTile) -> dict[str, object]:
@@ -130,7 +135,12 @@ def linear(
         out = out[:, None]
         weight = replace(weight, n=weight.groups * weight.n, groups=1)
     workspace.take()
-    for matrix, inputs, target, gates, gate_limit in _passes(workspace, x, weight, out, limit):
+    products = _products(workspace, weight, out, limit)
+    for part, inputs in zip(products, _prepare_inputs(workspace, x, products), strict=True):
+        if isinstance(inputs, Tensor):
+            cuda_kernels.multiply(x, inputs, part._replace(bias=bias, scale=scale))
+            continue
+        matrix, target, gates, gate_limit, *_ = part
         tile = tiles.tile_for(matrix, tiles.linear_rows(len(x)))
         launch(
             _linear, (ceil_div(len(x), tile.rows) * ceil_div(matrix.n, tile.features), matrix.groups),
@@ -155,33 +165,31 @@ def _sort_few(ids, members, num_pairs, M: tl.constexpr, MOST_PAIRS: tl.constexpr
     tl.store(members + pair * M + tl.arange(0, M), -1, tl.arange(0, M) >= tl.sum(is_member.to(tl.int32)))
 
 
-def sort_few(workspace: Workspace, ids: Tensor, tile_rows: int, most_pairs: int) -> Tensor:
+def _members_of_few(workspace: Workspace, ids: Tensor, tile_rows: int) -> Tensor:
     """`Routes.members` for a step of few pairs, in which most experts need no tile."""
     members = workspace.take_more(int32, (ids.numel(), tile_rows))
-    launch(_sort_few, (ids.numel(),), ids, members, ids.numel(), tile_rows, most_pairs)
+    launch(_sort_few, (ids.numel(),), ids, members, ids.numel(), tile_rows, UNSORTED_PAIRS)
     return members
-
-
-class Routes(NamedTuple):
-    """Which rows go to which experts, and where those lie."""
-
-    addresses: Tensor
-    ids: Tensor
-    members: Tensor  # [tiles, rows of a tile]: pairs that chose one expert, and then -1s.
-    places: Tensor | None  # Each pair's row in the intermediate results, if that is not the pair's own number.
 
 
 def project(workspace: Workspace, x: Tensor, like: Matrix, routes: Routes, out: Tensor, limit: float | None) -> None:
     """The experts' gated product, or their down projection. `out` is contiguous, with a row for each pair."""
-    num_tiles, tile_rows = routes.members.shape
-    passes = _passes(workspace, x[:, None], like, out, limit)
-    for field, (matrix, inputs, target, gates, gate_limit) in enumerate(passes, start=0 if like.gated else 2):
-        tile = tiles.tile_for(matrix, tile_rows)
+    members = routes.members
+    products = _products(workspace, like, out[:, None], limit)
+    all_inputs = _prepare_inputs(workspace, x[:, None], products)
+    for field, (part, inputs) in enumerate(zip(products, all_inputs, strict=True), start=0 if like.gated else 2):
+        if isinstance(inputs, Tensor):
+            cuda_kernels.multiply(x[:, None], inputs, part._replace(routes=routes, field=field))
+            continue
+        matrix, target, gates, gate_limit, *_ = part
+        tile = tiles.tile_for(matrix, routes.tile_rows)
+        if members is None:
+            members = _members_of_few(workspace, routes.ids, routes.tile_rows)
         data_like = x.new_empty(0, dtype=matrix.data.dtype)  # The kernel takes only the type from this.
         launch(
-            _project, (num_tiles * ceil_div(matrix.n, tile.features),),
+            _project, (len(members) * ceil_div(matrix.n, tile.features),),
             inputs.values, inputs.values.stride(0), inputs.factors, routes.addresses, data_like,
-            table_of(matrix.format, x.device), BlockForm.of(matrix), routes.ids, routes.members, routes.places, gates,
+            table_of(matrix.format, x.device), BlockForm.of(matrix), routes.ids, members, routes.places, gates,
             gate_limit, target, FIELD=field, CHOSEN=routes.ids.shape[1], **_tile_options(tile),
         )  # fmt: skip
 

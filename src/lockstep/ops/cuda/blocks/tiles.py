@@ -1,8 +1,10 @@
-"""Launch settings of the block types' products. They were reasoned, not measured, and none affects the bits."""
+"""Launch settings of the block types' Triton kernels. They were reasoned, not measured, and none affects the bits."""
 
 from typing import Literal, NamedTuple
 
 from lockstep.gguf.types import BLOCK_TYPES
+from lockstep.ops.cuda import card
+from lockstep.ops.cuda.ampere import schedules
 from lockstep.ops.cuda.launch import padded
 from lockstep.ops.types import Matrix
 
@@ -32,6 +34,8 @@ def linear_rows(num_rows: int) -> int:
 
 def expert_rows(num_rows: int, share: float) -> int:
     """The rows of an expert's tile, when the average expert gets `share` of all rows."""
+    if card.current().is_nvidia:
+        return schedules.expert_rows(num_rows, share)
     likely_rows = share * padded(num_rows)
     if likely_rows < _EXPERT_ROWS_FOR_TENSOR_CORES:
         return _FEW_ROWS

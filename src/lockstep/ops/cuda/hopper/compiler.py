@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 from lockstep.protocol.errors import EngineError
 
 FOLDER = Path(__file__).parent
+FOLDERS = (FOLDER, FOLDER.parent / "ampere")
+HOPPER = "sm_90a"
 MMA_WIDTHS = (8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 144, 192, 256)
 # The compiler may not fuse a product into a sum, since it would choose differently in different variants.
 _OPTIONS = (
-    "--gpu-architecture=sm_90a",
     "--std=c++20",
     "--fmad=false",
     "--diag-suppress=177",
@@ -23,10 +24,11 @@ _OPTIONS = (
 
 
 class Variant(NamedTuple):
-    """A `.cu` file of this folder, and the constants that it expects."""
+    """A `.cu` file of those folders, and the constants that it expects."""
 
     name: str
     constants: tuple[tuple[str, int], ...]
+    arch: str = HOPPER
 
     @property
     def symbol(self) -> str:
@@ -35,12 +37,13 @@ class Variant(NamedTuple):
 
     @property
     def options(self) -> tuple[str, ...]:
-        return *_OPTIONS, f"-Dkernel={self.symbol}"
+        return *_OPTIONS, f"--gpu-architecture={self.arch}", f"-Dkernel={self.symbol}"
 
     @property
     def source(self) -> str:
         lines = [f"constexpr int {name} = {int(value)};" for name, value in self.constants]
-        return "\n".join([*lines, "#line 1", (FOLDER / f"{self.name}.cu").read_text()])
+        (path,) = (path for folder in FOLDERS for path in folder.glob(f"{self.name}.cu"))
+        return "\n".join([*lines, "#line 1", path.read_text()])
 
 
 def cubin(variant: Variant) -> bytes:
@@ -94,14 +97,14 @@ def _nvrtc() -> Any:
         nvrtc.nvrtcVersion()
     except (ImportError, RuntimeError) as error:
         raise EngineError(
-            f"the kernels for Hopper need cuda-bindings and NVRTC, which PyTorch's CUDA builds install: {error}"
+            f"the CUDA C++ kernels need cuda-bindings and NVRTC, which PyTorch's CUDA builds install: {error}"
         ) from error
     return nvrtc
 
 
 @cache
 def _headers() -> dict[str, str]:
-    headers = {path.name: path.read_text() for path in sorted(FOLDER.glob("*.cuh"))}
+    headers = {path.name: path.read_text() for folder in FOLDERS for path in sorted(folder.glob("*.cuh"))}
     return headers | {"mma.cuh": "".join(map(_mma_functions, MMA_WIDTHS))}
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lockstep.ops.cuda import card
 from lockstep.ops.cuda.hopper import compiler
 from lockstep.ops.cuda.hopper.compiler import Variant
 from lockstep.ops.cuda.launch import compilers
@@ -48,7 +49,18 @@ def launch(
     **constants: int,
 ) -> None:
     """Queue the kernel of the file `name`, which must call `await_inputs`. Its `Args` are `maps`, then `args`."""
-    variant = Variant(name, tuple(constants.items()))
+    launch_variant(Variant(name, tuple(constants.items())), grid, threads, shared_bytes, args, *maps)
+
+
+def launch_variant(
+    variant: Variant,
+    grid: int,
+    threads: int,
+    shared_bytes: int,
+    args: Sequence[Tensor | float | None],
+    *maps: TensorMap,
+) -> None:
+    """Only a variant for Hopper overlaps the kernel before it."""
     pool = compilers.get()
     if pool:
         if variant not in _compiling:
@@ -79,7 +91,7 @@ def _packed(args: Sequence[Tensor | float | None]) -> bytes:
 
 def run(variant: Variant, grid: int, threads: int, shared_bytes: int, maps: Sequence[TensorMap], packed: bytes) -> None:
     cuda = _cuda()
-    config = _config(grid, threads, shared_bytes)
+    config = _config(grid, threads, shared_bytes, overlaps=variant.arch == compiler.HOPPER)
     config.hStream = cuda.CUstream(torch.cuda.current_stream().cuda_stream)
     buffer = ctypes.create_string_buffer(b"".join(map(_encoded, maps)) + packed)
     pointer = ctypes.c_void_p(ctypes.addressof(buffer))
@@ -129,11 +141,12 @@ def _function(variant: Variant) -> Any:
     module = _checked(cuda.cuModuleLoadData(binary), variant)
     function = _checked(cuda.cuModuleGetFunction(module, variant.symbol.encode()), variant)
     limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-    _checked(cuda.cuFuncSetAttribute(function, limit, SHARED_BYTES), variant)
+    most_bytes = SHARED_BYTES if variant.arch == compiler.HOPPER else card.PORTABLE_SHARED_BYTES
+    _checked(cuda.cuFuncSetAttribute(function, limit, most_bytes), variant)
     return function
 
 
-def _config(grid: int, threads: int, shared_bytes: int) -> Any:
+def _config(grid: int, threads: int, shared_bytes: int, *, overlaps: bool) -> Any:
     cuda = _cuda()
     config = cuda.CUlaunchConfig()
     overlap = cuda.CUlaunchAttribute()
@@ -143,6 +156,7 @@ def _config(grid: int, threads: int, shared_bytes: int) -> Any:
     config.blockDimX = threads
     config.sharedMemBytes = shared_bytes
     config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-    config.attrs = [overlap]
-    config.numAttrs = 1
+    if overlaps:
+        config.attrs = [overlap]
+        config.numAttrs = 1
     return config
