@@ -75,7 +75,7 @@ def test_staged_experts_are_read_on_the_device(monkeypatch):
 
     monkeypatch.setattr(core.runner.ops, "experts", note_table)
     run(core, [request(0, range(100), max_new_tokens=1)])
-    buffer = core._offload._staging._buffer
+    buffer = core._offload._staging.buffer
     offsets = torch.stack(tables) - buffer.data_ptr()
     assert 0 <= offsets.min() < offsets.max() < len(buffer) <= 1.26 * 16 * EXPERT_BYTES
 

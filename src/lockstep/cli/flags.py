@@ -112,6 +112,8 @@ ENGINE_FLAGS = {
         Flag("--mem-fraction-static --mem-frac --mem-fraction", float, "Share of memory for weights and cache pool."),
         Flag("--cpu-offload-gb", float,
              "GiB of each rank's [experts in host memory](offload.md); 0 is none. Default: those that do not fit."),
+        Flag("--integer-experts", None,
+             "Multiply MXFP4 experts in integers, which [the CPU can do too](offload.md). It has its own bits."),
         Flag("--cpu-moe-layers", int, "The first so many layers keep all their experts in host memory; -1 is all."),
         Flag("--gpu-layers", gpu_layers, "Only the last so many layers may have experts on the GPU. Default: `all`."),
         Flag("--enable-memory-saver", None, "Let a trainer [release](rollouts.md#releasing-memory) the GPU's memory."),

@@ -150,6 +150,8 @@ class Core:
         self._in_flight = None
         measurement = readback.measurement(self._previous_step_end)
         outcomes = self._constraints.keep_legal(readback.wait())
+        if self._offload:
+            self._offload.check()
         if self._constraints and self._previous_step_end:
             self._constraints.note_step(readback.fence.seconds_since(self._previous_step_end))
         self._previous_step_end = readback.fence

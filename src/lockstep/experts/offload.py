@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lockstep.experts.cells import HousedExperts
+from lockstep.experts.sharing import Cores, Sharing, is_shareable
 from lockstep.experts.staging import Staging, staging_bytes
 from lockstep.experts.swaps import Swapper, spare_shape
 from lockstep.experts.usage import Usage
@@ -29,6 +30,11 @@ def overhead_bytes(cell_bytes: Sequence[int], num_on_host: Sequence[int]) -> int
     return staging_bytes(largest_layer_bytes) + num_spares * spare_bytes
 
 
+def most_unstaged_pairs(num_experts: int, ep_size: int) -> int:
+    """The most choices of all rows in a step that is not staged, for a layer of which this rank has `num_experts`."""
+    return _STAGED_ROWS_PER_EXPERT * num_experts * ep_size - 1
+
+
 class _StepReads(NamedTuple):
     """One step's read counts, on their way to the host."""
 
@@ -40,12 +46,12 @@ class _StepReads(NamedTuple):
 class Offload:
     """The `ExpertStore` for experts that are partly in host memory.
 
-    A small step reads them in place, and a large step stages them on the device. Between steps, the experts that are
-    read most often move to the device.
+    A large step stages them on the device. A small step shares them between the CPU and the bus if their products are
+    in integers, and otherwise reads them in place. Between steps, the experts that are read most move to the device.
     """
 
     def __init__(
-        self, ops: Ops, target: Sequence[HousedExperts], draft: Sequence[HousedExperts], ep_size: int = 1
+        self, ops: Ops, target: Sequence[HousedExperts], draft: Sequence[HousedExperts], cores: Cores, ep_size: int = 1
     ) -> None:
         """A phase of the target must run all of its layers in `target`, in this order: each prefetches the next."""
         self._ops = ops
@@ -56,12 +62,17 @@ class Offload:
         self._swapper = Swapper(ops.device, self._layers)
         self._usage = Usage([len(layer.down) for layer in self._layers])
         num_layers, most_experts = self._usage.shape
-        # The extra column takes the id -1, which stands for no expert of this rank.
-        self._reads = torch.zeros((num_layers, most_experts + 1), dtype=torch.int32, device=ops.device)
+        # All reads, and then the CPU's. The extra column takes the id -1, which stands for no expert of this rank.
+        self._reads = torch.zeros((2, num_layers, most_experts + 1), dtype=torch.int32, device=ops.device)
+        self._sharing = None
+        if shareable := [layer for layer in self._layers if is_shareable(layer)]:
+            most_pairs = most_unstaged_pairs(most_experts, ep_size)
+            self._sharing = Sharing(ops, shareable, self._reads, self._staging.buffer, most_pairs, cores)
         self._pending_reads: _StepReads | None = None
         self._cell_bytes = np.array([layer.device.shape[1] for layer in self._layers])
         self._num_reads = 0
         self._num_host_reads = 0
+        self._num_cpu_reads = 0
         self._host_read_bytes = 0
 
     def compute(
@@ -76,14 +87,16 @@ class Offload:
         limit: float | None,
     ) -> None:
         assert isinstance(experts, HousedExperts)
-        reads = self._reads[experts.index]
+        is_large_step = ids.numel() > most_unstaged_pairs(len(experts.down), self._ep_size)
+        if self._sharing and self._sharing.serves(experts) and not is_large_step:
+            self._sharing.compute(ops, x, experts, ids, weights, out, add, limit)
+            return
+        reads = self._reads[0, experts.index]
 
         def count() -> None:
             chosen = ids.long()
             reads[chosen] += 1  # Rows that share an expert write the same value, so it counts once.
 
-        num_experts_of_all_ranks = len(experts.down) * self._ep_size
-        is_large_step = ids.numel() >= _STAGED_ROWS_PER_EXPERT * num_experts_of_all_ranks
         with self._staging.fetched(experts, wanted=is_large_step) as found:
             # The experts' kernel may start early and read its address table before the kernel ahead of it has ended.
             # Counting here puts ordinary kernels between it and the one that writes the staged table.
@@ -94,9 +107,15 @@ class Offload:
         """Tally the reads of the step before last, start downloading the last step's, and advance the swaps."""
         if self._pending_reads is not None:
             self._tally(self._pending_reads)
+        self.check()
         self._pending_reads = _StepReads(download(self._reads), self._swapper.on_host.copy(), Fence(self._ops.device))
         self._reads.zero_()
         self._swapper.advance(self._usage.choose_swaps)
+
+    def check(self) -> None:
+        """Raise if a step that has ended lacked the CPU's experts."""
+        if self._sharing:
+            self._sharing.check()
 
     def finish_swaps(self) -> None:
         """Before the experts are overwritten."""
@@ -104,10 +123,11 @@ class Offload:
 
     def _tally(self, step: _StepReads) -> None:
         step.downloaded.wait()
-        reads = step.counts.numpy()[:, :-1]
+        reads, cpu_reads = step.counts.numpy()[:, :, :-1]
         host_reads_by_layer = (reads * step.on_host).sum(axis=1)
         self._num_reads += int(reads.sum())
         self._num_host_reads += int(host_reads_by_layer.sum())
+        self._num_cpu_reads += int(cpu_reads.sum())
         self._host_read_bytes += int(host_reads_by_layer @ self._cell_bytes)
         self._usage.add(reads)
 
@@ -127,6 +147,7 @@ class Offload:
             host_bytes=sum(layer.host.nbytes for layer in self._layers),
             num_reads=self._num_reads,
             num_host_reads=self._num_host_reads,
+            num_cpu_reads=self._num_cpu_reads,
             host_read_bytes=self._host_read_bytes,
             num_swaps=self._swapper.num_swaps,
         )

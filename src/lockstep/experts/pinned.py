@@ -8,13 +8,20 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
+from lockstep.experts.numa import NumaPlace
 from lockstep.protocol.errors import CapacityError
 
 _PORTABLE_AND_MAPPED = 3  # cudaHostRegisterPortable | cudaHostRegisterMapped
 
 
-def pinned(num_bytes: int, device: torch.device, purpose: str = "experts", shared_file: int | None = None) -> Tensor:
-    """Uint8 [num_bytes] that `device` can read at its host address. Several threads can pin in parallel.
+def pinned(
+    num_bytes: int,
+    device: torch.device,
+    purpose: str = "experts",
+    shared_file: int | None = None,
+    place: NumaPlace | None = None,
+) -> Tensor:
+    """Zeroed uint8 [num_bytes] that `device` can read at its host address. Several threads can pin in parallel.
 
     With `shared_file`, the descriptor of a file in memory, other processes may map the same bytes.
     """
@@ -30,6 +37,8 @@ def pinned(num_bytes: int, device: torch.device, purpose: str = "experts", share
         pages.madvise(mmap.MADV_HUGEPAGE)
     buffer = memoryview(pages)
     tensor = torch.frombuffer(buffer, dtype=torch.uint8)
+    if place:
+        place.bind(tensor.data_ptr(), num_bytes)
     if device.type == "cuda":
         _pin(tensor.data_ptr(), num_bytes, device, purpose)
         finalizer = weakref.finalize(buffer, _unpin, tensor.data_ptr(), device, pages)

@@ -19,6 +19,7 @@ class ExpertPlacement:
     cell_bytes: Sequence[int]  # The size of one expert.
     total_on_host: int = 0
     num_host_layers: int = 0
+    term_bytes: int = 0  # The room on the device for a step's terms, if the CPU can compute some of them.
 
     @property
     def num_on_host(self) -> list[int]:
@@ -44,8 +45,8 @@ class ExpertPlacement:
 
     @property
     def staging_bytes(self) -> int:
-        """The device memory that staging and swapping the host's experts take."""
-        return overhead_bytes(self.cell_bytes, self.num_on_host) if self.total_on_host else 0
+        """The device memory that staging, sharing and swapping the host's experts take."""
+        return overhead_bytes(self.cell_bytes, self.num_on_host) + self.term_bytes if self.total_on_host else 0
 
     @property
     def saved_bytes(self) -> int:

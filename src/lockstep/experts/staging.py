@@ -34,14 +34,14 @@ class Staging:
         layers = [*target, *draft]
         self._ops = ops
         self._copier = Copier(ops.device)
-        self._buffer = ops.empty(staging_bytes(max(layer.host.nbytes for layer in layers)))
+        self.buffer = ops.empty(staging_bytes(max(layer.host.nbytes for layer in layers)))
         # These three are keyed by the layer's index.
         self._spans: dict[int, range] = {}  # The layer's bytes of the buffer.
         self._staged: dict[int, HousedExperts] = {}  # The layer with an address table that points into the buffer.
         # A recording must wait for the copies that it starts, so no layer prefetches one of another phase.
         self._successors = {layer.index: later for layer, later in pairwise(target) if layer.is_late == later.is_late}
         for place, layer in enumerate(layers):
-            start = 0 if place % 2 == 0 else len(self._buffer) - layer.host.nbytes
+            start = 0 if place % 2 == 0 else len(self.buffer) - layer.host.nbytes
             self._spans[layer.index] = range(start, start + layer.host.nbytes)
             self._staged[layer.index] = replace(layer, addresses=layer.addresses.clone())
         self._prefetched: HousedExperts | None = None
@@ -83,7 +83,7 @@ class Staging:
         def redirect() -> None:
             self._copier.join()
             offsets = layer.addresses - layer.host.data_ptr()
-            in_buffer = offsets + (self._buffer.data_ptr() + span.start)
+            in_buffer = offsets + (self.buffer.data_ptr() + span.start)
             is_on_host = (offsets >= 0) & (offsets < len(span))
             torch.where(is_on_host, in_buffer, layer.addresses, out=staged.addresses)
 
@@ -96,7 +96,7 @@ class Staging:
             return
         offset = part.start - self._spans[layer.index].start
         source = layer.host.view(-1)[offset : offset + len(part)]
-        target = self._buffer[part.start : part.stop]
+        target = self.buffer[part.start : part.stop]
 
         def copy() -> None:
             if not self.skips_copies or self._copier.is_recording:

@@ -29,17 +29,24 @@ def load_ops(
 
         return CudaOps(device, dtype, fnuz=fnuz, fp8_inputs=fp8_inputs, portable=portable, weight_memory=weight_memory)
     if name == "cpu":
-        try:
-            from lockstep.ops.cpu import CpuOps, simd_levels
-        except ImportError as error:
-            raise EngineError(
-                f"the compiled CPU kernels cannot be loaded ({error}). Install Lockstep with pip, which builds them "
-                "for this Python, or pass --kernel-backend reference for plain PyTorch, which is much slower"
-            ) from error
+        level = choose_simd_level(simd)
+        from lockstep.ops.cpu import CpuOps
 
-        if simd not in ("auto", *simd_levels()):
-            raise SettingsError(f"--cpu-simd {simd}: this processor has {', '.join(simd_levels())}")
-        return CpuOps(num_threads, None if simd == "auto" else simd, fnuz=fnuz)
+        return CpuOps(num_threads, level, fnuz=fnuz)
     from lockstep.ops.reference import ReferenceOps
 
     return ReferenceOps(device, dtype, fnuz=fnuz)
+
+
+def choose_simd_level(simd: str) -> str:
+    """The level of the CPU's kernels that `--cpu-simd` asks for."""
+    try:
+        from lockstep.ops.cpu import simd_levels
+    except ImportError as error:
+        raise EngineError(
+            f"the compiled CPU kernels cannot be loaded ({error}). Install Lockstep with pip, which builds them "
+            "for this Python, or pass --kernel-backend reference for plain PyTorch, which is much slower"
+        ) from error
+    if simd not in ("auto", *simd_levels()):
+        raise SettingsError(f"--cpu-simd {simd}: this processor has {', '.join(simd_levels())}")
+    return simd_levels()[0] if simd == "auto" else simd

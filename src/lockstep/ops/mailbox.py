@@ -12,7 +12,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Self
+from typing import Protocol, Self
 
 from torch import Tensor, float32, int32, int64
 
@@ -52,3 +52,46 @@ class Mailbox:
         for (name, (dtype, shape)), start, size in zip(fields.items(), starts, sizes, strict=False):
             tensors[name] = memory[start : start + size].view(dtype).view(shape)
         return cls(**tensors)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SharedLayer:
+    """A layer whose host experts both processors can compute, with the same bits."""
+
+    index: int  # Among the layers that the CPU's worker was given.
+    addresses: Tensor  # As in `Experts`.
+    host: Tensor  # uint8 [cells, bytes]. An expert whose first address lies in it is on the host.
+    # Float32 [2]: what a host expert takes the CPU for its first row, and for each further one. The unit is the time
+    # that it takes to cross the bus.
+    cpu_costs: Tensor
+    reads: Tensor  # int32 [2, experts]: how often each expert was needed, and how often by the CPU.
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceShare:
+    """What is left for the device of a layer's pairs. All this is in its own memory."""
+
+    counters: Tensor  # int32 [4]: the last request's number, the experts to fetch, rows written, and 1 after a timeout.
+    ids: Tensor  # int32 [rows * chosen], with -1 for the CPU's pairs.
+    sources: Tensor  # int64 [experts]: where the cells that are to cross the bus lie.
+    buffer: Tensor  # uint8. Those cells are copied here, end to end.
+    addresses: Tensor  # As in `Experts`, once they have been.
+
+
+class HandOver(Protocol):
+    """The device's side of the exchange. A layer calls the three in order."""
+
+    def send(
+        self, x: Tensor, ids: Tensor, limit: float | None, layer: SharedLayer, share: DeviceShare, mailbox: Mailbox
+    ) -> None:
+        """Count the layer's reads, split its *misses*, and send the CPU a request if it has any pair.
+
+        A miss is a host expert that some row chose. In order of id, misses go to the CPU for as long as it would end
+        them no later than the bus would end that one and all the rest.
+        """
+
+    def fetch(self, share: DeviceShare, cell_bytes: int) -> None:
+        """Copy the misses that the CPU did not get."""
+
+    def receive(self, ids: Tensor, share: DeviceShare, mailbox: Mailbox, terms: Tensor, most_polls: int) -> None:
+        """Copy the CPU's terms into `terms`. If no reply comes, they are NaN, and no later call waits."""

@@ -185,6 +185,7 @@ class OffloadStats(Struct, frozen=True, kw_only=True):
     host_bytes: int
     num_reads: int  # This and the rest are totals since the start, up to two steps ago.
     num_host_reads: int
+    num_cpu_reads: int  # The host reads that the CPU computed. The others crossed the bus.
     host_read_bytes: int
     num_swaps: int
 

@@ -43,6 +43,7 @@ class Settings:
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     kv_cache_dtype: Literal["auto", "bfloat16", "fp8_e4m3", "fp4_e2m1"] = "auto"
     quantization: Literal["none", "int8", "fp8", "mxfp4"] = "none"
+    integer_experts: bool = False
 
     device: Literal["auto", "cuda", "cpu"] = "auto"
     kernel_backend: Literal["auto", "reference", "cuda", "cpu"] = "auto"
@@ -178,6 +179,8 @@ class Settings:
             raise SettingsError(f"--cpu-moe-layers must be 0 or more, or -1 for all, not {self.cpu_moe_layers}")
         if self.dtype == "float32" and self.kv_cache_dtype != "auto":
             raise SettingsError(f"--dtype float32 rounds no cache: drop --kv-cache-dtype {self.kv_cache_dtype}")
+        if self.dtype == "float32" and self.integer_experts:
+            raise SettingsError("--dtype float32 rounds no inputs: drop --integer-experts")
 
     def _check_tiers(self) -> None:
         for name in ("hicache_ratio", "hicache_storage_size"):

@@ -239,6 +239,7 @@ class DrafterCheck:
         if self._has_fp8_inputs():
             return _FP8_INPUTS
         has_blocks = any(source.block_type for plan in (self._target, self._draft) for source in plan.sources)
+        has_blocks |= self._draft.integer_experts
         if has_blocks and self._cache_format.dtype != torch.float32:  # Their inputs are rounded to 8 bits.
             return _HALF
         return _FLOAT32 if self._ops.activation_dtype == torch.float32 else _HALF

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lockstep.gguf.types import BLOCK_TYPES
 from lockstep.ops.interface import Ops
 from lockstep.ops.reference import ReferenceOps
 from lockstep.ops.types import Experts, HostTable, Matrix
@@ -80,7 +81,7 @@ def _check_weight(
         subject = f"experts kernel on the {_first(loaded).format} weight {name} and the experts loaded with it"
     decoded = weight.build(_SamplingLoader(checkpoint, reference, dtype, shape))
 
-    rounds_inputs = dtype != torch.float32 and any(source.block_type for source in weight.sources)
+    rounds_inputs = dtype != torch.float32 and any(format in BLOCK_TYPES for format in _formats(loaded))
     tolerance = _BLOCK_TOLERANCE if rounds_inputs else _TOLERANCES[ops.activation_dtype]
 
     for num_rows in _NUM_ROWS:

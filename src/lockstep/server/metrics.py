@@ -30,6 +30,7 @@ _OFFLOAD_COUNTERS = {
     "num_reads": "Experts that a pass of their layer needed.",
     "num_host_reads": "Those that were in host memory.",
     "host_read_bytes": "Their size.",
+    "num_cpu_reads": "Those of them that the CPU computed.",
     "num_swaps": "Experts that moved to the GPU, each in place of another.",
 }
 _TIER_GAUGES = {  # From each metric's name to its field and its text.

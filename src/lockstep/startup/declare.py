@@ -113,6 +113,7 @@ def _new_plan(settings: Settings, checkpoint: Checkpoint, layout: Layout, *, may
         layout,
         fuse_shared_experts=not settings.disable_shared_experts_fusion,
         quantization=settings.quantization,
+        integer_experts=settings.integer_experts,
         tokenizer_path=settings.tokenizer_path,
         may_skip_rows=may_skip_rows,
     )
@@ -133,6 +134,11 @@ def _resolve_formats(settings: Settings, plan: WeightPlan, config: ModelConfig) 
         raise SettingsError(f"--kv-cache-dtype fp4_e2m1 is for DeepSeek-V4.1, not for {config.model_type}")
     if settings.kv_cache_dtype == "bfloat16" and settings.dtype != "bfloat16":
         raise SettingsError(f"--kv-cache-dtype bfloat16 needs --dtype bfloat16, not {settings.dtype}")
+    if settings.integer_experts and not any(map(plan.has_mxfp4, plan.expert_layers)):
+        raise SettingsError(
+            "--integer-experts is for routed experts in MXFP4 safetensors, and this model has none: drop the flag. "
+            "A GGUF file's quantised experts are multiplied in integers anyway"
+        )
     block_type = next((source.block_type for source in plan.sources if source.block_type), None)
     if block_type and settings.quantization != "none":
         raise SettingsError(

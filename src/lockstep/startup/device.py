@@ -7,6 +7,9 @@ from typing import Literal
 
 import torch
 
+from lockstep.experts.numa import NumaPlace, node_of
+from lockstep.experts.sharing import Cores
+from lockstep.ops.cores import available_cores
 from lockstep.protocol.errors import SettingsError
 from lockstep.protocol.settings import Settings
 from lockstep.startup.unusable_gpu import check_architecture, explain_unusable_gpu
@@ -78,3 +81,15 @@ def place_rank(settings: Settings, rank: int) -> tuple[torch.device, int]:
     local_rank = rank % settings.ranks_per_node
     device = torch.device("cuda", settings.base_gpu_id + local_rank % num_gpus)
     return device, math.ceil(settings.ranks_per_node / num_gpus)
+
+
+def choose_expert_cores(settings: Settings, device: torch.device) -> Cores:
+    """For experts in host memory: this rank's share of the cores, less one for its step loop."""
+    nodes = [node_of(place_rank(settings, rank)[0]) for rank in range(settings.ranks_per_node)]
+    own_node = node_of(device)
+    place = NumaPlace.choose(own_node, set(nodes))
+    is_local = place.nodes == (own_node,) and len(set(nodes)) > 1
+    num_sharers = nodes.count(own_node) if is_local else len(nodes)
+    with place.for_new_threads():
+        num_cores = available_cores() // num_sharers
+    return Cores(settings.cpu_threads or max(num_cores - 1, 1), settings.cpu_simd, place)

@@ -80,6 +80,8 @@ def _describe_formats(settings: Settings, ops: Ops) -> str:
         formats.append("kv_fp4")
     if settings.quantization != "none":
         formats.append(settings.quantization)
+    if settings.integer_experts:
+        formats.append("integer_experts")
     if settings.disable_fp8_activations:
         formats.append("a16")
     if ops.fnuz:

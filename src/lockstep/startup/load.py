@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lockstep.experts.cells import cell_bytes
+from lockstep.experts.numa import NumaPlace
 from lockstep.experts.pinned import pinned
 from lockstep.ops.interface import Ops
 from lockstep.protocol.settings import Settings
@@ -31,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 
 @torch.inference_mode()
-def load_weights(models: Models, ops: Ops, num_on_host: Sequence[int]) -> None:
+def load_weights(models: Models, ops: Ops, num_on_host: Sequence[int], place: NumaPlace | None = None) -> None:
     """`num_on_host` says how many experts of each layer stay in host memory: the target's, then the drafter's.
 
     A second call reads the checkpoints again, into the memory of the first.
@@ -43,7 +44,7 @@ def load_weights(models: Models, ops: Ops, num_on_host: Sequence[int]) -> None:
         for plan, loader in zip(models.weight_plans, loaders, strict=True):
             plan.load_all_but_experts(loader)
             layers += [(layer, loader) for layer in plan.expert_layers]
-        _load_experts(layers, num_on_host, ops.device)
+        _load_experts(layers, num_on_host, ops.device, place)
 
 
 def _log_progress(models: Models) -> None:
@@ -65,12 +66,15 @@ def _open_loader(plan: WeightPlan, ops: Ops, settings: Settings) -> Iterator[Loa
 
 
 def _load_experts(
-    layers: Sequence[tuple[ExpertLayer, Loader]], num_on_host: Sequence[int], device: torch.device
+    layers: Sequence[tuple[ExpertLayer, Loader]],
+    num_on_host: Sequence[int],
+    device: torch.device,
+    place: NumaPlace | None,
 ) -> None:
     """Other threads pin the host memory of later layers while the earlier ones load."""
 
     def pin(count: int, size: int) -> Tensor | None:
-        return pinned(count * size, device).view(count, size) if size else None
+        return pinned(count * size, device, place=place).view(count, size) if size else None
 
     # Only packing an expert tells the exact size of its cell.
     sizes = [

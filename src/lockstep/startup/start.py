@@ -12,6 +12,7 @@ import torch
 
 from lockstep.experts.cells import HousedExperts
 from lockstep.experts.offload import Offload
+from lockstep.experts.sharing import Cores
 from lockstep.ops import load_ops
 from lockstep.ops.cores import available_cores
 from lockstep.ops.interface import Ops
@@ -32,7 +33,7 @@ from lockstep.scheduler.priority import Priorities
 from lockstep.scheduler.scheduler import Scheduler
 from lockstep.speculation.policy import DepthPolicy
 from lockstep.startup.declare import Models
-from lockstep.startup.device import place_rank, resolve_device
+from lockstep.startup.device import choose_expert_cores, place_rank, resolve_device
 from lockstep.startup.fingerprint import FileDigests, take_fingerprint
 from lockstep.startup.load import check_loaded, load_weights
 from lockstep.startup.memory.budget import MemoryBudget
@@ -146,14 +147,15 @@ def _start(settings: Settings, join: Join | None) -> LoadedRank:
     if models.settings.has_releasable_memory:
         releasable = {"weights": ReleasableMemory(device), "kv_cache": ReleasableMemory(device)}
     ops = _open_ops(models.settings, device, num_sharers, releasable.get("weights"))
-    _load(models, memory, ops)
+    cores = choose_expert_cores(settings, device)
+    _load(models, memory, ops, cores)
     file_digests = FileDigests.of(models, ops)
     fingerprint = take_fingerprint(models, ops, file_digests)
     _reserve_buffers(memory, ops, layout)
     if not settings.skip_self_check:
         check_loaded(models, ops, memory.cache.format)
 
-    offload = _open_offload(models, ops) if memory.experts.total_on_host else None
+    offload = _open_offload(models, ops, cores) if memory.experts.total_on_host else None
     runner = _build_runner(models, memory, ops, offload, releasable.get("kv_cache"))
     lower_tiers = _open_lower_tiers(models, memory, runner, host_tier, files, fingerprint) if host_tier else None
     info = _describe(models, memory, offload, fingerprint)
@@ -193,13 +195,20 @@ def _report_host_experts(models: Models, memory: MemoryPlan) -> None:
     world = models.target.layout.world
     experts = memory.experts
     logger.warning(
-        "%s%d of %d experts (%s) stay in host memory, up to %d in a layer, and are read over the bus",
+        "%s%d of %d experts (%s) stay in host memory, up to %d in a layer",
         "" if world.is_alone else f"rank {world.rank}: ",
         experts.total_on_host,
         sum(experts.num_experts),
         gigabytes(experts.host_bytes),
         max(experts.num_on_host),
     )
+    if (
+        any(models.target.has_mxfp4(layer) for layer in models.target.expert_layers)
+        and not models.target.integer_experts
+    ):
+        logger.warning(
+            "they are read over the bus. With --integer-experts the CPU's cores compute most of them instead"
+        )
     if not memory.budget.is_dedicated:
         logger.warning("--cpu-offload-gb saves nothing on --device cpu, where experts only move within its memory")
 
@@ -222,9 +231,9 @@ def _open_ops(
     )
 
 
-def _load(models: Models, memory: MemoryPlan, ops: Ops) -> None:
+def _load(models: Models, memory: MemoryPlan, ops: Ops, cores: Cores) -> None:
     began = time.monotonic()
-    load_weights(models, ops, memory.experts.num_on_host)
+    load_weights(models, ops, memory.experts.num_on_host, cores.place)
     logger.info("weights: %s in %.1f s, on %s", gigabytes(memory.weight_bytes), time.monotonic() - began, ops.hardware)
 
 
@@ -235,11 +244,11 @@ def _reserve_buffers(memory: MemoryPlan, ops: Ops, layout: Layout) -> None:
         group.reserve_buffers(ops.device, sizes)
 
 
-def _open_offload(models: Models, ops: Ops) -> Offload:
+def _open_offload(models: Models, ops: Ops, cores: Cores) -> Offload:
     def housed(plan: WeightPlan) -> list[HousedExperts]:
         return [cast(HousedExperts, layer.weight.value) for layer in plan.expert_layers]
 
-    return Offload(ops, housed(models.target), housed(models.draft), models.target.layout.ep_size)
+    return Offload(ops, housed(models.target), housed(models.draft), cores, models.target.layout.ep_size)
 
 
 def _build_runner(

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lockstep.experts.cells import CELL_ALIGNMENT_BYTES, Expert
+from lockstep.gguf.types import BLOCK_TYPES
 from lockstep.ops.footprint import MatrixBytes, matrix_bytes, round_up
 from lockstep.ops.types import TABLE_GROUP, Experts, Format, HostTable, Matrix
 from lockstep.parallel.dealing import DealtLayer
@@ -25,7 +26,7 @@ from lockstep.weights.loader import Loader
 from lockstep.weights.quantization_config import read_fp8_block
 from lockstep.weights.quantize import QUANTIZATIONS, SCHEMES, Role, quantize
 from lockstep.weights.random_blocks import dummy_block_headers
-from lockstep.weights.reshape import join_gated, stack
+from lockstep.weights.reshape import join_gated, stack, to_mxfp4_blocks
 from lockstep.weights.stored import StoredMatrix
 from lockstep.weights.weight import ExpertLayer, Weight, trim_heap
 
@@ -40,7 +41,8 @@ class WeightPlan:
     `plan / "name"` is a view for a submodule: it adds to the same lists, under a longer prefix. Formats follow the
     stored dtypes; only a dummy checkpoint takes them from the config, as published. `quantization` applies to a
     checkpoint that has none of its own. `tokenizer_path` is for one that lacks a tokenizer, and whose weights depend on
-    it. With `may_skip_rows`, a `SplitModel` lets a prompt's rows skip its late layers.
+    it. With `may_skip_rows`, a `SplitModel` lets a prompt's rows skip its late layers. With `integer_experts`, routed
+    experts in MXFP4 are loaded as ggml's block type of that name.
     """
 
     def __init__(
@@ -50,12 +52,14 @@ class WeightPlan:
         *,
         fuse_shared_experts: bool = True,
         quantization: str = "none",
+        integer_experts: bool = False,
         tokenizer_path: str | None = None,
         may_skip_rows: bool = False,
     ) -> None:
         self.checkpoint = checkpoint
         self.layout = layout or Layout()
         self.fuse_shared_experts = fuse_shared_experts
+        self.integer_experts = integer_experts
         self.tokenizer_path = tokenizer_path
         self.may_skip_rows = may_skip_rows
         self.fp8_block = read_fp8_block(checkpoint)
@@ -204,6 +208,8 @@ class WeightPlan:
 
         def read(loader: Loader, index: int) -> Expert:
             gate, up, down = mlps[index]
+            if self.integer_experts and _becomes_mxfp4(gate, target):
+                return _integer_expert(loader, mlps[index], target)
             gate_up = _packed_gated(loader, gate, up, target)
             if may_move:
                 gate_up = replace(gate_up, is_mapped=False)
@@ -264,12 +270,22 @@ class WeightPlan:
         of_matrices = sum(size.data + size.scales for size in sizes)
         return of_matrices + sum(self._num_floats) * torch.float32.itemsize
 
+    def has_mxfp4(self, layer: ExpertLayer) -> bool:
+        """Whether its experts are in the MXFP4 of safetensors, or are rounded to it."""
+        return _becomes_mxfp4(layer.first[0], self.rounds_to("expert"))
+
+    def has_block_experts(self, layer: ExpertLayer) -> bool:
+        """Whether all of an expert's matrices have block types once they are loaded."""
+        return all(part.has_blocks for part in layer.first) or (self.integer_experts and self.has_mxfp4(layer))
+
     def bytes_per_expert(self, layer: ExpertLayer, backend: str, dtype: torch.dtype) -> int:
         """Of its cell, in which each tensor is aligned. The gate and up projections are one, except in block types."""
         gate, up, down = (_packed_bytes(part, self.rounds_to("expert"), backend, dtype) for part in layer.first)
-        tensors = gate.data + up.data, gate.scales + up.scales, down.data, down.scales
-        if any(part.has_blocks for part in layer.first[:2]):
-            tensors = gate.data, up.data, down.data, down.scales
+        tensors = [gate.data + up.data, gate.scales + up.scales, down.data, down.scales]
+        if self.integer_experts and self.has_mxfp4(layer):
+            tensors = [part.n * BLOCK_TYPES["MXFP4"].bytes_of(part.k) for part in layer.first]
+        elif any(part.has_blocks for part in layer.first[:2]):
+            tensors = [gate.data, up.data, down.data, down.scales]
         return sum(round_up(num_bytes, CELL_ALIGNMENT_BYTES) for num_bytes in tensors)
 
     def check(self) -> None:
@@ -311,6 +327,20 @@ def _packed(loader: Loader, matrix: Matrix, target: Format, first_part: StoredMa
 
 def _packed_gated(loader: Loader, gate: StoredMatrix, up: StoredMatrix, target: Format) -> Matrix:
     return _packed(loader, join_gated(loader.matrix(gate), loader.matrix(up)), target, gate)
+
+
+def _becomes_mxfp4(stored: StoredMatrix, target: Format) -> bool:
+    return (target if stored.format == "dense" else stored.format) == "mxfp4"
+
+
+def _integer_expert(loader: Loader, mlp: Sequence[StoredMatrix], target: Format) -> Expert:
+    def blocks(stored: StoredMatrix) -> Matrix:
+        matrix = quantize(loader.matrix(stored), target, stored.weight.name, loader.dtype)
+        return to_mxfp4_blocks(matrix) if matrix.format == "mxfp4" else matrix  # The self-check's loader decodes it.
+
+    gate, up, down = map(blocks, mlp)
+    name = mlp[0].weight.name
+    return loader.prepare(join_gated(gate, up), name), loader.prepare(down, name)
 
 
 def _packed_bytes(part: StoredMatrix, target: Format, backend: str, dtype: torch.dtype) -> MatrixBytes:

@@ -79,6 +79,18 @@ def to_fnuz(matrix: Matrix) -> Matrix:
     return replace(matrix, data=data, scales=matrix.scales * 2, fnuz=True)
 
 
+def to_mxfp4_blocks(matrix: Matrix) -> Matrix:
+    """The same MXFP4 weights as ggml's blocks: a scale, and then 16 bytes that each hold values j and j + 16."""
+    assert matrix.format == "mxfp4" and matrix.scales is not None
+    first_half, second_half = matrix.data.view(-1, 2, 8).unbind(1)
+    blocks = matrix.data.new_empty((len(first_half), 17))
+    blocks[:, 0] = matrix.scales.flatten()
+    torch.bitwise_or(first_half & 15, second_half << 4, out=blocks[:, 1::2])
+    torch.bitwise_or(first_half >> 4, second_half & 0xF0, out=blocks[:, 2::2])
+    data = blocks.view(len(matrix.data), -1)
+    return Matrix(format="MXFP4", n=matrix.n, k=matrix.k, data=data, rounds_inputs=True)
+
+
 def _by_group(rows: Tensor, num_groups: int) -> Tensor:
     return rows.reshape(num_groups, -1, rows.shape[1])
 

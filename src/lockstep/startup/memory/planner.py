@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import torch
 
+from lockstep.experts.offload import most_unstaged_pairs
 from lockstep.experts.placement import ExpertPlacement
 from lockstep.protocol.errors import CapacityError, SettingsError
 from lockstep.protocol.settings import Settings
@@ -47,8 +48,13 @@ def weights_of(models: Models) -> tuple[int, ExpertPlacement]:
     backend = models.settings.kernel_backend
     dtype = getattr(torch, models.settings.dtype)
     layers = [(plan, layer) for plan in models.weight_plans for layer in plan.expert_layers]
+    num_experts = [layer.count for _, layer in layers]
+    integer_widths = [layer.first[0].k for plan, layer in layers if plan.has_block_experts(layer)]
+    most_pairs = most_unstaged_pairs(max(num_experts, default=1), models.target.layout.ep_size)
     experts = ExpertPlacement(
-        [layer.count for _, layer in layers], [plan.bytes_per_expert(layer, backend, dtype) for plan, layer in layers]
+        num_experts,
+        [plan.bytes_per_expert(layer, backend, dtype) for plan, layer in layers],
+        term_bytes=most_pairs * max(integer_widths, default=0) * torch.float32.itemsize,
     )
     return sum(plan.bytes_without_experts(backend, dtype) for plan in models.weight_plans), experts
 

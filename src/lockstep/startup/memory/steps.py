@@ -47,6 +47,7 @@ def measure_steps(models: Models, cache: CacheLayout, shape: Shape) -> StepMemor
     activation_dtype = torch.float32 if backend == "cpu" else cache.format.dtype
     expert_widths = [layer.first[0].n for plan in models.weight_plans for layer in plan.expert_layers]
     has_blocks = any(source.block_type for plan in models.weight_plans for source in plan.sources)
+    has_blocks |= models.settings.integer_experts
     bounds = WorkspaceBounds(max(expert_widths, default=0), has_blocks=has_blocks)
     ops = ObservedOps(ReferenceOps(_NO_STORAGE, activation_dtype), bounds)
     layout = models.target.layout
