@@ -11,6 +11,7 @@ from lockstep.experts import staging
 from lockstep.experts.copier import Copier
 from lockstep.experts.usage import Usage
 from tests.engine.driving import request, run, start
+from tests.offload.depths import speedup
 from tests.offload.traces import ZIPF, Simulation, drifting, steady
 from tests.server.process import SMALL, V4, Server
 
@@ -50,6 +51,12 @@ def test_a_shorter_layer_gives_up_no_expert_that_it_lacks():
         usage.add(np.array([[0, 0, 0, 0], [5, 9, 0, 0]]))
     assert usage.choose_swaps(on_host, 8) == []
     assert usage.choose_swaps(np.array([[True, True, False, False], [False, True, False, False]]), 8) == [(1, 1, 0)]
+
+
+def test_drafts_are_priced_by_the_host_experts_that_they_add():
+    """Most steps find no match, and their rows cost next to nothing. That must not make the other steps' look cheap."""
+    assert speedup(0.6, 0.4, 0.3, has_host_experts=False) < 0.95 < 0.97 < speedup(0.6, 0.4, 0.3, has_host_experts=True)
+    assert speedup(0.6, 0.8, 0.9, has_host_experts=True) > 1.25
 
 
 def test_a_chunk_fetches_each_expert_once_and_a_decoding_step_none(monkeypatch):

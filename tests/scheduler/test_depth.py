@@ -200,7 +200,9 @@ def test_a_curve_that_falls_buys_no_rows_beyond_the_drafts(looks_up):
     verify = np.interp(np.arange(57), np.arange(0, 57, 8), [0.4, 0.32, 0.3, 0.29, 0.28, 0.27, 0.27, 0.26])
     own = np.array([0.93, 0.66, 0.58, 0.52, 0.47, 0.43, 0.4])
     chances = np.tile([own, own / 100, own / 100], (8, 1, 1))
-    best = Options.of(chances, Costs(verify, 0.078, 0.01), np.arange(8), looks_up=looks_up, cuts=False).best()
+    best = Options.of(
+        chances, Costs(verify, 0.078, 0.01), np.arange(8), looks_up=looks_up, pays_for_padding=True
+    ).best()
     assert (best.depths.tolist(), best.looks_up) == ([best.num_stages] * 8, False)
     assert best.num_stages == np.argmax((1 + np.cumsum([0, *own])) / (verify[::8] + 0.078 * np.arange(8)))
 

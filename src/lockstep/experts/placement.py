@@ -40,6 +40,10 @@ class ExpertPlacement:
         return sum(size * count for size, count in zip(self.cell_bytes, self.num_experts, strict=True))
 
     @property
+    def host_share(self) -> float:
+        return self.total_on_host / max(sum(self.num_experts), 1)
+
+    @property
     def host_bytes(self) -> int:
         return sum(size * count for size, count in zip(self.cell_bytes, self.num_on_host, strict=True))
 

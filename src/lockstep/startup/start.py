@@ -49,6 +49,8 @@ from lockstep.tiers.opening import open_files, open_mover
 from lockstep.tiers.sizes import HostTier
 from lockstep.weights.plan import WeightPlan
 
+_HOST_SHARE_THAT_PRICES_ROWS = 0.1  # With fewer of the experts on the host, a row's price is mostly the GPU's own work.
+
 logger = logging.getLogger(__name__)
 
 
@@ -87,6 +89,7 @@ class LoadedRank:
             len(drafter.stages()),
             looks_up=bool(drafter.lookup),
             cuts=not shape.asynchronous and num_dp_ranks == 1,  # DP ranks agree on a step's size before they draft.
+            has_host_experts=self.memory.experts.host_share >= _HOST_SHARE_THAT_PRICES_ROWS,
         )
 
     def _new_scheduler(self, lower_tiers: LowerTiers | None, policy: DepthPolicy | None, dp_rank: int) -> Scheduler:

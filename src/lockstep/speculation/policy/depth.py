@@ -68,7 +68,9 @@ class _Load:
 class DepthPolicy:
     """With `cuts`, the host sees each proposal before it is verified, and drops the drafts that are not worth a row.
 
-    Otherwise the device is a step ahead, and rows are given out by what each request's recent blocks promised.
+    Otherwise the device is a step ahead, and rows are given out by what each request's recent blocks promised. A row
+    that gets no draft is then padding, which takes as long as any other. But with `has_host_experts` a row's price is
+    mostly the host experts that it adds, and padding adds none.
     """
 
     def __init__(
@@ -79,17 +81,19 @@ class DepthPolicy:
         *,
         looks_up: bool,
         cuts: bool,
+        has_host_experts: bool = False,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self.depths = [0] * num_slots  # By slot, for the step that `choose` was last called for.
         self._max_depth = max_depth
         self._looks_up = looks_up
         self._cuts = cuts
+        self._pays_for_padding = not (cuts or has_host_experts)
         self._clock = clock
         # How many drafts each number of stages makes. The last stage completes the block.
         self._reach = np.array([*range(num_stages), max_depth if num_stages else 0])
 
-        self._notes = Notes(cuts=cuts)
+        self._notes = Notes(pays_for_padding=self._pays_for_padding)
         self._costs = StepCosts(num_slots * (max_depth + 1))
         self._gains = Gains(num_slots, max_depth)
         self._choosing_seconds = Average()
@@ -133,7 +137,7 @@ class DepthPolicy:
     def _learn_and_begin_cycle(self, slots: list[int]) -> None:
         began = self._clock()
         notes = self._notes
-        self._notes = Notes(cuts=self._cuts)
+        self._notes = Notes(pays_for_padding=self._pays_for_padding)
         notes.add_times_to(self._costs, self._num_steps)
         blocks = notes.blocks(self._reach)
         if blocks is not None:
@@ -156,7 +160,10 @@ class DepthPolicy:
         load = self._load
         optimism = _OPTIMISM * min(_LONG_CYCLE_STEPS / load.cycle_steps, 1)  # In a long cycle a wrong guess is dear.
         costs = self._costs.estimate(len(slots), len(slots) * self._max_depth, optimism)
-        options = Options.of(self._gains.chances(slots), costs, self._reach, looks_up=self._looks_up, cuts=self._cuts)
+        chances = self._gains.chances(slots)
+        options = Options.of(
+            chances, costs, self._reach, looks_up=self._looks_up, pays_for_padding=self._pays_for_padding
+        )
         best = options.best()
         outlook = options.outlook(best)
 

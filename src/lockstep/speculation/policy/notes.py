@@ -28,8 +28,8 @@ class _Step(NamedTuple):
 
 
 class Notes:
-    def __init__(self, *, cuts: bool) -> None:
-        self._cuts = cuts
+    def __init__(self, *, pays_for_padding: bool) -> None:
+        self._pays_for_padding = pays_for_padding
         self._steps: list[_Step] = []
 
     @property
@@ -45,7 +45,7 @@ class Notes:
         for run, outcome in decoded:
             if run.depth:
                 verdicts.append((run.slot, outcome.num_drafts, len(outcome.output) - 1))
-                num_rows += outcome.num_drafts if self._cuts else run.depth  # Without a cut, padding takes time too.
+                num_rows += run.depth if self._pays_for_padding else outcome.num_drafts
         self._steps.append(_Step(drafting, measurement, len(decoded), num_rows, verdicts))
 
     def add_times_to(self, costs: StepCosts, num_steps: int) -> None:

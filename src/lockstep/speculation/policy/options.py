@@ -34,15 +34,14 @@ class Options:
     seconds: Floats  # Of the whole step: [lookup, stages, number of drafts].
 
     @classmethod
-    def of(cls, chances: Floats, costs: Costs, reach: Integers, *, looks_up: bool, cuts: bool) -> "Options":
+    def of(cls, chances: Floats, costs: Costs, reach: Integers, *, looks_up: bool, pays_for_padding: bool) -> "Options":
         """`chances` are from `Gains`, and `reach` is how many drafts each number of stages makes."""
         num_requests, _, depth = chances.shape
         drafter_accepted, lookup_accepted, lookup_matches = chances.transpose(1, 0, 2)
         drafted = np.arange(depth) < reach[:, None, None]
         with_lookup = np.arange(2 if looks_up else 1)[:, None, None, None]
         gains = np.maximum(drafter_accepted * drafted, lookup_accepted * with_lookup)
-        # Without a cut, rows are given out before the proposal is known, so even a missing draft takes one.
-        rows = np.maximum(drafted, lookup_matches * with_lookup) if cuts else np.ones(gains.shape)
+        rows = np.ones(gains.shape) if pays_for_padding else np.maximum(drafted, lookup_matches * with_lookup)
 
         # Where stages hide behind the host, the rest of a step seems to fall with the depth. But more rows than the
         # stages fill save nothing.
