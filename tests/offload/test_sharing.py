@@ -54,7 +54,7 @@ class Layer:
     def offload(self, simd="auto"):
         return Offload(self.ops, [self.housed], [], Cores(2, simd))
 
-    def check(self, offload, cpu_costs, ids, seed=0):
+    def check(self, offload, cpu_costs, ids, seed=0, *, forgets=True):
         """Returns how many experts the CPU computed."""
         ops = self.ops
         generator = torch.Generator().manual_seed(seed)
@@ -64,12 +64,14 @@ class Layer:
         out, expected = torch.empty((2, *x.shape), device=ops.device)
         offload._sharing.cpu_costs[:] = torch.tensor(cpu_costs)
         offload._reads.zero_()
+        if forgets:
+            offload._sharing.forget_copies()
         offload.compute(ops, x, self.housed, ids, weights, out, add, 1.5)
         ops.experts(x, self.resident, ids, weights, expected, add, 1.5)
         assert expected.isfinite().all()
         assert_same_bits(out, expected, f"at the CPU's costs {cpu_costs}")
         offload.check()
-        reads, cpu_reads = offload._reads[:, 0, :-1].tolist()
+        reads, cpu_reads, _ = offload._reads[:, 0, :-1].tolist()
         assert reads == [int(expert in ids) for expert in range(NUM_EXPERTS)]
         return sum(cpu_reads)
 
@@ -90,6 +92,30 @@ def test_misses_are_split_by_their_costs(inputs, unmeasured):  # noqa: F811
     assert [layer.check(offload, costs, ids) for costs in (ALL_ON_CPU, (1, 1), NONE_ON_CPU)] == [3, 1, 0]
 
 
+@on(CPU)
+def test_experts_that_crossed_the_bus_serve_again_until_their_copies_are_overwritten(inputs, unmeasured):  # noqa: F811
+    layer = Layer(inputs.ops, ("Q8_0", "Q8_0", "Q8_0"), 32, 32)
+    offload = layer.offload()
+
+    def num_misses(*experts):
+        return layer.check(offload, ALL_ON_CPU, torch.tensor([experts]), forgets=False)
+
+    def fetch(*experts, num_rows=1):
+        layer.check(offload, NONE_ON_CPU, torch.tensor([experts] * num_rows), forgets=False)
+
+    fetch(1, 2)
+    fetch(3)
+    assert num_misses(1, 2, 3, 4) == 1
+    fetch(0, 4, num_rows=48)  # It is staged, in the same buffer.
+    assert num_misses(1, 2, 3, 4) == 4
+    fetch(1)
+    offload.finish_swaps()  # As before an update of the weights.
+    assert num_misses(1) == 1
+    rng = random.Random(0)
+    for _ in range(40):  # Several turns of the ring.
+        fetch(*rng.sample(range(NUM_EXPERTS), rng.randint(1, 8)))
+
+
 @cases(
     mixed=(CPU, (("IQ2_XXS", "Q4_K", "Q2_K"), 256, 256)),
     q2=(REAL, (("IQ2_XXS", "IQ2_XXS", "Q2_K"), 4096, 2048)),
@@ -107,6 +133,7 @@ def test_every_split_at_every_simd_level(inputs, case, unmeasured):  # noqa: F81
             assert layer.check(offload, ALL_ON_CPU, ids, seed) == num_misses
             assert layer.check(offload, NONE_ON_CPU, ids, seed) == 0
             assert layer.check(offload, (rng.uniform(0.3, 1), rng.uniform(0, 0.2)), ids, seed + 10) > 0
+            layer.check(offload, HALF_ON_CPU, ids, seed + 20, forgets=False)
 
 
 @on((*TINY, *REAL))

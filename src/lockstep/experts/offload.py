@@ -62,8 +62,8 @@ class Offload:
         self._swapper = Swapper(ops.device, self._layers)
         self._usage = Usage([len(layer.down) for layer in self._layers])
         num_layers, most_experts = self._usage.shape
-        # All reads, and then the CPU's. The extra column takes the id -1, which stands for no expert of this rank.
-        self._reads = torch.zeros((2, num_layers, most_experts + 1), dtype=torch.int32, device=ops.device)
+        # As `SharedLayer.reads`. The extra column takes the id -1, which stands for no expert of this rank.
+        self._reads = torch.zeros((3, num_layers, most_experts + 1), dtype=torch.int32, device=ops.device)
         self._sharing = None
         if shareable := [layer for layer in self._layers if is_shareable(layer)]:
             most_pairs = most_unstaged_pairs(most_experts, ep_size)
@@ -91,6 +91,8 @@ class Offload:
         if self._sharing and self._sharing.serves(experts) and not is_large_step:
             self._sharing.compute(ops, x, experts, ids, weights, out, add, limit)
             return
+        if self._sharing and is_large_step:
+            ops.run_torch(self._sharing.forget_copies)
         reads = self._reads[0, experts.index]
 
         def count() -> None:
@@ -120,11 +122,13 @@ class Offload:
     def finish_swaps(self) -> None:
         """Before the experts are overwritten."""
         self._swapper.finish()
+        if self._sharing:
+            self._sharing.forget_copies()
 
     def _tally(self, step: _StepReads) -> None:
         step.downloaded.wait()
-        reads, cpu_reads = step.counts.numpy()[:, :, :-1]
-        host_reads_by_layer = (reads * step.on_host).sum(axis=1)
+        reads, cpu_reads, ring_reads = step.counts.numpy()[:, :, :-1]
+        host_reads_by_layer = (reads * step.on_host - ring_reads).sum(axis=1)
         self._num_reads += int(reads.sum())
         self._num_host_reads += int(host_reads_by_layer.sum())
         self._num_cpu_reads += int(cpu_reads.sum())

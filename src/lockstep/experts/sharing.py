@@ -69,7 +69,7 @@ class Sharing:
     def __init__(
         self, ops: Ops, layers: Sequence[HousedExperts], reads: Tensor, buffer: Tensor, most_pairs: int, cores: Cores
     ) -> None:
-        """`reads` is int32 [2, all layers, experts]. `buffer` is on the device, and holds any layer's host experts."""
+        """`reads` is int32 [3, all layers, experts]. `buffer` is the staging buffer, which small steps leave idle."""
         device = ops.device
         most_experts = max(len(layer.down) for layer in layers)
         most_width = max(layer.down[0].n for layer in layers)
@@ -82,7 +82,8 @@ class Sharing:
             counters=torch.zeros(4, dtype=int32, device=device),
             ids=torch.empty(most_pairs, dtype=int32, device=device),
             sources=torch.empty(most_experts, dtype=int64, device=device),
-            buffer=buffer,
+            positions=torch.full((2,), len(buffer), dtype=int64, device=device),
+            ring=buffer,
             addresses=torch.empty((most_experts, 4), dtype=int64, device=device),
         )
         self.cpu_costs = torch.zeros((len(layers), 2), device=device)  # See `SharedLayer`.
@@ -97,6 +98,7 @@ class Sharing:
                 addresses=layer.addresses,
                 host=layer.host,
                 cpu_costs=self.cpu_costs[number],
+                fetched_at=torch.full((num_experts,), -1, dtype=int64, device=device),
                 reads=reads[:, layer.index, :num_experts],
             )
             self._fetched[layer.index] = replace(layer, addresses=self._share.addresses[:num_experts])
@@ -128,6 +130,10 @@ class Sharing:
         ops.expert_terms(x, self._fetched[layer.index], device_ids, terms, limit)
         self._receive(ops, ids, terms)
         ops.add_terms(terms, ids, weights, out, add)
+
+    def forget_copies(self) -> None:
+        """Before the buffer is put to another use, or the experts are overwritten."""
+        self._share.positions.add_(len(self._share.ring))
 
     def check(self) -> None:
         """Raise if the CPU has failed a step that has ended."""
@@ -168,6 +174,7 @@ class Sharing:
                 "host experts in %s: the CPU computes %.0f GB/s, and the bus moves %.0f",
                 formats, gigabytes / rates.cpu_first_row, gigabytes / rates.bus,
             )  # fmt: skip
+        self.forget_copies()
         self.check()
 
     def _measure(self, alike: Sequence[HousedExperts]) -> Rates:
@@ -189,6 +196,7 @@ class Sharing:
         num_experts = min(len(layer.host), _TIMED_EXPERTS)
         ids = torch.arange(num_experts, dtype=int32, device=ops.device).repeat(num_rows, 1)
         x = torch.ones((num_rows, layer.down[0].n), dtype=ops.activation_dtype, device=ops.device)
+        self.forget_copies()
         began = Fence(ops.device)
         self._send(ops, x, ids, None, shared)
         self._receive(ops, ids, self._terms_of(x, ids))

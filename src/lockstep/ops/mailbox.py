@@ -64,18 +64,24 @@ class SharedLayer:
     # Float32 [2]: what a host expert takes the CPU for its first row, and for each further one. The unit is the time
     # that it takes to cross the bus.
     cpu_costs: Tensor
-    reads: Tensor  # int32 [2, experts]: how often each expert was needed, and how often by the CPU.
+    fetched_at: Tensor  # int64 [experts]: the position in `DeviceShare.ring` of each one's latest copy, or -1.
+    reads: Tensor  # int32 [3, experts]: how often each was needed, was computed by the CPU, and was found in the ring.
 
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceShare:
-    """What is left for the device of a layer's pairs. All this is in its own memory."""
+    """What is left for the device of a layer's pairs. All this is in its own memory.
+
+    Host experts that cross the bus are copied to a ring that all layers share, and serve until they are overwritten. A
+    *position* counts the ring's bytes over all its turns, from the second turn on.
+    """
 
     counters: Tensor  # int32 [4]: the last request's number, the experts to fetch, rows written, and 1 after a timeout.
     ids: Tensor  # int32 [rows * chosen], with -1 for the CPU's pairs.
     sources: Tensor  # int64 [experts]: where the cells that are to cross the bus lie.
-    buffer: Tensor  # uint8. Those cells are copied here, end to end.
-    addresses: Tensor  # As in `Experts`, once they have been.
+    positions: Tensor  # int64 [2]: where in the ring those cells begin, and where the next layer's may.
+    ring: Tensor  # uint8. It holds at least all the host experts of a layer.
+    addresses: Tensor  # As in `Experts`, once the cells have crossed.
 
 
 class HandOver(Protocol):
@@ -86,8 +92,9 @@ class HandOver(Protocol):
     ) -> None:
         """Count the layer's reads, split its *misses*, and send the CPU a request if it has any pair.
 
-        A miss is a host expert that some row chose. In order of id, misses go to the CPU for as long as it would end
-        them no later than the bus would end that one and all the rest.
+        A miss is a host expert that some row chose, unless it has a copy in the ring that would outlast the fetching
+        of all the chosen. In order of id, misses go to the CPU for as long as it would end them no later than the bus
+        would end that one and all the rest.
         """
 
     def fetch(self, share: DeviceShare, cell_bytes: int) -> None:
