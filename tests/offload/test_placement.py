@@ -27,6 +27,12 @@ def test_the_fewest_experts_that_save_enough_go_to_the_host():
     assert placement.host_bytes - placement.saved_bytes == (145 * 1.25 + 32) * 13_369_344  # Staging and spare cells.
 
 
+def test_integer_experts_stage_a_whole_layer_ahead_where_the_card_can_afford_it():
+    integer = replace(V4_FLASH, term_bytes=1)
+    assert integer.with_host_bytes(43 * 150 * 13_369_344).buffer_bytes == 2 * 150 * 13_369_344
+    assert integer.with_host_bytes(43 * 240 * 13_369_344).buffer_bytes == 1.25 * 240 * 13_369_344
+
+
 def test_a_small_host_takes_what_it_can_if_that_is_enough(card):
     assert V4_FLASH.within_host_bytes(82 * GB).total_on_host == 82 * GB // 13_369_344
     assert V4_FLASH.within_host_bytes(200 * GB).num_on_host == [256] * 43

@@ -52,7 +52,7 @@ class Layer:
         self.housed = house(experts, NUM_EXPERTS, ops, host)
 
     def offload(self, simd="auto"):
-        return Offload(self.ops, [self.housed], [], Cores(2, simd))
+        return Offload(self.ops, [self.housed], [], 10 * self.housed.host.shape[1], Cores(2, simd))
 
     def check(self, offload, cpu_costs, ids, seed=0, *, forgets=True):
         """Returns how many experts the CPU computed."""

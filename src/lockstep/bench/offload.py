@@ -1,4 +1,4 @@
-"""A server with experts in host memory, against the floor that the bus sets: their bytes over its measured rate."""
+"""A server with experts in host memory, against the floor: their bytes over the measured rate of reading them."""
 
 import asyncio
 import math
@@ -38,6 +38,7 @@ class Round:
     name: str
     tokens_per_second: float
     host_share: float  # Of the experts that were read.
+    cpu_share: float  # Of those that were read from the host.
     host_bytes_per_second: float
     num_swaps: int
 
@@ -52,11 +53,16 @@ class _Info(Struct):
     base_gpu_id: int
 
 
+def core_bandwidth() -> float:
+    """Bytes per second that this machine's cores read."""
+    return floor.read_bandwidth(torch.device("cpu"))
+
+
 async def bus_bandwidths(server: Connection) -> dict[str, float]:
     """Bytes per second to the idle server's first device, which is on this machine, by each way of moving them."""
     info = await server.fetch("/get_server_info", _Info)
     if info.device != "cuda":
-        return {"CPU": floor.read_bandwidth(torch.device("cpu"))}
+        return {"copy": core_bandwidth()}
     from lockstep.bench import ceilings  # Needs Triton.
 
     device = torch.device("cuda", info.base_gpu_id)
@@ -90,10 +96,12 @@ async def measure(server: Connection, sizes: Sizes) -> AsyncIterator[Round]:
         counted_seconds = time.perf_counter() - began
         after = await read_stats(server)
         num_tokens = sum(max(prompt_tokens, output_tokens) for prompt_tokens, output_tokens in requests)
+        num_host_reads = after.num_host_reads - before.num_host_reads
         return Round(
             name=name,
             tokens_per_second=num_tokens / seconds,
-            host_share=(after.num_host_reads - before.num_host_reads) / (after.num_reads - before.num_reads),
+            host_share=num_host_reads / (after.num_reads - before.num_reads),
+            cpu_share=(after.num_cpu_reads - before.num_cpu_reads) / max(num_host_reads, 1),
             host_bytes_per_second=(after.host_read_bytes - before.host_read_bytes) / counted_seconds,
             num_swaps=after.num_swaps - before.num_swaps,
         )

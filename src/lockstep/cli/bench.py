@@ -9,7 +9,7 @@ from lockstep.cli import COMMANDS
 _BENCHMARKS = {
     "send-one": ("bench_send_one", "Send a server one prompt, and report its speed and accept length."),
     "serving": ("bench_serving", "Load a server at a request rate or a concurrency, or sweep either."),
-    "offload": ("bench_offload", "Serve with experts in host memory, against the floor that the bus sets."),
+    "offload": ("bench_offload", "Serve with experts in host memory, against the floor that reading them sets."),
     "speculation": ("bench_speculation", "Compare fixed depths and the automatic one, by kind of content."),
     "decode": (
         "bench_engine",

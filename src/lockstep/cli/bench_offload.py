@@ -11,6 +11,8 @@ from lockstep.bench.shapes import SHAPES, write_config
 from lockstep.cli.command_parser import CommandParser, json_object, number, positive
 from lockstep.client.connection import Address, connect
 
+_STRAY_SHARE = 0.1  # A prefill is the bus's work, though the CPU gets some reads of the few steps that follow it.
+
 
 def run(name: str, summary: str, arguments: list[str]) -> int:
     parser = CommandParser(f"lockstep bench {name}", f"{summary} Other flags go to `lockstep serve`.")
@@ -45,17 +47,19 @@ async def _report(process: ServerProcess, address: Address, sizes: offload.Sizes
     async with connect(address) as server:
         stats = await offload.read_stats(server)
         ways = await offload.bus_bandwidths(server)
-        bandwidth = max(ways.values())
+        bus_bandwidth = max(ways.values())
+        ways["the cores"] = offload.core_bandwidth()
         rates = ", ".join(f"{rate / 1e9:.1f} by {way}" for way, rate in ways.items())
         print(
             f"{server.served.fingerprint}\n{stats.num_host_experts} of {stats.num_experts} experts on the host "
             f"({stats.host_bytes / 1e9:.1f} GB); GB/s from there: {rates}\n"
-            f"{'':26}tokens/s  reads from host    GB/s  of floor  swaps"
+            f"{'':26}tokens/s  reads from host  by the CPU    GB/s  of floor  swaps"
         )
         async for result in offload.measure(server, sizes):
             rate = result.host_bytes_per_second
+            bandwidth = bus_bandwidth + ways["the cores"] if result.cpu_share > _STRAY_SHARE else bus_bandwidth
             print(
-                f"{result.name:26}{result.tokens_per_second:8.1f} {result.host_share:16.1%} {rate / 1e9:7.1f} "
-                f"{rate / bandwidth:9.1%} {result.num_swaps:6}",
+                f"{result.name:26}{result.tokens_per_second:8.1f} {result.host_share:16.1%} "
+                f"{result.cpu_share:11.1%} {rate / 1e9:7.1f} {rate / bandwidth:9.1%} {result.num_swaps:6}",
                 flush=True,
             )

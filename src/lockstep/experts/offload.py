@@ -10,8 +10,8 @@ from torch import Tensor
 
 from lockstep.experts.cells import HousedExperts
 from lockstep.experts.sharing import Cores, Sharing, is_shareable
-from lockstep.experts.staging import Staging, staging_bytes
-from lockstep.experts.swaps import Swapper, spare_shape
+from lockstep.experts.staging import Staging
+from lockstep.experts.swaps import Swapper
 from lockstep.experts.usage import Usage
 from lockstep.ops.interface import Ops
 from lockstep.ops.transfer import Fence, download
@@ -21,13 +21,6 @@ from lockstep.protocol.messages import OffloadStats
 # With this many rows for the average expert, a step needs nearly every expert, and the kernel would read some of them
 # over the bus once for each tile of rows. Copying them all to the device first is then cheaper.
 _STAGED_ROWS_PER_EXPERT = 8
-
-
-def overhead_bytes(cell_bytes: Sequence[int], num_on_host: Sequence[int]) -> int:
-    """What an `Offload` allocates on the device, given each layer's expert size and its number of host experts."""
-    num_spares, spare_bytes = spare_shape(cell_bytes, num_on_host)
-    largest_layer_bytes = max(size * count for size, count in zip(cell_bytes, num_on_host, strict=True))
-    return staging_bytes(largest_layer_bytes) + num_spares * spare_bytes
 
 
 def most_unstaged_pairs(num_experts: int, ep_size: int) -> int:
@@ -51,14 +44,20 @@ class Offload:
     """
 
     def __init__(
-        self, ops: Ops, target: Sequence[HousedExperts], draft: Sequence[HousedExperts], cores: Cores, ep_size: int = 1
+        self,
+        ops: Ops,
+        target: Sequence[HousedExperts],
+        draft: Sequence[HousedExperts],
+        buffer_bytes: int,
+        cores: Cores,
+        ep_size: int = 1,
     ) -> None:
         """A phase of the target must run all of its layers in `target`, in this order: each prefetches the next."""
         self._ops = ops
         self._layers = [*target, *draft]
         self._ep_size = ep_size
         assert [layer.index for layer in self._layers] == list(range(len(self._layers)))
-        self._staging = Staging(ops, target, draft)
+        self._staging = Staging(ops, target, draft, buffer_bytes)
         self._swapper = Swapper(ops.device, self._layers)
         self._usage = Usage([len(layer.down) for layer in self._layers])
         num_layers, most_experts = self._usage.shape

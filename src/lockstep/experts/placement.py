@@ -5,7 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
-from lockstep.experts.offload import overhead_bytes
+from lockstep.experts.cells import CELL_ALIGNMENT_BYTES
+from lockstep.experts.swaps import spare_shape
+from lockstep.ops.footprint import round_up
+
+_DEVICE_EXPERTS_PER_AHEAD = 16  # A long look ahead takes the room of at most one in so many of the device's experts.
 
 
 @dataclass(frozen=True)
@@ -48,9 +52,25 @@ class ExpertPlacement:
         return sum(size * count for size, count in zip(self.cell_bytes, self.num_on_host, strict=True))
 
     @property
+    def buffer_bytes(self) -> int:
+        """Room to stage one layer's host experts, and for a quarter of the next layer's to arrive meanwhile.
+
+        Integer products take longer, so they get up to all of the next layer. Small steps keep experts there too.
+        """
+        layer_bytes = max(size * count for size, count in zip(self.cell_bytes, self.num_on_host, strict=True))
+        ahead_bytes = layer_bytes // 4
+        if self.term_bytes:
+            affordable_bytes = (self.expert_bytes - self.host_bytes) // _DEVICE_EXPERTS_PER_AHEAD
+            ahead_bytes = min(max(affordable_bytes, ahead_bytes), layer_bytes)
+        return round_up(layer_bytes + ahead_bytes, CELL_ALIGNMENT_BYTES)
+
+    @property
     def staging_bytes(self) -> int:
         """The device memory that staging, sharing and swapping the host's experts take."""
-        return overhead_bytes(self.cell_bytes, self.num_on_host) + self.term_bytes if self.total_on_host else 0
+        if not self.total_on_host:
+            return 0
+        num_spares, spare_bytes = spare_shape(self.cell_bytes, self.num_on_host)
+        return self.buffer_bytes + num_spares * spare_bytes + self.term_bytes
 
     @property
     def saved_bytes(self) -> int:

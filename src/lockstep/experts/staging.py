@@ -9,32 +9,26 @@ import torch
 
 from lockstep.experts.cells import HousedExperts
 from lockstep.experts.copier import Copier
-from lockstep.ops.footprint import round_up
 from lockstep.ops.interface import Ops
 from lockstep.ops.types import Experts
 
-_ALIGNMENT_BYTES = 256
-
-
-def staging_bytes(largest_layer_bytes: int) -> int:
-    """Room for one layer's host experts, and for a quarter of the next layer's to arrive while those are in use."""
-    size = largest_layer_bytes * 5 // 4
-    return round_up(size, _ALIGNMENT_BYTES)
-
 
 class Staging:
-    """Successive layers use opposite ends of one buffer, so their spans overlap in the middle.
+    """Successive layers use opposite ends of one buffer, so their spans may overlap in the middle.
 
     The part of the next layer outside the overlap is copied while this layer's experts run, and the rest after them.
     """
 
-    def __init__(self, ops: Ops, target: Sequence[HousedExperts], draft: Sequence[HousedExperts]) -> None:
+    def __init__(
+        self, ops: Ops, target: Sequence[HousedExperts], draft: Sequence[HousedExperts], buffer_bytes: int
+    ) -> None:
         target = [layer for layer in target if not layer.resident]
         draft = [layer for layer in draft if not layer.resident]
         layers = [*target, *draft]
         self._ops = ops
         self._copier = Copier(ops.device)
-        self.buffer = ops.empty(staging_bytes(max(layer.host.nbytes for layer in layers)))
+        self.buffer = ops.empty(buffer_bytes)
+        assert all(layer.host.nbytes <= buffer_bytes for layer in layers)
         # These three are keyed by the layer's index.
         self._spans: dict[int, range] = {}  # The layer's bytes of the buffer.
         self._staged: dict[int, HousedExperts] = {}  # The layer with an address table that points into the buffer.

@@ -158,7 +158,7 @@ def _start(settings: Settings, join: Join | None) -> LoadedRank:
     if not settings.skip_self_check:
         check_loaded(models, ops, memory.cache.format)
 
-    offload = _open_offload(models, ops, cores) if memory.experts.total_on_host else None
+    offload = _open_offload(models, memory, ops, cores) if memory.experts.total_on_host else None
     runner = _build_runner(models, memory, ops, offload, releasable.get("kv_cache"))
     lower_tiers = _open_lower_tiers(models, memory, runner, host_tier, files, fingerprint) if host_tier else None
     info = _describe(models, memory, offload, fingerprint)
@@ -247,11 +247,12 @@ def _reserve_buffers(memory: MemoryPlan, ops: Ops, layout: Layout) -> None:
         group.reserve_buffers(ops.device, sizes)
 
 
-def _open_offload(models: Models, ops: Ops, cores: Cores) -> Offload:
+def _open_offload(models: Models, memory: MemoryPlan, ops: Ops, cores: Cores) -> Offload:
     def housed(plan: WeightPlan) -> list[HousedExperts]:
         return [cast(HousedExperts, layer.weight.value) for layer in plan.expert_layers]
 
-    return Offload(ops, housed(models.target), housed(models.draft), cores, models.target.layout.ep_size)
+    ep_size = models.target.layout.ep_size
+    return Offload(ops, housed(models.target), housed(models.draft), memory.experts.buffer_bytes, cores, ep_size)
 
 
 def _build_runner(
