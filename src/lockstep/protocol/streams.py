@@ -27,8 +27,8 @@ class Retention:
 
     def first_needed(self, length: int) -> int:
         """The first position that any row from `length` on reads."""
-        aligned_length = length - length % self.align
-        return max(0, aligned_length - self.back)
+        start = length - length % self.align - self.back
+        return start if start > 0 else 0
 
 
 @dataclass(frozen=True)

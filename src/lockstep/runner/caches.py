@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lockstep.ops.footprint import round_up
 from lockstep.ops.releasable import ReleasableMemory
-from lockstep.ops.transfer import upload
+from lockstep.ops.transfer import upload_array
 from lockstep.ops.types import Paged
 from lockstep.protocol.streams import Pool, Stream, group_streams
 
@@ -129,8 +130,9 @@ class Caches:
         if not writes:
             return
         cells = [self._starts[pool] + slot * self._widths[pool] + index for pool, slot, index in writes]
-        indices, pages = upload([cells, list(writes.values())], torch.int64, self._tables.device)
-        self._tables[indices] = pages.int()
+        pages = np.fromiter(writes.values(), np.int32, len(writes))
+        device = self._tables.device
+        self._tables[upload_array(np.array(cells), device)] = upload_array(pages, device)
 
     def page_parts(self) -> list[Tensor]:
         """Uint8 [pages, bytes], which between them hold all of each page."""

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from msgspec.structs import fields
 
-from lockstep.ops.transfer import upload
+from lockstep.ops.transfer import upload, upload_array
 from lockstep.ops.types import SlotTable
 from lockstep.protocol.messages import MAX_BIASES, SamplerFields, Sampling
 from lockstep.protocol.seeds import seed_of_choice
@@ -44,9 +45,9 @@ class Slots:
         if not admissions:
             return
         device = self._device
+        self._write_tokens(admissions)
         integers = []
         for admission in admissions:
-            self.table.tokens[admission.slot, : len(admission.tokens)] = upload(admission.tokens, torch.int32, device)
             num_biases = self._write_biases(admission)
             integers.append((admission.length, admission.prompt_length, self._top_k(admission.sampling), num_biases))
         floats = [_float_fields(admission.sampling) for admission in admissions]
@@ -56,6 +57,13 @@ class Slots:
         self._integers[:, slots] = upload(integers, torch.int32, device).T
         self._floats[:, slots] = upload(floats, torch.float32, device).T
         self.table.seeds[slots] = upload(seeds, torch.int64, device)
+
+    def _write_tokens(self, admissions: Sequence[Admission]) -> None:
+        """With one scatter, however many they are."""
+        width = self.table.tokens.shape[1]
+        cells = np.concatenate([np.arange(len(admission.tokens)) + admission.slot * width for admission in admissions])
+        tokens = np.concatenate([np.array(admission.tokens, np.int32) for admission in admissions])
+        self.table.tokens.view(-1)[upload_array(cells, self._device)] = upload_array(tokens, self._device)
 
     def _top_k(self, sampling: Sampling) -> int:
         if sampling.top_k < 0:

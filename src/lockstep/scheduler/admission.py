@@ -101,17 +101,26 @@ class Admitter:
     def _advance(self, sequence: Sequence) -> bool:
         """Start the sequence, or find out what it needs, which may move it in the queue. False if it must wait."""
         if self._has_room_whatever_is_cached(sequence):
-            return self._start(sequence)
+            return self._start_in_free_room(sequence)
         if sequence.demand is None or self.now - sequence.demand.found_at > _DEMAND_ROUNDS:
             self._note_hit(sequence, self._ledger.peek(sequence.prefix, sequence.tokens, sequence.max_cached))
             return True
         if not self._gets_rows_soon(sequence):
             self.num_deferred += 1
             return False
-        return self._victims_for(sequence) is not None and self._start(sequence)
+        return self._victims_for(sequence) is not None and self._make_room_and_start(sequence)
 
-    def _start(self, sequence: Sequence) -> bool:
-        """Look the sequence up afresh, and make room for it. Returns whether it has left the queue."""
+    def _start_in_free_room(self, sequence: Sequence) -> bool:
+        """Returns whether the sequence has left the queue."""
+        hit = self._ledger.look_up(sequence.prefix, sequence.tokens, sequence.max_cached)
+        if hit is None:
+            return False
+        if not self._stands_aside(sequence, hit):
+            self._start(sequence, hit)
+        return True
+
+    def _make_room_and_start(self, sequence: Sequence) -> bool:
+        """Look the sequence up afresh, and preempt others if need be. Returns whether it has left the queue."""
         ledger = self._ledger
         hit = ledger.look_up(sequence.prefix, sequence.tokens, sequence.max_cached)
         if hit is None:
@@ -132,16 +141,23 @@ class Admitter:
             return False
         if self._round.blocked is sequence:
             self._round.blocked = None
+        self._start(sequence, hit)
+        return True
+
+    def _start(self, sequence: Sequence, hit: Hit) -> None:
         self._count_prefill(sequence, self._running.start(sequence, hit, self.now))
         self._round.num_handled_tokens += len(sequence.tokens)
-        return True
 
     # What a sequence needs
 
     def _note_hit(self, sequence: Sequence, hit: Hit) -> bool:
-        """Whether the sequence now stands aside, because the hit is about to grow."""
-        self._round.num_handled_tokens += hit.length
+        """Whether the sequence now stands aside."""
         self._note_demand(sequence, hit)
+        return self._stands_aside(sequence, hit)
+
+    def _stands_aside(self, sequence: Sequence, hit: Hit) -> bool:
+        """It leaves the queue for a while if its hit is about to grow."""
+        self._round.num_handled_tokens += hit.length
         return self._forks.set_aside(sequence, hit.length, self._round.prefilling, self.now)
 
     def _note_demand(self, sequence: Sequence, hit: Hit) -> None:
@@ -233,7 +249,11 @@ class Admitter:
             lead = group.priority - other.priority
             return lead > self._preemption_threshold or (lead >= 0 and num_slots > fair_share)
 
-        candidates = [other for other in self._running.states if is_outranked(other.group, other.group.num_running)]
+        groups = {other.group for other in self._running.states}
+        outranked = {other for other in groups if is_outranked(other, other.num_running)}
+        if not outranked:
+            return []
+        candidates = [other for other in self._running.states if other.group in outranked]
         return [other for other, num_slots in giving_way(candidates) if is_outranked(other.group, num_slots)]
 
     def _would_make_room(self, victims: list[Sequence], sequence: Sequence) -> bool:

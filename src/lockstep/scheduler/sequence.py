@@ -145,6 +145,8 @@ class Sequence:
         """Whether a grammar or the thinking budget may restrict a token that is drawn for `position` or before it."""
         if self.request.sampling.grammar is not None:
             return True
+        if self.request.sampling.thinking_budget is None:
+            return False
         return position >= len(self.tokens) + self._reasoning.num_free_tokens
 
     def commit(self, run: Run, outcome: Outcome, *, verified: bool, looked_up: bool) -> Update:
@@ -162,7 +164,7 @@ class Sequence:
 
         if run.samples:
             # The sequence's last token is the next to run. If a late mask kept the run from adding one, it runs again.
-            self.state.length = len(self.tokens) - 1
+            self.state.length = len(self.request.input_ids) + len(output) - 1
         else:
             self.state.length += run.num_known
         has_read_prompt = self.state.length >= len(self.request.input_ids)

@@ -1,5 +1,6 @@
 """Which pages each sequence holds, in every pool."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -63,7 +64,9 @@ class Ledger:
         self._has_windows = len(pools) > 1
         self._num_held_window_pages = 0  # By running sequences. A page that two of them share counts twice.
         self._writes: TableWrites = {}
-        max_waypoints = int(sizes.num_pages * WAYPOINT_SHARE) // max(saved_window_pages(pools), 1)
+        self._saved_window_pages = saved_window_pages(pools)
+        self._tail_tokens = tail_tokens(pools)
+        max_waypoints = int(sizes.num_pages * WAYPOINT_SHARE) // max(self._saved_window_pages, 1)
         self.tree = PrefixTree(self._token_pages, self._window_pages, max_waypoints, self._wait)
         self._finder = Finder(pools, self.tree, tiers, namespace)
 
@@ -112,7 +115,7 @@ class Ledger:
         if match.keys_to_load:
             self._load(path, match)
 
-        late_from = max(match.exact_from - tail_tokens(self.pools), 0)
+        late_from = max(match.exact_from - self._tail_tokens, 0)
         skips_nothing = late_from <= hit.length and not match.is_partial
         first = [pool.first_page(hit.length) for pool in self.pools]
         page_table = PageTable(
@@ -125,7 +128,7 @@ class Ledger:
             resume_points=ResumePoints(
                 prompt_depth=self._finder.num_complete(prompt_length, prompt_length),
                 branch_depths={match.branch_depth},
-                window_pages=saved_window_pages(self.pools),
+                window_pages=self._saved_window_pages,
             ),
             arrival_id=max((node.arrival_id for node in path), default=NO_TRANSFER),
             late_from=0 if skips_nothing else late_from,
@@ -153,25 +156,32 @@ class Ledger:
         """Make ready for a step whose rows lie below `num_tokens`. False if there are too few pages."""
         if num_tokens <= page_table.num_reserved:
             return True
-        missing = [
-            range(len(pages), pool.pages_for(num_tokens))
-            for pool, pages in zip(self.pools, page_table.pages, strict=True)
-        ]
-        kept = [self._kept(pool, indices, num_tokens) for pool, indices in zip(self.pools, missing, strict=True)]
-        num_new = sum(map(len, kept))
-        if not self._make_room(len(kept[0]), num_new):
+        growth = []  # For each pool that needs more entries: its index, their indices, and those that need a page.
+        num_token_pages = 0
+        num_new = 0
+        num_reserved = math.inf
+        for index, pool in enumerate(self.pools):
+            num_pages = pool.pages_for(num_tokens)
+            num_reserved = min(num_reserved, num_pages * pool.page_tokens)
+            if missing := range(len(page_table.pages[index]), num_pages):
+                kept = self._kept(pool, missing, num_tokens)
+                growth.append((index, missing, kept))
+                num_new += len(kept)
+                if index == 0:
+                    num_token_pages = len(kept)
+        if not self._make_room(num_token_pages, num_new):
             return False
-        self._num_held_window_pages += num_new - len(kept[0])
-        for index, indices in enumerate(missing):
-            if indices:
-                pages = self._window_pages if index else self._token_pages
-                self._append(page_table, index, [pages.allocate() if i in kept[index] else NO_PAGE for i in indices])
-        page_table.num_reserved = min(pool.pages_for(num_tokens) * pool.page_tokens for pool in self.pools)
+        self._num_held_window_pages += num_new - num_token_pages
+        for index, missing, kept in growth:
+            pages = self._window_pages if index else self._token_pages
+            self._append(page_table, index, [pages.allocate() if i in kept else NO_PAGE for i in missing])
+        page_table.num_reserved = int(num_reserved)
         return True
 
     def commit(self, page_table: PageTable, tokens: Sequence[int], length: int) -> None:
         """The positions below `length` are final: publish their full pages, and let go of what no row will read."""
-        publishes = self.shares_prefixes and page_table.epoch == self._finder.epoch
+        has_new_page = length // self.page_tokens > len(page_table.path)
+        publishes = has_new_page and self.shares_prefixes and page_table.epoch == self._finder.epoch
         while publishes and len(page_table.path) < self.num_complete(tokens, length):
             self._publish(page_table, tokens)
         for index in range(1, len(self.pools)):
