@@ -52,7 +52,7 @@ def restless(monkeypatch):
         pairs = []
         for layer, row in enumerate(on_host):
             host_experts = np.flatnonzero(row).tolist()
-            device_experts = np.flatnonzero(~row).tolist()
+            device_experts = np.flatnonzero(~row & usage._exists[layer]).tolist()
             hot_experts = rng.sample(host_experts, len(host_experts))
             cold_experts = rng.sample(device_experts, len(device_experts))
             pairs += [Swap(layer, hot, cold) for hot, cold in zip(hot_experts, cold_experts, strict=False)]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lockstep.bench.shapes import write_config
-from lockstep.experts import sharing
+from lockstep.experts import sharing, staging
 from lockstep.experts.cells import cell_bytes, house
 from lockstep.experts.offload import Offload
 from lockstep.experts.pinned import pinned
@@ -22,7 +22,7 @@ from lockstep.weights.random_blocks import random_blocks
 from lockstep.weights.reshape import join_gated, to_mxfp4_blocks
 from tests.engine.driving import request, run, start
 from tests.engine.test_promise import workload
-from tests.offload.test_bits import devices, restless  # noqa: F401
+from tests.offload.test_bits import SlowCopier, devices, restless  # noqa: F401
 from tests.ops.checks import CPU, REAL, TINY, assert_same_bits, cases, on
 from tests.ops.conftest import inputs  # noqa: F401
 
@@ -114,6 +114,26 @@ def test_experts_that_crossed_the_bus_serve_again_until_their_copies_are_overwri
     rng = random.Random(0)
     for _ in range(40):  # Several turns of the ring.
         fetch(*rng.sample(range(NUM_EXPERTS), rng.randint(1, 8)))
+
+
+@on(CPU)
+def test_a_layer_with_fewer_choices_is_staged_once_its_copies_have_begun(inputs, unmeasured, monkeypatch):  # noqa: F811
+    """Otherwise they would land on the experts that it fetches for itself."""
+    monkeypatch.setattr(staging, "Copier", SlowCopier)
+    ops = inputs.ops
+    first = Layer(ops, ("Q8_0", "Q8_0", "Q8_0"), 32, 32).housed
+    layer = Layer(ops, ("Q4_0", "Q4_0", "Q4_0"), 32, 32)
+    second = replace(layer.housed, index=1)
+    offload = Offload(ops, [first, second], [], 2 * first.host.nbytes, Cores())
+    x = torch.randn(40, 32)
+    ids = torch.randint(NUM_EXPERTS, (40, 3), dtype=torch.int32)
+    out, expected = torch.empty((2, *x.shape))
+    offload.compute(ops, x, first, ids, torch.ones(40, 3), out, None, None)
+    ids = ids[:, :2].contiguous()
+    offload.compute(ops, x, second, ids, torch.ones(40, 2), out, None, None)
+    assert not offload._staging._copier.pending
+    ops.experts(x, layer.resident, ids, torch.ones(40, 2), expected)
+    assert_same_bits(out, expected)
 
 
 @cases(

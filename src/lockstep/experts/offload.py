@@ -86,11 +86,13 @@ class Offload:
         limit: float | None,
     ) -> None:
         assert isinstance(experts, HousedExperts)
-        is_large_step = ids.numel() > most_unstaged_pairs(len(experts.down), self._ep_size)
-        if self._sharing and self._sharing.serves(experts) and not is_large_step:
+        # Layers differ in their numbers of experts and choices, where only some have fused their shared expert.
+        has_many_pairs = ids.numel() > most_unstaged_pairs(len(experts.down), self._ep_size)
+        is_staged = has_many_pairs or self._staging.is_on_its_way(experts)
+        if self._sharing and self._sharing.serves(experts) and not is_staged:
             self._sharing.compute(ops, x, experts, ids, weights, out, add, limit)
             return
-        if self._sharing and is_large_step:
+        if self._sharing and is_staged:
             ops.run_torch(self._sharing.forget_copies)
         reads = self._reads[0, experts.index]
 
@@ -98,7 +100,7 @@ class Offload:
             chosen = ids.long()
             reads[chosen] += 1  # Rows that share an expert write the same value, so it counts once.
 
-        with self._staging.fetched(experts, wanted=is_large_step) as found:
+        with self._staging.fetched(experts, wanted=is_staged) as found:
             # The experts' kernel may start early and read its address table before the kernel ahead of it has ended.
             # Counting here puts ordinary kernels between it and the one that writes the staged table.
             ops.run_torch(count)

@@ -41,6 +41,10 @@ class Staging:
         self._prefetched: HousedExperts | None = None
         self.skips_copies = False  # A CUDA graph still records them, since it will be replayed on real rows.
 
+    def is_on_its_way(self, layer: HousedExperts) -> bool:
+        """Whether the layer before it has begun its copies. It must then be `fetched`, which waits for them."""
+        return self._prefetched is layer
+
     @contextmanager
     def fetched(self, layer: HousedExperts, *, wanted: bool) -> Iterator[Experts]:
         """Gives `layer` with every expert on the device if that is `wanted`. It is valid for the ops queued inside."""
@@ -48,7 +52,7 @@ class Staging:
             yield layer
             return
         span = self._spans[layer.index]
-        if self._prefetched is not layer:
+        if not self.is_on_its_way(layer):
             self._fetch(layer, span)
         successor = self._successors.get(layer.index)
         self._prefetched = successor
