@@ -1,5 +1,7 @@
 #include "arguments.h"
 
+#include "levels.h"
+
 #include <array>
 #include <limits>
 #include <string_view>
@@ -114,7 +116,12 @@ Matrix read_matrix(Any matrix) {
   panels.line_bytes = kPanel * unit_of(m.format).bytes;
   panels.panel_bytes = ceil_div(m.k, unit_of(m.format).depth) * panels.line_bytes;
   panels.data = bytes(data, num_panels * panels.panel_bytes);
-  if (unit_of(m.format).scale_bytes == 0) return m;
+  if (unit_of(m.format).scale_bytes == 0) {
+    m.rounds_inputs = field<bool>(matrix, "rounds_inputs");
+    require(!m.rounds_inputs || (m.format == Format::bf16 && has_fast_bfloat16()),
+            "a dense matrix can round its inputs only in bfloat16, on a processor with fast instructions for that");
+    return m;
+  }
   panels.block = m.format == Format::mxfp4 ? 32 : nb::cast<Index>(matrix.attr("block")[1]);
   const Index depth = unit_of(m.format).depth;
   require(panels.block > 0 && panels.block % depth == 0 && m.k % depth == 0, "a matrix's blocks must hold whole units");

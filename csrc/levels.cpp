@@ -20,4 +20,12 @@ std::vector<Level> supported_levels() {
   return levels;
 }
 
+bool has_fast_bfloat16() {
+#if defined(LOCKSTEP_HAS_AVX512)
+  return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
+
 }  // namespace lockstep

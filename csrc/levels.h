@@ -25,4 +25,7 @@ struct Level {
 // Those that this processor can run, fastest first.
 std::vector<Level> supported_levels();
 
+// Whether AVX-512 multiplies bfloat16s twice as fast as floats. Intel's processors issue that instruction at half rate.
+bool has_fast_bfloat16();
+
 }  // namespace lockstep

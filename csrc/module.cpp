@@ -102,6 +102,7 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // A back end may well live until the interpreter exits.
   module.attr("LAYOUT") = read::kLayout;
   module.attr("STRIP") = kStrip;
+  module.def("has_fast_bfloat16", has_fast_bfloat16);
   module.def("levels", [] {
     std::vector<std::string> names;
     for (const Level& level : supported_levels()) names.push_back(level.name);

@@ -11,6 +11,8 @@ template <Format F>
 struct Reader {
   static constexpr int kUnitBytes = unit_of(F).bytes, kDepth = unit_of(F).depth, kScaleBytes = unit_of(F).scale_bytes;
   static constexpr bool kScalesSums = false;  // A product sums each block's values, and scales the sum.
+
+  static Floats multiply_add(Floats input, Floats weights, Floats sums) { return fma(input, weights, sums); }
 };
 
 struct F32 : Reader<Format::f32> {

@@ -6,6 +6,9 @@
 #if defined(INTEGER_PRODUCTS)
 #include "integer.h"
 #endif
+#if defined(BFLOAT16_PRODUCTS)
+#include "bfloat16.h"
+#endif
 
 namespace lockstep::LEVEL {
 
@@ -29,14 +32,27 @@ Panels widen(const Panels& w, Index k) {
 
 using Inputs = std::vector<const float*>;
 
+// A level without the instructions for int16 or bfloat16 keeps float32.
+enum class InputForm { float32, bfloat16, int16, slices };
+
+inline InputForm input_form(const Matrix& matrix) {
+  if (!matrix.rounds_inputs) return InputForm::float32;
+  if (matrix.blocks) return InputForm::slices;
+  return matrix.format == Format::bf16 ? InputForm::bfloat16 : InputForm::int16;
+}
+
 // The rows that `row(i)` points to, in the form that `multiply_strip` takes for `matrix`.
 template <class Row>
 Inputs inputs_of(const Matrix& matrix, Pool& pool, Index num_rows, const Row& row) {
   Inputs rows(num_rows);
   for (Index i = 0; i < num_rows; ++i) rows[i] = row(i);
-  if (matrix.rounds_inputs && matrix.blocks) round_to_slices(matrix.k, rows, pool);
+  const InputForm form = input_form(matrix);
+  if (form == InputForm::slices) round_to_slices(matrix.k, rows, pool);
+#if defined(BFLOAT16_PRODUCTS)
+  if (form == InputForm::bfloat16) round_to_pairs(matrix.k, rows, pool);
+#endif
 #if defined(INTEGER_PRODUCTS)
-  if (matrix.rounds_inputs && !matrix.blocks) round_rows(matrix, rows, pool);
+  if (form == InputForm::int16) round_rows(matrix, rows, pool);
 #endif
   return rows;
 }
@@ -45,11 +61,11 @@ struct GatedInputs {
   Inputs gate, up;
 };
 
-// If only one of the two matrices rounds its inputs, they need different forms.
+// The two matrices may need different forms.
 template <class Row>
 GatedInputs inputs_of(const Gated& w, Pool& pool, Index num_rows, const Row& row) {
   const Inputs gate = inputs_of(w.gate, pool, num_rows, row);
-  return {gate, w.up.rounds_inputs == w.gate.rounds_inputs ? gate : inputs_of(w.up, pool, num_rows, row)};
+  return {gate, input_form(w.up) == input_form(w.gate) ? gate : inputs_of(w.up, pool, num_rows, row)};
 }
 
 // out [num_rows, kStrip] = x times one strip of `matrix`. `next` is the strip that this thread expects to need next.
@@ -59,9 +75,12 @@ inline void multiply_strip(const Matrix& matrix, Index index, const Byte* next, 
   if (matrix.blocks && matrix.rounds_inputs) return multiply_blocks(product, matrix, index, next);
   if (matrix.blocks) return multiply<F32>(product, widen_blocks(matrix, index));
   const Panels strip = matrix.panels.from(index * kStrip);
+#if defined(BFLOAT16_PRODUCTS)
+  if (input_form(matrix) == InputForm::bfloat16) return multiply_pairs(product, strip, next);
+#endif
 #if defined(INTEGER_PRODUCTS)
   if (matrix.rounds_inputs && matrix.format == Format::int8) return multiply_rounded<Int8Pairs>(product, strip, next);
-  if (matrix.rounds_inputs) return multiply_rounded<Mxfp4Pairs>(product, strip, next);
+  if (input_form(matrix) == InputForm::int16) return multiply_rounded<Mxfp4Pairs>(product, strip, next);
 #endif
   visit(matrix.format, [&]<class W>(W) {
     if (num_rows <= kWidenRows || std::is_same_v<W, F32>) return multiply<W>(product, strip, next, 64);

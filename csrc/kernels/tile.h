@@ -133,7 +133,7 @@ template <class W, int Rows>
     const auto add = [&](Index i, const Floats* weights) __attribute__((always_inline)) {
       UNROLL for (int r = 0; r < Rows; ++r) {
         const Floats input = splat(x[r][i]);
-        UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = fma(input, weights[v], sums[r][v]);
+        UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = W::multiply_add(input, weights[v], sums[r][v]);
       }
     };
     const auto fold = [&](Index first, Index, const Floats* scales) __attribute__((always_inline)) {

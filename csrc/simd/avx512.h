@@ -41,6 +41,22 @@ inline Ints add_pairs(Ints a, Ints b, Ints sums) {
   return sums;
 }
 
+// For kernels/bfloat16.h. Only processors that pass `has_fast_bfloat16` may run these two.
+#define BFLOAT16_PRODUCTS
+
+// Adds the products of both bfloat16s of each lane, one after the other. Subnormals count as zeros.
+inline Floats add_bfloat16_pairs(Floats a, Floats b, Floats sums) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+}
+
+// The values of `first` and then of `second`, rounded to nearest even.
+inline Floats to_bfloat16_pairs(Floats first, Floats second) {
+  Floats pairs;
+  asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(pairs) : "v"(first), "v"(second));
+  return pairs;
+}
+
 // For kernels/blocks.h.
 constexpr int kSliceRows = 6;
 constexpr bool kSpecializesBlocks = true;

@@ -10,11 +10,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from lockstep.ops.cpu import CpuOps, simd_levels
+from lockstep.ops.cpu import CpuOps, _native, simd_levels
 from lockstep.ops.cpu.memory import Arena
 from lockstep.ops.reference import matrices, paged
 from lockstep.ops.types import Experts, Matrix
-from tests.ops.checks import assert_same_bits, check_rows
+from tests.ops.checks import TOLERANCE, assert_close, assert_same_bits, check_rows
 from tests.ops.inputs import BACK_ENDS, BF16, F16, F32, FP8, Cache, Inputs, Run, Stream, Weight
 
 levels = pytest.mark.parametrize("level", simd_levels())
@@ -23,6 +23,24 @@ IN_INTEGERS = [Weight(format, 70, 96, rounds_inputs=True) for format in ("int8",
 
 def inputs_for(num_threads: int = 2, level: str | None = None) -> Inputs:
     return Inputs(CpuOps(num_threads, level), BACK_ENDS["native"].effort)
+
+
+@pytest.mark.skipif(not _native.has_fast_bfloat16(), reason="needs an AMD processor with AVX-512")
+@pytest.mark.parametrize("k", [33, 576])
+def test_a_bfloat16_models_wide_matrices_round_their_inputs(k):
+    ops = CpuOps(2, dtype=BF16)
+    assert ops.hardware == "avx512_bf16"  # Which is part of the fingerprint.
+    x = torch.randn(37, k)
+    for n, seen in (520, x.bfloat16().float()), (64, x):
+        data = torch.randn(n, k).bfloat16()
+        weight = ops.pack(Matrix(format="dense", n=n, k=k, data=data))
+        out = torch.empty(len(x), n)
+        ops.linear(x, weight, out)
+        assert_close(out, seen @ data.float().T, TOLERANCE[F32])
+        for num_rows in 1, 4, 9:
+            part = torch.empty(num_rows, n)
+            ops.linear(x[-num_rows:], weight, part)
+            assert_same_bits(part, out[-num_rows:])
 
 
 def shared_work(inputs: Inputs) -> list[torch.Tensor]:

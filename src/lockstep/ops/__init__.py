@@ -32,7 +32,7 @@ def load_ops(
         level = choose_simd_level(simd)
         from lockstep.ops.cpu import CpuOps
 
-        return CpuOps(num_threads, level, fnuz=fnuz)
+        return CpuOps(num_threads, level, fnuz=fnuz, dtype=dtype)
     from lockstep.ops.reference import ReferenceOps
 
     return ReferenceOps(device, dtype, fnuz=fnuz)

@@ -34,7 +34,7 @@ class Matrix:
 
     With `rounds_inputs`, int8 and MXFP4 kernels may round inputs to 16-bit integers, with a scale for each whole block
     of 32. FP8 ones round each 128 inputs to FP8, scaled as a `Paged` group is. `pack` may turn that on for an FP8
-    matrix, unless it `needs_wide_inputs`.
+    matrix, unless it `needs_wide_inputs`. On the CPU it may do so for a bfloat16 matrix, whose inputs then become that.
 
     An FP8 matrix is `microscaled` if each 32 inputs have a scale that is a power of two, as in MXFP4.
 

@@ -15,6 +15,9 @@ from lockstep.ops.interface import Work, in_turn
 from lockstep.ops.rotation import rotating
 from lockstep.ops.types import HeadRotation, HyperWeights, Matrix, Norm, Paged, Rows, Window
 
+# Routers are narrower and vocabularies wider. Both take little of a prefill, and their errors count most.
+_ROUNDING_OUTPUTS = range(512, 32_000)
+
 
 def simd_levels() -> list[str]:
     """The SIMD levels that this processor can run, fastest first."""
@@ -30,11 +33,22 @@ class CpuOps(_native.Backend):
     activation_dtype = torch.float32
     both = staticmethod(in_turn)
 
-    def __init__(self, num_threads: int | None = None, level: str | None = None, *, fnuz: bool = False) -> None:
+    def __init__(
+        self,
+        num_threads: int | None = None,
+        level: str | None = None,
+        *,
+        fnuz: bool = False,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        """`dtype` is the model's. In bfloat16, dense products may round their inputs to that."""
         self.fnuz = fnuz
         self.num_threads = available_cores() if num_threads is None else num_threads
         self.hardware = simd_levels()[0] if level is None else level
         super().__init__(self.hardware, self.num_threads)
+        self._rounds_to_bfloat16 = dtype == torch.bfloat16 and self.hardware == "avx512" and _native.has_fast_bfloat16()
+        if self._rounds_to_bfloat16:
+            self.hardware += "_bf16"
         self.arena = Arena()
         self._recording: list[Work] | None = None
 
@@ -45,6 +59,8 @@ class CpuOps(_native.Backend):
             matrix = replace(matrix, up=self.pack(matrix.up))
         if matrix.format in BLOCK_TYPES:  # The kernels read blocks where they lie.
             return replace(matrix, data=matrix.data.contiguous(), layout=self.layout)
+        if self._rounds_to_bfloat16 and matrix.data.dtype == torch.bfloat16:
+            matrix = replace(matrix, rounds_inputs=matrix.n in _ROUNDING_OUTPUTS)
         scales = matrix.scales
         if scales is not None and matrix.format == "fp8":  # A scale for each row, since groups may begin inside blocks.
             scales = scales.repeat_interleave(matrix.block[0], dim=0)[: matrix.groups * matrix.n]

@@ -25,6 +25,7 @@ from lockstep.ops.types import (
 LAYOUT: str
 STRIP: int
 
+def has_fast_bfloat16() -> bool: ...
 def levels() -> list[str]: ...
 
 class Program:
