@@ -28,19 +28,23 @@ class Contest:
 
 
 _HUMMING = Entrant("Humming", "moe.humming", ("humming", *_SGLANG))
+_MXFP4_ENTRANTS = (
+    Entrant(OURS, "ours.moe"),
+    Entrant("Marlin", "moe.marlin", _SGLANG),
+    _HUMMING,
+    Entrant("triton_kernels", "moe.triton_kernels", ("triton_kernels",)),
+)
+
+
+def _mxfp4_moe(shape: str, **sizes: int) -> Contest:
+    arguments = {"format": "mxfp4", "num_chosen": 6, "limit": 10.0, **sizes}
+    return Contest(f"MXFP4 MoE with BF16 inputs, {shape}", "Moe", arguments, _MXFP4_ENTRANTS)
+
 
 CONTESTS = {
-    "mxfp4-moe": Contest(
-        "MXFP4 MoE with BF16 inputs, V4-Flash's shape",
-        "Moe",
-        {"format": "mxfp4", "hidden": 4096, "inner": 2048, "num_chosen": 6, "limit": 10.0},
-        (
-            Entrant(OURS, "ours.moe"),
-            Entrant("Marlin", "moe.marlin", _SGLANG),
-            _HUMMING,
-            Entrant("triton_kernels", "moe.triton_kernels", ("triton_kernels",)),
-        ),
-    ),
+    "mxfp4-moe": _mxfp4_moe("V4-Flash's shape", hidden=4096, inner=2048),
+    "mxfp4-moe-tp4": _mxfp4_moe("V4-Flash's shape at TP4", hidden=4096, inner=512),
+    "mxfp4-moe-tp8": _mxfp4_moe("V4-Pro's shape at TP8", hidden=7168, inner=384, num_experts=384),
     "fp8-moe": Contest(
         "Block-FP8 MoE, V3's shape at TP8",
         "Moe",

@@ -42,6 +42,6 @@ def test_hopper_rounds_inputs_only_where_deepseek_does(tmp_path, shape, changes,
     wide = set()
     for weight in models.target.weights + models.draft.weights:
         is_fp8 = isinstance(weight.value, Matrix) and weight.value.format == "fp8"
-        if is_fp8 and not layout.takes(weight.value, fp8_inputs=True):
+        if is_fp8 and not layout.pack(weight.value, fp8_inputs=True).rounds_inputs:
             wide.add(weight.sources[0].name)
     assert wide == expected

@@ -148,6 +148,7 @@ def test_schedules_do_not_change_the_bits(inputs, case, monkeypatch):
     fp8=(TILED, (Weight("fp8", 328, 640), BF16, Tiling(4, 2))),
     fp8_groups=(TILED, (Weight("fp8", 80, 256, (16, 128), groups=2), BF16, Tiling(3, 1))),
     fp8_gated=(TILED, (Weight("fp8", 96, 256, (32, 128), groups=2, gated=True), BF16, Tiling(2, 2))),
+    slow_mxfp8=(TILED, (microscaled(96, 160, groups=2), BF16, Tiling(2, 1))),
 )
 def test_the_wide_kernel_gives_the_same_bits(inputs, case, monkeypatch):
     weight, dtype, tiling = case
@@ -166,3 +167,12 @@ def test_the_wide_kernel_gives_the_same_bits(inputs, case, monkeypatch):
         return out
 
     assert_same_bits(result(tiling), result(Schedule(48, 2, 2)))
+
+
+@cases(slow_dense=(TILED, Mixture(Weight("dense", 16, 64), 3, 2)))
+def test_a_cluster_sorts_as_one_block_does(inputs, case, monkeypatch):
+    layer = Layer(inputs, case)
+    rows = torch.arange(60, device=inputs.device) % layer.num_rows
+    alone = layer.run(inputs.ops, rows)
+    monkeypatch.setattr("lockstep.ops.cuda.hopper.product.SORTED_ALONE_ROWS", 0)
+    assert_same_bits(layer.run(inputs.ops, rows), alone)

@@ -28,6 +28,13 @@ class _Product(NamedTuple):
     columns: slice  # Of the result.
 
 
+class PendingNorm(NamedTuple):
+    """Rows that a `Linear` normalises as it reads them."""
+
+    x: Tensor
+    norm: Norm
+
+
 class Linear:
     """Projections of one input: `widths` maps each one's name to its output width. Neighbours of one type are fused.
 
@@ -60,11 +67,16 @@ class Linear:
         self._widths = [len(share) for share in outputs.values()]
         self._dtype = torch.float32 if float32 else None
 
-    def __call__(self, step: Step, x: Tensor, out: Tensor | None = None) -> Tensor:
+    def __call__(self, step: Step, x: Tensor | PendingNorm, out: Tensor | None = None) -> Tensor:
         if out is None:
             out = step.buffer(self._buffer_name, sum(self._widths), dtype=self._dtype)
         for weight, bias, columns in self._products:
-            step.ops.linear(x, weight.value, out[:, columns], bias.value if bias else None)
+            if isinstance(x, PendingNorm):
+                assert bias is None
+                normed = step.buffer(f"{self._buffer_name}.normed", x.norm.width)
+                step.ops.normed_linear(x.x, x.norm, normed, weight.value, out[:, columns])
+            else:
+                step.ops.linear(x, weight.value, out[:, columns], bias.value if bias else None)
         return out
 
     def split(self, step: Step, x: Tensor) -> tuple[Tensor, ...]:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from lockstep.layers.basic import GroupedLinear, Linear, RmsNorm
+from lockstep.layers.basic import GroupedLinear, Linear, PendingNorm, RmsNorm
 from lockstep.layers.decoder import DecoderBlock, run_blocks
 from lockstep.layers.mlp import Mlp, StoredMlp
 from lockstep.layers.moe import Moe
@@ -121,7 +121,7 @@ class Indexer:
     def remember(self, step: Step, x: Tensor) -> None:
         step.ops.store(self._wk(step, x)[:, None], step.caches[self._keys], step.rows, self._k_norm.value, self._rope)
 
-    def __call__(self, step: Step, x: Tensor, q_latent: Tensor) -> Tensor:
+    def __call__(self, step: Step, x: Tensor, q_latent: Tensor | PendingNorm) -> Tensor:
         q = self._wq_b(step, q_latent).view(len(step.rows), self._config.index_n_heads, -1)
         step.ops.rotate(q, self._rope, step.rows, q)
         selected = step.buffer("selected", self._config.index_topk, dtype=torch.int32)
@@ -197,13 +197,13 @@ class Attention:
         if self._indexer:
             self._indexer.remember(step, x)
 
-    def _queries(self, step: Step, q: Tensor) -> tuple[Tensor, Tensor]:
-        """The queries in the cache's terms, and their normalised low-rank form."""
+    def _queries(self, step: Step, q: Tensor) -> tuple[Tensor, Tensor | PendingNorm]:
+        """The queries in the cache's terms, and their low-rank form."""
         kv_rank = self._config.kv_lora_rank
         nope = self._config.qk_nope_head_dim
-        q_latent = q
+        q_latent: Tensor | PendingNorm = q
         if self._q_norm and self._q_b:
-            q_latent = self._q_norm(step, q)
+            q_latent = PendingNorm(q, self._q_norm.value)
             q = self._q_b(step, q_latent)
         q = q.view(len(step.rows), len(self._heads), -1)
         absorbed = step.buffer("absorbed", len(self._heads), self._latent.width)

@@ -44,7 +44,14 @@ B = TypeVar("B")
 
 def in_turn(first: Callable[[], A], second: Callable[[], B]) -> tuple[A, B]:
     """`Ops.both`, for a back end that has one queue."""
-    return first(), second()
+    second_result = second()
+    return first(), second_result
+
+
+def norm_then_linear(ops: "Ops", x: Tensor, norm: Norm, normed: Tensor, weight: Matrix, out: Tensor) -> None:
+    """`Ops.normed_linear`, for a back end that does not fuse the two."""
+    ops.rms_norm(x, norm, normed)
+    ops.linear(normed, weight, out)
 
 
 class Ops(Protocol):
@@ -94,7 +101,10 @@ class Ops(Protocol):
         """
 
     def both(self, first: Callable[[], A], second: Callable[[], B]) -> tuple[A, B]:
-        """Their results. A recording may run their ops side by side, so neither may touch what the other writes."""
+        """Their results. A recording may run their ops side by side, so neither may touch what the other writes.
+
+        But `second` may write the `add` of an `experts` or `add_terms` in `first`, which then waits for it.
+        """
 
     # Matrices. A dense matrix is in the model's dtype or, under float32, in any float dtype.
 
@@ -111,6 +121,9 @@ class Ops(Protocol):
 
         `x` is [rows, k] and `out` [rows, n]; or they are [rows, groups, k] and [rows, groups, n], group by group.
         """
+
+    def normed_linear(self, x: Tensor, norm: Norm, normed: Tensor, weight: Matrix, out: Tensor) -> None:
+        """The bits of `rms_norm` into `normed`, and then of `linear`. `normed` may be left unwritten."""
 
     def gated_linear(self, x: Tensor, gate_up: Matrix, out: Tensor, limit: float | None = None) -> None:
         """out = silu(min(gate, limit)) * clamp(up, -limit, limit), from the two groups of `gate_up`."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
-from lockstep.ops.interface import A, B, Ops
+from lockstep.ops.interface import A, B, Ops, norm_then_linear
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -15,6 +15,8 @@ Observer = Callable[..., Any]
 
 class ObservedOps:
     """A back end whose ops all go through an observer."""
+
+    normed_linear = norm_then_linear  # The observer sees its two halves.
 
     def __init__(self, ops: Ops, observer: Observer) -> None:
         self.name = ops.name

@@ -17,6 +17,8 @@ SPREAD_BYTES = 2**30  # Attention spreads a row over the card only if the partia
 NARROW_SPREAD_TILES = 64  # Attention with a window spreads up to so many tiles of 16 heads,
 NARROW_PARTIAL_BYTES = 16 * (512 + 2) * 4  # and keeps this much for each block of 64 entries.
 SCORE_BYTES = 2**29  # The indexer takes rows in batches whose scores fit in this.
+EXPANDED_ABOVE_ROWS = 512  # For more rows a product may first decode its weights to 16 bits,
+EXPANDED_BYTES = 2**27  # if they then fit in this.
 SAMPLED_ROWS = 512  # The sampler takes so many rows at a time,
 SAMPLED_TOKENS = 4096  # and one of its programs so many tokens.
 
@@ -93,7 +95,7 @@ class WorkspaceBounds:
 
     def _gated_linear(self, x: Tensor, gate_up: object, out: Tensor, *_: object, **__: object) -> int:
         """A gate that has a launch of its own leaves float32 results for that of its up projection."""
-        return _linear(x) + (4 * out.numel() if self._has_blocks else 0)
+        return _product_bytes(x, 2 * round_up(out.shape[1], 32)) + (4 * out.numel() if self._has_blocks else 0)
 
     def _experts(self, x: Tensor, experts: object, ids: Tensor, *_: object, **__: object) -> int:
         """Each pair of a row and an expert has its inner values, their rounding, its result and its place."""
@@ -112,8 +114,13 @@ def _operand_bytes(num_vectors: int, width: int) -> int:
     return num_vectors * max(2 * round_up(width, 128), _ROUNDED_SEGMENT_BYTES)
 
 
-def _linear(x: Tensor, *_: object, **__: object) -> int:
-    return _operand_bytes(math.prod(x.shape[:-1]), x.shape[-1])
+def _linear(x: Tensor, weight: object, out: Tensor, *_: object, **__: object) -> int:
+    return _product_bytes(x, math.prod(out.shape[1:-1]) * round_up(out.shape[-1], 64))
+
+
+def _product_bytes(x: Tensor, num_features: int) -> int:
+    weight_bytes = _operand_bytes(num_features, x.shape[-1]) if len(x) > EXPANDED_ABOVE_ROWS else 0
+    return _operand_bytes(math.prod(x.shape[:-1]), x.shape[-1]) + min(weight_bytes, EXPANDED_BYTES)
 
 
 def _hyper(streams: Tensor, *_: object, **__: object) -> int:

@@ -174,7 +174,8 @@ class Loader:
         format = FORMATS[stored.format]
         dtype = self.ops.activation_dtype  # Kernels may hold a scaled weight in it.
         largest = torch.finfo(dtype).max / format.largest_code
-        largest_scale = MAX_MXFP4_SCALE if stored.is_microscaled else format.largest_scale
+        may_be_decoded = stored.is_microscaled or (stored.format == "fp8" and dtype == torch.bfloat16)
+        largest_scale = MAX_MXFP4_SCALE if may_be_decoded else format.largest_scale
         if largest_scale < largest:
             return Limit(largest_scale, f"the {stored.format} kernels cannot hold such a scale")
         return Limit(largest, f"weights with such a scale overflow {_name_of(dtype)}")

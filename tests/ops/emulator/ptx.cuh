@@ -120,6 +120,24 @@ inline void sync_threads(int name, int count) { emulator::named[emulator::own_bl
 #define sync_cluster() emulator::whole_cluster.join(CLUSTER* blockDim.x)
 inline void fence_async() {}
 
+namespace emulator {
+static int cluster_rounds[MAX_THREADS];  // In which each thread last arrived.
+inline void arrive_among(int count) {
+  cluster_rounds[self] = whole_cluster.round;
+  whole_cluster.arrive(count);
+}
+}  // namespace emulator
+#define arrive_in_cluster() emulator::arrive_among(CLUSTER* blockDim.x)
+inline void await_cluster() {
+  using namespace emulator;
+  wait_until([] { return whole_cluster.round != cluster_rounds[self]; });
+}
+
+inline u32 cycles() {
+  static u32 now;
+  return now += 1000;
+}
+
 struct Barrier {
   i64 count : 12, pending : 12, bytes : 24, phase : 16;
 
@@ -234,6 +252,10 @@ void copy_to_cluster(void* to, const void* from, u32 bytes, Barrier& landed) {
     copy_bulk(in_block(i, static_cast<u8*>(to)), from, bytes, *in_block(i, &landed));
 }
 
+inline void copy_to_block(u32 block, void* to, const void* from, u32 bytes, Barrier& landed) {
+  copy_bulk(emulator::in_block(block, static_cast<u8*>(to)), from, bytes, *emulator::in_block(block, &landed));
+}
+
 template <class T>
 void send_to(u32 block, void* to, T value, Barrier& landed) {
   using emulator::in_block;
@@ -330,6 +352,8 @@ inline u32 multiply_bfloat16s(u32 a, u32 b) {
   using emulator::from_bfloat16;
   return to_bfloat16s(from_bfloat16(a) * from_bfloat16(b), from_bfloat16(a >> 16) * from_bfloat16(b >> 16));
 }
+
+inline u32 half_twice(u32 word, int half) { return u16(word >> 16 * half) * 0x10001u; }
 
 inline u32 multiply_add_bfloat16s(u32 a, u32 b, u32 c) {
   using emulator::from_bfloat16;

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lockstep.layers.basic import GroupedLinear, Linear, RmsNorm
+from lockstep.layers.basic import GroupedLinear, Linear, PendingNorm, RmsNorm
 from lockstep.layers.rope import Rotary
 from lockstep.layers.step import Step
 from lockstep.models.deepseek_v4.config import V4Config
@@ -21,7 +21,7 @@ class OwnRows(NamedTuple):
 
     step: Step
     x: Tensor
-    q_latent: Tensor  # The queries' normalised low-rank form.
+    q_latent: PendingNorm  # The queries' low-rank form.
 
 
 class Queries(NamedTuple):
@@ -82,7 +82,7 @@ class Heads:
         q = self.remember(step, x)
         if not self._block_rows:  # A block's rows stay together.
             step, (x, q) = step.own_queries(x, q)
-        return OwnRows(step, x, self._q_norm(step, q))
+        return OwnRows(step, x, PendingNorm(q, self._q_norm.value))
 
     def project_up(self, own: OwnRows, select: Callable[[], Tensor] | None = None) -> Queries:
         """`select` runs beside the projection."""

@@ -11,7 +11,7 @@ import lockstep.ops.cpu._native as _native  # With `from`, a missing extension w
 from lockstep.gguf.types import BLOCK_TYPES
 from lockstep.ops.cores import available_cores
 from lockstep.ops.cpu.memory import Arena
-from lockstep.ops.interface import Work, in_turn
+from lockstep.ops.interface import Work, in_turn, norm_then_linear
 from lockstep.ops.rotation import rotating
 from lockstep.ops.types import HeadRotation, HyperWeights, Matrix, Norm, Paged, Rows, Window
 
@@ -32,6 +32,7 @@ class CpuOps(_native.Backend):
     device = torch.device("cpu")
     activation_dtype = torch.float32
     both = staticmethod(in_turn)
+    normed_linear = norm_then_linear
 
     def __init__(
         self,

@@ -135,8 +135,8 @@ class CudaOps:
         if matrix.has_blocks:
             return block_matrices.pack(matrix)
         has_kernel = card.current().is_hopper and self.activation_dtype == torch.bfloat16
-        if has_kernel and tiling.takes(matrix, fp8_inputs=self._fp8_inputs):
-            return replace(tiling.pack(matrix), layout=self.layout)
+        if has_kernel and tiling.takes(matrix):
+            return replace(tiling.pack(matrix, fp8_inputs=self._fp8_inputs), layout=self.layout)
         return product.pack(matrix)
 
     def empty(self, num_bytes: int) -> Tensor:
@@ -182,6 +182,9 @@ class CudaOps:
     def linear(self, x: Tensor, weight: Matrix, out: Tensor, bias: Tensor | None = None, scale: float = 1.0) -> None:
         matrices.linear(self._workspace, x, weight, out, bias=bias, scale=scale)
 
+    def normed_linear(self, x: Tensor, norm: Norm, normed: Tensor, weight: Matrix, out: Tensor) -> None:
+        matrices.normed_linear(self._workspace, x, norm, normed, weight, out)
+
     def gated_linear(self, x: Tensor, gate_up: Matrix, out: Tensor, limit: float | None = None) -> None:
         matrices.linear(self._workspace, x, gate_up, out, gated=True, limit=limit)
 
@@ -195,10 +198,15 @@ class CudaOps:
         add: Tensor | None = None,
         limit: float | None = None,
     ) -> None:
-        moe.experts(self._workspace, x, experts, ids, weights, out, add, limit)
+        moe.experts(self._lanes, x, experts, ids, weights, out, add, limit)
 
     def expert_terms(self, x: Tensor, experts: Experts, ids: Tensor, terms: Tensor, limit: float | None = None) -> None:
         moe.expert_terms(self._workspace, x, experts, ids, terms, limit)
+
+    def add_terms(self, terms: Tensor, ids: Tensor, weights: Tensor, out: Tensor, add: Tensor | None = None) -> None:
+        if add is not None:
+            self._lanes.await_second()
+        moe.add_terms(terms, ids, weights, out, add)
 
     def hyper_read(self, streams: Tensor, weights: HyperWeights, out: Tensor) -> None:
         hyper.hyper_read(self._workspace, streams, weights, out, self.activation_dtype)
@@ -251,8 +259,7 @@ class CudaOps:
 
     embed = staticmethod(matrices.embed)
     route = staticmethod(route.route)
-    add_terms = staticmethod(moe.add_terms)
-    rms_norm = staticmethod(rowwise.rms_norm)
+    rms_norm = staticmethod(matrices.rms_norm)
     add_up = staticmethod(rowwise.add_up)
     rotate = staticmethod(rowwise.rotate)
     store = staticmethod(rowwise.store)

@@ -30,6 +30,7 @@ class Lanes:
         self._depth = 0
         self.all = [_Lane(device)]
         self.current = self.all[0]
+        self._beside: torch.cuda.Stream | None = None  # The running branch's second, until it has been waited for.
 
     def at(self, depth: int) -> _Lane:
         while depth >= len(self.all):
@@ -39,19 +40,30 @@ class Lanes:
     def both(self, first: Callable[[], A], second: Callable[[], B]) -> tuple[A, B]:
         self._depth += 1
         own = self.current
+        outer = self._beside
         side = self.at(self._depth)
         # Unrecorded steps are long or rare, and would only pay for the events.
         forks = self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        stream = side.stream if forks else None
         try:
-            if forks:
-                side.stream.wait_stream(torch.cuda.current_stream())
+            if stream:
+                stream.wait_stream(torch.cuda.current_stream())
             self.current = side
-            with torch.cuda.stream(side.stream if forks else None):
-                second_result = second()
-            self.current = own
+            self._beside = None
+            try:
+                with torch.cuda.stream(stream):
+                    second_result = second()
+            finally:
+                self.current = own
+                self._beside = stream
             return first(), second_result
         finally:
-            self.current = own
+            self.await_second()
+            self._beside = outer
             self._depth -= 1
-            if forks:
-                torch.cuda.current_stream().wait_stream(side.stream)
+
+    def await_second(self) -> None:
+        """In the first branch of `both`, make all that follows wait for the second."""
+        if self._beside:
+            torch.cuda.current_stream().wait_stream(self._beside)
+            self._beside = None

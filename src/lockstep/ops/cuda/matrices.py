@@ -4,14 +4,17 @@ import triton
 import triton.language as tl
 from torch import Tensor, float32
 
-from lockstep.ops.cuda import card, tiles
+from lockstep.ops.cuda import card, rowwise, tiles
 from lockstep.ops.cuda.blocks import matrices as block_matrices
 from lockstep.ops.cuda.fp8 import readable
+from lockstep.ops.cuda.hopper import few_rows, schedules
+from lockstep.ops.cuda.hopper import norm as hopper_norm
 from lockstep.ops.cuda.hopper import product as hopper
+from lockstep.ops.cuda.hopper.rounding import aligned
 from lockstep.ops.cuda.launch import MAX_SPLIT_TILES, Workspace, ceil_div, launch
 from lockstep.ops.cuda.primitives import await_inputs, prefetch
 from lockstep.ops.cuda.product import Form, product, row_elements, store_tile, tile_features
-from lockstep.ops.types import Matrix
+from lockstep.ops.types import Matrix, Norm
 
 _BAND = tl.constexpr(8)  # Tiles of rows that sweep the weights together, sharing them through L2.
 _PREFETCH_BYTES = 512  # For each thread.
@@ -118,6 +121,24 @@ def linear(
         GATED=gated, PARTS=min(num_parts, 2) if partials is None else num_parts,
         PREFETCH=_PREFETCH_BYTES if prefetches else 0, num_warps=tile.warps,
     )  # fmt: skip
+
+
+def rms_norm(x: Tensor, norm: Norm, out: Tensor, add: Tensor | None = None, scale: float = 1.0) -> None:
+    if add is None and hopper_norm.takes(x, out):
+        hopper_norm.rms_norm(x, norm, out)
+    else:
+        rowwise.rms_norm(x, norm, out, add, scale)
+
+
+def normed_linear(workspace: Workspace, x: Tensor, norm: Norm, normed: Tensor, weight: Matrix, out: Tensor) -> None:
+    may_fuse = weight.tiled and weight.groups == 1 and hopper_norm.takes(x, normed)
+    split = schedules.for_few_rows(weight, len(x), normed=True) if may_fuse else None
+    if split:
+        workspace.take()
+        few_rows.launch(split, aligned(workspace, x[:, None]), weight, out[:, None], norm=norm)
+    else:
+        rms_norm(x, norm, normed)
+        linear(workspace, normed, weight, out)
 
 
 def _row_and_group_strides(tensor: Tensor) -> tuple[int, int]:

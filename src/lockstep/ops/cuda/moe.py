@@ -1,5 +1,7 @@
 """The routed experts. A *pair* is a row and one of its choices; a tile holds pairs that chose the same expert."""
 
+from functools import partial
+
 import triton
 import triton.language as tl
 from torch import Tensor, float32, int32
@@ -9,7 +11,9 @@ from lockstep.ops.cuda.ampere.pipeline import Routes
 from lockstep.ops.cuda.blocks import matrices as block_matrices
 from lockstep.ops.cuda.blocks import tiles as block_tiles
 from lockstep.ops.cuda.fp8 import readable
+from lockstep.ops.cuda.hopper import few_experts
 from lockstep.ops.cuda.hopper import product as hopper
+from lockstep.ops.cuda.lanes import Lanes
 from lockstep.ops.cuda.launch import Workspace, ceil_div, launch, padded
 from lockstep.ops.cuda.primitives import await_inputs
 from lockstep.ops.cuda.product import Form, product, store_tile, tile_features
@@ -105,7 +109,7 @@ def _combine(
 
 
 def experts(
-    workspace: Workspace,
+    lanes: Lanes,
     x: Tensor,
     experts: Experts,
     ids: Tensor,
@@ -114,8 +118,16 @@ def experts(
     add: Tensor | None,
     limit: float | None,
 ) -> None:
-    terms, places = _find_terms(workspace, x, experts, ids, limit)
-    add_terms(terms, ids, weights, out, add, places)
+    workspace = lanes.current.workspace
+    if few_experts.suits(experts, ids):
+        inner = few_experts.project_up(workspace, x, experts, ids, limit)
+        finish = partial(few_experts.project_down, inner, experts)
+    else:
+        terms, places = _find_terms(workspace, x, experts, ids, limit)
+        finish = partial(add_terms, terms, places=places)
+    if add is not None:
+        lanes.await_second()
+    finish(ids, weights, out, add)
 
 
 def expert_terms(

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from lockstep.ops.interface import Work, in_turn
+from lockstep.ops.interface import Work, in_turn, norm_then_linear
 from lockstep.ops.reference import attention, copies, drafts, engram, matrices, rows, rowwise, runs, tokens
 from lockstep.ops.types import Matrix
 
@@ -41,6 +41,7 @@ class ReferenceOps:
         work()
 
     both = staticmethod(in_turn)
+    normed_linear = norm_then_linear
     embed = staticmethod(matrices.embed)
     linear = staticmethod(matrices.linear)
     gated_linear = staticmethod(matrices.gated_linear)

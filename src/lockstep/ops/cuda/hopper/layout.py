@@ -16,30 +16,51 @@ from torch import Tensor
 from lockstep.ops.cuda.launch import ceil_div
 from lockstep.ops.types import Matrix
 
-FORMATS = "dense", "fp8", "mxfp4", "mxfp8"  # In product.cu's order.
-DECODED_FORMATS = "mxfp4", "mxfp8"  # Their codes become bfloat16s in registers, and their inputs are not rounded.
+# In the order of weights.cuh. "w8a16" is FP8 in blocks of 128 inputs, multiplied by inputs in bfloat16.
+FORMATS = "dense", "fp8", "mxfp4", "mxfp8", "w8a16"
+DECODED_FORMATS = FORMATS[2:]  # Their codes become bfloat16s in registers, and their inputs are not rounded.
+
+# For one unit: its codes, its scales, and one row's inputs.
+UNIT_BYTES = {"dense": 8192, "fp8": 8192, "mxfp4": 4096, "mxfp8": 8192, "w8a16": 8192}
+SCALE_BYTES = {"dense": 0, "fp8": 32, "mxfp4": 256, "mxfp8": 256, "w8a16": 32}
+ROW_BYTES = {"dense": 128, "fp8": 128, "mxfp4": 256, "mxfp8": 256, "w8a16": 256}
 
 # Codes are decoded to 2^-126 or 2^-120 of their values. Scales make up for all of that but 2^32, which is left to the
 # sums so that a scale up to `MAX_MXFP4_SCALE` still is a bfloat16. A far larger one becomes infinite.
-_EXPONENT_GAINS = {"mxfp4": 126 - 32, "mxfp8": 120 - 32}
+_EXPONENT_GAINS = {"mxfp4": 126 - 32, "mxfp8": 120 - 32, "w8a16": 120 - 32}
 
 
 def format_of(matrix: Matrix) -> str:
-    """One of `FORMATS`, if product.cu takes the matrix."""
-    return "mxfp8" if matrix.microscaled else matrix.format
+    """One of `FORMATS`, for a matrix that `pack` has returned."""
+    if matrix.microscaled:
+        return "mxfp8"
+    return "w8a16" if matrix.format == "fp8" and not matrix.rounds_inputs else matrix.format
 
 
-def takes(matrix: Matrix, *, fp8_inputs: bool) -> bool:
+def takes(matrix: Matrix) -> bool:
     if matrix.k % 8:
         return False
-    if matrix.microscaled:
-        return True
-    if matrix.format == "fp8":
-        if matrix.needs_wide_inputs or not fp8_inputs:  # product.cu multiplies these by FP8 inputs only.
-            return False
+    if matrix.format == "fp8" and not matrix.microscaled:
         return matrix.block[1] == 128 and scale_height(matrix) % 16 == 0  # A warp's features share a scale.
-    # A router would occupy too few SMs, where Triton's kernel splits the inputs.
-    return matrix.format in FORMATS and (matrix.groups * matrix.n > 512 or matrix.k < 2048 or matrix.gated)
+    return matrix.format in FORMATS
+
+
+def num_parts(matrix: Matrix) -> int:
+    """The number of equal parts of the inputs that are summed apart, and then added in order. It affects the bits.
+
+    Parts let a narrow matrix occupy every SM at few rows. They take twice the registers at many rows, so a matrix is
+    cut only where few rows gain most. FP8 units are summed apart anyway, and experts are never cut.
+    """
+    format = format_of(matrix)
+    width = num_groups(matrix) * num_blocks(matrix)
+    if format == "dense":
+        is_narrow = width <= 8 or (width <= 32 and matrix.k >= 4096)
+    else:
+        is_narrow = format in ("mxfp8", "w8a16") and width < 100
+    if not is_narrow:
+        return 1
+    num_spans = ceil_div(matrix.k, 128)
+    return next((count for count in (8, 4, 2) if num_spans % count == 0 and num_spans // count >= 4), 1)
 
 
 def scale_height(matrix: Matrix) -> int:
@@ -65,19 +86,27 @@ def num_units(matrix: Matrix) -> int:
     return ceil_div(matrix.k, 128) * (2 if matrix.format == "dense" else 1)
 
 
-def pack(matrix: Matrix) -> Matrix:
+def pack(matrix: Matrix, *, fp8_inputs: bool) -> Matrix:
+    is_block_fp8 = matrix.format == "fp8" and not matrix.microscaled
+    matrix = replace(matrix, rounds_inputs=is_block_fp8 and fp8_inputs and not matrix.needs_wide_inputs)
     scales: Tensor | None
-    if matrix.format == "mxfp4":
-        data = _pack_mxfp4_codes(matrix)
-        scales = _pack_exponents(matrix, matrix.scales)
-    elif matrix.microscaled:
-        data = _pack_mxfp8_codes(matrix)
-        scales = _pack_exponents(matrix, (_scales_of_features(matrix).view(torch.int32) >> 23).to(torch.uint8))
-    else:
-        data = _pack_values(matrix)
-        scales = _pack_fp8_scales(matrix) if matrix.format == "fp8" else None
-    data = data.flatten().view(matrix.data.dtype)
-    return replace(matrix, data=data, scales=scales, tiled=True, rounds_inputs=format_of(matrix) == "fp8")
+    match format_of(matrix):
+        case "mxfp4":
+            data = _pack_mxfp4_codes(matrix)
+            scales = _pack_exponents(matrix, matrix.scales)
+        case "mxfp8":
+            data = _pack_fp8_codes(matrix)
+            scales = _pack_exponents(matrix, (_scales_of_features(matrix).view(torch.int32) >> 23).to(torch.uint8))
+        case "w8a16":
+            data = _pack_fp8_codes(matrix)
+            scales = _as_two_bfloat16s(_pack_fp8_scales(matrix) * 2.0 ** _EXPONENT_GAINS["w8a16"])
+        case "fp8":
+            data = _pack_values(matrix)
+            scales = _pack_fp8_scales(matrix)
+        case _:
+            data = _pack_values(matrix)
+            scales = None
+    return replace(matrix, data=data.flatten().view(matrix.data.dtype), scales=scales, tiled=True)
 
 
 def _pack_values(matrix: Matrix) -> Tensor:
@@ -99,7 +128,14 @@ def _pack_fp8_scales(matrix: Matrix) -> Tensor:
     return _by_thread(matrix, _scales_of_features(matrix), num_units(matrix))[:, :, 0].permute(0, 3, 1, 2).flatten()
 
 
-def _pack_mxfp8_codes(matrix: Matrix) -> Tensor:
+def _as_two_bfloat16s(values: Tensor) -> Tensor:
+    """Each float32 as a small bfloat16 and a large one, whose sum has its first 16 bits."""
+    large = values.to(torch.bfloat16)
+    small = (values - large.float()).to(torch.bfloat16)
+    return torch.stack([small, large], dim=1).flatten().view(torch.float32)
+
+
+def _pack_fp8_codes(matrix: Matrix) -> Tensor:
     """To (block, 32 inputs, warp, g, t, 16 inputs, c, h), of pairs of codes, as ptx.cuh numbers them."""
     rows = _by_thread(matrix, matrix.data.view(torch.uint8), num_units(matrix) * 128)
     pairs: Tensor = rows.view(torch.int16).unflatten(4, (-1, 2, 2, 4))
@@ -138,7 +174,7 @@ def _by_thread(matrix: Matrix, rows: Tensor, width: int) -> Tensor:
 
 @cache
 def _mxfp4_bits(device: torch.device) -> tuple[Tensor, Tensor]:
-    """Where `decode_mxfp4` looks for each of a word's four pairs, for each value of the pair's byte."""
+    """Where `decode_fp4` looks for each of a word's four pairs, for each value of the pair's byte."""
 
     def placed(code: int, pair: int) -> int:
         sign = code >> 3

@@ -3,13 +3,13 @@
 // Weights are the tensor cores' left operand, so a few rows fill the narrow side. One warp streams units into a ring of
 // stages, LOADERS warps gather the rows' inputs beside them, and each of TEAMS warpgroups multiplies BLOCKS blocks.
 //
-// Every output is one chain over rising inputs, whatever the constants:
+// Each of PARTS parts of the inputs is one chain, and the parts are added in order, whatever the other constants:
 //   FORMAT, GATED, ROUTED, FLOAT32 (the output), PAIRED (two outputs can be stored at once)
 //   AFFINE (there is a bias or a scale), RAGGED (the inputs end within a unit)
 //   ROWS in a tile. One with fewer takes the narrowest of WIDTHS widths, NARROWING apart, that holds them
 //   UNITS of each block in a stage, STAGES, TEAMS, BLOCKS, LOADERS, and ORDERED
 #include <tile.cuh>
-#include <weights.cuh>
+#include <units.cuh>
 
 struct Args {
   const uint4* x;
@@ -27,7 +27,6 @@ struct Args {
   float scale, limit;
 };
 
-constexpr int LINES = DECODED ? 2 : 1;  // Of 128 bytes of a row's inputs, for each unit.
 constexpr int TILE_BLOCKS = TEAMS * BLOCKS;
 
 struct Shared {
@@ -191,63 +190,9 @@ DEVICE void multiply_fp8(Shared& shared, int stage, int team, u32& turn, float (
   }
 }
 
-// Masks turn a word's eight codes into the bfloat16s of 2^-126 of their values, which the scales make up for.
-DEVICE void decode_mxfp4(u32 word, u32 scale, u32 scale_below, u32 (&pairs)[4]) {
-  constexpr u32 BITS = 0x81C081C0;
-  const u32 scattered = (word << 1 & 0x80008000) | (word >> 3 & 0x01800180) | (word >> 7 & 0x00400040);
-  pairs[0] = multiply_bfloat16s(word & BITS, scale);
-  pairs[1] = multiply_bfloat16s(word << 3 & BITS, scale_below);
-  pairs[2] = multiply_bfloat16s(word << 6 & BITS, scale);
-  pairs[3] = multiply_bfloat16s(scattered, scale_below);
-}
-
-// The same for two words of FP8 codes, which become 2^-120 of their values.
-DEVICE void decode_mxfp8(u32 first, u32 second, u32 scale, u32 scale_below, u32 (&pairs)[4]) {
-  pairs[0] = multiply_bfloat16s(tiny_e4m3s<0>(first), scale);
-  pairs[1] = multiply_bfloat16s(tiny_e4m3s<1>(first), scale_below);
-  pairs[2] = multiply_bfloat16s(tiny_e4m3s<0>(second), scale);
-  pairs[3] = multiply_bfloat16s(tiny_e4m3s<1>(second), scale_below);
-}
-
-// One line of inputs is decoded while the tensor cores multiply the line before.
-template <int COUNT>
-DEVICE void multiply_decoded(Shared& shared, int stage, int team, float (&sums)[BLOCKS][COUNT]) {
-  constexpr int LINE_CHUNKS = UNIT_BYTES / 2 / 16;  // Each thread has one of MXFP4, or two of MXFP8.
-  const u64 x = describe(shared.x[stage]);
-  const uint4* all_codes = reinterpret_cast<uint4*>(shared.weights[stage][team * BLOCKS]) + threadIdx.x % 128;
-  const u32* all_exponents = reinterpret_cast<u32*>(shared.scales[stage][team * BLOCKS]) + threadIdx.x % 128 / 4;
-  uint4 codes = *all_codes, more_codes = FORMAT == MXFP8 ? all_codes[128] : uint4{};
-  u32 exponents = *all_exponents;
-  pin(sums);
-  UNROLL for (int piece = 0; piece < UNITS * 2 * BLOCKS; piece++) {
-    const int line = piece / BLOCKS, b = piece % BLOCKS;
-    const int next = (piece + 1) % BLOCKS * UNITS * 2 + (piece + 1) / BLOCKS;
-    const auto scale = [&](int i) { return __byte_perm(exponents, 0, 0x4040 + 0x101 * i) << 7; };
-    u32 pairs[4][4];
-    if constexpr (FORMAT == MXFP4) {
-      decode_mxfp4(codes.x, scale(0), scale(1), pairs[0]), decode_mxfp4(codes.y, scale(0), scale(1), pairs[1]);
-      decode_mxfp4(codes.z, scale(2), scale(3), pairs[2]), decode_mxfp4(codes.w, scale(2), scale(3), pairs[3]);
-    } else {
-      decode_mxfp8(codes.x, codes.y, scale(0), scale(1), pairs[0]);
-      decode_mxfp8(codes.z, codes.w, scale(0), scale(1), pairs[1]);
-      decode_mxfp8(more_codes.x, more_codes.y, scale(2), scale(3), pairs[2]);
-      decode_mxfp8(more_codes.z, more_codes.w, scale(2), scale(3), pairs[3]);
-    }
-    if (piece + 1 < UNITS * 2 * BLOCKS) {
-      codes = all_codes[next * LINE_CHUNKS], exponents = all_exponents[next * 32];
-      if (FORMAT == MXFP8) more_codes = all_codes[next * LINE_CHUNKS + 128];
-    }
-    pin(pairs), mma_fence();
-    UNROLL for (int step = 0; step < 4; step++) mma_bf16(sums[b], pairs[step], x + line * ROWS * 8 + step * 2, true);
-    mma_commit(), mma_wait<1>();
-  }
-  mma_wait<0>(), pin(sums);
-}
-
 // A thread holds two adjacent features of each of its rows, or a gate and its up.
 template <int COUNT>
 DEVICE void store(const Args& args, const Job& job, int block, const float (&sums)[COUNT]) {
-  constexpr float UNDO = DECODED ? 0x1p32f : 1;  // See layout.py.
   constexpr int SIZE = FLOAT32 ? 4 : 2;
   const int feature = (block * 32 + threadIdx.x % 128 / 4) * (GATED ? 1 : 2), own_row = threadIdx.x % 4 * 2;
   if (block >= job.end_block || feature >= args.n) return;
@@ -271,6 +216,36 @@ DEVICE void store(const Args& args, const Job& job, int block, const float (&sum
   }
 }
 
+// One part of the inputs.
+template <int COUNT>
+DEVICE void multiply_part(Shared& shared, int num_units, int team, Ring<STAGES>& ring, u32& turn,
+                          float (&sums)[BLOCKS][COUNT]) {
+  int unit = 0, last_stage = 0;
+  pin(sums);
+  _Pragma("unroll 1") do {
+    const int stage = ring.stage;
+    shared.full[stage].wait(ring.parity);
+    if constexpr (FORMAT == DENSE) {
+      multiply_dense(shared, stage, team, sums), mma_wait<1>();
+      if (unit) release(shared.empty[last_stage]);
+    } else if constexpr (FORMAT == FP8) {
+      multiply_fp8(shared, stage, team, turn, sums);
+      release(shared.empty[stage]);
+    } else {
+      const u8 *data = shared.weights[stage][team * BLOCKS][0], *scales = shared.scales[stage][team * BLOCKS];
+      if constexpr (COUNT <= 8) {
+        multiply_by_warps<UNITS>(data, scales, RowFragments(shared.x[stage][0], 0, ROWS * 128), sums);
+      } else {
+        multiply_decoded<UNITS>(data, scales, describe(shared.x[stage]), ROWS * 8, sums);
+      }
+      release(shared.empty[stage]);
+    }
+    last_stage = stage, ring.advance();
+  }
+  while ((unit += UNITS) < num_units);
+  if (FORMAT == DENSE) mma_wait<0>(), pin(sums), release(shared.empty[last_stage]);
+}
+
 template <int WIDTH, int NARROWER>
 DEVICE void multiply(const Args& args, Shared& shared, const Job& job, int team, Ring<STAGES>& ring, u32& turn) {
   if constexpr (NARROWER > 0)
@@ -278,22 +253,12 @@ DEVICE void multiply(const Args& args, Shared& shared, const Job& job, int team,
       return multiply<WIDTH - NARROWING, NARROWER - 1>(args, shared, job, team, ring, turn);
   for (int block = job.first_block; block < job.end_block; block += TILE_BLOCKS) {
     float sums[BLOCKS][WIDTH / 2] = {};
-    int unit = 0, last_stage = 0;
-    pin(sums);
-    _Pragma("unroll 1") do {
-      shared.full[ring.stage].wait(ring.parity);
-      if constexpr (FORMAT == DENSE) {
-        multiply_dense(shared, ring.stage, team, sums), mma_wait<1>();
-        if (unit) release(shared.empty[last_stage]);
-      } else {
-        if constexpr (DECODED) multiply_decoded(shared, ring.stage, team, sums);
-        if constexpr (FORMAT == FP8) multiply_fp8(shared, ring.stage, team, turn, sums);
-        release(shared.empty[ring.stage]);
-      }
-      last_stage = ring.stage, ring.advance();
+    multiply_part(shared, args.num_units / PARTS, team, ring, turn, sums);
+    _Pragma("unroll 1") for (int part = 1; part < PARTS; part++) {
+      float terms[BLOCKS][WIDTH / 2] = {};
+      multiply_part(shared, args.num_units / PARTS, team, ring, turn, terms);
+      UNROLL for (int b = 0; b < BLOCKS; b++) { UNROLL for (int i = 0; i < WIDTH / 2; i++) sums[b][i] += terms[b][i]; }
     }
-    while ((unit += UNITS) < args.num_units);
-    if (FORMAT == DENSE) mma_wait<0>(), pin(sums), release(shared.empty[last_stage]);
     UNROLL for (int b = 0; b < BLOCKS; b++) store(args, job, block + team * BLOCKS + b, sums[b]);
   }
 }

@@ -1,4 +1,4 @@
-"""Launching product.cu, on a matrix or on experts. Many rows and one matrix may go to wide.cu."""
+"""Launching product.cu, on a matrix or on experts. One matrix may go to few_rows.cu or wide.cu instead."""
 
 import math
 from typing import NamedTuple
@@ -6,8 +6,8 @@ from typing import NamedTuple
 from torch import Tensor, float32, int32
 
 from lockstep.ops.cuda import card
-from lockstep.ops.cuda.hopper import driver, layout, schedules, wide
-from lockstep.ops.cuda.hopper.rounding import Operand, operand
+from lockstep.ops.cuda.hopper import driver, few_rows, layout, schedules, wide
+from lockstep.ops.cuda.hopper.rounding import Operand, aligned, operand
 from lockstep.ops.cuda.hopper.schedules import Schedule
 from lockstep.ops.cuda.launch import Workspace, ceil_div, padded
 from lockstep.ops.types import Experts, Matrix
@@ -15,6 +15,7 @@ from lockstep.protocol.errors import EngineError
 
 _TILE_WORDS = 10  # sizeof(Tile) / 4
 _SORT_THREADS = 1024
+SORTED_ALONE_ROWS = 512  # More rows are sorted by a cluster.
 _EARLY_BYTES = 6 << 20  # About what the memory bus moves while pairs are sorted.
 _JOB_UNITS = 16  # A job takes several tiles of features if one has fewer units than this.
 
@@ -45,8 +46,10 @@ def linear(
     out = out if out.ndim == 3 else out.unflatten(1, (num_groups, -1))
     schedule = schedules.for_linear(weight, len(x), may_be_wide=bias is None and scale == 1 and wide.suits(weight, out))
     workspace.take()
-    if isinstance(schedule, wide.Tiling):
-        wide.launch(schedule, operand(workspace, x, weight), weight, out, limit)
+    if isinstance(schedule, few_rows.Split):
+        few_rows.launch(schedule, aligned(workspace, x), weight, out, bias=bias, scale=scale, limit=limit)
+    elif isinstance(schedule, wide.Tiling):
+        wide.launch(workspace, schedule, operand(workspace, x, weight), weight, out, limit)
     else:
         _launch(schedule, operand(workspace, x, weight), weight, out, bias=bias, scale=scale, limit=limit)
 
@@ -63,6 +66,7 @@ def sort(workspace: Workspace, experts: Experts, ids: Tensor) -> SortedPairs:
     sources = workspace.take_more(int32, (num_pairs,))
     places = workspace.take_more(int32, (num_pairs,))
     threads = _SORT_THREADS if num_rows > 64 else padded(num_experts, 32)
+    cluster = 8 if num_rows > SORTED_ALONE_ROWS else 1
     sorting = ids, experts.addresses, tiles, sources, places, num_pairs, num_chosen, num_experts, tile_rows, max_tiles
 
     # While one CUDA block sorts, others prefetch the start of the weights that the first pairs have chosen.
@@ -74,7 +78,9 @@ def sort(workspace: Workspace, experts: Experts, ids: Tensor) -> SortedPairs:
     prefetching = num_early_pairs, num_blocks, block_bytes, early_block_bytes
     num_readers = 8 * num_early_pairs if experts.resident and gate_up.tiled and num_rows <= 32 else 0
 
-    driver.launch("sort", 1 + num_readers, threads, 8 * threads + 256, (*sorting, *prefetching), THREADS=threads)
+    shared_bytes = (2 + cluster) * threads * 4 + 512
+    fields = *sorting, *prefetching
+    driver.launch("sort", cluster + num_readers, threads, shared_bytes, fields, THREADS=threads, CLUSTER=cluster)
     return SortedPairs(tiles, sources, places, num_rows, num_chosen, num_experts)
 
 
@@ -104,7 +110,8 @@ def _launch(
     tiles = pairs.tiles if pairs else None
     sources = pairs.sources if pairs else None
     num_row_tiles = len(pairs.tiles) if pairs else ceil_div(num_rows, schedule.rows)
-    schedule = schedule.fitted(weight)
+    num_parts = 1 if pairs else layout.num_parts(weight)
+    schedule = schedule.fitted(weight, num_parts)
     stages = schedule.stages(weight)
     job_blocks = schedule.tile_blocks
     tiles_per_sm = num_row_tiles * num_groups * num_blocks // job_blocks // card.current().num_sms
@@ -123,7 +130,7 @@ def _launch(
         128 * schedule.teams + 32 + 32 * schedule.loaders, stages * schedule.stage_bytes(weight), fields,
         FORMAT=layout.FORMATS.index(layout.format_of(weight)), GATED=weight.gated, ROUTED=tiles is not None,
         FLOAT32=out.dtype == float32, PAIRED=layout.alignment(out, weight) % 2 == 0, RAGGED=width % 128 != 0,
-        AFFINE=bias is not None or scale != 1,
+        AFFINE=bias is not None or scale != 1, PARTS=num_parts,
         ROWS=schedule.rows, WIDTHS=schedule.widths, NARROWING=schedule.narrowing, UNITS=schedule.units, STAGES=stages,
         TEAMS=schedule.teams, BLOCKS=schedule.blocks, LOADERS=schedule.loaders, ORDERED=schedule.ordered,
     )  # fmt: skip

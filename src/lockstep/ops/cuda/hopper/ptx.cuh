@@ -43,6 +43,12 @@ DEVICE void sync_threads(int name, int count) { asm volatile("bar.sync %0, %1;" 
 
 DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
+// The same in two halves, which order no memory accesses.
+DEVICE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+DEVICE void await_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+DEVICE u32 cycles() { return clock(); }
+
 // A phase ends when `count` threads have arrived and all the bytes that they announced have landed.
 struct Barrier {
   u64 state;
@@ -125,6 +131,14 @@ DEVICE void copy_to_cluster(void* to, const void* from, u32 bytes, Barrier& land
       "%4;" ::"r"(shared_address(to)),
       "l"(from), "r"(bytes), "r"(shared_address(&landed)), "h"(u16((1 << CLUSTER_SIZE) - 1))
       : "memory");
+}
+
+// From this block's shared memory, which must outlive the copy, to `to` and `landed` in a block of the cluster.
+DEVICE void copy_to_block(u32 block, void* to, const void* from, u32 bytes, Barrier& landed) {
+  asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                   address_in(block, to)),
+               "r"(shared_address(from)), "r"(bytes), "r"(address_in(block, &landed))
+               : "memory");
 }
 
 // Describes [groups, rows, bytes] to the copy engine, which moves a *box* of some rows by 128 bytes at a time. In
@@ -211,6 +225,14 @@ DEVICE u32 multiply_bfloat16s(u32 a, u32 b) {
   u32 pair;
   asm("mul.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
   return pair;
+}
+
+// A word's lower or upper half, in both. A product of bfloat16s takes such an operand at no cost.
+DEVICE u32 half_twice(u32 word, int half) {
+  u16 halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(word) : "h"(halves[half]));
+  return word;
 }
 
 // a b + c, rounded once.

@@ -48,7 +48,12 @@ def operand(workspace: Workspace, x: Tensor, weight: Matrix, *, after_sort: bool
         grid = (ceil_div(count, _BLOCK.value),)
         launch(_round, grid, x, x.stride()[:2], codes, scales, count, k, num_groups, not after_sort)
         return Operand(codes, scales)
+    return Operand(aligned(workspace, x))
+
+
+def aligned(workspace: Workspace, x: Tensor) -> Tensor:
+    """`x`, which is [rows, groups, inputs], with each row starting at a multiple of 16 bytes."""
     if x.data_ptr() % 16 == 0 and x.stride(0) % 8 == 0 and x.stride(1) % 8 == 0:
-        return Operand(x)
-    aligned = workspace.take_more(x.dtype, x.shape)  # Rows must start at multiples of 16 bytes.
-    return Operand(aligned if compilers.get() else aligned.copy_(x))
+        return x
+    copy = workspace.take_more(x.dtype, x.shape)
+    return copy if compilers.get() else copy.copy_(x)

@@ -4,13 +4,12 @@ import math
 from typing import NamedTuple
 
 from lockstep.ops.cuda import card
-from lockstep.ops.cuda.hopper import layout, wide
+from lockstep.ops.cuda.hopper import driver, few_rows, layout, wide
 from lockstep.ops.cuda.launch import ceil_div, padded
 from lockstep.ops.types import Matrix
 
-_UNIT_BYTES = {"dense": 8192, "fp8": 8192 + 32, "mxfp4": 4096 + 256, "mxfp8": 8192 + 256}
-_ROW_BYTES = {"dense": 128, "fp8": 128 + 4, "mxfp4": 256, "mxfp8": 256}
-_CYCLES = {"dense": 2.2, "fp8": 2.6, "mxfp4": 4, "mxfp8": 4}  # To multiply a row by a unit. wide.cu takes 2.
+# To multiply a row by a unit. wide.cu takes 2 for each 128 bytes of the row.
+_CYCLES = {"dense": 2.2, "fp8": 2.6, "mxfp4": 5, "mxfp8": 5, "w8a16": 5}
 
 
 class Schedule(NamedTuple):
@@ -32,14 +31,16 @@ class Schedule(NamedTuple):
 
     def stage_bytes(self, matrix: Matrix) -> int:
         format = layout.format_of(matrix)
-        return self.units * (self.tile_blocks * _UNIT_BYTES[format] + self.rows * _ROW_BYTES[format]) + 128
+        weight_bytes = layout.UNIT_BYTES[format] + layout.SCALE_BYTES[format]
+        row_bytes = layout.ROW_BYTES[format] + (4 if format == "fp8" else 0)
+        return self.units * (self.tile_blocks * weight_bytes + self.rows * row_bytes) + 128
 
     def stages(self, matrix: Matrix) -> int:
         return min(self.kilobytes * 1024 // self.stage_bytes(matrix), 16)
 
-    def fitted(self, matrix: Matrix) -> "Schedule":
-        """With as many units in a stage as divide the matrix's and leave a ring worth the name."""
-        fitted = self._replace(units=math.gcd(self.units, layout.num_units(matrix)))
+    def fitted(self, matrix: Matrix, num_parts: int) -> "Schedule":
+        """With as many units in a stage as divide those of a part and leave a ring worth the name."""
+        fitted = self._replace(units=math.gcd(self.units, layout.num_units(matrix) // num_parts))
         while fitted.units > 1 and fitted.stages(matrix) < (4 if matrix.format == "dense" else 3):
             fitted = fitted._replace(units=fitted.units // 2)
         return fitted._replace(ordered=self.ordered and layout.format_of(matrix) == "fp8")
@@ -56,13 +57,15 @@ _TALL = [
 ]
 
 
-def for_linear(matrix: Matrix, num_rows: int, *, may_be_wide: bool) -> Schedule | wide.Tiling:
+def for_linear(matrix: Matrix, num_rows: int, *, may_be_wide: bool) -> Schedule | wide.Tiling | few_rows.Split:
     """It changes only above the sizes at which the engine warms up: powers of two, and halfway between."""
     rows = padded(num_rows, 8)
     num_blocks = layout.num_blocks(matrix)
     num_groups = layout.num_groups(matrix)
+    if split := for_few_rows(matrix, num_rows):
+        return split
     if rows <= 32:
-        return _narrow(matrix, rows, num_blocks * num_groups)
+        return _streaming(matrix, rows, num_blocks * num_groups)
     rows = rows * 3 // 4 if num_rows <= rows * 3 // 4 else rows
 
     def num_waves(num_tiles: int) -> int:
@@ -75,12 +78,50 @@ def for_linear(matrix: Matrix, num_rows: int, *, may_be_wide: bool) -> Schedule 
         return num_waves(num_tiles) * (max(multiplying, schedule._replace(units=1).stage_bytes(matrix) / 64) + 32)
 
     def wide_cycles(tiling: wide.Tiling) -> float:
-        return num_waves(tiling.num_tiles(matrix, rows)) * (2 * wide.ROWS * tiling.blocks + 32)
+        num_lines = layout.ROW_BYTES[layout.format_of(matrix)] // 128
+        return num_waves(tiling.num_tiles(matrix, rows)) * num_lines * (2 * wide.ROWS * tiling.blocks + 32)
 
-    tall = min(_TALL, key=cycles)
-    widths = (2, 4) if matrix.gated else (2, 3, 4)
+    if layout.num_parts(matrix) == 1:
+        tall = min(_TALL, key=cycles)
+        widths = [2, 4] if matrix.gated else [2, 3, 4]
+    else:  # The sums take twice the registers.
+        tall = min((schedule for schedule in _TALL if schedule.tile_blocks <= 2), key=cycles)
+        widths = [2] if matrix.gated else [2, 3]
     tiling = min((wide.Tiling(blocks, cluster) for blocks in widths for cluster in (2, 1)), key=wide_cycles)
     return tiling if may_be_wide and wide_cycles(tiling) < cycles(tall) else tall
+
+
+def for_few_rows(matrix: Matrix, num_rows: int, *, normed: bool = False) -> few_rows.Split | None:
+    """The split among the most SMs that all fit on the card at once, if there is one. A norm needs whole rows."""
+    rows = padded(num_rows, 8)
+    if normed and rows > 16:
+        return None
+    clusters = (1,) if normed else (1, 2, 4, 8)
+    if layout.format_of(matrix) == "fp8":
+        if rows > 8:
+            return None
+        num_units = layout.num_units(matrix)
+        splits = [
+            few_rows.Split(rows, cluster, math.gcd(num_units // cluster, 4), normed)
+            for cluster in clusters
+            if num_units % cluster == 0 and (cluster == 1 or num_units // cluster >= 4)
+        ]
+    else:
+        num_parts = layout.num_parts(matrix)
+        splits = [
+            few_rows.Split(min(rows, 32), cluster, num_parts // cluster, normed)
+            for cluster in clusters
+            if num_parts % cluster == 0 and num_parts // cluster <= 4
+        ]
+    return next((split for split in reversed(splits) if _fits_at_once(split, matrix, rows)), None)
+
+
+def _fits_at_once(split: few_rows.Split, matrix: Matrix, rows: int) -> bool:
+    """A cluster lies within one group of SMs, so large ones leave some SMs unused. Small blocks can share an SM."""
+    num_sms = card.current().num_sms
+    may_share = split.cluster == 4 and split.shared_bytes(matrix) <= driver.SHARED_BYTES // 2 - 1024
+    usable_sms = num_sms if split.cluster <= 2 or may_share else num_sms * 7 // 8
+    return split.shared_bytes(matrix) <= driver.SHARED_BYTES and split.grid(matrix, rows) <= usable_sms
 
 
 def for_experts(matrix: Matrix, num_rows: int, num_chosen: int, num_experts: int) -> Schedule:
@@ -89,7 +130,7 @@ def for_experts(matrix: Matrix, num_rows: int, num_chosen: int, num_experts: int
     mean = rows * num_chosen / num_experts
     busy = min(mean + 2.5 * mean**0.5, rows)
     if busy <= 32:
-        return _narrow(
+        return _streaming(
             matrix, padded(math.ceil(busy), 8), min(rows * num_chosen, num_experts) * layout.num_blocks(matrix)
         )
     if busy <= 64:
@@ -99,12 +140,12 @@ def for_experts(matrix: Matrix, num_rows: int, num_chosen: int, num_experts: int
     return Schedule(128, 2, 2, widths=3, narrowing=16 if busy <= 128 else 32, ordered=True)
 
 
-def _narrow(matrix: Matrix, rows: int, num_blocks: int) -> Schedule:
-    """For rows so few that only the weights' bytes count. Half of an SM's memory lets the next kernel start early."""
+def _streaming(matrix: Matrix, rows: int, num_blocks: int) -> Schedule:
+    """For rows so few that only the weights' bytes count."""
     teams = ceil_div(num_blocks, card.current().num_sms)
     loaders = 1 if rows <= 16 else 3
-    if matrix.format == "mxfp4" and rows == 8:  # It takes three teams to decode as fast as weights arrive.
-        return Schedule(rows, min(teams, 3), kilobytes=112, loaders=loaders)
+    if matrix.format == "mxfp4" and rows == 16:  # Most experts then get eight rows at most.
+        return Schedule(rows, min(teams, 4), loaders=loaders, widths=2, narrowing=8)
     if layout.format_of(matrix) not in layout.DECODED_FORMATS and rows <= 16 and layout.num_units(matrix) >= 16:
         teams = 1  # That keeps up, and small tiles leave short tails.
     return Schedule(rows, min(teams, 4), loaders=loaders)

@@ -1,5 +1,6 @@
-// Sorts pairs by expert and cuts them into tiles, in one block of THREADS >= the experts. The order within an expert is
-// left to chance, since a row's result does not depend on its column in a product.
+// Sorts pairs by expert and cuts them into tiles, in a cluster of CLUSTER blocks of THREADS >= the experts. Each
+// block takes some of the pairs. The order within an expert is left to chance, since a row's result does not depend on
+// its column in a product.
 #include <scan.cuh>
 #include <tile.cuh>
 
@@ -15,6 +16,8 @@ struct Args {
 struct Shared {
   int counts[THREADS], starts[THREADS];
   u64 warp_sums[32];
+  Barrier received;
+  int counts_by_block[CLUSTER][THREADS];
 };
 
 // The memory bus would be idle until the product starts. So further blocks ask L2 for the first `early_bytes` of each
@@ -31,38 +34,66 @@ DEVICE void read_ahead(const Args& args, int index, int count) {
     prefetch_bulk(data + i % args.num_blocks * args.block_bytes + i / args.num_blocks * PIECE, PIECE);
 }
 
-KERNEL(THREADS, 1) {
+// Of this thread's expert: its pairs in the cluster's earlier blocks, and in all.
+DEVICE int2 count_in_cluster(Shared& shared) {
+  const int own = threadIdx.x, own_count = shared.counts[own];
+  if (CLUSTER == 1) return {0, own_count};
+  UNROLL for (int block = 0; block < CLUSTER; block++) {
+    send_to(block, &shared.counts_by_block[blockIdx.x][own], u32(own_count), shared.received);
+  }
+  shared.received.wait(0);
+  int2 counts = {0, 0};
+  UNROLL for (int block = 0; block < CLUSTER; block++) {
+    if (block == blockIdx.x) counts.x = counts.y;
+    counts.y += shared.counts_by_block[block][own];
+  }
+  return counts;
+}
+
+CLUSTER_KERNEL(THREADS, CLUSTER) {
   Shared& shared = shared_memory<Shared>();
-  const int own = threadIdx.x;
+  const int own = threadIdx.x, first_pair = blockIdx.x * THREADS + own;
   start_next_kernel();
-  if (blockIdx.x) return read_ahead(args, blockIdx.x - 1, gridDim.x - 1);
+  if (blockIdx.x >= CLUSTER) return read_ahead(args, blockIdx.x - CLUSTER, gridDim.x - CLUSTER);
   shared.counts[own] = 0;
+  if (CLUSTER > 1) {
+    if (own == 0) {
+      shared.received.init(1);
+      shared.received.arrive_expecting(sizeof shared.counts_by_block);
+      fence_async();
+    }
+    sync_cluster();
+  }
   __syncthreads();
   await_inputs();
   u64 addresses[4];
   UNROLL for (int i = 0; i < 4; i++) addresses[i] = args.addresses[min(own, args.num_experts - 1) * 4 + i];
-  const int first_expert = own < args.num_pairs ? args.ids[own] : -1;  // Kept, since most steps have no second.
-  _Pragma("unroll 4") for (int pair = own; pair < args.num_pairs; pair += THREADS) {
-    const int expert = pair == own ? first_expert : args.ids[pair];
+  // Kept, since most steps have no second.
+  const int first_expert = first_pair < args.num_pairs ? args.ids[first_pair] : -1;
+  _Pragma("unroll 4") for (int pair = first_pair; pair < args.num_pairs; pair += CLUSTER * THREADS) {
+    const int expert = pair == first_pair ? first_expert : args.ids[pair];
     if (expert >= 0) atomicAdd(&shared.counts[expert], 1);
   }
   __syncthreads();
 
   // Pairs are summed in the low half, and tiles in the high half.
-  const int count = shared.counts[own], num_tiles = (count + args.tile_rows - 1) / args.tile_rows;
+  const int2 counts = count_in_cluster(shared);
+  const int count = counts.y, num_tiles = (count + args.tile_rows - 1) / args.tile_rows;
   const Scan scan(u64(num_tiles) << 32 | count, shared.warp_sums);
   const u64 before = scan.before;
-  shared.starts[own] = int(before);
-  for (int i = 0; i < num_tiles; i++) {
+  shared.starts[own] = int(before) + counts.x;
+  for (int i = blockIdx.x; i < num_tiles; i += CLUSTER) {
     Tile& tile = args.tiles[(before >> 32) + i];
     UNROLL for (int j = 0; j < 4; j++) tile.addresses[j] = addresses[j];
     tile.places = {int(before) + i * args.tile_rows, min(count - i * args.tile_rows, args.tile_rows)};
   }
-  for (int i = (scan.total >> 32) + own; i < args.max_tiles; i += THREADS) args.tiles[i].places = {0, 0};
+  for (int i = (scan.total >> 32) + first_pair; i < args.max_tiles; i += CLUSTER * THREADS) {
+    args.tiles[i].places = {0, 0};
+  }
   __syncthreads();
 
-  _Pragma("unroll 4") for (int pair = own; pair < args.num_pairs; pair += THREADS) {
-    const int expert = pair == own ? first_expert : args.ids[pair];
+  _Pragma("unroll 4") for (int pair = first_pair; pair < args.num_pairs; pair += CLUSTER * THREADS) {
+    const int expert = pair == first_pair ? first_expert : args.ids[pair];
     const int place = expert < 0 ? -1 : atomicAdd(&shared.starts[expert], 1);
     args.places[pair] = place;
     if (place >= 0) args.sources[place] = pair / args.num_chosen;

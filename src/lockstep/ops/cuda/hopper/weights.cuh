@@ -1,13 +1,17 @@
-// What the two matrix products share. A *unit* is 64 features by 128 inputs (64 if dense), and a *block* is all the
+// What the matrix products share. A *unit* is 64 features by 128 inputs (64 if dense), and a *block* is all the
 // units of 64 features: see layout.py.
 #pragma once
 
 #include <common.cuh>
 
-enum { DENSE, FP8, MXFP4, MXFP8 };
-constexpr bool DECODED = FORMAT == MXFP4 || FORMAT == MXFP8;  // To bfloat16s, in registers.
+enum { DENSE, FP8, MXFP4, MXFP8, W8A16 };
+constexpr bool DECODED = FORMAT != DENSE && FORMAT != FP8;  // To bfloat16s, in registers.
 constexpr int UNIT_BYTES = FORMAT == MXFP4 ? 4096 : 8192;
-constexpr int SCALE_BYTES = DECODED ? 256 : FORMAT == FP8 ? 32 : 0;
+constexpr int SCALE_BYTES = FORMAT == DENSE ? 0 : FORMAT == FP8 || FORMAT == W8A16 ? 32 : 256;
+constexpr int LINES = DECODED ? 2 : 1;   // Of 128 bytes of a row's inputs, for each unit.
+constexpr float DECODED_UNDO = 0x1p32f;  // Multiplies every finished sum of decoded weights: see layout.py.
+constexpr float UNDO = DECODED ? DECODED_UNDO : 1;
+constexpr float NOTHING = -0.0f;  // Adding it changes no bit, not even of a zero.
 
 // Which tile of rows and which column of features a job takes. So many tiles of rows form a band, which sweeps the
 // weights together and so shares them through L2.

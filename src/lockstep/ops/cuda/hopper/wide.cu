@@ -4,7 +4,9 @@
 // The copy engine brings rows and weights, and takes the results away while the next tile is multiplied. The CLUSTER
 // CUDA blocks that run together take adjacent rows, and each fetches a part of the weights for all.
 //
-// The other constants: FORMAT, GATED, FLOAT32 (the output), STAGES, SPAN (features that share an FP8 scale),
+// EXPANDED weights were just decoded by expand.cu.
+//
+// The other constants: FORMAT, GATED, FLOAT32 (the output), PARTS, STAGES, SPAN (features that share an FP8 scale),
 // and the STRIPS of 128 bytes of its rows' results that a warp can have waiting
 #include <weights.cuh>
 
@@ -18,6 +20,7 @@ struct Args {
 
 constexpr int TEAMS = 2, ROWS = TEAMS * 64;
 constexpr int COUNT = BLOCKS * 32;  // Of a thread's sums: 8 for each 16 features.
+constexpr float FACTOR = EXPANDED ? DECODED_UNDO : 1;
 constexpr int BAND = 2048 / (CLUSTER * ROWS);
 // A unit's FP8 products are summed in as few pieces as the registers allow. Of two, one team's scaling falls beside the
 // other's products unasked.
@@ -47,22 +50,22 @@ DEVICE void for_each_job(const Args& args, F work) {
 }
 
 DEVICE void stream_weights(const Args& args, Shared& shared, int lane) {
-  constexpr int PARTS = BLOCKS % CLUSTER ? CLUSTER : 1, PART_BYTES = UNIT_BYTES / PARTS;  // Of a unit.
-  const int part = lane * CLUSTER + blockIdx.x % CLUSTER;
+  constexpr int SLICES = BLOCKS % CLUSTER ? CLUSTER : 1, SLICE_BYTES = UNIT_BYTES / SLICES;  // Of a unit.
+  const int slice = lane * CLUSTER + blockIdx.x % CLUSTER;
   Ring<STAGES> ring;
   for_each_job(args, [&](Job job) {
     const int num_blocks = min(args.num_blocks - job.first_block, BLOCKS);
     const i64 first = i64{job.group} * args.num_blocks + job.first_block;
-    const u8* data = args.data + (first + part / PARTS) * args.num_units * UNIT_BYTES + part % PARTS * PART_BYTES;
+    const u8* data = args.data + (first + slice / SLICES) * args.num_units * UNIT_BYTES + slice % SLICES * SLICE_BYTES;
     const u8* scales = args.scales + (first + lane / 2) * args.num_units * SCALE_BYTES + lane % 2 * 16;
     _Pragma("unroll 1") for (int unit = 0; unit < args.num_units; unit++, ring.advance()) {
       Barrier& full = shared.full[ring.stage];
       shared.empty[ring.stage].wait(ring.parity ^ 1);
       if (lane == 0) full.arrive_expecting(num_blocks * UNIT_BYTES);
       __syncwarp();
-      if (part < num_blocks * PARTS)
-        copy_to_cluster<CLUSTER>(shared.weights[ring.stage] + part * PART_BYTES, data + unit * UNIT_BYTES, PART_BYTES,
-                                 full);
+      if (slice < num_blocks * SLICES)
+        copy_to_cluster<CLUSTER>(shared.weights[ring.stage] + slice * SLICE_BYTES, data + unit * UNIT_BYTES,
+                                 SLICE_BYTES, full);
       if constexpr (FORMAT == FP8) {
         if (lane < 2 * num_blocks) copy_async<16>(shared.scales[ring.stage] + 4 * lane, scales + unit * SCALE_BYTES);
         full.arrive_after_copies();
@@ -140,7 +143,7 @@ DEVICE void store(const Args& args, Shared& shared, Job job, Ring<STRIPS>& ring,
     await_boxes_read<STRIPS - 1>(), __syncwarp();
     UNROLL for (int i = 0; i < 2 * STEPS; i++) {
       const float* own = sums + 8 * (first + i / 2) + i % 2 * 2;
-      const float a = own[0], b = own[4], c = own[1], d = own[5];
+      const float a = own[0] * FACTOR, b = own[4] * FACTOR, c = own[1] * FACTOR, d = own[5] * FACTOR;
       const int offset = (i / 2 * 4 + lane % 4) * BYTES;
       void* cell = strip + swizzled(lane / 4, offset / 16) + offset % 16 + i % 2 * 1024;
       if (GATED) {
@@ -157,26 +160,37 @@ DEVICE void store(const Args& args, Shared& shared, Job job, Ring<STRIPS>& ring,
   }
 }
 
+// One part of the inputs.
+DEVICE void multiply_part(Shared& shared, int num_units, int team, Ring<STAGES>& ring, u32& turn,
+                          float (&sums)[COUNT]) {
+  int unit = 0, last_stage = 0;
+  pin(sums);
+  _Pragma("unroll 1") do {
+    shared.full[ring.stage].wait(ring.parity);
+    if constexpr (FORMAT == DENSE) {
+      multiply_dense(shared, ring.stage, team, sums), mma_wait<1>();
+      if (unit) release<CLUSTER>(shared.empty[last_stage]);
+    } else {
+      multiply_fp8(shared, ring.stage, team, turn, sums);
+    }
+    last_stage = ring.stage, ring.advance();
+  }
+  while (++unit < num_units);
+  if (FORMAT == DENSE) mma_wait<0>(), pin(sums), release<CLUSTER>(shared.empty[last_stage]);
+}
+
 DEVICE void multiply(const Args& args, Shared& shared, int team) {
   u32 turn = team > 0;  // The first team's first wait passes at once.
   Ring<STAGES> ring;
   Ring<STRIPS> strips;
   for_each_job(args, [&](Job job) {
     float sums[COUNT] = {};
-    int unit = 0, last_stage = 0;
-    pin(sums);
-    _Pragma("unroll 1") do {
-      shared.full[ring.stage].wait(ring.parity);
-      if constexpr (FORMAT == DENSE) {
-        multiply_dense(shared, ring.stage, team, sums), mma_wait<1>();
-        if (unit) release<CLUSTER>(shared.empty[last_stage]);
-      } else {
-        multiply_fp8(shared, ring.stage, team, turn, sums);
-      }
-      last_stage = ring.stage, ring.advance();
+    multiply_part(shared, args.num_units / PARTS, team, ring, turn, sums);
+    _Pragma("unroll 1") for (int part = 1; part < PARTS; part++) {
+      float terms[COUNT] = {};
+      multiply_part(shared, args.num_units / PARTS, team, ring, turn, terms);
+      UNROLL for (int i = 0; i < COUNT; i++) sums[i] += terms[i];
     }
-    while (++unit < args.num_units);
-    if (FORMAT == DENSE) mma_wait<0>(), pin(sums), release<CLUSTER>(shared.empty[last_stage]);
     store(args, shared, job, strips, sums);
   });
   await_boxes_read<0>();
@@ -191,7 +205,7 @@ CLUSTER_KERNEL(TEAMS * 128 + 128, CLUSTER) {
     fence_async();
   }
   sync_cluster();
-  if (warp != TEAMS * 4) await_inputs();  // Weights need no wait.
+  if (warp != TEAMS * 4 || EXPANDED) await_inputs();  // Other weights need no wait.
   if (warp >= TEAMS * 4) {
     release_registers<40>();
     if (warp == TEAMS * 4) stream_weights(args, shared, threadIdx.x % 32);
