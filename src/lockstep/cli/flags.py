@@ -104,6 +104,7 @@ ENGINE_FLAGS = {
         Flag("--dist-timeout", int, "Seconds that the ranks wait to meet, or for a rank that is stuck while starting."),
         Flag("--dist-backend", str, "`auto`, `nccl`, or `gloo`, which lets ranks share a GPU but has no graphs."),
         Flag("--base-gpu-id", int, "The GPU of this machine's first rank."),
+        Flag("--disable-custom-all-reduce", None, "Leave every message between cards to NCCL. The bits are the same."),
         Flag("--disable-shared-experts-fusion", None, "Run shared experts apart from the routed ones."),
         Flag("--disable-fp8-activations", None, "On Hopper, keep the inputs of FP8 weights in 16 bits. Slower."),
         Flag("--portable-gpu-kernels", None, "On Hopper, run the kernels that other cards get, to test them. Slower."),

@@ -176,7 +176,7 @@ _IGNORED = {
     "Communication and the placement of experts": """
         --boundary-reduction=* --dcp-comm-backend=* --dcp-replicate-q-proj --deepep-config=*
         --deepep-dispatcher-output-dtype=* --deepep-mode=* --deepep-v2-mode=* --disable-aiter-allreduce-fusion-in-decode
-        --disable-aiter-allreduce-fusion-in-prefill --disable-attn-tp-gather --disable-custom-all-reduce
+        --disable-aiter-allreduce-fusion-in-prefill --disable-attn-tp-gather
         --disable-flashinfer-cutlass-moe-fp4-allgather --enable-aiter-allreduce-fusion|--enable-rocm-allreduce-fusion
         --enable-attn-tp-input-scattered --enable-cp-decode-attn-tp --enable-dense-mlp-attn-tp
         --enable-dp-attention-local-control-broadcast --enable-dp-lm-head

@@ -45,7 +45,7 @@ def follow(assignment: Assignment, channel: Channel) -> None:
         orders = _orders(channel, loaded)
         is_first_of_dp_rank = loaded.models.target.layout.tensor.rank == 0
         reporter = Reporter(channel) if is_first_of_dp_rank else None
-        with torch.inference_mode(), frozen_heap():
+        with torch.inference_mode(), frozen_heap(), loaded.models.target.layout.naming_silent_ranks():
             for order in orders:
                 match order:
                     case StepPlan() as plan:

@@ -137,7 +137,7 @@ class Worker:
 
         link = self._link
         control = Control(core, link.send, self._leader, self._watched)
-        with frozen_heap():
+        with frozen_heap(), core.rank.models.target.layout.naming_silent_ranks():
             link.send(wire.Ready(core.info, core.stats()))
             while True:
                 idle_seconds = control.idle_seconds

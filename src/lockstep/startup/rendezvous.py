@@ -10,6 +10,7 @@ from lockstep.parallel.layout import Layout
 from lockstep.parallel.transport import Connector, Store
 from lockstep.protocol.errors import EngineError
 from lockstep.protocol.settings import Settings
+from lockstep.startup.peer_memory import connect_peers
 from lockstep.system.progress import CollectiveTally
 
 _CHECKED_NUM_WORDS = (4, 1 << 18)  # For each peer. NCCL sends small and large messages by different protocols.
@@ -46,7 +47,9 @@ class Rendezvous:
             return transport
 
         with self.collectives.connecting():
-            return Layout.of(settings, self.rank, connect)
+            layout = Layout.of(settings, self.rank, connect)
+        connect_peers(layout, settings, device)
+        return layout
 
 
 def check_collectives(transport: Transport, rank: int, members: list[int], device: torch.device) -> None:
