@@ -19,6 +19,7 @@ from lockstep.protocol.errors import EngineError
 from lockstep.protocol.settings import Settings
 from lockstep.startup import peer_memory
 from lockstep.system.processes import child_environment
+from lockstep.system.progress import CollectiveTally
 from tests.parallel.messages import KINDS, Message
 
 NUM_RANKS = 3  # Two would never take the two-shot sum.
@@ -35,7 +36,7 @@ def connect(layout, *, wins_up_to_bytes, **flags):
 
     settings = Settings(model_path="", device="cuda", kernel_backend="cuda", dist_backend="nccl", **flags)
     with mock.patch.object(peer_memory._Trial, "_time_sum", decided), mock.patch.object(peer_memory, "logger") as log:
-        peer_memory.connect_peers(layout, settings, torch.device("cuda", 0))
+        peer_memory.connect_peers(layout, settings, torch.device("cuda", 0), CollectiveTally())
     return [text % tuple(values) for (text, *values), _ in log.warning.call_args_list]
 
 

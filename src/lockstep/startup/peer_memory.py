@@ -15,6 +15,7 @@ from lockstep.parallel.group import Group
 from lockstep.parallel.layout import Layout
 from lockstep.protocol.errors import EngineError
 from lockstep.protocol.settings import Settings
+from lockstep.system.progress import CollectiveTally
 
 if TYPE_CHECKING:
     from lockstep.ops.cuda.hopper.peers import Peers
@@ -43,8 +44,12 @@ def has_peer_kernels() -> bool:
     return card.current().is_hopper
 
 
-def connect_peers(layout: Layout, settings: Settings, device: torch.device) -> None:
+def connect_peers(layout: Layout, settings: Settings, device: torch.device, collectives: CollectiveTally) -> None:
     """Every rank calls this at once."""
+
+    def note_message(num_bytes: int) -> None:
+        collectives.num_entered += 1
+
     if not allows_peer_memory(settings) or not all(layout.world.poll(device, has_peer_kernels())):
         return
     ops = load_ops("cuda", device, torch.bfloat16, 1)
@@ -52,7 +57,9 @@ def connect_peers(layout: Layout, settings: Settings, device: torch.device) -> N
         if group.is_alone:
             continue
         try:
-            group.peers = open_peers(group, ops, settings.dist_timeout)
+            peers = open_peers(group, ops, settings.dist_timeout)
+            peers.note_message = note_message
+            group.peers = peers
         except PeerMemoryRefused as reason:
             if group.rank == 0:
                 logger.warning("sums among %d ranks use NCCL, not peer memory: %s", group.size, reason)

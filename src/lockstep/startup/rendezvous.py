@@ -48,7 +48,7 @@ class Rendezvous:
 
         with self.collectives.connecting():
             layout = Layout.of(settings, self.rank, connect)
-        connect_peers(layout, settings, device)
+        connect_peers(layout, settings, device, self.collectives)
         return layout
 
 

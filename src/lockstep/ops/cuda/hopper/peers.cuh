@@ -1,7 +1,7 @@
 // How a warp trades values with the same warp of every other rank, by writing to their cards' memory.
 //
-// A *channel* joins one warp on each rank. In a *round*, each lane sends WIDTH x 16 bytes to its twin on every rank,
-// its own included, and receives as much from each. There are no fences. Instead every 8 bytes, which arrive whole,
+// A *channel* joins one warp on each rank. In a *round*, each lane sends WIDTH x 16 bytes to its twin on every other
+// rank, and receives as much from each. There are no fences. Instead every 8 bytes, which arrive whole,
 // carry a stamp in their lowest bit. The bits that the stamps displace follow in one more word, the *seal*.
 //
 // Rounds alternate between two slots. A lane can only begin round n + 2 once it has round n + 1 from all its twins, who
@@ -27,6 +27,7 @@ struct Mailboxes {
   Slot<WIDTH>* inboxes[MAX_RANKS];   // The same on this card, for each sender
   u32* rounds;                       // How many each channel has had. Graphs are replayed, so the host cannot count.
   int* silent_rank;                  // In host memory
+  i64 own_rank;
   i64 timeout_ns;
   i64 is_trial;  // The results are only compared, and the process must outlive a link that does not work.
 };
@@ -60,6 +61,7 @@ struct Channel {
   const Mailboxes<WIDTH>& mailboxes;
   Slot<WIDTH>*outboxes[NUM_RANKS], *inboxes[NUM_RANKS];
   u32* counter;
+  int own_rank;
   u32 round;
   bool has_given_up = false;
   const int lane = threadIdx.x % 32;
@@ -70,6 +72,7 @@ struct Channel {
       inboxes[rank] = mailboxes.inboxes[rank] + 2 * index;
     }
     counter = mailboxes.rounds + index;
+    own_rank = mailboxes.own_rank;
   }
 
   // After `await_inputs`, since an earlier kernel may have the channel until then.
@@ -82,10 +85,15 @@ struct Channel {
 
   // One round: values[r] goes to rank r, and is replaced by what came from there.
   DEVICE void trade(uint4 (&values)[NUM_RANKS][WIDTH]) {
-    UNROLL for (int rank = 0; rank < NUM_RANKS; rank++) send(rank, values[rank]);
-    uint2 seals[NUM_RANKS];
-    UNROLL for (int rank = 0; rank < NUM_RANKS; rank++) seals[rank] = fetch(rank, values[rank]);
     UNROLL for (int rank = 0; rank < NUM_RANKS; rank++) {
+      if (rank != own_rank) send(rank, values[rank]);
+    }
+    uint2 seals[NUM_RANKS];
+    UNROLL for (int rank = 0; rank < NUM_RANKS; rank++) {
+      if (rank != own_rank) seals[rank] = fetch(rank, values[rank]);
+    }
+    UNROLL for (int rank = 0; rank < NUM_RANKS; rank++) {
+      if (rank == own_rank) continue;
       if (!is_complete(values[rank], seals[rank])) seals[rank] = await(rank, values[rank]);
       UNROLL for (int i = 0; i < WIDTH; i++) {
         values[rank][i].x = with_lowest_bit(values[rank][i].x, seals[rank].x >> 2 * i);

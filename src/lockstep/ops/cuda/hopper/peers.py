@@ -82,9 +82,10 @@ class Peers:
         """`addresses` are those of each rank's zeroed mailbox. With only its own, a rank answers itself."""
         self.layout = layout
         self.max_bytes = _MAX_MESSAGE_BYTES
+        # Gets the bytes that each collective brings from the other ranks, as it is launched or recorded.
+        self.note_message: Callable[[int], None] | None = None
         self._is_alone = len(addresses) == 1
         self._own_mailbox: Tensor | None = None
-        self._note_message: Callable[[int], None] | None = None
         self._silent_rank = torch.full((1,), _NO_RANK, dtype=torch.int32, pin_memory=device.type == "cuda")
         self._rounds = {
             channels: torch.zeros(channels.num_channels, dtype=torch.int32, device=device)
@@ -96,7 +97,7 @@ class Peers:
             inboxes = [addresses[rank] + layout.offset(channels, sender) for sender in range(layout.num_ranks)]
             outboxes = inboxes if self._is_alone else [start + layout.offset(channels, rank) for start in addresses]
             unused = [0] * (MAX_RANKS - layout.num_ranks)
-            rest = self._rounds[channels].data_ptr(), self._silent_rank.data_ptr(), 0, 0
+            rest = self._rounds[channels].data_ptr(), self._silent_rank.data_ptr(), rank, 0, 0
             return torch.tensor([*outboxes, *unused, *inboxes, *unused, *rest], dtype=torch.int64, device=device)
 
         self.narrow = describe(layout.narrow)
@@ -104,12 +105,12 @@ class Peers:
 
     @classmethod
     def alone(cls, num_ranks: int, device: torch.device, note_message: Callable[[int], None]) -> "Peers":
-        """For timing one rank. `note_message` gets the bytes that each collective would bring from the others."""
+        """For timing one rank."""
         layout = MailboxLayout.of(num_ranks)
         mailbox = torch.zeros(layout.num_bytes, dtype=torch.uint8, device=device)
         peers = cls(layout, 0, [mailbox.data_ptr()], device)
         peers._own_mailbox = mailbox
-        peers._note_message = note_message
+        peers.note_message = note_message
         peers.limit_waits(_LONE_WAIT_SECONDS)
         peers.load_kernels()
         return peers
@@ -159,8 +160,8 @@ class Peers:
 
     def _launch(self, collective: _Collective, x: Tensor, out: Tensor, part_bytes: int, counts: bool = True) -> None:
         assert x.is_contiguous() and out.is_contiguous()
-        if self._note_message:
-            self._note_message(part_bytes * (self.layout.num_ranks - 1) * (2 if collective.shares else 1))
+        if self.note_message:
+            self.note_message(part_bytes * (self.layout.num_ranks - 1) * (2 if collective.shares else 1))
         is_small = part_bytes <= self.layout.narrow.round_bytes
         channels = self.layout.narrow if is_small else self.layout.wide
         part_size = part_bytes // _VECTOR_BYTES
