@@ -112,6 +112,8 @@ def test_each_deepseek_family_with_its_drafter(toy, num_ranks, device, monkeypat
         for index, case in enumerate(cases)
     ]
     requests.append(request("sampled", cases[3]["input_ids"], max_new_tokens=NUM_TOKENS, temperature=1.0, seed=1))
+    nucleus = {"max_new_tokens": NUM_TOKENS // 2, "temperature": 1.0, "top_p": 0.8, "seed": 2}
+    requests.append(request("truncated", cases[3]["input_ids"], logprobs=LogprobQuery(num_top=2), **nucleus))
     # Steps of more than 1,024 rows take the two-stage sum. One model records such steps, with their all-to-alls.
     is_wide = toy == "deepseek-v3"
     if is_wide:
