@@ -75,26 +75,32 @@ def test_the_tuned_path_agrees_with_the_reference(shape, tmp_path, monkeypatch):
 
 
 @shapes("v4.1-flash")
-def test_v41s_tuned_path_agrees_with_the_reference(shape, tmp_path):
+@pytest.mark.parametrize("selects", [False, True], ids=["all-entries", "selected-entries"])
+def test_v41s_tuned_path_agrees_with_the_reference(shape, selects, tmp_path):
+    length = LONG if selects else 500
     folder = write_config(shape, tmp_path, **CUTS[shape][0])
-    requests = [request(0, prompt(LONG), logprobs=LogprobQuery(prompt_start=LONG - 257), max_new_tokens=0)]
+    requests = [request(0, prompt(length), logprobs=LogprobQuery(prompt_start=length - 257), max_new_tokens=0)]
 
     def logprobs(**settings):
-        (reply,) = served(folder, run, requests, disable_cuda_graph=True, chunked_prefill_size=LONG, **settings)
+        (reply,) = served(folder, run, requests, disable_cuda_graph=True, chunked_prefill_size=length, **settings)
         return torch.tensor([scored.logprob for scored in reply.prompt])
 
-    reference = logprobs(kernel_backend="reference", kv_cache_dtype="bfloat16")
-    errors = (logprobs(kv_cache_dtype="bfloat16") - reference).abs()
-    print(f"{shape}: median error {errors.median():.4f}, mean {errors.mean():.4f}, spread {reference.std():.2f}")
-    assert reference.std() > 0.8
-    assert errors.median() < 0.03
-    assert errors.mean() < 0.06
+    exact = logprobs(kernel_backend="reference", dtype="float32")
+    assert exact.std() > 0.8
+    if not selects:
+        errors = (logprobs(kv_cache_dtype="bfloat16") - exact).abs()
+        print(f"{shape}: median error {errors.median():.4f}, mean {errors.mean():.4f}, spread {exact.std():.2f}")
+        assert errors.median() < 0.03
+        assert errors.mean() < 0.06
+        return
 
-    # FP4 caches cost the kernels what they cost plain PyTorch.
-    ours = (logprobs() - reference).abs().median()
-    inherent = (logprobs(kernel_backend="reference") - reference).abs().median()
-    print(f"{shape}: with FP4 caches {ours:.4f}, and {inherent:.4f} in the reference")
-    assert ours < 1.4 * inherent
+    # Random weights score all entries alike, so any rounding tips the selection. The kernels may lose what plain
+    # PyTorch loses in the same formats.
+    for cache_dtype in ("bfloat16", "fp4_e2m1"):
+        ours = (logprobs(kv_cache_dtype=cache_dtype) - exact).abs().median()
+        inherent = (logprobs(kernel_backend="reference", kv_cache_dtype=cache_dtype) - exact).abs().median()
+        print(f"{shape}: with {cache_dtype} caches {ours:.4f}, and {inherent:.4f} in the reference")
+        assert ours < 1.4 * inherent
 
 
 @shapes("v4.1-flash")

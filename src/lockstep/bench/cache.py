@@ -51,7 +51,8 @@ def _time_tiers(core: Core, num_tokens: int, seed: int) -> dict[str, FirstToken]
         update = timings[tier].update
         if not update.cached_tokens or tokens_from_tier(update) < update.cached_tokens:
             raise EngineError(f"the prompt did not come from the {tier}: it is shorter than a page, or does not fit")
-        if update.output != timings["computed"].update.output:
+        is_whole_model = core.info.settings.world_size == 1  # A lone rank's output means nothing.
+        if is_whole_model and update.output != timings["computed"].update.output:
             raise EngineError(f"a hit from the {tier} gave other logprobs than the computed prompt")
 
     time_hit("device", lambda update: update.cached_tokens)

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Self
 
-import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from lockstep.protocol.errors import CheckpointError, RequestError
@@ -76,21 +75,26 @@ class Parser:
         return self._mask
 
     def _with_stop_tokens(self, offered: bytes, num_tokens: int, min_new_tokens: int) -> Mask:
-        stops = np.frombuffer(self._stop_mask, np.uint8)
-        mask = np.frombuffer(offered, np.uint8)[: len(stops)]
+        """It takes masks as integers. NumPy would let go of the GIL, which is slow to get back among many threads."""
+        mask = offered[: len(self._stop_mask)]
+        bans_stops = num_tokens < min_new_tokens
+        if not self._is_complete and not bans_stops and mask != bytes(len(mask)):
+            return mask
+        allowed = int.from_bytes(mask)
+        stops = int.from_bytes(self._stop_mask)
         if self._is_complete:
             # llguidance offers the tokenizer's end tokens here, but only the request's stop tokens end a reply.
-            mask = (mask & ~np.frombuffer(self._eos_mask, np.uint8)) | stops
-        if not mask.any():
+            allowed = (allowed & ~int.from_bytes(self._eos_mask)) | stops
+        if not allowed:
             raise RequestError(f"the grammar allows nothing after {num_tokens} tokens, not even a stop token")
-        if num_tokens < min_new_tokens:
-            mask = mask & ~stops
-            if not mask.any():
+        if bans_stops:
+            allowed &= ~stops
+            if not allowed:
                 raise RequestError(
                     f"min_new_tokens is {min_new_tokens}, but the grammar allows only a stop after "
                     f"{num_tokens} tokens: lower min_new_tokens, or let the grammar go on"
                 )
-        return mask.tobytes()
+        return allowed.to_bytes(len(mask))
 
 
 def _check(matcher: LLMatcher, num_tokens: int) -> None:
