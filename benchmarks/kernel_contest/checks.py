@@ -13,11 +13,12 @@ _FP8_TOLERANCE = 0.1
 
 def check(mode: str, bind: Bind, case: Case) -> Result:
     call = bind(*case.inputs[0])
-    out = call().reshape(case.expected.shape).clone()
+    out = call().clone() if case.in_parts else call().reshape(case.expected.shape).clone()
 
     is_repeatable = all(_same_bits(out, call()) for _ in range(3))
     is_same_alone = all(_same_bits(out[row], bind(*inputs)()) for row, inputs in case.alone.items())
-    errors = (out.float() - case.expected).norm(dim=1) / case.expected.norm(dim=1)
+    answer = out.sum(dim=1) if case.in_parts else out.float()
+    errors = (answer - case.expected).norm(dim=1) / case.expected.norm(dim=1)
     error = float(errors.nan_to_num(1e9, 1e9).max())
     return Result(
         mode=mode,

@@ -30,6 +30,7 @@ class Case:
     num_bytes: float  # Of weights or cache that a call touches.
     flops: float
     fp8: bool = False  # Activations may be rounded to FP8, and multiplied at that rate.
+    in_parts: bool = False  # A call gives [rows, parts, channels], and leaves the sum of the parts to a later kernel.
 
 
 def _sampled_rows(num_rows: int) -> list[int]:
@@ -159,6 +160,38 @@ class Gemm:
                     flops=2 * size * n * k,
                     fp8=self.fp8,
                 )
+
+
+@dataclass(frozen=True, kw_only=True)
+class HyperProjection:
+    """A hyper-connection's 24 products with the four residual streams. An entrant also sums the streams' squares.
+
+    A call takes float32 `streams` [rows, 4, hidden], whose values fit BF16, and float32 `fn`. The floor counts float32.
+    """
+
+    widths: tuple[int, ...] = (4096, 7168)
+    sizes: tuple[int, ...] = (1, 64, 2048)
+    device: str = "cuda"
+
+    def cases(self) -> Iterator[Case]:
+        for hidden, size in product(self.widths, self.sizes):
+            torch.manual_seed(0)
+            inputs = [self._operands(size, hidden) for _ in range(32 if size < 512 else 2)]
+            streams, fn = inputs[0]
+            yield Case(
+                shape=f"hidden {hidden}",
+                num_rows=size,
+                inputs=inputs,
+                expected=streams.flatten(1) @ fn.T,
+                alone={row: (streams[row : row + 1], fn) for row in _sampled_rows(size)},
+                num_bytes=streams.nbytes + fn.nbytes,
+                flops=2 * size * fn.numel(),
+                in_parts=True,
+            )
+
+    def _operands(self, num_rows: int, hidden: int) -> tuple[Tensor, Tensor]:
+        streams = torch.randn(num_rows, 4, hidden, dtype=BF16, device=self.device)
+        return streams.float(), torch.randn(24, 4 * hidden, device=self.device)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -67,6 +67,12 @@ CONTESTS = {
         {"fp8": True},
         (Entrant(OURS, "ours.gemm"), Entrant("DeepGEMM", "gemm.deepgemm_fp8", ("deep_gemm", *_SGLANG))),
     ),
+    "hyper": Contest(
+        "The projection of a hyper-connection",
+        "HyperProjection",
+        {},
+        (Entrant(OURS, "hyper.lockstep"), Entrant("DeepGEMM", "hyper.deepgemm", ("deep_gemm",))),
+    ),
     "mla": Contest(
         "MLA decoding over 4,096 positions",
         "Mla",
