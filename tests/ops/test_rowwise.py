@@ -30,10 +30,11 @@ from tests.ops.inputs import F16, F32, FP8, Cache, Run, Stream, v41_entries, v41
 @cases(
     plain=(EVERY, (48, None, None)),
     from_f32=(SINGLE, (320, F32, None)),
-    residual=(EVERY, (192, F32, 0.25)),
+    residual=((*EVERY, "emulator"), (192, F32, 0.25)),
     odd=(CPU, (21, F32, 1.0)),
     v3_query=(REAL, (1536, None, None)),
     v3_residual=(SMALL, (7168, F32, 1.0)),
+    lite_residual=(REAL, (2560, F32, 0.25)),
 )
 def test_rms_norm(inputs, case):
     width, dtype, add_scale = case

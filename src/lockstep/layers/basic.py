@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lockstep.layers.step import Step
 from lockstep.ops.types import Format, Matrix, Norm
+from lockstep.ops.update import Update
 from lockstep.parallel.group import Group
 from lockstep.parallel.share import Share
 from lockstep.protocol.errors import SettingsError
@@ -145,7 +146,7 @@ class RmsNorm:
         return Norm(self._width, self._eps, self._weight.value, self._bias.value if self._bias else None)
 
     def __call__(
-        self, step: Step, x: Tensor, out: Tensor | None = None, add: Tensor | None = None, scale: float = 1.0
+        self, step: Step, x: Tensor, out: Tensor | None = None, add: Update | None = None, scale: float = 1.0
     ) -> Tensor:
         """The norm of `x`, after `scale * add` has been added to it in place."""
         if out is None:

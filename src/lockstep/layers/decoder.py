@@ -6,9 +6,10 @@ from torch import Tensor
 
 from lockstep.layers.basic import RmsNorm
 from lockstep.layers.step import Step
+from lockstep.ops.update import Update
 from lockstep.weights.plan import WeightPlan
 
-Sublayer = Callable[[Step, Tensor], Tensor]
+Sublayer = Callable[[Step, Tensor], Update]
 
 
 class DecoderBlock:
@@ -29,7 +30,7 @@ def run_blocks(
     kept = step.kept(residual)
     x = step.buffer("sublayer.input", residual.shape[1])
 
-    def normalize(norm: RmsNorm, update: Tensor | None, normed: Tensor) -> Tensor:
+    def normalize(norm: RmsNorm, update: Update | None, normed: Tensor) -> Tensor:
         norm(step, kept, step.kept(normed), update, scale)
         return step.spread(normed)
 

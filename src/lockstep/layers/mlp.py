@@ -6,6 +6,7 @@ from torch import Tensor
 
 from lockstep.layers.step import Step
 from lockstep.ops.types import MICROSCALED_INPUTS, Format
+from lockstep.ops.update import Update
 from lockstep.weights.formats import FORMATS
 from lockstep.weights.plan import WeightPlan
 from lockstep.weights.stored import StoredMatrix
@@ -66,6 +67,6 @@ class Mlp:
         step.ops.linear(inner, self._down.value, out)
         return out
 
-    def __call__(self, step: Step, x: Tensor) -> Tensor:
+    def __call__(self, step: Step, x: Tensor) -> Update:
         self.partial(step, x)
         return step.reduce(step.layout.experts, step.buffer("mlp", x.shape[1]), counts=self._share.counts)

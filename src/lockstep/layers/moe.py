@@ -12,6 +12,7 @@ from lockstep.layers.dealt_experts import DealtExperts
 from lockstep.layers.mlp import Mlp, StoredMlp
 from lockstep.layers.step import Step
 from lockstep.ops.types import Placement, Routing
+from lockstep.ops.update import Update
 from lockstep.protocol.errors import SettingsError
 from lockstep.weights.formats import FORMATS
 from lockstep.weights.plan import WeightPlan
@@ -57,7 +58,7 @@ class Moe:
         self._routing = replace(routing, placement=placement)
         self._num_terms = num_chosen + len(fused)
 
-    def __call__(self, step: Step, x: Tensor) -> Tensor:
+    def __call__(self, step: Step, x: Tensor) -> Update:
         out = step.buffer("moe", x.shape[1])
         run_shared = partial(self._shared.partial, step, x) if self._shared else None
         choice, shared = step.both(partial(self._choose, step, x), run_shared)

@@ -14,6 +14,7 @@ from lockstep.layers.routed_experts import ChoiceLog
 from lockstep.layers.scratch import BufferKey, Scratch
 from lockstep.ops.interface import A, B, Ops
 from lockstep.ops.types import Paged, Rows, RowSplit
+from lockstep.ops.update import Unsummed, Update
 from lockstep.parallel.context import rows_per_rank, splits_rows
 from lockstep.parallel.group import Group
 from lockstep.parallel.layout import Layout
@@ -89,11 +90,20 @@ class Step:
             self._keepers.gather(self.ops, self.kept(buffer), _slices(buffer, self._keepers.size))
         return buffer
 
-    def reduce(self, group: Group, term: Tensor, *, counts: bool = True) -> Tensor:
+    def reduce(self, group: Group, term: Tensor, *, counts: bool = True) -> Update:
         """A sublayer's result for the rows that this rank keeps, from the `term` of each rank that `counts`."""
         if group is self._keepers:
             return group.reduce_scatter(self.ops, _slices(term, group.size), self.kept(term), counts=counts)
+        if self._keepers is None and group.peers and group.peers.takes(term, 1, adds=True):
+            return Unsummed(term=term, counts=counts, peers=group.peers)
         return self.kept(group.sum(self.ops, term, counts=counts))
+
+    def summed(self, update: Update) -> Tensor:
+        """For an op that takes no `Unsummed` result."""
+        if isinstance(update, Tensor):
+            return update
+        self.ops.run_torch(partial(update.peers.sum, update.term, counts=update.counts))
+        return update.term
 
     def own_queries(self, *tensors: Tensor) -> "tuple[Step, list[Tensor]]":
         """The rows whose attention this rank computes, and those rows of `tensors`. `join_queries` undoes it."""
@@ -108,7 +118,7 @@ class Step:
             own_tensors.append(out)
         return own, own_tensors
 
-    def join_queries(self, own: "Step", term: Tensor, *, counts: bool) -> Tensor:
+    def join_queries(self, own: "Step", term: Tensor, *, counts: bool) -> Update:
         """Attention's result for the rows that this rank keeps, from its heads' `term` for its `own` rows."""
         if own is self or self._split is None:
             return self.reduce(self.layout.attention, term, counts=counts)

@@ -18,6 +18,7 @@ from lockstep.models.config_keys import Keys, rename, take_layer_types, take_num
 from lockstep.models.drafting import holds_tensors
 from lockstep.models.family import Family
 from lockstep.ops.types import Matrix, Rope, Routing
+from lockstep.ops.update import Update
 from lockstep.protocol.streams import Stream
 from lockstep.weights.checkpoint import Checkpoint
 from lockstep.weights.plan import WeightPlan
@@ -175,7 +176,7 @@ class Attention:
         _, kv = self._down.split(step, x)
         self._store(step, x, kv)
 
-    def __call__(self, step: Step, x: Tensor) -> Tensor:
+    def __call__(self, step: Step, x: Tensor) -> Update:
         q, kv = self._down.split(step, x)
         own, (own_x, q) = step.own_queries(x, q)
         queries, _ = step.both(partial(self._queries, own, q), partial(self._store, step, x, kv))

@@ -16,6 +16,7 @@ from lockstep.models.config import Count, ModelConfig, Size, require
 from lockstep.models.config_keys import Keys, rename, take_layer_types
 from lockstep.models.family import Family
 from lockstep.ops.types import Routing
+from lockstep.ops.update import Update
 from lockstep.parallel.share import share_heads
 from lockstep.protocol.streams import Stream
 from lockstep.weights.plan import WeightPlan
@@ -98,7 +99,7 @@ class Attention:
         self._width = width
         self._scale = config.attention_multiplier or width**-0.5
 
-    def __call__(self, step: Step, x: Tensor) -> Tensor:
+    def __call__(self, step: Step, x: Tensor) -> Update:
         ops = step.ops
         rope = self._rotary.at(0)
         keys = step.caches[self._keys]

@@ -36,6 +36,7 @@ from lockstep.ops.types import (
     SlotTable,
     Window,
 )
+from lockstep.ops.update import Update
 
 Work = Callable[[], None]
 A = TypeVar("A")
@@ -173,7 +174,7 @@ class Ops(Protocol):
     def add(self, x: Tensor, out: Tensor) -> None:
         """out += x, for tensors as `copy` takes them."""
 
-    def rms_norm(self, x: Tensor, norm: Norm, out: Tensor, add: Tensor | None = None, scale: float = 1.0) -> None:
+    def rms_norm(self, x: Tensor, norm: Norm, out: Tensor, add: Update | None = None, scale: float = 1.0) -> None:
         """out = norm(x), for [rows, width] and a norm with a weight and no bias. `x` may be float32.
 
         With `add`, first x += scale * add in place; `x` is then the float32 residual.
@@ -205,7 +206,7 @@ class Ops(Protocol):
         """streams[k] = post[k] * update + the sum over j of C[j, k] * streams[j], in place."""
 
     def hyper_step(
-        self, streams: Tensor, update: Tensor | None, mix: Tensor, pre: HyperWeights | Tensor, norm: Norm, out: Tensor
+        self, streams: Tensor, update: Update | None, mix: Tensor, pre: HyperWeights | Tensor, norm: Norm, out: Tensor
     ) -> None:
         """From one sublayer to the next: `hyper_write` if there is an `update`, a weighted sum, and `rms_norm`.
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from lockstep.ops.interface import Ops
 from lockstep.ops.observed import ObservedOps
 from lockstep.ops.types import HyperWeights, Norm, Routing, Rows
+from lockstep.ops.update import Update
 from lockstep.self_check.reference import relative_errors
 
 ROUNDING_ERROR = 0.1  # Up to here, two runs' values differ by rounding.
@@ -59,12 +60,12 @@ class Watcher:
     def _observe(self, name: str, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return self._replacements.get(name, op)(*args, **kwargs)
 
-    def _rms_norm(self, x: Tensor, norm: Norm, out: Tensor, add: Tensor | None = None, scale: float = 1.0) -> None:
+    def _rms_norm(self, x: Tensor, norm: Norm, out: Tensor, add: Update | None = None, scale: float = 1.0) -> None:
         self._ops.rms_norm(x, norm, out, add, scale)
         self._note_norm(norm, out)
 
     def _hyper_step(
-        self, streams: Tensor, update: Tensor | None, mix: Tensor, pre: HyperWeights | Tensor, norm: Norm, out: Tensor
+        self, streams: Tensor, update: Update | None, mix: Tensor, pre: HyperWeights | Tensor, norm: Norm, out: Tensor
     ) -> None:
         self._ops.hyper_step(streams, update, mix, pre, norm, out)
         self._note_norm(norm, out)

@@ -51,9 +51,10 @@ struct Meeting {
 };
 static Meeting warps[MAX_THREADS / 32], named[MAX_CLUSTER][16], whole_cluster;
 
-// Every lane's `value`, valid until the warp's next exchange but one.
+// Every lane's `value`, valid until the warp's next exchange but one. Unless it is static, all loaded kernels share
+// `values`.
 template <class T>
-const T* exchange(const T& value) {
+static const T* exchange(const T& value) {
   static T values[MAX_THREADS / 32][2][32];
   Meeting& warp = warps[self / 32];
   T* lanes = values[self / 32][warp.round % 2];

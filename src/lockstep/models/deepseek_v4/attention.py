@@ -9,6 +9,7 @@ from lockstep.layers.step import Step
 from lockstep.models.deepseek_v4.config import V4Config
 from lockstep.models.deepseek_v4.entries import INDEXED_RATIO, Compressor, Indexer
 from lockstep.models.deepseek_v4.heads import Heads, Queries
+from lockstep.ops.update import Update
 from lockstep.protocol.streams import Stream
 from lockstep.weights.plan import WeightPlan
 
@@ -28,7 +29,7 @@ class Attention:
             )
             self._indexer = Indexer(plan / "indexer", config, rotary)
 
-    def __call__(self, step: Step, x: Tensor) -> Tensor:
+    def __call__(self, step: Step, x: Tensor) -> Update:
         compress = partial(self._compressor, step, x) if self._compressor else None
         queries, entries = step.both(partial(self._queries, step, x), compress)
         return self.heads.attend(step, queries, entries)

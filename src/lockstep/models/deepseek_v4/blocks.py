@@ -20,6 +20,7 @@ from lockstep.models.deepseek_v4.attention import Attention
 from lockstep.models.deepseek_v4.config import V4Config
 from lockstep.models.deepseek_v4.heads import Heads
 from lockstep.ops.types import Format, HyperWeights, Routing
+from lockstep.ops.update import Update
 from lockstep.protocol.errors import CheckpointError
 from lockstep.weights.formats import ScaleStyle
 from lockstep.weights.loader import Loader
@@ -64,11 +65,11 @@ class Connected:
         self._norm = RmsNorm(plan, f"{name}_norm", config.hidden_size, config.rms_norm_eps)
         self._sublayer = sublayer
 
-    def __call__(self, step: Step, streams: Tensor, update: Tensor | None) -> Tensor:
+    def __call__(self, step: Step, streams: Tensor, update: Update | None) -> Update:
         self.read(step, streams, update)
         return self.run(step, streams)
 
-    def read(self, step: Step, streams: Tensor, update: Tensor | None, pre: Tensor | None = None) -> Tensor:
+    def read(self, step: Step, streams: Tensor, update: Update | None, pre: Tensor | None = None) -> Tensor:
         """Write `update`, the result of the sublayer before, into the streams, and read this one's input from them.
 
         The input is returned, not yet spread, and left for `run`. A given `pre` replaces the connection's own.
@@ -78,7 +79,7 @@ class Connected:
         step.ops.hyper_step(streams, update, _mix_buffer(step), weighting, self._norm.value, step.kept(x))
         return x
 
-    def run(self, step: Step, streams: Tensor, own_pre: Tensor | None = None) -> Tensor:
+    def run(self, step: Step, streams: Tensor, own_pre: Tensor | None = None) -> Update:
         """The sublayer's result. The mix that will write it is worked out meanwhile, and so is any `own_pre`."""
         x = _input_buffer(step, streams)
         work_out_mix = partial(step.ops.hyper_mix, streams, self._connection.value, _mix_buffer(step), own_pre)
@@ -90,7 +91,7 @@ class Block(Protocol):
     @property
     def heads(self) -> Heads: ...
 
-    def __call__(self, step: Step, streams: Tensor, update: Tensor | None) -> Tensor:
+    def __call__(self, step: Step, streams: Tensor, update: Update | None) -> Update:
         """`update` is the result of the block before, if that is still to be written. So is the one returned."""
 
 
@@ -111,7 +112,7 @@ class HyperBlock:
         self._moe = Connected(plan, "ffn", config, moe)
         self.heads = attention.heads
 
-    def __call__(self, step: Step, streams: Tensor, update: Tensor | None) -> Tensor:
+    def __call__(self, step: Step, streams: Tensor, update: Update | None) -> Update:
         return self._moe(step, streams, self.attention(step, streams, update))
 
 
@@ -122,10 +123,10 @@ def run_hyper_blocks(step: Step, blocks: Sequence[Block], streams: Tensor) -> No
     write_update(step, streams, update)
 
 
-def write_update(step: Step, streams: Tensor, update: Tensor | None) -> None:
+def write_update(step: Step, streams: Tensor, update: Update | None) -> None:
     """Write the latest sublayer's result, if there is one, into the streams."""
     if update is not None:
-        step.ops.hyper_write(streams, update, _mix_buffer(step))
+        step.ops.hyper_write(streams, step.summed(update), _mix_buffer(step))
 
 
 class Readout:

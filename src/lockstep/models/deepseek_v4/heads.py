@@ -12,6 +12,7 @@ from lockstep.layers.rope import Rotary
 from lockstep.layers.step import Step
 from lockstep.models.deepseek_v4.config import V4Config
 from lockstep.ops.types import Norm, Paged, Window
+from lockstep.ops.update import Update
 from lockstep.protocol.streams import Retention, Stream
 from lockstep.weights.plan import WeightPlan
 
@@ -89,7 +90,7 @@ class Heads:
         q, selected = own.step.both(lambda: self._rotated_queries(own), select)
         return Queries(own.step, q, selected)
 
-    def attend(self, step: Step, queries: Queries, entries: Paged | None) -> Tensor:
+    def attend(self, step: Step, queries: Queries, entries: Paged | None) -> Update:
         """The sublayer's result, from the window and the compressed `entries`."""
         own = queries.step
         out = own.buffer("attention", *queries.q.shape[1:])

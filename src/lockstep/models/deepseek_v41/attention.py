@@ -12,6 +12,7 @@ from lockstep.models.deepseek_v4.entries import Indexer, selection_buffer
 from lockstep.models.deepseek_v4.heads import Heads, OwnRows
 from lockstep.models.deepseek_v41.config import ROUNDED_CHANNELS, V41Config
 from lockstep.ops.types import Candidates
+from lockstep.ops.update import Update
 from lockstep.protocol.streams import Fp4Rounding, Retention, Stream
 from lockstep.weights.plan import WeightPlan
 
@@ -82,7 +83,7 @@ class Attention:
         self._config = config
         self._layer = layer
 
-    def __call__(self, step: Step, x: Tensor) -> Tensor:
+    def __call__(self, step: Step, x: Tensor) -> Update:
         source = self._source
         make_entries = partial(source, step, x) if source and self._makes_entries else None
         own, _ = step.both(partial(self.heads.project_down, step, x), make_entries)

@@ -9,6 +9,7 @@ from lockstep.layers.step import Step
 from lockstep.models.deepseek_v4.blocks import NUM_STREAMS, Connected, Readout, plan_moe
 from lockstep.models.deepseek_v4.config import V4Config
 from lockstep.models.deepseek_v41.attention import Attention
+from lockstep.ops.update import Update
 from lockstep.weights.plan import WeightPlan
 
 
@@ -24,15 +25,15 @@ class ShiftedBlock:
         self.heads = attention.heads
         plan.leave_unread(plan.source("ffn.gate.bias_vl", (config.n_routed_experts,), torch.float32))  # For images.
 
-    def __call__(self, step: Step, streams: Tensor, update: Tensor | None) -> Tensor:
+    def __call__(self, step: Step, streams: Tensor, update: Update | None) -> Update:
         self.begin(step, streams, update)
         return self.finish(step, streams)
 
-    def begin(self, step: Step, streams: Tensor, update: Tensor | None) -> Tensor:
+    def begin(self, step: Step, streams: Tensor, update: Update | None) -> Tensor:
         """As far as the attention's input, which is returned, not yet spread, and also left for `finish`."""
         return self._attention.read(step, streams, update, pre_buffer(step, "moe"))
 
-    def finish(self, step: Step, streams: Tensor) -> Tensor:
+    def finish(self, step: Step, streams: Tensor) -> Update:
         update = self._attention.run(step, streams, pre_buffer(step, "attention"))
         self._moe.read(step, streams, update, pre_buffer(step, "attention"))
         return self._moe.run(step, streams, pre_buffer(step, "moe"))

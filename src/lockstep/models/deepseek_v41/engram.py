@@ -94,7 +94,7 @@ class Engram:
         return self._wkv(step, found.flatten(1))
 
     def write(self, step: Step, streams: Tensor, recalled: Tensor) -> None:
-        memory = step.reduce(self._ranks, recalled, counts=self._share.counts)
+        memory = step.summed(step.reduce(self._ranks, recalled, counts=self._share.counts))
         memory = memory.view(len(streams), NUM_STREAMS + 1, -1)
         step.ops.engram_write(streams, memory, self._gate_weights.value, self._config.rms_norm_eps)
 

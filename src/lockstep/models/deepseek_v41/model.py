@@ -12,6 +12,7 @@ from lockstep.models.deepseek_v41.attention import Attention, EntrySource
 from lockstep.models.deepseek_v41.blocks import ShiftedBlock, plan_readout, pre_buffer
 from lockstep.models.deepseek_v41.config import V41Config
 from lockstep.models.deepseek_v41.engram import Engram, TokenHistory
+from lockstep.ops.update import Update
 from lockstep.weights.plan import WeightPlan
 
 _VISION_TENSORS = "vision.", "aligner.", "image_start", "image_end", "image_newline"
@@ -84,7 +85,7 @@ class DeepseekV41(HyperModel):
         return self._readout(step, streams, out)
 
     def _begin_layer(
-        self, step: Step, layer: int, streams: Tensor, update: Tensor | None, recalled: Tensor | None
+        self, step: Step, layer: int, streams: Tensor, update: Update | None, recalled: Tensor | None
     ) -> Tensor:
         """Returns the input of the layer's attention, not yet spread."""
         if recalled is not None:
@@ -97,7 +98,7 @@ class DeepseekV41(HyperModel):
                 step.ops.hyper_mean(streams, mean)
         return x
 
-    def _finish_layer(self, step: Step, layer: int, streams: Tensor) -> tuple[Tensor, Tensor | None]:
+    def _finish_layer(self, step: Step, layer: int, streams: Tensor) -> tuple[Update, Tensor | None]:
         """The layer's result, and what the next layer's Engram has recalled from host memory meanwhile."""
         engram = self._engrams.get(layer + 1)
         recall = partial(engram.recall, step) if engram else None

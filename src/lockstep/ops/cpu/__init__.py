@@ -14,6 +14,7 @@ from lockstep.ops.cpu.memory import Arena
 from lockstep.ops.interface import Work, in_turn, norm_then_linear
 from lockstep.ops.rotation import rotating
 from lockstep.ops.types import HeadRotation, HyperWeights, Matrix, Norm, Paged, Rows, Window
+from lockstep.ops.update import Update, summed
 
 # Routers are narrower and vocabularies wider. Both take little of a prefill, and their errors count most.
 _ROUNDING_OUTPUTS = range(512, 32_000)
@@ -81,11 +82,14 @@ class CpuOps(_native.Backend):
         for part in parts[1:]:
             self.add(part.view(1, -1), total)
 
+    def rms_norm(self, x: Tensor, norm: Norm, out: Tensor, add: Update | None = None, scale: float = 1.0) -> None:
+        super().rms_norm(x, norm, out, summed(add), scale)
+
     def hyper_step(
-        self, streams: Tensor, update: Tensor | None, mix: Tensor, pre: HyperWeights | Tensor, norm: Norm, out: Tensor
+        self, streams: Tensor, update: Update | None, mix: Tensor, pre: HyperWeights | Tensor, norm: Norm, out: Tensor
     ) -> None:
         if update is not None:
-            self.hyper_write(streams, update, mix)
+            self.hyper_write(streams, summed(update), mix)
         if isinstance(pre, HyperWeights):
             self.hyper_read(streams, pre, out)
         else:

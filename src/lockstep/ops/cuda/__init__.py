@@ -55,6 +55,7 @@ from lockstep.ops.types import (
     SlotTable,
     Window,
 )
+from lockstep.ops.update import Update
 
 logger = logging.getLogger(__name__)
 
@@ -215,7 +216,7 @@ class CudaOps:
         hyper.hyper_mix(self._workspace, streams, weights, mix, pre, self.activation_dtype)
 
     def hyper_step(
-        self, streams: Tensor, update: Tensor | None, mix: Tensor, pre: HyperWeights | Tensor, norm: Norm, out: Tensor
+        self, streams: Tensor, update: Update | None, mix: Tensor, pre: HyperWeights | Tensor, norm: Norm, out: Tensor
     ) -> None:
         hyper.hyper_step(self._workspace, streams, update, mix, pre, norm, out)
 

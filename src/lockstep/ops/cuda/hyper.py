@@ -8,10 +8,12 @@ from torch import Tensor
 from lockstep.ops.cuda import card
 from lockstep.ops.cuda.copies import hyper_mean
 from lockstep.ops.cuda.hopper import hyper as hopper
+from lockstep.ops.cuda.hopper.update import takes
 from lockstep.ops.cuda.launch import Workspace, ceil_div, launch, padded
 from lockstep.ops.cuda.primitives import await_inputs
 from lockstep.ops.cuda.rowwise import rms_norm
 from lockstep.ops.types import HyperWeights, Norm
+from lockstep.ops.update import Update, summed
 
 _SUMS = tl.constexpr(32)  # A row's sums over one slice: its products with `fn`, and last its squares.
 _SLICE = 128
@@ -109,8 +111,8 @@ def _slice_sums(workspace: Workspace, streams: Tensor, fn: Tensor, dtype: torch.
     return partials
 
 
-def _has_hopper_kernels(dtype: torch.dtype, *tensors: Tensor | None) -> bool:
-    return card.current().is_hopper and dtype == torch.bfloat16 and hopper.takes(*tensors)
+def _has_hopper_kernels(dtype: torch.dtype, *tensors: Update | None) -> bool:
+    return card.current().is_hopper and dtype == torch.bfloat16 and takes(*tensors)
 
 
 def _launch_read(workspace: Workspace, streams: Tensor, weights: HyperWeights, out: Tensor, dtype: torch.dtype) -> None:
@@ -171,7 +173,7 @@ def hyper_write(streams: Tensor, update: Tensor, mix: Tensor) -> None:
 def hyper_step(
     workspace: Workspace,
     streams: Tensor,
-    update: Tensor | None,
+    update: Update | None,
     mix: Tensor,
     pre: HyperWeights | Tensor,
     norm: Norm,
@@ -181,7 +183,7 @@ def hyper_step(
         hopper.hyper_step(streams, update, mix, pre, norm, out)
         return
     if update is not None:
-        hyper_write(streams, update, mix)
+        hyper_write(streams, summed(update), mix)
     (mixed,) = workspace.take((torch.float32, tuple(out.shape)))
     if isinstance(pre, HyperWeights):
         _launch_read(workspace, streams, pre, mixed, out.dtype)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lockstep.ops.reference import copies, paged
 from lockstep.ops.types import HyperWeights, Norm, Paged, Rope, Rows
+from lockstep.ops.update import Update, summed
 
 
 def _normalized(x: Tensor, norm: Norm) -> Tensor:
@@ -36,9 +37,9 @@ def _prepared(x: Tensor, positions: Tensor, norm: Norm | None, rope: Rope | None
     return y
 
 
-def rms_norm(x: Tensor, norm: Norm, out: Tensor, add: Tensor | None = None, scale: float = 1.0) -> None:
+def rms_norm(x: Tensor, norm: Norm, out: Tensor, add: Update | None = None, scale: float = 1.0) -> None:
     if add is not None:
-        x += scale * add.float()
+        x += scale * summed(add).float()
     out.copy_(_normalized(x, norm))
 
 
@@ -138,10 +139,10 @@ def hyper_write(streams: Tensor, update: Tensor, mix: Tensor) -> None:
 
 
 def hyper_step(
-    streams: Tensor, update: Tensor | None, mix: Tensor, pre: HyperWeights | Tensor, norm: Norm, out: Tensor
+    streams: Tensor, update: Update | None, mix: Tensor, pre: HyperWeights | Tensor, norm: Norm, out: Tensor
 ) -> None:
     if update is not None:
-        hyper_write(streams, update, mix)
+        hyper_write(streams, summed(update), mix)
     mixed = torch.empty_like(streams[:, 0])
     if isinstance(pre, HyperWeights):
         hyper_read(streams, pre, mixed)

@@ -4,11 +4,12 @@ from torch import Tensor, float32
 
 from lockstep.ops.cuda import card
 from lockstep.ops.cuda.hopper import driver
+from lockstep.ops.cuda.hopper.update import PIECES, block_warps, operand, summed_piece_bytes
 from lockstep.ops.cuda.launch import Workspace, ceil_div
 from lockstep.ops.types import HyperWeights, Norm
+from lockstep.ops.update import Update
 
-_CLUSTER = 8  # This and the next two are of hyper_step.cu.
-_RESIDENT_WARPS = 16  # On an SM, with 128 registers a thread.
+_RESIDENT_WARPS = 16  # This and the next two are of hyper_step.cu. An SM holds so many, with 128 registers a thread.
 _BUSY_CLUSTERS = 32
 _MAX_CLUSTER_ROWS = 8
 
@@ -18,33 +19,25 @@ _PROJECT_WARPS = 8
 _PROJECT_RESIDENTS = 2
 
 
-def takes(*tensors: Tensor | None) -> bool:
-    """Whether their channels can be moved four at a time, and a cluster has threads for them all."""
-    given = [tensor for tensor in tensors if tensor is not None]
-    sizes = [size for tensor in given for size in (tensor.storage_offset(), *tensor.stride()[:-1], tensor.shape[-1])]
-    return all(size % 4 == 0 for size in sizes) and _block_warps(given[0].shape[-1]) <= _RESIDENT_WARPS
-
-
-def _block_warps(hidden: int) -> int:
-    return ceil_div(hidden, _CLUSTER * 32 * 4)
-
-
 def hyper_step(
-    streams: Tensor, update: Tensor | None, mix: Tensor, pre: HyperWeights | Tensor, norm: Norm, out: Tensor
+    streams: Tensor, update: Update | None, mix: Tensor, pre: HyperWeights | Tensor, norm: Norm, out: Tensor
 ) -> None:
     num_rows, _, hidden = streams.shape
-    warps = _block_warps(hidden)
-    cluster_rows = min(ceil_div(num_rows, _BUSY_CLUSTERS), _MAX_CLUSTER_ROWS)
+    warps = block_warps(hidden)
+    given = operand(update)
+    cluster_rows = 1 if given.num_ranks > 1 else min(ceil_div(num_rows, _BUSY_CLUSTERS), _MAX_CLUSTER_ROWS)
     weighting: tuple[Tensor | float | None, ...]
     if isinstance(pre, HyperWeights):
         weighting = pre.fn, pre.base, pre.scale, None, float(pre.norm_eps), float(pre.eps)
     else:
         weighting = None, None, None, pre, 0.0, 0.0
     driver.launch(
-        "hyper_step", _CLUSTER * ceil_div(num_rows, cluster_rows), 32 * warps, 2 * 64 * _CLUSTER * warps + 16,
-        (streams, update, mix, norm.weight, out, *weighting, float(norm.eps), *streams.stride()[:2],
-         0 if update is None else update.stride(0), mix.stride(0), out.stride(0), num_rows, cluster_rows),
-        HIDDEN=hidden, UPDATES=update is not None, SHIFTED=isinstance(pre, Tensor), RESIDENTS=_RESIDENT_WARPS // warps,
+        "hyper_step", PIECES * ceil_div(num_rows, cluster_rows), 32 * warps,
+        2 * 64 * PIECES * warps + summed_piece_bytes(hidden) + 16,
+        (streams, mix, norm.weight, out, *weighting, float(norm.eps), *streams.stride()[:2], mix.stride(0),
+         out.stride(0), num_rows, cluster_rows, *given.arguments),
+        HIDDEN=hidden, UPDATES=update is not None, RANKS=given.num_ranks, SHIFTED=isinstance(pre, Tensor),
+        RESIDENTS=1 if given.num_ranks > 1 else _RESIDENT_WARPS // warps,
     )  # fmt: skip
 
 

@@ -5,19 +5,21 @@
 // follow from the weights and the streams' products with one another.
 //
 // If SHIFTED, the weights of the sum are given in `pre`.
-#include <common.cuh>
+#include <update.cuh>
 
 struct Args {
   float* streams;
-  const u16* update;
   const float *mix, *gains;
   u16* out;
   const float *fn, *base, *scale, *pre;
   float streams_eps, eps, norm_eps;
-  int row_stride, stream_stride, update_stride, mix_stride, out_stride, num_rows, cluster_rows;
+  int row_stride, stream_stride, mix_stride, out_stride, num_rows, cluster_rows;
+  const u16* update;
+  const Mailboxes<1>* mailboxes;
+  int update_stride;
 };
 
-constexpr int CLUSTER = 8, WARPS = (HIDDEN + CLUSTER * 128 - 1) / (CLUSTER * 128);
+constexpr int CLUSTER = PIECES;
 
 // A row's sums are its four products with `fn`, then the products of stream j with stream k for j <= k.
 constexpr int SUMS = 16;
@@ -26,13 +28,8 @@ DEVICE constexpr int pair_index(int j, int k) { return 4 + k * (k + 1) / 2 + j; 
 // Rows alternate between two of each. No warp sends a row's sums until all have read those of the last row but one.
 struct Shared {
   alignas(16) float sums[2][CLUSTER * WARPS][SUMS];
+  SummedPiece summed;
   Barrier landed[2];
-};
-
-struct alignas(16) Four {
-  float at[4];
-
-  DEVICE static Four load(const float* from) { return *reinterpret_cast<const Four*>(from); }
 };
 
 // What a thread reads of a row. Lanes 0 to 19 hold the mix, and the next four any given `pre`.
@@ -46,21 +43,17 @@ struct Inputs {
     if (UPDATES && lane < 20) weight = args.mix[row * args.mix_stride + lane];
     if (SHIFTED && lane / 4 == 5) weight = args.pre[row * 4 + lane % 4];
     if (channel >= HIDDEN) return;
-    if (UPDATES) update = *reinterpret_cast<const uint2*>(args.update + row * args.update_stride + channel);
+    if (UPDATES && RANKS == 1)
+      update = *reinterpret_cast<const uint2*>(args.update + row * args.update_stride + channel);
     UNROLL for (int j = 0; j < 4; j++) {
       streams[j] = Four::load(args.streams + row * args.row_stride + j * args.stream_stride + channel);
     }
   }
 };
 
-DEVICE Four widened(uint2 pairs) {
-  return {__uint_as_float(pairs.x << 16), __uint_as_float(pairs.x & 0xFFFF0000), __uint_as_float(pairs.y << 16),
-          __uint_as_float(pairs.y & 0xFFFF0000)};
-}
-
 // To the bit as `hyper_write` does.
 DEVICE void write_update(const Inputs& inputs, Four (&x)[4]) {
-  const Four update = widened(inputs.update);
+  const Four update = Four::of_bfloat16s(inputs.update);
   UNROLL for (int k = 0; k < 4; k++) {
     const float post = __shfl_sync(~0u, inputs.weight, k);
     UNROLL for (int c = 0; c < 4; c++) x[k].at[c] = post * update.at[c];
@@ -128,12 +121,15 @@ RESIDENT_CLUSTER_KERNEL(WARPS * 32, 8, RESIDENTS) {
   const float scale = SHIFTED ? 0 : *args.scale, base = SHIFTED ? 0 : args.base[threadIdx.x % 4];
   Four fn[4][4];
   UNROLL for (int i = 0; i < (SHIFTED ? 0 : 16); i++) fn[i / 4][i % 4] = Four::load(args.fn + i * HIDDEN + nearest);
+  RankSum<RANKS> rank_sum(args.mailboxes);
   sync_cluster();
   await_inputs();
 
   const int first_row = blockIdx.x / CLUSTER * args.cluster_rows;
-  const int end_row = min(first_row + args.cluster_rows, args.num_rows);
+  const int end_row = RANKS > 1 ? first_row + 1 : min(first_row + args.cluster_rows, args.num_rows);
   Inputs next(args, first_row, channel);
+  if (RANKS > 1)
+    next.update = rank_sum.of(args.update ? args.update + first_row * args.update_stride : nullptr, shared.summed);
   Ring<2> ring;
   for (i64 row = first_row; row < end_row; row++, ring.advance()) {
     const float given = next.weight;
@@ -143,7 +139,7 @@ RESIDENT_CLUSTER_KERNEL(WARPS * 32, 8, RESIDENTS) {
     float sums[SUMS] = {};
     UNROLL for (int k = 0; k < 4; k++) {
       if (UPDATES && channel < HIDDEN)
-        *reinterpret_cast<Four*>(args.streams + row * args.row_stride + k * args.stream_stride + channel) = x[k];
+        x[k].store(args.streams + row * args.row_stride + k * args.stream_stride + channel);
       UNROLL for (int c = 0; c < 4; c++) {
         UNROLL for (int i = 0; i < (SHIFTED ? 0 : 4); i++) sums[i] = fmaf(x[k].at[c], fn[i][k].at[c], sums[i]);
         UNROLL for (int j = 0; j <= k; j++) sums[pair_index(j, k)] =
@@ -152,14 +148,14 @@ RESIDENT_CLUSTER_KERNEL(WARPS * 32, 8, RESIDENTS) {
     }
     const float total = cluster_total(shared, sums, ring);
     const float weight = SHIFTED ? given : own_pre(args, total, scale, base);
-    float pre[4], y[4] = {};
+    float pre[4];
+    Four y = {};
     UNROLL for (int j = 0; j < 4; j++) pre[j] = __shfl_sync(~0u, weight, SHIFTED ? 20 + j : j);
     const float factor = norm_factor(args, total, pre);
     UNROLL for (int c = 0; c < 4; c++) {
-      UNROLL for (int j = 0; j < 4; j++) y[c] = fmaf(pre[j], x[j].at[c], y[c]);
-      y[c] = y[c] * factor * gains.at[c];
+      UNROLL for (int j = 0; j < 4; j++) y.at[c] = fmaf(pre[j], x[j].at[c], y.at[c]);
+      y.at[c] = y.at[c] * factor * gains.at[c];
     }
-    store_if<8>(channel < HIDDEN, args.out + row * args.out_stride + channel, to_bfloat16s(y[0], y[1]),
-                to_bfloat16s(y[2], y[3]));
+    y.store_bfloat16s_if(channel < HIDDEN, args.out + row * args.out_stride + channel);
   }
 }

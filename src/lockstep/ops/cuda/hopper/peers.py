@@ -152,11 +152,23 @@ class Peers:
 
     def sum(self, x: Tensor, *, counts: bool) -> None:
         num_ranks = self.layout.num_ranks
-        if num_ranks == 2 or x.nbytes * (num_ranks - 1) <= _ONE_SHOT_TRAFFIC_BYTES:
+        if self._takes_one_shot(x):
             self._launch(_ONE_SHOT_SUM, x, x, x.nbytes, counts)
         else:
             line_bytes = 8 * _VECTOR_BYTES
             self._launch(_TWO_SHOT_SUM, x, x, ceil_div(x.nbytes, num_ranks * line_bytes) * line_bytes, counts)
+
+    def lend_channels(self, term: Tensor, num_channels: int) -> Tensor | None:
+        """The narrow mailboxes, for another kernel to sum `term` in one round. None if `term` is too large for that."""
+        if num_channels > self.layout.narrow.num_channels or not self._takes_one_shot(term):
+            return None
+        if self._note_message:
+            self._note_message(term.nbytes * (self.layout.num_ranks - 1))
+        return self.narrow
+
+    def _takes_one_shot(self, x: Tensor) -> bool:
+        num_ranks = self.layout.num_ranks
+        return num_ranks == 2 or x.nbytes * (num_ranks - 1) <= _ONE_SHOT_TRAFFIC_BYTES
 
     def _launch(self, collective: _Collective, x: Tensor, out: Tensor, part_bytes: int, counts: bool = True) -> None:
         assert x.is_contiguous() and out.is_contiguous()
