@@ -60,26 +60,27 @@ class Mtp:
         return streams_buffer(step, self._target.config.hidden_size)
 
     def remember(self, step: Step, state: Tensor) -> None:
-        self._join_in_place(step, state)
-        x = self._block.attention.read(step, step.kept(state), None)
+        x = self._block.attention.read(step, self._join_in_place(step, state), None)
         self._block.heads.remember(step, step.spread(x))
 
     def forward(self, step: Step, state: Tensor) -> Tensor:
-        self._join_in_place(step, state)
-        run_hyper_blocks(step, [self._block], step.kept(state))
+        run_hyper_blocks(step, [self._block], self._join_in_place(step, state))
         return step.spread(state)
 
     def read_out(self, step: Step, state: Tensor) -> Tensor:
         return self._readout(step, step.kept(state))
 
-    def _join_in_place(self, step: Step, streams: Tensor) -> None:
-        """Project each stream, and add the projection of the row's token."""
-        hidden = streams.shape[2]
-        normed = self._hnorm(step, streams.flatten(0, 1), step.buffer("mtp.normed", NUM_STREAMS, hidden).flatten(0, 1))
-        self._h_proj(step, normed, streams.flatten(0, 1))
+    def _join_in_place(self, step: Step, state: Tensor) -> Tensor:
+        """Project each stream of the kept rows, and add the projection of the row's token. Returns those streams."""
+        hidden = state.shape[2]
+        streams = step.kept(state)
+        normed = step.kept(step.buffer("mtp.normed", NUM_STREAMS, hidden)).flatten(0, 1)
+        self._h_proj(step, self._hnorm(step, streams.flatten(0, 1), normed), streams.flatten(0, 1))
         embedded = self._target.embedding.look_up(step, step.buffer("embedded", hidden, dtype=torch.float32))
-        projected = self._e_proj(step, self._enorm(step, embedded))
+        token = self._enorm(step, step.kept(embedded), step.kept(step.buffer("mtp.token", hidden)))
+        projected = self._e_proj(step, token, step.kept(embedded))
         step.ops.add(projected[:, None].expand_as(streams), streams)
+        return streams
 
 
 class Dspark:
