@@ -203,6 +203,18 @@ inline u32 to_bfloat16(float value) {
   return value != value ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
 
+inline float from_float16(u32 bits) {
+  const u32 sign = (bits & 0x8000) << 16, size = (bits & 0x7FFF) << 13;
+  return size >= 0x0F800000 ? __uint_as_float(sign | size | 0x7F800000) : __uint_as_float(sign | size) * 0x1p112f;
+}
+
+inline u32 to_float16(float value) {
+  const u32 sign = __float_as_uint(value) >> 16 & 0x8000, size = __float_as_uint(value) & 0x7FFFFFFF;
+  if (value != value) return 0x7FFF;
+  if (size < 0x38800000) return sign | u32(__builtin_rintf(__uint_as_float(size) * 0x1p24f));  // Subnormal
+  return sign | min((size - 0x38000000 + 0xFFF + (size >> 13 & 1)) >> 13, 0x7C00u);
+}
+
 inline float from_e4m3(u8 code) {
   return code % 128 == 127 ? __builtin_nanf("")
                            : __uint_as_float(u32(code & 128) << 24 | (code & 127) << 20) * 0x1p120f;
@@ -379,9 +391,17 @@ u32 extend_bytes(u32 word) {
                                                                 << 16;
 }
 
-template <int PARITY>
-u32 extend_alternate_bytes(u32 word) {
-  return extend_bytes<0>(__byte_perm(word, 0, PARITY ? 0x31 : 0x20));
+inline u32 to_float16s(float low, float high) { return emulator::to_float16(low) | emulator::to_float16(high) << 16; }
+
+inline u32 multiply_float16s(u32 a, u32 b) {
+  using emulator::from_float16;
+  return to_float16s(from_float16(a) * from_float16(b), from_float16(a >> 16) * from_float16(b >> 16));
+}
+
+inline uint2 e4m3s_to_float16s(u32 word) {
+  using emulator::from_e4m3;
+  return {to_float16s(from_e4m3(word), from_e4m3(word >> 8)),
+          to_float16s(from_e4m3(word >> 16), from_e4m3(word >> 24))};
 }
 
 inline void load_turned_fragments(u32 (&words)[4], const void* own) {
@@ -397,7 +417,8 @@ inline float reciprocal(float x) { return 1 / x; }
 inline float minimum(float a, float b) { return a != a || a < b ? a : b; }
 inline float maximum(float a, float b) { return a != a || a > b ? a : b; }
 
-inline void warp_mma_bf16(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+template <float VALUE(u32)>
+void warp_mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   using namespace emulator;
   struct Operands {
     u32 a[4], b[2];
@@ -409,11 +430,12 @@ inline void warp_mma_bf16(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
     for (int k = 0; k < 16; k++) {
       const u32 left = lanes[lane / 4 * 4 + k % 8 / 2].a[k / 8 * 2 + i / 2];
       const u32 right = lanes[(lane % 4 * 2 + i % 2) * 4 + k % 8 / 2].b[k / 8];
-      sum += double{from_bfloat16(left >> k % 2 * 16)} * from_bfloat16(right >> k % 2 * 16);
+      sum += double{VALUE(left >> k % 2 * 16)} * VALUE(right >> k % 2 * 16);
     }
     d[i] = sum;
   }
 }
+constexpr auto warp_mma_bf16 = warp_mma<emulator::from_bfloat16>, warp_mma_f16 = warp_mma<emulator::from_float16>;
 
 inline void load_fragments(u32 (&words)[4], const void* own) {
   emulator::require(u64(own) % 16 == 0, "a fragment is misaligned");

@@ -256,11 +256,26 @@ DEVICE u32 extend_bytes(u32 word) {
   return word;
 }
 
-// The same for a word's even or odd bytes.
-template <int PARITY>
-DEVICE u32 extend_alternate_bytes(u32 word) {
-  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "n"(PARITY ? 0xB391 : 0xA280));
-  return word;
+// Two float16s in a word, as above.
+DEVICE u32 to_float16s(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+DEVICE u32 multiply_float16s(u32 a, u32 b) {
+  u32 pair;
+  asm("mul.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+  return pair;
+}
+
+// A word's four e4m3 codes, exactly.
+DEVICE uint2 e4m3s_to_float16s(u32 word) {
+  uint2 pairs;
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+      : "=r"(pairs.x), "=r"(pairs.y)
+      : "r"(word));
+  return pairs;
 }
 
 // Of an angle between -pi and pi, to within 2^-21.
@@ -293,6 +308,13 @@ DEVICE float maximum(float a, float b) {
 // 4 g + t holds the inputs 2 t and the next of column g in `b0`, and those 8 further on in `b1`.
 DEVICE void warp_mma_bf16(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+      "{%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+DEVICE void warp_mma_f16(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
       "{%0, %1, %2, %3};"
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
