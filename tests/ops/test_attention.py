@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from lockstep.ops.types import Candidates, Window
+from lockstep.ops.types import Candidates, HeadRotation, Window
 from tests.ops.checks import (
     CPU,
     EVERY,
@@ -40,10 +40,18 @@ class Attention:
     window_group: int = 64
     num_selected: int = 0
     sinks: bool = False
+    rotated_pairs: int = 0
+    normalizes: bool = False
+
+
+def v4_attention(heads, cache, *args, window=128, fp8_channels=448, **kwargs):
+    kwargs |= {"window_fp8_channels": fp8_channels, "sinks": True, "rotated_pairs": 32, "normalizes": True}
+    return Attention(heads, cache, 512, *args, window=window, **kwargs)
 
 
 def v41_attention(heads, cache, channels, *args, **kwargs):
-    return Attention(heads, cache, channels, *args, window_fp8_channels=channels, window_group=32, sinks=True, **kwargs)
+    kwargs |= {"window_fp8_channels": channels, "window_group": 32, "sinks": True, "rotated_pairs": channels // 16}
+    return Attention(heads, cache, channels, *args, **kwargs)
 
 
 def sharp(width):
@@ -146,22 +154,20 @@ def block_steps(context_tokens, block):
     selected=(SINGLE, Attention(8, Cache(144, 128), 128, (48, 1), num_selected=20)),
     all_with_sinks=(CPU, Attention(2, Cache(48, stride=4, dtype=F32), 32, sinks=True)),
     block=(SINGLE, Attention(8, None, 64, ALL_PAGES, window=24, block=5, sinks=True)),
-    wide_selected_fp8=(
-        ("emulator",),
-        Attention(5, Cache(512, 448, 4), 512, (48,), 400, 70, window_fp8_channels=448, num_selected=80, sinks=True),
-    ),
+    rotated=(SINGLE, Attention(3, None, 64, window=24, rotated_pairs=8, normalizes=True)),
+    wide_selected_fp8=(("emulator",), v4_attention(5, Cache(512, 448, 4), (48,), 400, window=70, num_selected=80)),
+    slow_wide_block=(("emulator",), v4_attention(16, None, window=62, block=3)),
     v32=(REAL, Attention(128, Cache(576, 512), 512, num_selected=2048)),
     v32_tp8=(REAL, Attention(16, Cache(576), 512, num_selected=2048)),
-    v4_ratio_4=(
-        REAL,
-        Attention(
-            64, Cache(512, 448, 4), 512, (16, 32), window=128, window_fp8_channels=448, num_selected=512, sinks=True
-        ),
-    ),
+    v4_ratio_4=(REAL, v4_attention(64, Cache(512, 448, 4), (16, 32), num_selected=512)),
+    v4_rank_ratio_4=(REAL, v4_attention(16, Cache(512, 448, 4), (16, 32), num_selected=1024)),
+    v4_rank_ratio_128=(REAL, v4_attention(16, Cache(512, 448, 128), (16,), 70_000)),
+    v4_rank_unrounded=(REAL, v4_attention(32, Cache(512, stride=4), fp8_channels=0, num_selected=512)),
+    v4_rank_block=(REAL, v4_attention(8, None, (16, 32), block=5)),
     v4_ratio_128=(REAL, Attention(64, Cache(512, stride=128), 512, context_tokens=41000, window=128, sinks=True)),
     v4_block=(REAL, Attention(64, None, 512, (16, 32), window=128, block=5, sinks=True)),
     fp4=(EVERY, v41_attention(8, v41_entries(64, 2), 64, (16, 1), window=24, num_selected=12)),
-    fp4_wide=(("emulator",), v41_attention(5, v41_entries(512, 2), 512, (48,), 200, window=70, num_selected=80)),
+    slow_fp4_wide=(("emulator",), v41_attention(5, v41_entries(512, 2), 512, (48,), 200, window=70, num_selected=80)),
     slow_fp8_in_32s_wide=(("emulator",), v41_attention(5, v41_window(512), 512, window=24, num_selected=30)),
     v41_ratio_1=(REAL, v41_attention(16, v41_entries(512), 512, (16, 128), window=128, num_selected=512)),
     v41_ratio_2=(REAL, v41_attention(64, v41_entries(512, 2), 512, (16, 64), window=128, num_selected=512)),
@@ -177,6 +183,11 @@ def test_sparse_attention(inputs, case):
     pool = inputs.normal(POOL_ROWS, case.heads, width)
     priorities = inputs.permutation(POOL_ROWS * context_tokens).view(POOL_ROWS, -1) if case.num_selected else None
     sinks = inputs.uniform(0, 6, case.heads) if case.sinks else None
+    rotation = None
+    if case.rotated_pairs:
+        start = width - 2 * case.rotated_pairs
+        ropes = (inputs.rope(start, case.rotated_pairs, magnitude=1.1, sign=sign) for sign in (1, -1))
+        rotation = HeadRotation(*ropes, inputs.norm(width, weight=False) if case.normalizes else None)
 
     def run(ops, rows, page_entries):
         window = cache = selected = None
@@ -189,7 +200,7 @@ def test_sparse_attention(inputs, case):
         if case.num_selected:
             selected = some_visible(rows, cache.stride, case.num_selected, priorities)
         q, out = inputs.per_position(pool, rows), inputs.output(len(rows), case.heads, case.channels)
-        ops.sparse_attention(q, rows, sharp(width), out, window, cache, selected, sinks)
+        ops.sparse_attention(q, rows, sharp(width), out, window, cache, selected, sinks, rotation)
         return out
 
     steps = block_steps(context_tokens, case.block) if case.block else standard_steps(inputs, context_tokens)

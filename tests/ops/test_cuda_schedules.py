@@ -55,6 +55,7 @@ def test_walking_the_segments_equals_spreading_them(inputs, case, monkeypatch):
     rows_share_tiles=(TILED, (12, Cache(576), 0)),
     two_tiles_of_heads=(TILED, (72, Cache(576, 512), 0)),
     window_and_selected=(TILED, (5, Cache(512, 448), 140)),
+    slow_window_and_many_heads=(TILED, (33, Cache(512, 448), 140)),
 )
 def test_merging_a_tile_in_place_equals_spreading_it(inputs, case, monkeypatch):
     heads, format, num_selected = case
@@ -69,6 +70,7 @@ def test_merging_a_tile_in_place_equals_spreading_it(inputs, case, monkeypatch):
     inputs.reference.sparse_attention(q, rows, 0.08, expected, **sources)
     inputs.ops.sparse_attention(q, rows, 0.08, spread, **sources)
     monkeypatch.setattr("lockstep.ops.cuda.hopper.attention.SPREAD_BYTES", 0)
+    monkeypatch.setattr("lockstep.ops.cuda.hopper.narrow.NARROW_SPREAD_TILES", 0)
     inputs.ops.sparse_attention(q, rows, 0.08, walked, **sources)
     live = rows.slots >= 0
     assert_close(spread[live], expected[live], TOLERANCE[inputs.dtype])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from lockstep.layers.basic import GroupedLinear, Linear, PendingNorm, RmsNorm
 from lockstep.layers.rope import Rotary
 from lockstep.layers.step import Step
 from lockstep.models.deepseek_v4.config import V4Config
-from lockstep.ops.types import Norm, Paged, Window
+from lockstep.ops.types import HeadRotation, Norm, Paged, Window
 from lockstep.ops.update import Update
 from lockstep.protocol.streams import Retention, Stream
 from lockstep.weights.plan import WeightPlan
@@ -23,11 +24,12 @@ class OwnRows(NamedTuple):
     step: Step
     x: Tensor
     q_latent: PendingNorm  # The queries' low-rank form.
+    store: Callable[[], None]  # Writes the window's entries, which the queries need not wait for.
 
 
 class Queries(NamedTuple):
     step: Step  # Of this rank's own rows.
-    q: Tensor
+    q: Tensor  # Not yet rotated.
     selected: Tensor | None = None  # The compressed entries that each row attends to. None for all of them.
 
 
@@ -72,23 +74,36 @@ class Heads:
         self._nope = width - rotary.width
         self._block_rows = block_rows
 
-    def remember(self, step: Step, x: Tensor) -> Tensor:
-        """Write the rows' window entries. Returns the queries' low-rank input, which the same product gives."""
-        q, kv = self._down.split(step, x)
-        rope = self._rotary.at(self._nope)
-        step.ops.store(kv[:, None], step.caches[self._recent], step.rows, self._kv_norm.value, rope)
-        return q
+    def remember(self, step: Step, x: Tensor) -> None:
+        """Write the rows' window entries, and nothing else."""
+        _, kv = self._down.split(step, x)
+        self._store(step, kv)
 
     def project_down(self, step: Step, x: Tensor) -> OwnRows:
-        q = self.remember(step, x)
+        q, kv = self._down.split(step, x)
+        store = partial(self._store, step, kv)
         if not self._block_rows:  # A block's rows stay together.
             step, (x, q) = step.own_queries(x, q)
-        return OwnRows(step, x, PendingNorm(q, self._q_norm.value))
+        return OwnRows(step, x, PendingNorm(q, self._q_norm.value), store)
 
     def project_up(self, own: OwnRows, select: Callable[[], Tensor] | None = None) -> Queries:
-        """`select` runs beside the projection."""
-        q, selected = own.step.both(lambda: self._rotated_queries(own), select)
-        return Queries(own.step, q, selected)
+        """`select` runs beside the projection and takes longer. Without it, the window's entries are written there."""
+        step = own.step
+
+        def project() -> Tensor:
+            return self._wq_b(step, own.q_latent).view(len(step.rows), -1, self._config.head_dim)
+
+        def project_and_store() -> Tensor:
+            q = project()
+            own.store()
+            return q
+
+        if select is None:
+            _, q = step.both(own.store, project)  # What follows a join overlaps only the second branch.
+            assert q is not None
+            return Queries(step, q)
+        q, selected = step.both(project_and_store, select)
+        return Queries(step, q, selected)
 
     def attend(self, step: Step, queries: Queries, entries: Paged | None) -> Update:
         """The sublayer's result, from the window and the compressed `entries`."""
@@ -96,19 +111,16 @@ class Heads:
         out = own.buffer("attention", *queries.q.shape[1:])
         window = Window(step.caches[self._recent], self._config.sliding_window, self._block_rows)
         scale = self._config.head_dim**-0.5
-        own.ops.sparse_attention(queries.q, own.rows, scale, out, window, entries, queries.selected, self._sinks.value)
+        rotation = HeadRotation(self._rotary.at(self._nope), self._rotary.at(self._nope, back=True), self._head_norm)
+        sinks = self._sinks.value
+        own.ops.sparse_attention(queries.q, own.rows, scale, out, window, entries, queries.selected, sinks, rotation)
         return step.join_queries(own, self._project_out(own, out), counts=self._groups.counts)
 
-    def _rotated_queries(self, own: OwnRows) -> Tensor:
-        step = own.step
-        q = self._wq_b(step, own.q_latent).view(len(step.rows), -1, self._config.head_dim)
-        step.ops.rotate(q, self._rotary.at(self._nope), step.rows, q, self._head_norm)
-        return q
+    def _store(self, step: Step, kv: Tensor) -> None:
+        rope = self._rotary.at(self._nope)
+        step.ops.store(kv[:, None], step.caches[self._recent], step.rows, self._kv_norm.value, rope)
 
     def _project_out(self, step: Step, heads: Tensor) -> Tensor:
-        """The values were rotated as keys, so the heads' results are first rotated back by the query's position."""
-        rotated = heads[:, :, self._nope :]
-        step.ops.rotate(rotated, self._rotary.at(0, back=True), step.rows, rotated)
         num_groups = len(self._groups)
         reduced = step.buffer("attention.reduced", num_groups, self._config.o_lora_rank)
         self._wo_a(step, heads.view(len(step.rows), num_groups, -1), reduced)

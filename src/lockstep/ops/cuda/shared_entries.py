@@ -4,6 +4,7 @@ from torch import Tensor
 
 from lockstep.ops.cuda import attention, rowwise
 from lockstep.ops.cuda.hopper import attention as hopper_attention
+from lockstep.ops.cuda.hopper import narrow, sources
 from lockstep.ops.cuda.launch import Workspace
 from lockstep.ops.rotation import rotating
 from lockstep.ops.types import HeadRotation, Paged, Rows, Window
@@ -21,6 +22,9 @@ def attend(
     sinks: Tensor | None,
     rotation: HeadRotation | None,
 ) -> None:
-    kernel = hopper_attention.attend if hopper_attention.suits(q, out, cache, window) else attention.attend
+    if narrow.suits(q, out, window, cache, rotation):
+        narrow.attend(workspace, q, rows, scale, out, window, cache, selected, sinks, rotation)
+        return
+    kernel = hopper_attention.attend if sources.are_readable(q, out, cache, window) else attention.attend
     with rotating(rowwise.rotate, rotation, q, rows, out):
         kernel(workspace, q, rows, scale, out, keys=cache, window=window, selected=selected, sinks=sinks)

@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from lockstep.ops.cuda import card
-from lockstep.ops.cuda.hopper import driver
+from lockstep.ops.cuda.hopper import driver, sources
 from lockstep.ops.cuda.launch import Workspace, ceil_div, padded
-from lockstep.ops.cuda.paged import page_bytes
-from lockstep.ops.types import FP8_CACHE_GROUP, Paged, Rows, Window
+from lockstep.ops.types import Paged, Rows, Window
 from lockstep.ops.workspace import SPREAD_BYTES, num_listed_entries
 
 _BLOCK_ENTRIES = 64
@@ -36,7 +35,6 @@ def _first_blocks(num_heads: int, window: Window | None, selected: Tensor | None
 
 def _schedule(num_heads: int, keys: Paged | None, window: Window | None, selected: Tensor | None) -> dict[str, int]:
     """The constants of segments.cuh. A window is the first segment, and selected entries count by their place."""
-    num_selected = 0 if selected is None else selected.shape[1]
     first_blocks = _first_blocks(num_heads, window, selected)
     num_segments = 0
     num_entries_left = num_listed_entries(keys, selected)
@@ -44,58 +42,12 @@ def _schedule(num_heads: int, keys: Paged | None, window: Window | None, selecte
         num_entries_left -= (first_blocks + num_segments // _GROWTH) * _BLOCK_ENTRIES
         num_segments += 1
     return {
+        **sources.extent(keys, window, selected),
         "HEADS": num_heads,
-        "WINDOW": 0 if window is None else window.size,
-        "WINDOW_RUN": 0 if window is None else window.block,
-        "STRIDE": 0 if keys is None else keys.stride,  # 0 if there is only the window.
-        "SELECTED": num_selected,  # 0 if a row reads all that it sees.
         "FIRST_BLOCKS": first_blocks,
         "GROWTH": _GROWTH,
         "MAX_SEGMENTS": num_segments + (0 if window is None else 1),
     }
-
-
-def _caches(keys: Paged | None, window: Window | None) -> list[Paged]:
-    return [cache for cache in (keys, None if window is None else window.cache) if cache is not None]
-
-
-def suits(q: Tensor, out: Tensor, keys: Paged | None, window: Window | None) -> bool:
-    """This depends on the model and the card alone, so a row always gets the same kernel."""
-    return (
-        card.current().is_hopper
-        and {q.dtype, *(cache.data.dtype for cache in _caches(keys, window))} == {torch.bfloat16}
-        and (q.shape[2], out.shape[2]) in ((512, 512), (576, 512))
-        and _coding(keys, window) is not None
-    )
-
-
-def _coding(keys: Paged | None, window: Window | None) -> dict[str, int] | None:
-    """attention.cu's constants for the caches' formats, or None if it cannot read them."""
-    caches = _caches(keys, window)
-    num_coded = caches[0].num_coded
-    if any(cache.num_coded != num_coded for cache in caches) or num_coded not in range(0, 513, FP8_CACHE_GROUP):
-        return None
-    fp8_groups = {cache.group for cache in caches if num_coded and not cache.is_fp4}
-    has_fp4 = any(cache.is_fp4 for cache in caches)
-    if not has_fp4 and fp8_groups <= {FP8_CACHE_GROUP}:
-        return {"CODED": num_coded, "GROUP": FP8_CACHE_GROUP, "FP4": False}
-
-    # V4.1's formats.
-    if num_coded != 512 or fp8_groups != {32} or (window is not None and window.cache.is_fp4):
-        return None
-    if has_fp4 and keys is not None and not (keys.group == 16 and keys.has_fp8_scales):
-        return None
-    return {"CODED": num_coded, "GROUP": 32, "FP4": has_fp4}
-
-
-def _heads_are_aligned(tensor: Tensor) -> bool:
-    return all(size % 8 == 0 for size in (tensor.storage_offset(), *tensor.stride()[:2]))
-
-
-def _source(cache: Paged | None) -> tuple[Tensor | int | None, ...]:
-    if cache is None:
-        return None, None, None, None, 0
-    return cache.data, cache.codes, cache.scales, cache.table, cache.table.stride(0)
 
 
 def attend(
@@ -111,10 +63,8 @@ def attend(
     sinks: Tensor | None = None,
 ) -> None:
     num_rows, num_heads, width = q.shape
-    if not (_heads_are_aligned(q) and _heads_are_aligned(out)):
-        raise ValueError("each head's query and output must start at a multiple of 16 bytes")
+    sources.check_alignment(q, out)
     schedule = _schedule(num_heads, keys, window, selected)
-    recent = None if window is None else window.cache
     num_segments = schedule["MAX_SEGMENTS"]
     num_lanes = padded(num_rows) * num_heads
     if window is None and selected is None and schedule["STRIDE"] == 1:
@@ -132,18 +82,15 @@ def attend(
     spread = num_segments > 1 and num_rows <= _THREADS and num_lanes <= spread_lanes
     grid = num_sms // head_tiles * head_tiles if spread else min(num_sms, num_rows * head_tiles)
     num_octets = num_rows * ceil_div(num_heads, 8) if spread else grid * _TILE_LANES // 8
-    coding = _coding(keys, window)
-    assert coding is not None
     (partials,) = workspace.take((torch.uint8, (num_octets, octet_bytes)))
     driver.launch(
         "attention", grid, _THREADS, driver.SHARED_BYTES,
         (
-            *_source(recent), *_source(keys), q, rows.slots, rows.positions, rows.offsets, selected, sinks, out,
+            *sources.arguments(keys, window), q, rows.slots, rows.positions, rows.offsets, selected, sinks, out,
             partials, workspace.arrivals, *q.stride()[:2], *out.stride()[:2], num_rows, scale * math.log2(math.e),
         ),
-        **schedule, **coding, THREADS=_THREADS, SPREAD=spread, TILE_ROWS=tile_rows, TILE_HEADS=tile_heads, WIDTH=width,
-        PAGE=1 if keys is None else keys.page_entries,
-        WINDOW_PAGE=1 if recent is None else recent.page_entries, PAGE_BYTES=page_bytes(*_caches(keys, window)),
+        **schedule, **sources.constants(keys, window),
+        THREADS=_THREADS, SPREAD=spread, TILE_ROWS=tile_rows, TILE_HEADS=tile_heads, WIDTH=width,
     )  # fmt: skip
     if spread:
         args = partials, rows.slots, rows.positions, sinks, out, *out.stride()[:2]
