@@ -1,15 +1,16 @@
 """Lockstep's entries, through the ops that its models call."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from benchmarks.kernel_contest.problems import BF16, BLOCK, Bind, Call, Gemm, Mla, Moe
+from benchmarks.kernel_contest.problems import BF16, BLOCK, Bind, Call, Fp8Pages, Gemm, Mla, Moe, SparseAttention
 from lockstep.ops import load_ops
 from lockstep.ops.interface import Ops
-from lockstep.ops.types import Experts, Format, Matrix, Paged, Rows
+from lockstep.ops.types import Experts, Format, Matrix, Paged, Rows, Window
 
 
 @cache
@@ -65,16 +66,35 @@ def gemm(problem: Gemm) -> dict[str, Bind]:
     return {"": bind}
 
 
+def _last_rows(q: Tensor, length: int) -> Rows:
+    """Of sequences of `length` positions, for `q` [sequences, rows, ...]."""
+    batch, size = q.shape[:2]
+    index = torch.arange(batch * size, dtype=torch.int32, device=q.device)
+    return Rows(index // size, length - size + index % size, index * 0, index % size)
+
+
 def mla(problem: Mla) -> dict[str, Bind]:
     ops = ops_on(problem.device)
 
     def bind(q: Tensor, pages: Tensor, table: Tensor, length: int) -> Call:
-        size = q.shape[1]
+        rows = _last_rows(q, length)
         q = q.flatten(0, 1)
-        index = torch.arange(len(q), dtype=torch.int32, device=q.device)
-        rows = Rows(index // size, length - size + index % size, index * 0, index % size)
         paged = Paged(data=pages, table=table)
         out = q.new_empty(*q.shape[:2], problem.latent)
         return _filling(out, lambda out: ops.latent_attention(q, paged, rows, problem.scale, out))
+
+    return {"": bind}
+
+
+def sparse_attention(problem: SparseAttention) -> dict[str, Bind]:
+    ops = ops_on(problem.device)
+
+    def bind(q: Tensor, pages: Fp8Pages, recent: Tensor, pooled: Tensor, selected: Tensor, length: int) -> Call:
+        rows = _last_rows(q, length)
+        q = q.flatten(0, 1)
+        window = Window(Paged(data=pages.rope, codes=pages.codes, scales=pages.scales, table=recent), problem.window)
+        entries = replace(window.cache, table=pooled, stride=problem.ratio)
+        sources = window, entries, selected.flatten(0, 1)
+        return _filling(torch.empty_like(q), lambda out: ops.sparse_attention(q, rows, problem.scale, out, *sources))
 
     return {"": bind}

@@ -243,3 +243,103 @@ class Mla:
             positions > positions[-len(q) :, None, None], -torch.inf
         )
         return (scores.softmax(-1) @ entries[:, : self.latent]).flatten(1)
+
+
+@dataclass(frozen=True, eq=False)
+class Fp8Pages:
+    """V4's entries, in pages of 64."""
+
+    codes: Tensor  # FP8 [pages, 64, 448]
+    scales: Tensor  # uint8 [pages, 64, 7], b standing for 2^(b - 127)
+    rope: Tensor  # BF16 [pages, 64, 64]
+
+    def values(self, cells: Tensor) -> Tensor:
+        """Float32 [..., 512]. Cells are numbered page by page."""
+        codes, scales, rope = (part.flatten(0, 1)[cells] for part in (self.codes, self.scales, self.rope))
+        return torch.cat([codes.float() * torch.exp2(scales - 127.0).repeat_interleave(64, -1), rope.float()], -1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparseAttention:
+    """V4's attention of each sequence's last rows to a window, and to some of the entries that pool four positions.
+
+    A call takes `q` [sequences, rows, heads, 512], the `pages`, a table [sequences, pages] for the window and one for
+    the pooled entries, `selected` [sequences, rows, count], and the sequences' common length. Nothing is rotated.
+    """
+
+    heads: tuple[int, ...] = (16, 64)
+    steps: tuple[tuple[int, int], ...] = ((1, 1), (1, 6), (32, 1), (128, 1), (1, 2048))  # Sequences, and rows of each.
+    context_tokens: int = 8192
+    num_selected: int = 512
+    device: str = "cuda"
+
+    page_entries = 64
+    window = 128
+    ratio = 4
+    width = 512
+    entry_bytes = 448 + 7 + 2 * 64
+    scale = 512**-0.5
+
+    def cases(self) -> Iterator[Case]:
+        torch.manual_seed(0)
+        length = self.context_tokens
+        num_tables = 2 * max(batch for batch, _ in self.steps)
+        widths = [length // self.page_entries, length // self.ratio // self.page_entries]
+        shape = num_tables * sum(widths), self.page_entries
+        pages = Fp8Pages(
+            codes=torch.randn(*shape, 448, dtype=BF16, device=self.device).mul_(64).to(FP8),
+            scales=torch.randint(120, 123, (*shape, 7), dtype=torch.uint8, device=self.device),
+            rope=torch.randn(*shape, 64, dtype=BF16, device=self.device),
+        )
+        tables = torch.randperm(shape[0], dtype=torch.int32, device=self.device).view(num_tables, -1)
+        for heads, (batch, size) in product(self.heads, self.steps):
+            q = torch.randn(batch, size, heads, self.width, dtype=BF16, device=self.device)
+            selected = self._choose(batch, size)
+            groups = [group.split(widths, 1) for group in tables.split(batch)[: 64 if size < 64 else 2]]
+            recent, pooled = groups[0]
+            cells = torch.cat(self.cells(recent, pooled, selected, length), -1)
+            rows = [divmod(row, size) for row in _sampled_rows(batch * size)]
+            yield Case(
+                shape=f"{heads} heads, batch {batch}",
+                num_rows=size,
+                inputs=[(q, pages, *group, selected, length) for group in groups],
+                expected=self._answer(q.flatten(0, 1), pages, cells.flatten(0, 1)),
+                alone={
+                    i * size + row: (
+                        q[i, row][None, None],
+                        pages,
+                        recent[i][None],
+                        pooled[i][None],
+                        selected[i, row][None, None],
+                        length - size + 1 + row,
+                    )
+                    for i, row in rows
+                },
+                num_bytes=len(cells.unique()) * self.entry_bytes + 2 * q.nbytes,
+                flops=4 * cells.numel() * heads * self.width,
+            )
+
+    def cells(self, recent: Tensor, pooled: Tensor, selected: Tensor, length: int) -> tuple[Tensor, Tensor]:
+        """Int32 [sequences, rows, count]: where each row's window lies, and where its selected entries do."""
+        batch, size, _ = selected.shape
+        stops = torch.arange(length - size, length, device=self.device)[:, None] + 1
+        window = (stops + torch.arange(-self.window, 0, device=self.device)).expand(batch, -1, -1)
+
+        def locate(table: Tensor, entries: Tensor) -> Tensor:
+            pages = table.gather(1, entries.flatten(1).long() // self.page_entries).view_as(entries)
+            return (pages * self.page_entries + entries % self.page_entries).int()
+
+        return locate(recent, window), locate(pooled, selected)
+
+    def _choose(self, batch: int, size: int) -> Tensor:
+        """Any of the entries that a sequence's first row sees, in rising order."""
+        num_visible = (self.context_tokens - size + 1) // self.ratio
+        priorities = torch.rand(batch, size, num_visible, device=self.device)
+        return priorities.topk(self.num_selected).indices.sort().values.int()
+
+    def _answer(self, q: Tensor, pages: Fp8Pages, cells: Tensor) -> Tensor:
+        answers = []
+        for some_q, some_cells in zip(q.split(128), cells.split(128), strict=True):
+            entries = pages.values(some_cells)
+            answers.append((some_q.float() @ entries.mT * self.scale).softmax(-1) @ entries)
+        return torch.cat(answers).flatten(1)

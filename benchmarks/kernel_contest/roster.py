@@ -84,4 +84,10 @@ CONTESTS = {
             Entrant("FlashAttention-3", "mla.flash_attention", ("vllm/vllm_flash_attn/_vllm_fa3_C*",)),
         ),
     ),
+    "sparse-attention": Contest(
+        "V4's attention to a window of 128 and 512 selected entries",
+        "SparseAttention",
+        {},
+        (Entrant(OURS, "ours.sparse_attention"), Entrant("FlashMLA", "sparse.flashmla", ("vllm/_flashmla_C*",))),
+    ),
 }

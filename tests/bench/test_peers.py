@@ -14,7 +14,7 @@ from benchmarks.kernel_contest import ours
 from benchmarks.kernel_contest.checks import check
 from benchmarks.kernel_contest.command import run
 from benchmarks.kernel_contest.contest import ContestRun
-from benchmarks.kernel_contest.problems import Gemm, Mla, Moe
+from benchmarks.kernel_contest.problems import Gemm, Mla, Moe, SparseAttention
 from benchmarks.kernel_contest.results import Outcome, Result, table
 from benchmarks.kernel_contest.roster import CONTESTS, OURS
 
@@ -24,6 +24,7 @@ RESULT = Result(
     mode="", shape="", num_rows=4, num_bytes=2e6, flops=1e8, fp8=False, error=0, correct=True, invariant=True
 )
 MLA = Mla(heads=(2,), batch_sizes=(1, 2), context_tokens=128, device="cpu")
+SPARSE = SparseAttention(heads=(2,), steps=((1, 3), (2, 1)), context_tokens=256, num_selected=20, device="cpu")
 
 
 @pytest.mark.parametrize(
@@ -34,6 +35,7 @@ MLA = Mla(heads=(2,), batch_sizes=(1, 2), context_tokens=128, device="cpu")
         (GEMM, ours.gemm),
         (replace(GEMM, fp8=True), ours.gemm),
         (MLA, ours.mla),
+        (SPARSE, ours.sparse_attention),
     ],
 )
 def test_the_answers_agree_with_the_reference_ops(problem, entry):
