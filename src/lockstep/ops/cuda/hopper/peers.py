@@ -162,8 +162,8 @@ class Peers:
         """The narrow mailboxes, for another kernel to sum `term` in one round. None if `term` is too large for that."""
         if num_channels > self.layout.narrow.num_channels or not self._takes_one_shot(term):
             return None
-        if self._note_message:
-            self._note_message(term.nbytes * (self.layout.num_ranks - 1))
+        if self.note_message:
+            self.note_message(term.nbytes * (self.layout.num_ranks - 1))
         return self.narrow
 
     def _takes_one_shot(self, x: Tensor) -> bool:
