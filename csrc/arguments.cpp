@@ -168,9 +168,11 @@ Runs read_runs(Any runs) {
 
 Coding read_coding(Any cache) {
   const Coding coding{field(cache, "num_coded"), field(cache, "group"), field<bool>(cache, "is_fp4"),
-                      field<bool>(cache, "has_fp8_scales")};
-  require(coding.group == 16 || coding.group == 32 || coding.group == 64,
-          "a cache's groups have 16, 32 or 64 channels");
+                      field<bool>(cache, "has_fp8_scales"), field<bool>(cache, "hadamard")};
+  require(coding.group == 16 || coding.group == 32 || coding.group == 64 || (coding.group == 128 && !coding.fp4),
+          "a cache's groups have 16, 32 or 64 channels, or in FP8 128");
+  require(!coding.hadamard || (!coding.fp4 && coding.width == coding.group && coding.width == field(cache, "width")),
+          "an entry under the Hadamard matrix must be one FP8 group");
   require(coding.fp4 || !coding.fp8_scales, "only FP4 codes can have FP8 scales");
   require(!coding.fp4 || (coding.width == field(cache, "width") && coding.width % coding.group == 0),
           "FP4 codes must cover an entry, in whole groups");

@@ -126,7 +126,7 @@ struct Runs {
 struct Coding {
   Index width = 0;  // Of those channels.
   Index group = 0;  // Channels that share a scale.
-  bool fp4 = false, fp8_scales = false;
+  bool fp4 = false, fp8_scales = false, hadamard = false;
 };
 
 // One tensor of a stream. Its cells are numbered page by page, and other streams may lie between its pages.

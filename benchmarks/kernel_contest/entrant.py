@@ -30,7 +30,9 @@ def main(contest_name: str, name: str) -> None:
     contest = CONTESTS[contest_name]
     entrant = next(entrant for entrant in contest.entrants if entrant.name == name)
     module, function = entrant.entry.split(".")
-    problem = getattr(problems, contest.problem)(**contest.arguments)
+    problem_module, _, problem_class = contest.problem.rpartition(".")
+    problem_module = f"benchmarks.kernel_contest.{problem_module or 'problems'}"
+    problem = getattr(import_module(problem_module), problem_class)(**contest.arguments)
     modes = getattr(import_module(f"benchmarks.kernel_contest.{module}"), function)(problem)
     torch.cuda.empty_cache()
     entries = [(mode, bind, case) for case in problem.cases() for mode, bind in modes.items()]

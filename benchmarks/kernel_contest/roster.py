@@ -22,7 +22,7 @@ class Entrant:
 @dataclass(frozen=True)
 class Contest:
     title: str
-    problem: str  # A class of `problems`,
+    problem: str  # A class of `problems`, or of the module that it names,
     arguments: dict[str, Any]  # and what it is made from.
     entrants: tuple[Entrant, ...]
 
@@ -72,6 +72,22 @@ CONTESTS = {
         "HyperProjection",
         {},
         (Entrant(OURS, "hyper.lockstep"), Entrant("DeepGEMM", "hyper.deepgemm", ("deep_gemm",))),
+    ),
+    "indexer": Contest(
+        "The indexer's FP8 scores over 32,768 positions",
+        "indexer.Scores",
+        {},
+        (Entrant(OURS, "indexer.lockstep"), Entrant("DeepGEMM", "indexer.deepgemm", ("deep_gemm",))),
+    ),
+    "grouped-prefill": Contest(
+        "Grouped-query attention of a whole prompt",
+        "grouped.Prefill",
+        {},
+        (
+            Entrant(OURS, "grouped.lockstep"),
+            Entrant("FlashAttention-3", "grouped.flash_attention", ("vllm/vllm_flash_attn/_vllm_fa3_C*",)),
+            Entrant("cuDNN", "grouped.cudnn"),
+        ),
     ),
     "mla": Contest(
         "MLA decoding over 4,096 positions",

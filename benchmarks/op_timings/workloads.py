@@ -214,13 +214,16 @@ def _sparse(inputs: Inputs, heads: int, recent: Paged, cache: Paged) -> Workload
 
 
 def _select(inputs: Inputs, context_tokens: int) -> Workload:
-    keys = inputs.cache(context_tokens, 128, 4)
+    keys = inputs.cache(context_tokens, 128, 4, coded=128)
+    keys = replace(keys, scales=inputs.full(127, *keys.data.shape[:2], 1, dtype=torch.uint8), group=128, hadamard=True)
+    rope = inputs.rope(64)
     rows = inputs.rows(context_tokens)
     q = inputs.per_row(64, 128)
     weights = inputs.per_row(64, dtype=torch.float32)
     out = inputs.full(0, len(rows), 512)
     flops = 2 * _pairs(inputs, context_tokens) / 4 * 64 * 128
-    return Workload(lambda i: inputs.ops.select(q, weights, keys, rows, out), keys.data.nbytes, flops)
+    num_bytes = sum(part.nbytes for part in keys.parts)
+    return Workload(lambda i: inputs.ops.select(q, weights, keys, rows, out, rope=rope), num_bytes, flops)
 
 
 def _v41_select(inputs: Inputs) -> Workload:

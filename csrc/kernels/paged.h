@@ -76,6 +76,11 @@ inline void read_entry(const Paged& cache, Index cell, Index first, Index count,
 inline void write_entry(const Paged& cache, Index cell, const float* values) {
   const Coding& coding = cache.coding;
   const Index num_codes = coding.width, count = cache.width - num_codes;
+  float spread[128];
+  if (coding.hadamard) {
+    hadamard(values, num_codes, spread);
+    values = spread;
+  }
   for (Index i = 0; i < num_codes; i += coding.group) {
     Byte* codes = cache.codes.at(cell);
     Byte& scale = cache.scales.at(cell)[i / coding.group];

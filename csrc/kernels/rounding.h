@@ -38,6 +38,22 @@ inline Byte encode_fp8(const float* values, Index count, Byte* codes) {
   return are_finite(values, count) ? Byte(scale) : 255;
 }
 
+// `values` times the orthonormal Hadamard matrix, by butterflies of rising distance.
+inline void hadamard(const float* values, Index width, float* out) {
+  std::copy_n(values, width, out);
+  for (Index distance = 1; distance < width; distance *= 2) {
+    for (Index start = 0; start < width; start += 2 * distance) {
+      for (Index i = start; i < start + distance; ++i) {
+        const float first = out[i], second = out[i + distance];
+        out[i] = first + second;
+        out[i + distance] = first - second;
+      }
+    }
+  }
+  const float scale = float(1 / std::sqrt(double(width)));
+  for (Index i = 0; i < width; ++i) out[i] *= scale;
+}
+
 // The value of a group's scale.
 inline float scale_of(const Coding& coding, Byte scale) {
   if (!coding.fp8_scales) return from_e8m0(Words{} + scale)[0];

@@ -62,10 +62,15 @@ inline void rank_segment(const Select& op, Index row, const float* q, const Choi
 
 inline void prepare_queries(const Select& op, Index row, float* out) {
   for (Index head = 0; head < op.q.shape[1]; ++head, out += op.q.width()) {
-    if (op.keys.coding.fp4)
+    if (op.keys.coding.fp4) {
       round_to_fp4(op.keys.coding, op.q.at(row, head), out);
-    else
+    } else if (op.keys.coding.hadamard) {
+      Byte codes[128];
+      hadamard(op.q.at(row, head), op.q.width(), out);
+      decode_fp8(codes, encode_fp8(out, op.q.width(), codes), op.q.width(), out);
+    } else {
       std::copy_n(op.q.at(row, head), op.q.width(), out);
+    }
   }
 }
 

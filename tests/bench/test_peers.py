@@ -10,7 +10,7 @@ import msgspec
 import pytest
 import torch
 
-from benchmarks.kernel_contest import ours
+from benchmarks.kernel_contest import grouped, ours
 from benchmarks.kernel_contest.checks import check
 from benchmarks.kernel_contest.command import run
 from benchmarks.kernel_contest.contest import ContestRun
@@ -32,6 +32,7 @@ SPARSE = SparseAttention(heads=(2,), steps=((1, 3), (2, 1)), context_tokens=256,
     [
         (MOE, ours.moe),
         (replace(MOE, format="fp8", limit=None), ours.moe),
+        (grouped.Prefill(heads=4, kv_heads=2, sizes=(80,), device="cpu"), grouped.lockstep),
         (GEMM, ours.gemm),
         (replace(GEMM, fp8=True), ours.gemm),
         (MLA, ours.mla),

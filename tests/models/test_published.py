@@ -92,11 +92,12 @@ def test_tensors(published, name, tensor, shape, dtype):
 
 
 @pytest.mark.parametrize(
-    ("name", "fp8", "bytes_per_token"), [("R1", False, 70_272), ("R1", True, 39_528), ("V4-Flash", True, 4_495)]
+    ("name", "fp8", "bytes_per_token"),
+    [("R1", False, 70_272), ("R1", True, 39_528), ("V3.2", False, 78_141), ("V4-Flash", True, 3_829)],
 )
 def test_cache_bytes_per_token(published, name, fp8, bytes_per_token):
     pool = group_streams(plans(published(name), "NONE")[0].streams, None)[0]
-    assert CacheFormat(torch.bfloat16, fp8).page_bytes(pool) // pool.page_tokens == bytes_per_token
+    assert CacheFormat(torch.bfloat16, fp8, fp8_index_keys=True).page_bytes(pool) // pool.page_tokens == bytes_per_token
 
 
 def test_v41_keeps_890_bytes_a_token_and_skips_all_but_a_tail(published):

@@ -77,6 +77,11 @@ class Cache:
     dtype: torch.dtype = BF16
     group: int = FP8_CACHE_GROUP
     fp4_scales: torch.dtype | None = None  # With it, all channels are FP4.
+    hadamard: bool = False
+
+
+def fp8_keys(width, stride=1):
+    return Cache(width, width, stride, group=width, hadamard=True)
 
 
 def v41_window(width, stride=1):
@@ -229,9 +234,8 @@ class Inputs:
             pages = torch.full((num_pages, pitch), value, device=self.device).to(dtype)
             return pages[:, : page_entries * width].view(num_pages, page_entries, width)
 
-        return Paged(
-            table=table, stride=cache.stride, group=cache.group, **{name: filled(*part) for name, part in parts.items()}
-        )
+        tensors = {name: filled(*part) for name, part in parts.items()}
+        return Paged(table=table, stride=cache.stride, group=cache.group, hadamard=cache.hadamard, **tensors)
 
 
 def identities(rows: Rows) -> Tensor:

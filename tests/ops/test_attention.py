@@ -21,7 +21,19 @@ from tests.ops.checks import (
     on,
     standard_steps,
 )
-from tests.ops.inputs import F16, F32, PADDING, Cache, Run, Stream, identities, v41_entries, v41_keys, v41_window
+from tests.ops.inputs import (
+    F16,
+    F32,
+    PADDING,
+    Cache,
+    Run,
+    Stream,
+    fp8_keys,
+    identities,
+    v41_entries,
+    v41_keys,
+    v41_window,
+)
 
 POOL_ROWS = 257  # Inputs repeat with this period in the position, which no tile shares.
 ALL_PAGES = (16, 1, 48)
@@ -66,9 +78,12 @@ def sharp(width):
     wide_heads=(CPU, Attention(4, Cache(4 * 256), 256)),  # A thread takes some of an entry's heads.
     heads_9_3=(SMALL, Attention(9, Cache(3 * 64), 64)),
     heads_32_8=(REAL, Attention(32, Cache(8 * 128), 128)),
+    heads_28_4=(REAL, Attention(28, Cache(4 * 128), 128, ALL_PAGES)),
+    heads_8_1_long=(REAL, Attention(8, Cache(128), 128, context_tokens=41000)),
+    slow_on_hopper=(("emulator",), Attention(14, Cache(2 * 128), 128, (48,), context_tokens=131)),
 )
 def test_attention(inputs, case):
-    context_tokens = inputs.effort.context_tokens
+    context_tokens = case.context_tokens or inputs.effort.context_tokens
     streams = [Stream(inputs, case.cache, context_tokens) for _ in range(2)]
     pool = inputs.normal(POOL_ROWS, case.heads, case.channels)
 
@@ -107,11 +122,12 @@ def test_latent_attention(inputs, case):
     grouped=(SINGLE, Attention(4, Cache(2 * 16), 16)),
     latent=(SINGLE, Attention(2, Cache(48), 32)),
     wide=(TILED, Attention(12, Cache(576), 512)),
+    slow_grouped_on_hopper=(TILED, Attention(4, Cache(128), 128)),
 )
 @pytest.mark.filterwarnings("ignore:invalid value")  # From the interpreter's NumPy.
 @pytest.mark.parametrize("fault", [torch.nan, torch.inf])
 def test_a_faulty_entry_spoils_only_the_rows_that_see_it(inputs, case, fault):
-    rows, grouped = inputs.rows([Run(0, 63, 4)]), case.channels == 16
+    rows, grouped = inputs.rows([Run(0, 63, 4)]), case.channels in (16, 128)
     keys, values = (Stream(inputs, case.cache, 70) for _ in range(2))
     q = inputs.normal(4, case.heads, case.channels if grouped else case.cache.width)
 
@@ -214,6 +230,7 @@ class Indexer:
     count: int
     tied: bool = False
     page_sizes: tuple[int, ...] = (16,)
+    rotates: bool = False
 
 
 @cases(
@@ -226,6 +243,9 @@ class Indexer:
     v4=(REAL, Indexer(64, Cache(128, stride=4), 512)),
     fp4=(EVERY, Indexer(8, v41_keys(32, 2), 16, page_sizes=ALL_PAGES)),
     v41=(REAL, Indexer(32, v41_keys(128, 2), 512)),
+    fp8=(EVERY, Indexer(8, fp8_keys(32, 2), 16, page_sizes=ALL_PAGES, rotates=True)),
+    v32_fp8=(REAL, Indexer(64, fp8_keys(128), 2048, page_sizes=ALL_PAGES)),
+    v4_fp8=(REAL, Indexer(64, fp8_keys(128, 4), 512, page_sizes=(32,), rotates=True)),
 )
 def test_select(inputs, case):
     context_tokens = inputs.effort.context_tokens
@@ -241,7 +261,9 @@ def test_select(inputs, case):
 
     def run(ops, rows, page_entries):
         out = inputs.output(len(rows), case.count, dtype=torch.int32)
-        ops.select(*(inputs.per_position(x, rows) for x in (q, weights)), keys.paged(rows, page_entries), rows, out)
+        queries, shares = (inputs.per_position(x, rows) for x in (q, weights))
+        rope = inputs.rope(case.keys.width // 2, case.keys.width // 4) if case.rotates else None
+        ops.select(queries, shares, keys.paged(rows, page_entries), rows, out, rope=rope)
         return out
 
     def compare(actual, expected):

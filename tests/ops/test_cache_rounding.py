@@ -103,7 +103,7 @@ def test_the_indexers_queries_are_rounded_like_its_keys(inputs):
         keys = inputs.blank(cache, WIDTH, 16)
         paged.write(keys, 0, torch.arange(WIDTH, device=inputs.device), torch.eye(WIDTH, device=inputs.device))
         out = inputs.output(1, 12, dtype=torch.int32)
-        inputs.ops.select(q, inputs.tensor([[1.0]], F32), keys, rows, out)
+        inputs.ops.select(q.clone(), inputs.tensor([[1.0]], F32), keys, rows, out)
         return out[0].tolist()
 
     expected = sorted(rounded.argsort(descending=True, stable=True)[:12].tolist())

@@ -107,3 +107,22 @@ def test_select_at_a_million_tokens_has_bounded_scratch(inputs):
     assert torch.cuda.max_memory_allocated() - before <= 2**30
     inputs.reference.select(q[-2:], weights[-2:], keys, last, expected)
     assert out[-2:].tolist() == expected.tolist()
+
+
+@cases(on_hopper=(TILED, 3))
+def test_grouped_attention_walks_as_it_spreads(inputs, case, monkeypatch):
+    """Two KV heads, a tile that needs both warpgroups and crosses the end of a segment, and more jobs than blocks."""
+    from lockstep.ops.cuda.card import Card
+
+    monkeypatch.setattr("lockstep.ops.cuda.card.current", lambda: Card("sm_90", 2, has_e4m3fn=True))
+    rows = inputs.rows([Run(0, 120, 23), PADDING, Run(1, 5)])
+    keys, values = (Stream(inputs, Cache(2 * 128), 150).paged(rows, 16) for _ in range(2))
+    q = inputs.normal(len(rows), 2 * case, 128)
+    spread, walked, expected = (inputs.output(*q.shape) for _ in range(3))
+    inputs.reference.attention(q, keys, values, rows, 0.2, expected)
+    inputs.ops.attention(q, keys, values, rows, 0.2, spread)
+    monkeypatch.setattr("lockstep.ops.cuda.hopper.grouped.SPREAD_BYTES", 0)
+    inputs.ops.attention(q, keys, values, rows, 0.2, walked)
+    live = rows.slots >= 0
+    assert_close(spread[live], expected[live], TOLERANCE[inputs.dtype])
+    assert_same_bits(walked[live], spread[live])

@@ -24,7 +24,7 @@ from tests.ops.checks import (
     on,
     standard_steps,
 )
-from tests.ops.inputs import F16, F32, FP8, Cache, Run, Stream, v41_entries, v41_keys, v41_window
+from tests.ops.inputs import F16, F32, FP8, Cache, Run, Stream, fp8_keys, v41_entries, v41_keys, v41_window
 
 
 @cases(
@@ -127,6 +127,7 @@ def close_as_stored(inputs, cache):
     latent=(CPU, (TOY_LATENT, Cache(144, dtype=F32), None)),
     latent_fp8=(EVERY, (TOY_LATENT, Cache(144, 128), None)),
     all_fp8=(SINGLE, (TOY_INDEXER, Cache(32, 32), F32)),
+    index_keys=(EVERY, (TOY_INDEXER, fp8_keys(32), F32)),
     short_fp8_group=(TINY, (Heads(1, 128), Cache(128, 112), F32)),
     v3=(REAL, (LATENT, Cache(576), None)),
     v3_fp8=(SMALL, (LATENT, Cache(576, 512), None)),
@@ -172,7 +173,8 @@ def test_store_rounds_to_fp8_exactly(inputs):
     ratio_128=(CPU, (Cache(64, stride=128, dtype=F32), False, 8)),
     v4_ratio_4=(REAL, (Cache(512, 448, stride=4), True, 32)),
     v4_ratio_128=(REAL, (Cache(512, stride=128), False, 32)),
-    v4_indexer=(SMALL, (Cache(128, 128, stride=4), True, 32)),
+    index_keys=(SINGLE, (fp8_keys(32, stride=4), True, 8)),
+    v4_indexer=(SMALL, (fp8_keys(128, stride=4), True, 32)),
 )
 def test_compress(inputs, case):
     cache, overlap, pairs = case

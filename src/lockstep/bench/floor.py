@@ -105,6 +105,7 @@ class Tally:
         out: Tensor,
         among: Candidates | None = None,
         nominate: Candidates | None = None,
+        rope: object = None,
     ) -> None:
         self._attend(_visible(rows, keys.stride, None if among is None else among.capacity), q)
 

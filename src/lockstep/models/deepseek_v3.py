@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lockstep.layers.basic import GroupedLinear, Linear, PendingNorm, RmsNorm
 from lockstep.layers.decoder import DecoderBlock, run_blocks
+from lockstep.layers.indexer import KEY_WIDTHS, Indexer
 from lockstep.layers.mlp import Mlp, StoredMlp
 from lockstep.layers.moe import Moe
 from lockstep.layers.rope import Positive, Rotary
@@ -96,10 +97,11 @@ class V32Config(V3Config, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.q_lora_rank, "the indexer needs q_lora_rank")
+        require(self.index_head_dim in KEY_WIDTHS, f"index_head_dim must be one of {KEY_WIDTHS}")
         require(self.index_head_dim >= self.qk_rope_head_dim, "index_head_dim is below qk_rope_head_dim")
 
 
-class Indexer:
+class V32Indexer:
     """V3.2's choice of the positions that a row attends to."""
 
     def __init__(self, plan: WeightPlan, config: V32Config, rotary: Rotary) -> None:
@@ -107,12 +109,11 @@ class Indexer:
         hidden = config.hidden_size
         num_heads = config.index_n_heads
         width = config.index_head_dim
-        self._wq_b = Linear(plan, config.q_lora_rank, {"wq_b": num_heads * width})
+        self._choose = Indexer(plan, config, config.q_lora_rank)
         self._wk = Linear(plan, hidden, {"wk": width})
         self._k_norm = RmsNorm(plan, "k_norm", width, 1e-6, bias=True)
         self._weights_proj = Linear(plan, hidden, {"weights_proj": num_heads}, published="dense", float32=True)
-        self._keys = plan.stream(Stream(width, replicated=True))
-        self._config = config
+        self._keys = plan.stream(Stream(width, index_keys=True, replicated=True))
         self._rotary = rotary
 
     @property
@@ -122,13 +123,13 @@ class Indexer:
     def remember(self, step: Step, x: Tensor) -> None:
         step.ops.store(self._wk(step, x)[:, None], step.caches[self._keys], step.rows, self._k_norm.value, self._rope)
 
-    def __call__(self, step: Step, x: Tensor, q_latent: Tensor | PendingNorm) -> Tensor:
-        q = self._wq_b(step, q_latent).view(len(step.rows), self._config.index_n_heads, -1)
-        step.ops.rotate(q, self._rope, step.rows, q)
-        selected = step.buffer("selected", self._config.index_topk, dtype=torch.int32)
-        head_weights = self._weights_proj(step, x)  # The paper's positive factor on them changes no ranking.
-        step.ops.select(q, head_weights, step.caches[self._keys], step.rows, selected)
-        return selected
+    def prepare(self, step: Step, x: Tensor) -> Tensor:
+        """Write the rows' keys. Returns the heads' weights, without the paper's factor, which changes no ranking."""
+        weights, _ = step.both(partial(self._weights_proj, step, x), partial(self.remember, step, x))
+        return weights
+
+    def __call__(self, step: Step, q_latent: PendingNorm, weights: Tensor) -> Tensor:
+        return self._choose(step, q_latent, weights, step.caches[self._keys], self._rope)
 
 
 class Attention:
@@ -163,7 +164,7 @@ class Attention:
             self._w_k = GroupedLinear(plan, "kv_b_proj", nope + value, kv_rank, heads, keys_transposed)
             self._w_v = GroupedLinear(plan, "kv_b_proj", nope + value, kv_rank, heads, values)
         self._o_proj = Linear(plan, heads * value, {"o_proj": hidden})
-        self._indexer = Indexer(plan / "indexer", config, rotary) if isinstance(config, V32Config) else None
+        self._indexer = V32Indexer(plan / "indexer", config, rotary) if isinstance(config, V32Config) else None
         self._latent = plan.stream(Stream(kv_rank + rope, fp8_channels=kv_rank, replicated=True))
         self._config = config
         self._rotary = rotary
@@ -174,43 +175,57 @@ class Attention:
     def remember(self, step: Step, x: Tensor) -> None:
         """Write the rows' cache entries, and nothing else."""
         _, kv = self._down.split(step, x)
-        self._store(step, x, kv)
-
-    def __call__(self, step: Step, x: Tensor) -> Update:
-        q, kv = self._down.split(step, x)
-        own, (own_x, q) = step.own_queries(x, q)
-        queries, _ = step.both(partial(self._queries, own, q), partial(self._store, step, x, kv))
-        absorbed, q_latent = queries
-
-        cache = step.caches[self._latent]
-        out = own.buffer("attention", len(self._heads), self._config.kv_lora_rank)
-        if self._indexer:
-            selected = self._indexer(own, own_x, q_latent)
-            own.ops.sparse_attention(absorbed, own.rows, self._scale, out, cache=cache, selected=selected)
-        else:
-            own.ops.latent_attention(absorbed, cache, own.rows, self._scale, out)
-        values = self._w_v(own, out, own.buffer("attention.values", len(self._heads), self._config.v_head_dim))
-        return step.join_queries(own, self._o_proj(own, values.flatten(1)), counts=self._heads.counts)
-
-    def _store(self, step: Step, x: Tensor, kv: Tensor) -> None:
-        rope = self._rotary.at(self._config.kv_lora_rank)
-        step.ops.store(kv[:, None], step.caches[self._latent], step.rows, self._kv_norm.value, rope)
+        self._store(step, kv)
         if self._indexer:
             self._indexer.remember(step, x)
 
-    def _queries(self, step: Step, q: Tensor) -> tuple[Tensor, Tensor | PendingNorm]:
-        """The queries in the cache's terms, and their low-rank form."""
+    def __call__(self, step: Step, x: Tensor) -> Update:
+        own, out = self._attend_sparsely(step, x, self._indexer) if self._indexer else self._attend(step, x)
+        values = self._w_v(own, out, own.buffer("attention.values", len(self._heads), self._config.v_head_dim))
+        return step.join_queries(own, self._o_proj(own, values.flatten(1)), counts=self._heads.counts)
+
+    def _attend(self, step: Step, x: Tensor) -> tuple[Step, Tensor]:
+        """The rows whose attention this rank computes, and their heads' results in the cache's terms."""
+        q, kv = self._down.split(step, x)
+        own, (q,) = step.own_queries(q)
+        absorbed, _ = step.both(partial(self._queries, own, q), partial(self._store, step, kv))
+        out = own.buffer("attention", len(self._heads), self._config.kv_lora_rank)
+        own.ops.latent_attention(absorbed, step.caches[self._latent], own.rows, self._scale, out)
+        return own, out
+
+    def _attend_sparsely(self, step: Step, x: Tensor, indexer: V32Indexer) -> tuple[Step, Tensor]:
+        """The indexer's keys and its choice each run beside one half of the queries' projection."""
+        projected, weights = step.both(partial(self._down.split, step, x), partial(indexer.prepare, step, x))
+        q, kv = projected
+        assert weights is not None and self._q_norm is not None
+        own, (q, weights) = step.own_queries(q, weights)
+        q_latent = PendingNorm(q, self._q_norm.value)
+
+        def store_and_project() -> Tensor:
+            self._store(step, kv)
+            return self._queries(own, q)
+
+        absorbed, selected = step.both(store_and_project, partial(indexer, own, q_latent, weights))
+        cache = step.caches[self._latent]
+        out = own.buffer("attention", len(self._heads), self._config.kv_lora_rank)
+        own.ops.sparse_attention(absorbed, own.rows, self._scale, out, cache=cache, selected=selected)
+        return own, out
+
+    def _store(self, step: Step, kv: Tensor) -> None:
+        rope = self._rotary.at(self._config.kv_lora_rank)
+        step.ops.store(kv[:, None], step.caches[self._latent], step.rows, self._kv_norm.value, rope)
+
+    def _queries(self, step: Step, q: Tensor) -> Tensor:
+        """The queries in the cache's terms, from their low-rank form if the model has one."""
         kv_rank = self._config.kv_lora_rank
         nope = self._config.qk_nope_head_dim
-        q_latent: Tensor | PendingNorm = q
         if self._q_norm and self._q_b:
-            q_latent = PendingNorm(q, self._q_norm.value)
-            q = self._q_b(step, q_latent)
+            q = self._q_b(step, PendingNorm(q, self._q_norm.value))
         q = q.view(len(step.rows), len(self._heads), -1)
         absorbed = step.buffer("absorbed", len(self._heads), self._latent.width)
         self._w_k(step, q[:, :, :nope], absorbed[:, :, :kv_rank])
         step.ops.rotate(q[:, :, nope:], self._rotary.at(0), step.rows, absorbed[:, :, kv_rank:])
-        return absorbed, q_latent
+        return absorbed
 
 
 def _rotary(plan: WeightPlan, config: V3Config) -> Rotary:

@@ -277,11 +277,13 @@ class Ops(Protocol):
         out: Tensor,
         among: Candidates | None = None,
         nominate: Candidates | None = None,
+        rope: Rope | None = None,
     ) -> None:
         """Write the indices of each row's best visible entries to `out` [rows, count]: ascending, then -1s.
 
         An entry scores the sum over h of weights[r, h] * relu(q[r, h] . key), and -0 equals 0. `weights` is float32.
-        Where `keys` are FP4, under powers of two, the queries are first rounded in the same way.
+        The queries are first rotated by `rope`, and then rounded as the keys were if `keys.rounds_queries`. Either may
+        overwrite `q`.
 
         A row chooses `among` its candidates alone, if they are given, and they hold at least `count` visible entries or
         all. Or else it may `nominate` them for later calls. Scratch memory is bounded whatever the number of rows.

@@ -181,6 +181,9 @@ class Paged:
 
     The last FP8 group may be short. FP4 codes cover all channels, in whole groups. They have no NaN, so a group with a
     value that is not finite gets a scale that is not finite.
+
+    With `hadamard`, an entry is multiplied by the orthonormal Hadamard matrix before it is rounded, which spreads large
+    channels over all. It is then one FP8 group, and only `select` may read it.
     """
 
     data: Tensor  # [pages, page_entries, channels] bfloat16, float16 or float32
@@ -188,7 +191,8 @@ class Paged:
     stride: int = 1
     codes: Tensor | None = None  # [pages, page_entries, bytes]
     scales: Tensor | None = None  # [pages, page_entries, groups]
-    group: int = FP8_CACHE_GROUP  # 16, 32 or 64
+    group: int = FP8_CACHE_GROUP  # 16, 32, 64 or 128
+    hadamard: bool = False
 
     @property
     def page_entries(self) -> int:
@@ -201,6 +205,11 @@ class Paged:
     @property
     def has_fp8_scales(self) -> bool:
         return self.scales is not None and self.scales.dtype == torch.float8_e4m3fn
+
+    @property
+    def rounds_queries(self) -> bool:
+        """Whether `select` treats its queries as these keys were."""
+        return self.is_fp4 or self.hadamard
 
     @property
     def num_coded(self) -> int:

@@ -174,8 +174,11 @@ def _select(
     out: Tensor,
     among: Candidates | None = None,
     nominate: Candidates | None = None,
+    rope: object = None,
 ) -> int:
-    return min(len(q) * sum(score_widths(keys, among, nominate)) * 4, SCORE_BYTES)
+    """The scores of a batch, and the FP8 codes and the weight of every query."""
+    score_bytes = min(len(q) * sum(score_widths(keys, among, nominate)) * 4, SCORE_BYTES)
+    return score_bytes + q.numel() + 4 * weights.numel()
 
 
 def _sample(logits: Tensor, *_: object, **__: object) -> int:

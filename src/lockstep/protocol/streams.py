@@ -48,6 +48,7 @@ class Stream:
     fp8_channels: int = 0  # The leading channels that an FP8 cache rounds.
     fp8_group: int = 64  # So many of them share a scale.
     fp4: Fp4Rounding | None = None  # Without it, an FP4 cache rounds this stream as an FP8 cache does.
+    index_keys: bool = False  # An indexer's keys, which have a rounding of their own.
     replicated: bool = False  # Every rank holds the same bytes.
     lookahead: int = 0  # The entry at position i depends on the tokens up to i + lookahead.
     # Above 0 for the window of a *late layer*, which a prompt's rows may skip. The window is exact at a length if so

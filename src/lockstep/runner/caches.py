@@ -13,6 +13,7 @@ from lockstep.ops.footprint import round_up
 from lockstep.ops.releasable import ReleasableMemory
 from lockstep.ops.transfer import upload_array
 from lockstep.ops.types import Paged
+from lockstep.protocol.settings import Settings
 from lockstep.protocol.streams import Pool, Stream, group_streams
 
 _PART_ALIGNMENT_BYTES = 64  # Within a page that all pools share.
@@ -33,9 +34,26 @@ class CacheFormat:
     dtype: torch.dtype
     fp8: bool = False
     fp4: bool = False  # For the streams that have such a rounding. `fp8` decides for the others.
+    fp8_index_keys: bool = False
+
+    @classmethod
+    def of(cls, settings: Settings) -> "CacheFormat":
+        """As in DeepSeek's code, an indexer's keys are rounded even beside 16-bit entries, by default."""
+        fp4 = settings.kv_cache_dtype == "fp4_e2m1"
+        return cls(
+            getattr(torch, settings.dtype),
+            fp8=fp4 or settings.kv_cache_dtype == "fp8_e4m3",
+            fp4=fp4,
+            fp8_index_keys=settings.dtype != "float32" and settings.kv_cache_dtype != "bfloat16",
+        )
+
+    def has_hadamard(self, stream: Stream) -> bool:
+        return self.fp8_index_keys and stream.index_keys
 
     def group(self, stream: Stream) -> int:
         """How many of a stream's rounded channels share a scale."""
+        if self.has_hadamard(stream):
+            return stream.width
         return stream.fp4.group if self.fp4 and stream.fp4 else stream.fp8_group
 
     def parts(self, stream: Stream) -> dict[str, _Part]:
@@ -48,10 +66,12 @@ class CacheFormat:
                 "scales": _Part(stream.width // stream.fp4.group, scale_dtype),
             }
         num_coded = stream.fp8_channels if self.fp8 else 0
+        if self.has_hadamard(stream):
+            num_coded = stream.width
         parts = {"data": _Part(stream.width - num_coded, torch.float32 if stream.float32 else self.dtype)}
         if num_coded:
             parts["codes"] = _Part(num_coded, torch.float8_e4m3fn)
-            parts["scales"] = _Part(math.ceil(num_coded / stream.fp8_group), torch.uint8)
+            parts["scales"] = _Part(math.ceil(num_coded / self.group(stream)), torch.uint8)
         return parts
 
     def page_bytes(self, pool: Pool, alignment: int = 1) -> int:
@@ -161,4 +181,5 @@ class Caches:
                     tensors[name] = own_bytes.view(part.dtype).view(shape)
                     offset_bytes += round_up(num_bytes, _PART_ALIGNMENT_BYTES)
             group = self._layout.format.group(stream)
-            self.streams[stream] = Paged(table=table, stride=stream.stride, group=group, **tensors)
+            hadamard = self._layout.format.has_hadamard(stream)
+            self.streams[stream] = Paged(table=table, stride=stream.stride, group=group, hadamard=hadamard, **tensors)

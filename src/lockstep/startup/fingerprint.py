@@ -19,7 +19,7 @@ from lockstep.gguf.file import open_gguf
 from lockstep.ops.interface import Ops
 from lockstep.parallel.group import Group
 from lockstep.protocol.errors import CheckpointError, SettingsError
-from lockstep.protocol.settings import Settings
+from lockstep.runner.caches import CacheFormat
 from lockstep.startup.declare import Models
 from lockstep.system.hub import find_model, is_gguf
 
@@ -69,15 +69,18 @@ def _describe_conditions(models: Models, ops: Ops, code: str) -> str:
     layout = f"tp{settings.ranks_per_dp_rank}ep{settings.ep_size_per_dp_rank}cp{settings.attn_cp_size}"
     if settings.disable_shared_experts_fusion:
         layout += "+unfused"
-    return "-".join(["lockstep", versions, ops.name, hardware, _describe_formats(settings, ops), layout, code])
+    return "-".join(["lockstep", versions, ops.name, hardware, _describe_formats(models, ops), layout, code])
 
 
-def _describe_formats(settings: Settings, ops: Ops) -> str:
+def _describe_formats(models: Models, ops: Ops) -> str:
+    settings = models.settings
     formats: list[str] = [settings.dtype]
     if settings.kv_cache_dtype == "fp8_e4m3":
         formats.append("kv_fp8")
     if settings.kv_cache_dtype == "fp4_e2m1":
         formats.append("kv_fp4")
+    if any(map(CacheFormat.of(settings).has_hadamard, models.target.streams)):
+        formats.append("index_fp8")
     if settings.quantization != "none":
         formats.append(settings.quantization)
     if settings.integer_experts:

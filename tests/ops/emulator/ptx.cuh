@@ -88,6 +88,13 @@ inline u32 __byte_perm(u32 a, u32 b, u32 selector) {
 inline void __syncthreads() { emulator::named[emulator::own_block()][0].join(blockDim.x); }
 inline void __syncwarp() { emulator::exchange(0); }
 inline bool __any_sync(u32, bool value) { return memchr(emulator::exchange(value), true, 32); }
+inline int __ffs(u32 bits) { return __builtin_ffs(bits); }
+inline int __reduce_add_sync(u32, int value) {
+  const int* lanes = emulator::exchange(value);
+  int sum = 0;
+  for (int lane = 0; lane < 32; lane++) sum += lanes[lane];
+  return sum;
+}
 template <class T>
 T __shfl_sync(u32, T value, int lane) {
   return emulator::exchange(value)[lane];

@@ -4,10 +4,11 @@ from functools import partial
 
 from torch import Tensor
 
+from lockstep.layers.indexer import Indexer
 from lockstep.layers.rope import Rotary
 from lockstep.layers.step import Step
 from lockstep.models.deepseek_v4.config import V4Config
-from lockstep.models.deepseek_v4.entries import INDEXED_RATIO, Compressor, Indexer
+from lockstep.models.deepseek_v4.entries import INDEXED_RATIO, Compressor, IndexKeys
 from lockstep.models.deepseek_v4.heads import Heads, Queries
 from lockstep.ops.update import Update
 from lockstep.protocol.streams import Stream
@@ -20,14 +21,12 @@ class Attention:
         nope = width - rotary.width
         entry = Stream(width, fp8_channels=nope, replicated=True)
         self.heads = Heads(plan, config, rotary, entry, block_rows=block_rows, normalizes_queries=True)
-        self._compressor = Compressor(plan / "compressor", config, rotary, ratio, width, nope) if ratio else None
+        self._compressor = Compressor(plan / "compressor", config, rotary, ratio) if ratio else None
         self._indexer = None
         if ratio == INDEXED_RATIO:
-            index_width = config.index_head_dim
-            self._make_keys = Compressor(
-                plan / "indexer.compressor", config, rotary, ratio, index_width, fp8_channels=0
-            )
-            self._indexer = Indexer(plan / "indexer", config, rotary)
+            self._index_keys = IndexKeys(plan / "indexer", config, rotary)
+            self._indexer = Indexer(plan / "indexer", config, config.q_lora_rank)
+            self._index_rope = partial(rotary.at, config.index_head_dim - rotary.width)
 
     def __call__(self, step: Step, x: Tensor) -> Update:
         compress = partial(self._compressor, step, x) if self._compressor else None
@@ -38,6 +37,9 @@ class Attention:
         """The indexer's keys and its choice each run beside one half of the queries' projection."""
         if self._indexer is None:
             return self.heads.project_up(self.heads.project_down(step, x))
-        own, keys = step.both(partial(self.heads.project_down, step, x), partial(self._make_keys, step, x))
-        assert keys is not None
-        return self.heads.project_up(own, partial(self._indexer, own, keys))
+        own, index_inputs = step.both(partial(self.heads.project_down, step, x), partial(self._index_keys, step, x))
+        assert index_inputs is not None
+        keys, weights = index_inputs
+        _, (weights,) = step.own_queries(weights)
+        select = partial(self._indexer, own.step, own.q_latent, weights, keys, self._index_rope())
+        return self.heads.project_up(own, select)

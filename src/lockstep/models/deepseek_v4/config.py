@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+from lockstep.layers.indexer import KEY_WIDTHS
 from lockstep.layers.rope import NonNegative, Positive
 from lockstep.models.config import Count, EvenSize, ModelConfig, RopeTheta, Size, require
 from lockstep.models.config_keys import Keys, rename, settle, take, take_num_leading
@@ -65,6 +66,7 @@ class V4Config(ModelConfig, frozen=True, kw_only=True):
         require(len(self.compress_ratios) >= self.num_hidden_layers, "compress_ratios is shorter than the model")
         require(self.num_attention_heads % self.o_groups == 0, "o_groups must divide num_attention_heads")
         require(self.num_experts_per_tok <= self.n_routed_experts, "num_experts_per_tok exceeds n_routed_experts")
+        require(self.index_head_dim in KEY_WIDTHS, f"index_head_dim must be one of {KEY_WIDTHS}")
         require(
             self.qk_rope_head_dim <= min(self.head_dim, self.index_head_dim),
             "qk_rope_head_dim exceeds head_dim or index_head_dim",

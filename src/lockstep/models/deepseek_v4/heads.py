@@ -22,7 +22,6 @@ class OwnRows(NamedTuple):
     """The rows whose attention this rank computes."""
 
     step: Step
-    x: Tensor
     q_latent: PendingNorm  # The queries' low-rank form.
     store: Callable[[], None]  # Writes the window's entries, which the queries need not wait for.
 
@@ -83,8 +82,8 @@ class Heads:
         q, kv = self._down.split(step, x)
         store = partial(self._store, step, kv)
         if not self._block_rows:  # A block's rows stay together.
-            step, (x, q) = step.own_queries(x, q)
-        return OwnRows(step, x, PendingNorm(q, self._q_norm.value), store)
+            step, (q,) = step.own_queries(q)
+        return OwnRows(step, PendingNorm(q, self._q_norm.value), store)
 
     def project_up(self, own: OwnRows, select: Callable[[], Tensor] | None = None) -> Queries:
         """`select` runs beside the projection and takes longer. Without it, the window's entries are written there."""

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from lockstep.layers.basic import Linear, RmsNorm
+from lockstep.layers.indexer import Indexer, selection_buffer
 from lockstep.layers.rope import Rotary
 from lockstep.layers.step import Step
-from lockstep.models.deepseek_v4.entries import Indexer, selection_buffer
 from lockstep.models.deepseek_v4.heads import Heads, OwnRows
 from lockstep.models.deepseek_v41.config import ROUNDED_CHANNELS, V41Config
 from lockstep.ops.types import Candidates
@@ -76,7 +76,12 @@ class Attention:
         block_rows: int = 0,
     ) -> None:
         self.heads = Heads(plan, config, rotary, _entry_stream(config), block_rows=block_rows, normalizes_queries=False)
-        self._indexer = Indexer(plan / "indexer", config, rotary) if layer in config.index_source_layer_ids else None
+        self._indexer = None
+        if layer in config.index_source_layer_ids:
+            self._indexer = Indexer(plan / "indexer", config, config.q_lora_rank)
+            widths = {"weights_proj": config.index_n_heads}
+            self._index_weights = Linear(plan / "indexer", config.hidden_size, widths, published="dense", float32=True)
+            self._index_rope = partial(rotary.at, config.index_head_dim - rotary.width)
         # The first late layer's entries are needed of rows that skip its attention, so the model makes those.
         self._makes_entries = layer in config.kv_source_layer_ids and layer != config.first_late_layer
         self._source = source
@@ -85,23 +90,35 @@ class Attention:
 
     def __call__(self, step: Step, x: Tensor) -> Update:
         source = self._source
-        make_entries = partial(source, step, x) if source and self._makes_entries else None
-        own, _ = step.both(partial(self.heads.project_down, step, x), make_entries)
+        has_side_work = self._makes_entries or self._indexer is not None
+        side_work = partial(self._entries_and_weights, step, x) if has_side_work else None
+        own, weights = step.both(partial(self.heads.project_down, step, x), side_work)
         if source is None:
             return self.heads.attend(step, self.heads.project_up(own), None)
-        queries = self.heads.project_up(own, partial(self._select, own, source) if self._indexer else None)
+        select = None
+        if weights is not None:
+            _, (own_weights,) = step.own_queries(weights)
+            select = partial(self._select, own, source, own_weights)
+        queries = self.heads.project_up(own, select)
         queries = queries._replace(selected=selection_buffer(own.step, self._config))
         return self.heads.attend(step, queries, step.caches[source.entries])
 
-    def _select(self, own: OwnRows, source: EntrySource) -> Tensor:
+    def _entries_and_weights(self, step: Step, x: Tensor) -> Tensor | None:
+        """Make the entries, if this layer does. Returns the weights of its indexer's heads, if it has one."""
+        if self._source and self._makes_entries:
+            self._source(step, x)
+        return self._index_weights(step, x) if self._indexer else None
+
+    def _select(self, own: OwnRows, source: EntrySource, weights: Tensor) -> Tensor:
         assert self._indexer is not None and self._layer is not None
         config = self._config
         keys = own.step.caches[source.keys]
+        select = partial(self._indexer, own.step, own.q_latent, weights, keys, self._index_rope())
         nominating_layer = config.candidate_source_layer_id
         if nominating_layer is None or self._layer < nominating_layer:
-            return self._indexer(own, keys)
+            return select()
         blocks = own.step.buffer("candidates", config.candidate_topk_blocks, dtype=torch.int32)
         candidates = Candidates(blocks, config.candidate_block_size)
         if self._layer == nominating_layer:
-            return self._indexer(own, keys, nominate=candidates)
-        return self._indexer(own, keys, among=candidates)
+            return select(nominate=candidates)
+        return select(among=candidates)

@@ -13,7 +13,7 @@ from lockstep.ops.cores import available_cores
 from lockstep.ops.cpu.memory import Arena
 from lockstep.ops.interface import Work, in_turn, norm_then_linear
 from lockstep.ops.rotation import rotating
-from lockstep.ops.types import HeadRotation, HyperWeights, Matrix, Norm, Paged, Rows, Window
+from lockstep.ops.types import Candidates, HeadRotation, HyperWeights, Matrix, Norm, Paged, Rope, Rows, Window
 from lockstep.ops.update import Update, summed
 
 # Routers are narrower and vocabularies wider. Both take little of a prefill, and their errors count most.
@@ -110,6 +110,21 @@ class CpuOps(_native.Backend):
     ) -> None:
         with rotating(self.rotate, rotation, q, rows, out):
             super().sparse_attention(q, rows, scale, out, window, cache, selected, sinks)
+
+    def select(
+        self,
+        q: Tensor,
+        weights: Tensor,
+        keys: Paged,
+        rows: Rows,
+        out: Tensor,
+        among: Candidates | None = None,
+        nominate: Candidates | None = None,
+        rope: Rope | None = None,
+    ) -> None:
+        if rope is not None:
+            self.rotate(q, rope, rows, q)
+        super().select(q, weights, keys, rows, out, among, nominate)
 
     def empty(self, num_bytes: int) -> Tensor:
         return self.arena.empty(num_bytes)

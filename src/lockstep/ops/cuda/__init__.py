@@ -36,6 +36,7 @@ from lockstep.ops.cuda import (
     tokens,
 )
 from lockstep.ops.cuda.blocks import matrices as block_matrices
+from lockstep.ops.cuda.hopper import grouped
 from lockstep.ops.cuda.hopper import layout as tiling
 from lockstep.ops.cuda.lanes import Lanes
 from lockstep.ops.cuda.launch import Workspace, compilers
@@ -51,6 +52,7 @@ from lockstep.ops.types import (
     Matrix,
     Norm,
     Paged,
+    Rope,
     Rows,
     SlotTable,
     Window,
@@ -221,7 +223,10 @@ class CudaOps:
         hyper.hyper_step(self._workspace, streams, update, mix, pre, norm, out)
 
     def attention(self, q: Tensor, keys: Paged, values: Paged, rows: Rows, scale: float, out: Tensor) -> None:
-        attention.attend(self._workspace, q, rows, scale, out, keys=keys, values=values)
+        if grouped.suits(q, keys, values):
+            grouped.attend(self._workspace, q, keys, values, rows, scale, out)
+        else:
+            attention.attend(self._workspace, q, rows, scale, out, keys=keys, values=values)
 
     def latent_attention(self, q: Tensor, cache: Paged, rows: Rows, scale: float, out: Tensor) -> None:
         self.sparse_attention(q, rows, scale, out, cache=cache)
@@ -249,8 +254,9 @@ class CudaOps:
         out: Tensor,
         among: Candidates | None = None,
         nominate: Candidates | None = None,
+        rope: Rope | None = None,
     ) -> None:
-        indexer.select(self._workspace, q, weights, keys, rows, out, among, nominate)
+        indexer.select(self._workspace, q, weights, keys, rows, out, among, nominate, rope)
 
     def score(self, logits: Tensor, tokens: Tensor, logprobs: Tensor, normalizers: Tensor) -> None:
         score_tokens(self._workspace, logits, tokens, logprobs, normalizers)

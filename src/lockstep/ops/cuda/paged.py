@@ -28,6 +28,7 @@ class Cache(NamedTuple):
     group: tl.constexpr
     is_fp4: tl.constexpr
     has_fp8_scales: tl.constexpr
+    hadamard: tl.constexpr
 
     @classmethod
     def of(cls, paged: Paged) -> "Cache":
@@ -45,6 +46,7 @@ class Cache(NamedTuple):
             group=tl.constexpr(paged.group),
             is_fp4=tl.constexpr(paged.is_fp4),
             has_fp8_scales=tl.constexpr(paged.has_fp8_scales),
+            hadamard=tl.constexpr(paged.hadamard),
         )
 
 
@@ -137,6 +139,23 @@ def rounded_like(cache, values):
 
 
 @triton.jit
+def _butterflies(values, DISTANCE: tl.constexpr):
+    COUNT: tl.constexpr = values.shape[0]
+    WIDTH: tl.constexpr = values.shape[1]
+    first, second = values.reshape(COUNT, WIDTH // (2 * DISTANCE), 2, DISTANCE).permute(0, 1, 3, 2).split()
+    return tl.join(first + second, first - second).permute(0, 1, 3, 2).reshape(COUNT, WIDTH)
+
+
+@triton.jit
+def hadamard(values):
+    """Float32 [count, width] values times the orthonormal Hadamard matrix."""
+    for level in tl.static_range(7):
+        if 1 << level < values.shape[1]:
+            values = _butterflies(values, 1 << level)
+    return values * values.shape[1] ** -0.5
+
+
+@triton.jit
 def _write_fp4(cache, cell, values):
     BLOCK: tl.constexpr = values.shape[1]
     codes, scales = fp4.encode(values, cache.group, cache.has_fp8_scales, cache.scales.dtype.element_ty)
@@ -150,6 +169,8 @@ def _write_fp4(cache, cell, values):
 @triton.jit
 def write(cache, cell, values, channels, mask):
     """Write float32 `values` to the given channels of a cell. If some are rounded, they are one padded entry."""
+    if cache.hadamard:
+        values = hadamard(values)
     if cache.is_fp4:
         _write_fp4(cache, cell, values)
     elif cache.coded > 0:

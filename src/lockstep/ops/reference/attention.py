@@ -9,7 +9,7 @@ from torch import Tensor
 from lockstep.ops.reference import paged, rowwise
 from lockstep.ops.reference.matrices import best
 from lockstep.ops.rotation import rotating
-from lockstep.ops.types import Candidates, HeadRotation, Paged, Rows, Window
+from lockstep.ops.types import Candidates, HeadRotation, Paged, Rope, Rows, Window
 
 
 def _live(rows: Rows) -> Iterator[tuple[int, int, int]]:
@@ -86,7 +86,11 @@ def select(
     out: Tensor,
     among: Candidates | None = None,
     nominate: Candidates | None = None,
+    rope: Rope | None = None,
 ) -> None:
+    q = q.to(torch.float32, copy=True)
+    if rope is not None:
+        rowwise.rotate(q, rope, rows, q)
     out.fill_(-1)
     if nominate is not None:
         nominate.blocks.fill_(-1)
@@ -94,7 +98,7 @@ def select(
         entries = torch.arange((position + 1) // keys.stride, device=q.device)
         if among is not None:
             entries = entries[torch.isin(entries // among.block_entries, among.blocks[row])]
-        queries = paged.rounded_like(keys, q[row].float()) if keys.is_fp4 else q[row].float()
+        queries = paged.rounded_like(keys, q[row]) if keys.rounds_queries else q[row]
         scores = weights[row] @ (queries @ paged.read(keys, slot, entries).T).relu()
         chosen = entries[best(scores, out.shape[1])]
         out[row, : len(chosen)] = chosen.sort().values

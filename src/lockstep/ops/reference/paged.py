@@ -27,6 +27,7 @@ def read(cache: Paged, slots: Tensor | int, entries: Tensor) -> Tensor:
 def write(cache: Paged, slots: Tensor | int, entries: Tensor, values: Tensor) -> None:
     """Write float32 [len(entries), width] values."""
     cells = _cells(cache, slots, entries)
+    values = hadamard(values) if cache.hadamard else values
     if cache.codes is not None and cache.scales is not None:
         codes, scales = _encode(cache, values[:, : cache.num_coded])
         cache.codes.view(torch.uint8)[cells] = codes
@@ -36,7 +37,17 @@ def write(cache: Paged, slots: Tensor | int, entries: Tensor, values: Tensor) ->
 
 def rounded_like(cache: Paged, values: Tensor) -> Tensor:
     """Float32 [count, width] values as they would come back from a cache whose channels are all rounded."""
-    return _decode(cache, *_encode(cache, values))
+    return _decode(cache, *_encode(cache, hadamard(values) if cache.hadamard else values))
+
+
+def hadamard(values: Tensor) -> Tensor:
+    """Float32 [count, width] values times the orthonormal Hadamard matrix, by butterflies of rising distance."""
+    width = values.shape[1]
+    for level in range(width.bit_length() - 1):
+        first, second = values.unflatten(1, (-1, 2, 1 << level)).unbind(2)
+        values = torch.stack([first + second, first - second], dim=2).flatten(1)
+    scale: float = width**-0.5
+    return values * scale
 
 
 def powers_of_two(biased: Tensor) -> Tensor:

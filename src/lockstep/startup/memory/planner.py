@@ -35,12 +35,8 @@ _SHRINKING = ((_MODEST_CHUNK_TOKENS, math.inf), (_MODEST_CHUNK_TOKENS, _MODEST_S
 
 def lay_out_cache(models: Models, least_of_ranks: Callable[[int], int] = int) -> CacheLayout:
     settings = models.settings
-    fp4 = settings.kv_cache_dtype == "fp4_e2m1"
-    cache_format = CacheFormat(
-        getattr(torch, settings.dtype), fp8=fp4 or settings.kv_cache_dtype == "fp8_e4m3", fp4=fp4
-    )
     streams = models.target.streams + models.draft.streams
-    return CacheLayout.of(streams, cache_format, settings.page_size, least_of_ranks)
+    return CacheLayout.of(streams, CacheFormat.of(settings), settings.page_size, least_of_ranks)
 
 
 def weights_of(models: Models) -> tuple[int, ExpertPlacement]:
