@@ -26,7 +26,7 @@ from lockstep.sampling.constraint import Constraint
 from lockstep.sampling.grammar import CompiledGrammar, Grammars
 from lockstep.sampling.masks import Mask, allows
 
-_NUM_THREADS = 16
+_NUM_THREADS = 8  # More only contend for the GIL: 26 masks then took 10 ms instead of 7.
 _USUAL_MASK_SECONDS = 0.0002  # A step allows this much for each mask, which is several times what most take.
 # Beyond that, it waits for a share of a step's time. With overlap the device has work meanwhile.
 _PATIENCE_WITH_OVERLAP = 0.5
