@@ -13,6 +13,7 @@ using Clock = std::chrono::steady_clock;
 constexpr std::chrono::milliseconds kSpinTime{10};
 constexpr std::chrono::milliseconds kLongestSleep{4};
 constexpr int kIdleTimePerSleep = 128;  // So sleeping delays a request by under 1% of the time since the last.
+constexpr size_t kWorkFields = 3;
 
 }  // namespace
 
@@ -21,6 +22,7 @@ ExpertWorker::ExpertWorker(Dispatch* dispatch, int num_threads, std::vector<Expe
       layers_(std::move(layers)),
       mailbox_(mailbox),
       pool_(std::max(num_threads, 1), kSpinTime),
+      work_(kWorkFields * layers_.size()),
       watcher_(&ExpertWorker::serve, this) {}
 
 ExpertWorker::~ExpertWorker() {
@@ -33,13 +35,18 @@ std::string ExpertWorker::error() {
   return error_;
 }
 
+std::vector<double> ExpertWorker::take_work() {
+  std::lock_guard lock(mutex_);
+  return std::exchange(work_, std::vector<double>(work_.size()));
+}
+
 void ExpertWorker::serve() {
   std::fesetenv(FE_DFL_ENV);  // A thread inherits its creator's rounding and flushing modes.
   int32_t last_number = *mailbox_.reply;
   while (await_request(last_number)) {
     const Request request = *mailbox_.request;
     try {
-      dispatch_(op_of(request), pool_);
+      compute(request);
     } catch (const std::exception& error) {
       std::fill_n(mailbox_.terms.data, mailbox_.terms.size(), NAN);
       std::lock_guard lock(mutex_);
@@ -61,6 +68,23 @@ bool ExpertWorker::await_request(int32_t last_number) {
     std::this_thread::sleep_for(std::min<Clock::duration>((Clock::now() - began) / kIdleTimePerSleep, kLongestSleep));
   }
   return !stopping_;
+}
+
+void ExpertWorker::compute(const Request& request) {
+  const Clock::time_point began = Clock::now();
+  dispatch_(op_of(request), pool_);
+  const std::chrono::duration<double> taken = Clock::now() - began;
+
+  std::vector<bool> is_counted(mailbox_.addresses.size());
+  std::lock_guard lock(mutex_);
+  double* work = &work_[kWorkFields * request.layer];
+  for (Index pair = 0; pair < request.num_rows * request.num_chosen; ++pair) {
+    const int32_t expert = mailbox_.ids[pair];
+    if (expert < 0) continue;
+    ++work[is_counted[expert] ? 1 : 0];
+    is_counted[expert] = true;
+  }
+  work[2] += taken.count();
 }
 
 ExpertTerms ExpertWorker::op_of(const Request& request) const {

@@ -114,7 +114,8 @@ NB_MODULE(_native, module) {
   nb::class_<ExpertWorker>(module, "ExpertWorker")
       .def("__init__", open_expert_worker, "level"_a, "num_threads"_a, "layers"_a, "mailbox"_a, nb::keep_alive<1, 4>(),
            nb::keep_alive<1, 5>())
-      .def("error", &ExpertWorker::error);
+      .def("error", &ExpertWorker::error)
+      .def("take_work", &ExpertWorker::take_work);
 
   nb::class_<Backend>(module, "Backend")
       .def(nb::init<const std::string&, int>(), "level"_a, "num_threads"_a)

@@ -3,6 +3,7 @@
 import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -11,6 +12,7 @@ from lockstep.experts import sharing, staging
 from lockstep.experts.cells import cell_bytes, house
 from lockstep.experts.offload import Offload
 from lockstep.experts.pinned import pinned
+from lockstep.experts.rates import CpuCosts, Rates
 from lockstep.experts.sharing import Cores
 from lockstep.gguf.types import BLOCK_TYPES
 from lockstep.ops.cpu import simd_levels
@@ -79,7 +81,7 @@ class Layer:
 @pytest.fixture
 def unmeasured(monkeypatch):
     """For tests that set the costs themselves."""
-    monkeypatch.setattr(sharing.Sharing, "_measure", lambda *_: sharing.Rates(1, 1, 0))
+    monkeypatch.setattr(sharing.Sharing, "_measure", lambda *_: Rates(1, 1, 0))
 
 
 @on(CPU)
@@ -88,8 +90,24 @@ def test_misses_are_split_by_their_costs(inputs, unmeasured):  # noqa: F811
     offload = layer.offload()
     ids = torch.tensor([[5, 0, 9], [0, -1, 7]])  # Three are misses, and two rows chose the first.
     assert layer.check(offload, HALF_ON_CPU, ids) == 2
+    num_experts, num_further_rows, seconds = offload._sharing._worker.take_work()
+    assert (num_experts, num_further_rows) == (2, 1) and seconds > 0
     assert layer.check(offload, (1, 1), ids[1:], seed=1) == 1
     assert [layer.check(offload, costs, ids) for costs in (ALL_ON_CPU, (1, 1), NONE_ON_CPU)] == [3, 1, 0]
+
+
+def test_the_split_follows_the_cores_load():
+    """They were so busy at start-up that they get nothing. Then they are free, and later half taken."""
+    costs = CpuCosts([Rates(1, 50, 10), Rates(2, 100, 20)])
+    for first_row_seconds in 0.5, 1.0:
+        for _ in range(25):
+            num_experts = 10 * (costs.values[:, 0] <= 6)  # A layer has at most six misses.
+            seconds = num_experts * first_row_seconds * np.array([1, 2]) * (1 + 3 * 0.2)
+            costs.learn(np.stack([num_experts, 3 * num_experts, seconds], axis=1))
+        assert costs.values == pytest.approx(first_row_seconds * np.array([[1, 0.2]] * 2), rel=0.01)
+    for _ in range(25):  # No step has a miss.
+        costs.learn(np.zeros((2, 3)))
+    assert 0.8 <= costs.values[0, 0] <= 1
 
 
 @on(CPU)

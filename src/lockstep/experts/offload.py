@@ -110,7 +110,8 @@ class Offload:
         """Tally the reads of the step before last, start downloading the last step's, and advance the swaps."""
         if self._pending_reads is not None:
             self._tally(self._pending_reads)
-        self.check()
+        if self._sharing:
+            self._sharing.between_steps()
         self._pending_reads = _StepReads(download(self._reads), self._swapper.on_host.copy(), Fence(self._ops.device))
         self._reads.zero_()
         self._swapper.advance(self._usage.choose_swaps)

@@ -4,24 +4,26 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import cycle
-from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, float32, int32, int64
 
 from lockstep.experts.cells import HousedExperts
 from lockstep.experts.numa import NumaPlace
 from lockstep.experts.pinned import pinned
+from lockstep.experts.rates import CpuCosts, Rates
 from lockstep.gguf.types import BLOCK_TYPES
 from lockstep.ops import choose_simd_level
 from lockstep.ops.interface import Ops, Work
 from lockstep.ops.mailbox import DeviceShare, HandOver, Mailbox, SharedLayer
 from lockstep.ops.reference import hand_over as reference_hand_over
-from lockstep.ops.transfer import Fence
+from lockstep.ops.transfer import Fence, upload
 from lockstep.ops.types import Experts, Matrix
 from lockstep.protocol.errors import EngineError
 
 _MOST_POLLS = 2**24  # Each takes a microsecond or two.
+_STEPS_PER_SPLIT = 16  # The CPU's costs are learnt anew after so many steps.
 _TIMED_EXPERTS = 24  # Together they outgrow the CPU's caches.
 _TIMED_ROWS = 4  # For each expert, beside a timing with one.
 _TIMINGS = 3
@@ -38,14 +40,6 @@ class Cores:
     num_threads: int = 1
     simd: str = "auto"
     place: NumaPlace = field(default_factory=NumaPlace)
-
-
-class Rates(NamedTuple):
-    """The seconds that one host expert takes."""
-
-    bus: float
-    cpu_first_row: float
-    cpu_further_row: float
 
 
 def is_shareable(layer: HousedExperts) -> bool:
@@ -87,10 +81,9 @@ class Sharing:
             addresses=torch.empty((most_experts, 4), dtype=int64, device=device),
         )
         self.cpu_costs = torch.zeros((len(layers), 2), device=device)  # See `SharedLayer`.
-        # These three are keyed by the layer's index.
+        # These two are keyed by the layer's index.
         self._shared: dict[int, SharedLayer] = {}
         self._fetched: dict[int, HousedExperts] = {}  # The layer as the device computes it.
-        self.rates: dict[int, Rates] = {}
         for number, layer in enumerate(layers):
             num_experts = len(layer.down)
             self._shared[layer.index] = SharedLayer(
@@ -108,7 +101,12 @@ class Sharing:
 
         with cores.place.for_new_threads():
             self._worker = native.ExpertWorker(level, cores.num_threads, list(layers), self._mailbox)
-        self._measure_rates(layers)
+        self._costs = CpuCosts(self._measure_rates(layers))
+        self._num_steps = 0
+        self._worker.take_work()
+        self._upload_costs()
+        self.forget_copies()
+        reads.zero_()
 
     def serves(self, layer: HousedExperts) -> bool:
         return layer.index in self._shared
@@ -131,6 +129,13 @@ class Sharing:
         self._receive(ops, ids, terms)
         ops.add_terms(terms, ids, weights, out, add)
 
+    def between_steps(self) -> None:
+        self.check()
+        self._num_steps += 1
+        if self._num_steps % _STEPS_PER_SPLIT == 0:
+            self._costs.learn(np.reshape(self._worker.take_work(), (-1, 3)))
+            self._upload_costs()
+
     def forget_copies(self) -> None:
         """Before the buffer is put to another use, or the experts are overwritten."""
         self._share.positions.add_(len(self._share.ring))
@@ -141,6 +146,9 @@ class Sharing:
             raise EngineError("the GPU stopped waiting for the experts that the CPU computes: was the process paused?")
         if error := self._worker.error():
             raise EngineError(f"the CPU could not compute its experts: {error}")
+
+    def _upload_costs(self) -> None:
+        self.cpu_costs.copy_(upload(self._costs.values.tolist(), float32, self._ops.device))
 
     def _terms_of(self, x: Tensor, ids: Tensor) -> Tensor:
         return self._terms[: ids.numel() * x.shape[1]].view(*ids.shape, -1)
@@ -157,25 +165,19 @@ class Sharing:
 
     # Start-up
 
-    def _measure_rates(self, layers: Sequence[HousedExperts]) -> None:
-        kinds: dict[object, list[HousedExperts]] = {}
-        for layer in layers:
-            kinds.setdefault(_kind(layer), []).append(layer)
-        for alike in kinds.values():
-            rates = self._measure(alike)
-            costs = torch.tensor([rates.cpu_first_row, rates.cpu_further_row]) / rates.bus
-            for layer in alike:
-                self.rates[layer.index] = rates
-                self._shared[layer.index].cpu_costs.copy_(costs)
-                self._shared[layer.index].reads.zero_()
+    def _measure_rates(self, layers: Sequence[HousedExperts]) -> list[Rates]:
+        rates_of_kinds = {}
+        for kind in dict.fromkeys(map(_kind, layers)):
+            alike = [layer for layer in layers if _kind(layer) == kind]
+            rates = rates_of_kinds[kind] = self._measure(alike)
             formats = "/".join(matrix.format for matrix in _matrices(alike[0]) if matrix)
             gigabytes = alike[0].host.shape[1] / 1e9
             logger.info(
                 "host experts in %s: the CPU computes %.0f GB/s, and the bus moves %.0f",
                 formats, gigabytes / rates.cpu_first_row, gigabytes / rates.bus,
             )  # fmt: skip
-        self.forget_copies()
         self.check()
+        return [rates_of_kinds[_kind(layer)] for layer in layers]
 
     def _measure(self, alike: Sequence[HousedExperts]) -> Rates:
         """Layers take turns, so that no timing finds its experts in a cache."""
