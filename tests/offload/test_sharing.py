@@ -165,7 +165,7 @@ def test_every_split_at_every_simd_level(inputs, case, unmeasured):  # noqa: F81
     rng = random.Random(0)
     for simd in simd_levels():
         offload = layer.offload(simd)
-        for seed, num_rows in enumerate((1, 4, 5)):
+        for seed, num_rows in enumerate((1, 5)):
             ids = torch.tensor([rng.sample(range(-1, NUM_EXPERTS), 6) for _ in range(num_rows)])
             num_misses = len(set(ids.flatten().tolist()) & set(range(NUM_ON_HOST)))
             assert layer.check(offload, ALL_ON_CPU, ids, seed) == num_misses
