@@ -2,7 +2,7 @@
 
 import torch
 
-from lockstep.ops.types import Rows, RowSplit, Runs
+from lockstep.ops.types import Draws, Rows, RowSplit, Runs, Surveyed
 from lockstep.runner.batch import view_as_draft_table
 from lockstep.runner.slots import Slots
 from lockstep.speculation.proposals import Proposals
@@ -52,6 +52,10 @@ def _call_bookkeeping(inputs):
         ops.split_rows(
             rows, RowSplit(rank=1, num_ranks=2, interleaved=interleaved, rows=rows, sources=index, places=index)
         )
+    surveys = inputs.full(0, 4 * inputs.num_rows * 8).view(4, inputs.num_rows, 1, 8)
+    for surveyed in (Surveyed(256, 1024, table, rows, given=index), Surveyed(256, 1024, given=index)):
+        ops.survey(inputs.per_row(256, dtype=torch.float32), surveyed, surveys[0])
+    ops.conclude(surveys, Draws(index, floats, floats))
     ops.next_tokens(table, rows, index)
     ops.begin_drafts(table, drafts, rows)
     ops.append_draft(table, drafts, rows, floats)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lockstep.ops.reference import ReferenceOps
-from lockstep.ops.types import SlotTable
+from lockstep.ops.types import Draws, SlotTable, Surveyed
 from tests.ops.checks import CPU, EVERY, REAL, SINGLE, SMALL, TINY, assert_same_bits, cases, check_rows, on
 from tests.ops.inputs import BACK_ENDS, F32, Inputs
 
@@ -71,16 +71,7 @@ def draw(inputs, ops, logits, table, rows, masks=None):
     return out
 
 
-@cases(
-    ragged=(EVERY, (77, 40, False)),
-    masked=(SINGLE, (77, 40, True)),
-    long_history=(SMALL, (5003, 3000, True)),
-    v3=(REAL, (129280, 40, False)),
-    v3_masked=(REAL, (129280, 40, True)),
-)
-def test_sample(inputs, case):
-    vocab_size, num_positions, masked = case
-    num_rows = min(max(inputs.effort.num_rows, 6), 300)
+def contested_rows(inputs, num_rows, vocab_size, num_positions):
     # Histories and biases fall on a few likely tokens, so that they decide the draw.
     likely = torch.cat([inputs.permutation(vocab_size - 1)[:11].int(), inputs.tensor([vocab_size - 1])])
     logits = inputs.normal(num_rows, vocab_size, dtype=F32)
@@ -96,12 +87,78 @@ def test_sample(inputs, case):
         bias_bans=positions[:, None] + inputs.integers(0, 4, num_rows, NUM_BIASES),
     )
     masks = inputs.integers(-(2**31), 2**31, num_rows, -(-vocab_size // 32), dtype=torch.int64).int()
+    return logits, positions, table, masks
+
+
+@cases(
+    ragged=(EVERY, (77, 40, False)),
+    masked=(SINGLE, (77, 40, True)),
+    long_history=(SMALL, (5003, 3000, True)),
+    v3=(REAL, (129280, 40, False)),
+    v3_masked=(REAL, (129280, 40, True)),
+)
+def test_sample(inputs, case):
+    vocab_size, num_positions, masked = case
+    num_rows = min(max(inputs.effort.num_rows, 6), 300)
+    logits, positions, table, masks = contested_rows(inputs, num_rows, vocab_size, num_positions)
 
     def run(ops, index):
         rows = inputs.lone_rows(index, positions)
         return draw(inputs, ops, inputs.take(logits, index), table, rows, masks[index] if masked else None)
 
     check_rows(inputs, run, num_rows)
+
+
+@cases(
+    ragged=(SINGLE, (77, 3, True)),
+    two_chunks=(SMALL, (10003, 2, True)),
+    flash=(REAL, (129280, 4, False)),
+    pro=(REAL, (129280, 8, True)),
+)
+def test_slices_of_the_vocabulary_give_the_tokens_of_whole_rows(inputs, case):
+    vocab_size, num_ranks, masked = case
+    num_rows = min(max(inputs.effort.num_rows, 4), 300)
+    logits, positions, table, masks = contested_rows(inputs, num_rows, vocab_size, 40)
+    masks[1::2, : masks.shape[1] // 2] = 0  # A whole slice may be masked.
+    width = -(-vocab_size // num_ranks)
+    everything = inputs.lone_rows(torch.arange(num_rows, device=inputs.device), positions)
+    expected = draw(inputs, inputs.ops, logits, table, everything, masks if masked else None)
+    truncates = (table.temperature > 0) & ((table.top_k < vocab_size) | (table.top_p < 1) | (table.min_p > 0))
+
+    def from_slices(ops, index, **how):
+        surveys = torch.zeros((num_ranks, len(index), -(-width // 4096), 8), dtype=torch.int32, device=inputs.device)
+        for rank, own in enumerate(inputs.take(logits, index).split(width, dim=1)):
+            ops.survey(own, Surveyed(rank * width, vocab_size, **how), surveys[rank])
+        draws = Draws(*(inputs.output(len(index), dtype=dtype) for dtype in (torch.int32, F32, F32)))
+        ops.conclude(surveys, draws)
+        return draws.tokens, torch.stack([draws.logprobs, draws.normalizers], dim=1)
+
+    def run(ops, index):
+        rows = inputs.lone_rows(index, positions)
+        given = (expected * truncates)[index]
+        return from_slices(ops, index, table=table, rows=rows, masks=masks[index] if masked else None, given=given)
+
+    check_rows(inputs, run, num_rows)
+    tokens, scores = run(inputs.ops, everything.slots.long())
+    assert tokens.tolist() == expected.tolist()
+    assert torch.allclose(scores[:, 0], logits.log_softmax(dim=1).gather(1, tokens[:, None].long())[:, 0], atol=2e-5)
+    _, as_in_a_prompt = from_slices(inputs.ops, everything.slots.long(), given=tokens)
+    assert_same_bits(as_in_a_prompt, scores)
+
+
+@on(SINGLE)
+def test_a_logit_that_is_not_finite_in_any_slice_spoils_the_logprob_but_not_the_token(inputs):
+    logits = inputs.normal(4, 77, dtype=F32)
+    logits[0, 70], logits[1, 70], logits[2] = torch.nan, torch.inf, torch.nan
+    table = slot_table(inputs, [{"temperature": 0.0}, {}], 4)
+    rows = inputs.lone_rows(torch.arange(4, device=inputs.device))
+    surveys = torch.zeros((2, 4, 1, 8), dtype=torch.int32, device=inputs.device)
+    for rank, own in enumerate(logits.split(39, dim=1)):
+        inputs.ops.survey(own, Surveyed(rank * 39, 77, table, rows), surveys[rank])
+    draws = Draws(*(inputs.output(4, dtype=dtype) for dtype in (torch.int32, F32, F32)))
+    inputs.ops.conclude(surveys, draws)
+    assert draws.logprobs.isfinite().tolist() == [False, False, False, True]
+    assert all(0 <= token < 77 for token in draws.tokens.tolist())
 
 
 @on(SINGLE)

@@ -11,7 +11,7 @@ from lockstep.engine.core import Core
 from lockstep.protocol.messages import Grammar, LogprobQuery
 from lockstep.startup.rendezvous import Rendezvous
 from tests.engine import test_golden
-from tests.engine.driving import TOYS, golden, request, run, small, start
+from tests.engine.driving import TOYS, golden, request, run, run_alone, small, start
 from tests.models.test_transformers import assert_matches, save_random_model
 from tests.parallel.threads import ranks
 
@@ -120,6 +120,19 @@ def test_every_rank_gets_the_grammars_masks():
         (reply,) = run(core, requests)
     assert reply.tokens == run(start("deepseek-v3", dtype="float32"), requests)[0].tokens
     assert reply.finish.reason == "stop"
+
+
+@pytest.mark.slow
+def test_a_row_is_drawn_alike_whichever_way_the_other_rows_go():
+    """A crowd's whole rows are dealt out among the ranks, a few rows are gathered, and most need neither."""
+    ways = [{}, {"temperature": 1.0}, {"temperature": 1.5, "top_p": 0.7}, {"temperature": 2.0, "top_k": 5}]
+    prompt = golden("deepseek-v3")[5]["input_ids"]
+    requests = [request(n, prompt[: 3 + n], max_new_tokens=5, seed=n, **ways[n % 4]) for n in range(14)]
+    with ranks("deepseek-v3", dtype="float32", tp_size=3, speculative_algorithm="NEXTN") as core:
+        crowd = run(core, requests)
+        assert run_alone(core, requests[-4:]) == crowd[-4:]
+    whole = run(start("deepseek-v3", dtype="float32", speculative_algorithm="NEXTN"), requests)
+    assert [(reply.tokens, reply.accepted) for reply in crowd] == [(reply.tokens, reply.accepted) for reply in whole]
 
 
 def test_each_rank_holds_only_its_shard():

@@ -1,6 +1,5 @@
 """Projections, norms and embeddings. Where a size is a `Share`, the rank holds that part of the weight."""
 
-import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -10,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lockstep.layers.sampler import tokens_per_rank
 from lockstep.layers.step import Step
 from lockstep.ops.types import Format, Matrix, Norm
 from lockstep.ops.update import Update
@@ -160,10 +160,10 @@ class Embedding:
 
     def __init__(self, plan: WeightPlan, name: str, vocab_size: int, width: int, *, replicated: bool = False) -> None:
         self._ranks = Group() if replicated else plan.layout.vocabulary
-        self._tokens_per_rank = math.ceil(vocab_size / self._ranks.size)
-        if self._tokens_per_rank * (self._ranks.size - 1) >= vocab_size:
+        slice_tokens = tokens_per_rank(vocab_size, self._ranks.size)
+        if slice_tokens * (self._ranks.size - 1) >= vocab_size:
             raise SettingsError(f"a vocabulary of {vocab_size} is too small for --tp-size {self._ranks.size}")
-        self._tokens = self._ranks.share(vocab_size, self._tokens_per_rank)
+        self._tokens = self._ranks.share(vocab_size, slice_tokens)
         self._weight = plan.matrix(plan.stored(name, self._tokens, width, "dense"), role="vocabulary")
         self.width = width
 
@@ -175,17 +175,6 @@ class Embedding:
         return self._ranks.sum(step.ops, out)
 
     def project(self, step: Step, x: Tensor, out: Tensor, scale: float = 1.0) -> Tensor:
-        if self._ranks.is_alone:
-            step.ops.linear(x, self._weight.value, out, scale=scale)
-            return out
-        own = self._ranks.outgoing(out.dtype, out.device, len(x), self._tokens_per_rank)
-        step.ops.linear(x, self._weight.value, own[:, : len(self._tokens)], scale=scale)
-        parts = self._ranks.gather(step.ops, own)
-
-        # Every rank's part is full but the last one's.
-        num_full_parts = len(parts) - 1
-        last_start = num_full_parts * self._tokens_per_rank
-        full_parts = out[:, :last_start].view(len(x), num_full_parts, self._tokens_per_rank)
-        step.ops.copy(parts[:-1].transpose(0, 1), full_parts)
-        step.ops.copy(parts[-1, :, : out.shape[1] - last_start], out[:, last_start:])
+        """The logits of this rank's slice of the vocabulary. `out` is `tokens_per_rank` wide."""
+        step.ops.linear(x, self._weight.value, out[:, : len(self._tokens)], scale=scale)
         return out

@@ -21,7 +21,7 @@ class Model(Protocol):
         """Run the step's rows, and write their final normalised states to `out`."""
 
     def logits(self, step: Step, hidden: Tensor, out: Tensor) -> Tensor:
-        """Write the float32 logits of final states to `out`."""
+        """Write the float32 logits of final states to `out`, for this rank's slice of the vocabulary."""
 
 
 @runtime_checkable

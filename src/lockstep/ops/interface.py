@@ -20,6 +20,7 @@ from torch import Tensor
 from lockstep.ops.types import (
     Candidates,
     DraftTable,
+    Draws,
     Experts,
     HeadRotation,
     HostTable,
@@ -34,6 +35,7 @@ from lockstep.ops.types import (
     RowSplit,
     Runs,
     SlotTable,
+    Surveyed,
     Window,
 )
 from lockstep.ops.update import Update
@@ -112,7 +114,7 @@ class Ops(Protocol):
     def embed(
         self, table: Matrix, tokens: Tensor, out: Tensor, scale: float = 1.0, first_token: int | None = None
     ) -> None:
-        """out[r] = scale * table[tokens[r]], for a dense or int8 table. `out` is float32.
+        """out[r] = scale * table[tokens[r]], for a dense or int8 table. `out` may be float32.
 
         With `first_token`, the table holds only a part of the vocabulary, from that token on. Other tokens get zeros.
         """
@@ -323,6 +325,15 @@ class Ops(Protocol):
 
     def score(self, logits: Tensor, tokens: Tensor, logprobs: Tensor, normalizers: Tensor) -> None:
         """normalizers[r] = logsumexp(logits[r]), and logprobs[r] = logits[r, tokens[r]] - that; all float32."""
+
+    def survey(self, logits: Tensor, surveyed: Surveyed, out: Tensor) -> None:
+        """Sum up one rank's slice of the logits for `conclude`, in a form that is the back end's own.
+
+        `out` is contiguous int32 [rows, chunks, 8], with at least one chunk for each `SAMPLED_TOKENS` of the slice.
+        """
+
+    def conclude(self, surveys: Tensor, out: Draws) -> None:
+        """`sample` and `score`, up to rounding, from the surveys of all slices in order: [ranks, rows, chunks, 8]."""
 
     def match_ngram(self, table: SlotTable, slots: Tensor, longest: int, ends: Tensor, sizes: Tensor) -> None:
         """For each slot, find where the last tokens of tokens[slot, : length + 1] occurred before.

@@ -59,6 +59,8 @@ class ObservedOps:
         self.compress = observed("compress", ops.compress)
         self.sample = observed("sample", ops.sample)
         self.score = observed("score", ops.score)
+        self.survey = observed("survey", ops.survey)
+        self.conclude = observed("conclude", ops.conclude)
         self.match_ngram = observed("match_ngram", ops.match_ngram)
         self.lay_out = observed("lay_out", ops.lay_out)
         self.pick = observed("pick", ops.pick)

@@ -115,7 +115,10 @@ class Rows:
         return self.slots.shape[0]
 
     def head(self, num_rows: int) -> "Rows":
-        return Rows(self.slots[:num_rows], self.positions[:num_rows], self.tokens[:num_rows], self.offsets[:num_rows])
+        return self.part(slice(num_rows))
+
+    def part(self, rows: slice) -> "Rows":
+        return Rows(self.slots[rows], self.positions[rows], self.tokens[rows], self.offsets[rows])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -395,3 +398,28 @@ class DraftTable:
     @property
     def depth(self) -> int:
         return self.sources.shape[1]
+
+
+@dataclass(frozen=True)
+class Draws:
+    """Each row's token, its float32 logprob, and the logsumexp of the row's logits."""
+
+    tokens: Tensor
+    logprobs: Tensor
+    normalizers: Tensor
+
+
+@dataclass(frozen=True)
+class Surveyed:
+    """Where a slice of the vocabulary lies, and how each row comes by its token.
+
+    Without `rows`, every token is `given`. With them a token is drawn as `Ops.sample` says, unless the row samples
+    under top-k, top-p or min-p: then it must be `given`.
+    """
+
+    first_token: int
+    vocab_size: int
+    table: SlotTable | None = None
+    rows: Rows | None = None
+    masks: Tensor | None = None  # Of the whole vocabulary.
+    given: Tensor | None = None

@@ -70,6 +70,7 @@ class WorkspaceBounds:
             "select": _select,
             "sample": _sample,
             "score": _score,
+            "survey": _survey,
         }
 
     def __call__(self, name: str, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -184,6 +185,11 @@ def _select(
 def _sample(logits: Tensor, *_: object, **__: object) -> int:
     """Each token has an adjusted logit and a draw."""
     return min(len(logits), SAMPLED_ROWS) * round_up(logits.shape[1], SAMPLED_TOKENS) * 8
+
+
+def _survey(logits: Tensor, surveyed: object, out: Tensor) -> int:
+    """Each token has an adjusted logit and a count."""
+    return min(len(out), SAMPLED_ROWS) * out.shape[1] * SAMPLED_TOKENS * 8
 
 
 def _score(logits: Tensor, *_: object) -> int:

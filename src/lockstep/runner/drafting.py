@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from lockstep.layers.sampler import Sampler
 from lockstep.layers.step import Step, Tap
 from lockstep.ops.transfer import Fence, download, upload
 from lockstep.ops.types import Paged, Rows, SlotTable
@@ -33,6 +34,7 @@ class DraftRunner:
         shape: Shape,
         hidden: Tensor,
         logits: Tensor,
+        sampler: Sampler,
         target_step: Callable[[Rows], Step],
         add_phase: Callable[[Callable[[int], None], int], Phase],
     ) -> None:
@@ -54,6 +56,7 @@ class DraftRunner:
             last_rows=batch.runs.last_rows,
             carry_width=drafter.carry_width,
             logits=logits,
+            sampler=sampler,
         )
         self._taps = {
             tap: hidden.new_empty((shape.max_rows, *tap.shape), dtype=tap.dtype or hidden.dtype) for tap in drafter.taps
@@ -68,9 +71,15 @@ class DraftRunner:
 
         self._observe = add_phase(self._run_observer, shape.max_rows) if drafter.observes else None
         self._begin = add_phase(self._run_begin, shape.num_slots)
-        stages = drafter.stages()
-        phases = {stage: add_phase(partial(self._run_stage, stage), shape.num_slots) for stage in dict.fromkeys(stages)}
-        self._stages = [phases[stage] for stage in stages]
+
+        def add_stages(drafts: Drafts) -> list[Phase]:
+            stages = drafter.stages()
+            work = {stage: partial(self._run_stage, stage, drafts) for stage in stages}
+            phases = {stage: add_phase(run, shape.num_slots) for stage, run in work.items()}
+            return [phases[stage] for stage in stages]
+
+        self._stages = add_stages(self._drafts)
+        self._truncating_stages = add_stages(self._drafts.truncating()) if sampler.is_sliced else self._stages
         self._look_up = add_phase(self._run_lookup, shape.num_slots) if drafter.lookup else None
 
     @property
@@ -81,7 +90,7 @@ class DraftRunner:
         """The buffers that the target's pass is to fill for the drafter."""
         return {tap: buffer[:num_rows] for tap, buffer in self._taps.items()}
 
-    def propose(self, plan: StepPlan, extras: Extras) -> int:
+    def propose(self, plan: StepPlan, extras: Extras, *, truncates: bool) -> int:
         """Returns the number of drafts to verify, or its upper bound where the host does not see them."""
         runs = [run for run in plan.runs if run.depth]
         num_drafting = plan.joint.num_drafting if plan.joint else len(runs)
@@ -98,7 +107,8 @@ class DraftRunner:
 
         mark_time()
         self._begin(num_drafting)
-        for stage in self._stages[: drafting.num_stages]:
+        stages = self._truncating_stages if truncates else self._stages
+        for stage in stages[: drafting.num_stages]:
             stage(num_drafting)
         mark_time()
         if drafting.looks_up and self._look_up:
@@ -150,8 +160,8 @@ class DraftRunner:
     def _run_begin(self, num_slots: int) -> None:
         self._drafts.begin(self._proposing_step(num_slots))
 
-    def _run_stage(self, stage: Stage, num_slots: int) -> None:
-        stage(self._proposing_step(num_slots), self._drafts)
+    def _run_stage(self, stage: Stage, drafts: Drafts, num_slots: int) -> None:
+        stage(self._proposing_step(num_slots), drafts)
 
     def _run_lookup(self, num_slots: int) -> None:
         assert self._drafter.lookup is not None

@@ -76,7 +76,7 @@ class ExtraLogprobs:
         tokens = []
         logprobs = []
         for rows in logit_rows.split(DESCRIBED_ROWS):
-            logits = self._verifier.logits[rows]
+            logits = self._verifier.whole_logits(rows)
             part = Details(*describe(logits, self._verifier.normalizers[rows], query.num_top, named_tokens))
             tokens.append(part.tokens)
             logprobs.append(part.logprobs)

@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 
 import torch
 
 from lockstep.experts.store import DeviceExperts, ExpertStore
+from lockstep.layers.sampler import Sampler
 from lockstep.layers.scratch import Scratch
 from lockstep.layers.step import Step
 from lockstep.models.base import Model, SplitModel
@@ -21,7 +23,7 @@ from lockstep.protocol.streams import Stream
 from lockstep.runner.batch import Batch
 from lockstep.runner.caches import Caches
 from lockstep.runner.drafting import DraftRunner
-from lockstep.runner.logprobs import ExtraLogprobs
+from lockstep.runner.logprobs import DESCRIBED_ROWS, ExtraLogprobs
 from lockstep.runner.masks import MaskBuffer
 from lockstep.runner.readback import Extras, MaskedDrafts, Readback
 from lockstep.runner.replay import Phase
@@ -76,15 +78,18 @@ class Runner:
         self._hidden = torch.empty((shape.max_rows, config.hidden_size), dtype=ops.activation_dtype, device=device)
 
         table = self._slots.table
-        self._verifier = Verifier(model, table, self.batch, self._hidden, shape.logit_rows, self._step)
+        self._sampler = Sampler(layout.vocabulary, config.vocab_size, table)
+        self._verifier = Verifier(model, self._sampler, table, self.batch, self._hidden, shape.logit_rows, self._step)
         self._logprobs = ExtraLogprobs(self._verifier, table, self.batch, self._hidden, shape.scored_rows)
         self._forward = self._add_phase(self._run_target, shape.max_rows)
         self._forward_late = None
         if isinstance(model, SplitModel) and model.skips_rows:
             self._forward_late = self._add_phase(partial(self._run_late_layers, model), shape.max_rows)
-        self._verify = self._add_phase(self._verifier.verify, shape.max_picks)
         self._masks = MaskBuffer(shape.max_picks, config.vocab_size, device)
-        self._verify_masked = self._add_phase(partial(self._verifier.verify, masks=self._masks.words), shape.max_picks)
+        self._verify: dict[tuple[bool, bool], Phase] = {}  # By whether a step has masks, and whether it truncates.
+        for is_masked, truncates in product((False, True), (False, True) if self._sampler.is_sliced else (False,)):
+            verify = partial(self._verifier.verify, masks=self._masks.words if is_masked else None, truncates=truncates)
+            self._verify[is_masked, truncates] = self._add_phase(verify, shape.max_picks)
         self.drafting: DraftRunner | None = None
         if drafter:
             self.drafting = DraftRunner(
@@ -95,6 +100,7 @@ class Runner:
                 shape=shape,
                 hidden=self._hidden,
                 logits=self._verifier.logits,
+                sampler=self._sampler,
                 target_step=self._step,
                 add_phase=self._add_phase,
             )
@@ -118,7 +124,7 @@ class Runner:
         num_drafts = 0
         masked_drafts = MaskedDrafts(runs)
         if self.drafting:
-            num_drafts = self.drafting.propose(plan, extras)
+            num_drafts = self.drafting.propose(plan, extras, truncates=self._truncates(plan))
             self.drafting.fetch_shown_drafts(runs, extras)
             masked_drafts = self.drafting.fetch_masked_drafts(runs)
         num_rows = sum(run.num_known for run in runs) + num_drafts
@@ -139,11 +145,12 @@ class Runner:
     def finish(self, step: BegunStep, masks: StepMasks) -> Readback:
         """Queue the rest of the step. No other may have begun meanwhile."""
         extras = step.extras
+        truncates = self._truncates(step.plan)
         if masks.mask_indices:
             with self._masks.filled(masks):
-                self._verify_masked(step.num_picks)
+                self._verify[True, truncates](step.num_picks)
         else:
-            self._verify(step.num_picks)
+            self._verify[False, truncates](step.num_picks)
         if masks.max_tokens:
             self._verifier.take_back(masks.max_tokens)
         self._logprobs.describe_picks(step.plan.runs, extras)
@@ -179,7 +186,9 @@ class Runner:
 
     def run_largest_steps(self) -> Iterator[Phase]:
         """Run each phase once at its capacity, unrecorded, and yield it. After that no step needs a new buffer."""
-        self._verifier.project(self._hidden[: self._shape.scored_rows])
+        scored = slice(self._shape.scored_rows)
+        self._verifier.score(self._hidden[scored], self.batch.rows.tokens[scored], self._verifier.normalizers[scored])
+        self._verifier.whole_logits(slice(DESCRIBED_ROWS))
         for phase in self.phases:
             phase.run_at_capacity()
             yield phase
@@ -190,7 +199,7 @@ class Runner:
         def run_every_size() -> None:
             for phase in self.phases:
                 phase.warm_up()
-            self._verify(0)
+            self._verify[False, False](0)
 
         self.batch.load([])
         with self.through(self.ops):
@@ -207,6 +216,10 @@ class Runner:
         phase = Phase(self.ops, work, capacity, self._shape.max_recorded_rows, padded=self._shape.asynchronous)
         self.phases.append(phase)
         return phase
+
+    def _truncates(self, plan: StepPlan) -> bool:
+        """Whether the step needs the phases that put whole rows of logits together."""
+        return self._sampler.is_sliced and self._slots.truncate(plan.runs)
 
     def _num_recorded(self) -> int:
         return sum(phase.num_recorded for phase in self.phases)

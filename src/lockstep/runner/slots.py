@@ -11,7 +11,7 @@ from lockstep.ops.transfer import upload, upload_array
 from lockstep.ops.types import SlotTable
 from lockstep.protocol.messages import MAX_BIASES, SamplerFields, Sampling
 from lockstep.protocol.seeds import seed_of_choice
-from lockstep.protocol.step_plan import Admission
+from lockstep.protocol.step_plan import Admission, Run
 
 # Fields of `SlotTable` that share one tensor, so that one copy fills them all.
 _INTEGER_FIELDS = ("lengths", "prompt_lengths", "top_k", "num_biases")
@@ -31,6 +31,7 @@ class Slots:
         self._floats = zeros(len(_FLOAT_FIELDS), num_padded_slots, dtype=torch.float32)
         self._vocab_size = vocab_size
         self._device = device
+        self._truncating: set[int] = set()
         self.table = SlotTable(
             tokens=zeros(num_slots, max_positions),
             seeds=zeros(num_slots, dtype=torch.int64),
@@ -48,6 +49,7 @@ class Slots:
         self._write_tokens(admissions)
         integers = []
         for admission in admissions:
+            self._note_truncation(admission)
             num_biases = self._write_biases(admission)
             integers.append((admission.length, admission.prompt_length, self._top_k(admission.sampling), num_biases))
         floats = [_float_fields(admission.sampling) for admission in admissions]
@@ -64,6 +66,18 @@ class Slots:
         cells = np.concatenate([np.arange(len(admission.tokens)) + admission.slot * width for admission in admissions])
         tokens = np.concatenate([np.array(admission.tokens, np.int32) for admission in admissions])
         self.table.tokens.view(-1)[upload_array(cells, self._device)] = upload_array(tokens, self._device)
+
+    def truncate(self, runs: Sequence[Run]) -> bool:
+        """Whether any of these runs samples under top-k, top-p or min-p."""
+        return any(run.samples and run.slot in self._truncating for run in runs)
+
+    def _note_truncation(self, admission: Admission) -> None:
+        sampling = admission.sampling
+        cuts = self._top_k(sampling) < self._vocab_size or sampling.top_p < 1 or sampling.min_p > 0
+        if cuts and sampling.temperature >= _MIN_TEMPERATURE:
+            self._truncating.add(admission.slot)
+        else:
+            self._truncating.discard(admission.slot)
 
     def _top_k(self, sampling: Sampling) -> int:
         if sampling.top_k < 0:

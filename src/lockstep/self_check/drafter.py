@@ -10,12 +10,14 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from lockstep.layers.sampler import Sampler
 from lockstep.layers.scratch import Scratch
 from lockstep.layers.step import Step, Tap
 from lockstep.models import plan_model
 from lockstep.models.base import Model
 from lockstep.ops.interface import Ops
 from lockstep.ops.types import Matrix, Rows
+from lockstep.parallel.group import Group
 from lockstep.protocol.errors import SelfCheckError
 from lockstep.protocol.messages import LogprobQuery, Sampling
 from lockstep.protocol.step_plan import Admission, Run, StepPlan
@@ -110,7 +112,7 @@ class DrafterCheck:
         self._ops.compile(self._compile)
         target = _UnwatchedTarget(self._model, self._ops)
         served = self._run_served(target)
-        if self._target.layout.world.rank:  # The logits are the same on every rank.
+        if self._target.layout.world.rank:  # The first rank has the logits of the first tokens.
             return
         reference = Watcher(
             OnDemandOps(self._ops.device, self._ops.activation_dtype),
@@ -198,6 +200,7 @@ class DrafterCheck:
             last_rows=self._integers([end - 1 for end in accumulate(_LENGTHS)]),
             carry_width=drafter.carry_width,
             logits=torch.zeros((self._shape.logit_rows, vocab_size), device=device),
+            sampler=Sampler(Group(), vocab_size, slots.table),
         )
 
     def _prompt_rows(self) -> Rows:
@@ -226,7 +229,8 @@ class DrafterCheck:
         tolerance = self._tolerance()
         served_logits = served.logits[1:]  # The first are the target's, from the prefill.
         for index in range(self._depth):
-            errors = relative_errors(_centered(served_logits[index]), _centered(reference.logits[index]))
+            own_tokens = slice(served_logits[index].shape[1])
+            errors = relative_errors(_centered(served_logits[index]), _centered(reference.logits[index][:, own_tokens]))
             if not errors.isfinite().all() or (errors > tolerance.error).sum() > tolerance.num_outliers:
                 raise SelfCheckError(
                     f"self-check: the drafter's logits for draft {index + 1} are off by {float(errors.max()):.2g} of "

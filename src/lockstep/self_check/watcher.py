@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lockstep.ops.interface import Ops
 from lockstep.ops.observed import ObservedOps
-from lockstep.ops.types import HyperWeights, Norm, Routing, Rows
+from lockstep.ops.types import HyperWeights, Norm, Routing, Rows, Surveyed
 from lockstep.ops.update import Update
 from lockstep.self_check.reference import relative_errors
 
@@ -55,6 +55,7 @@ class Watcher:
             "hyper_step": self._hyper_step,
             "route": self._route,
             "sample": self._sample,
+            "survey": self._survey,
         }
 
     def _observe(self, name: str, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -86,6 +87,12 @@ class Watcher:
     def _sample(self, logits: Tensor, table: object, rows: Rows, out: Tensor, masks: object = None) -> None:
         out.fill_(fixed_token(self._num_draws_before + len(self.logits), self._num_tokens))
         self.logits.append(logits[:, : self._num_tokens].clone())
+
+    def _survey(self, logits: Tensor, surveyed: Surveyed, out: Tensor) -> None:
+        given = logits.new_empty(len(logits), dtype=torch.int32)
+        assert surveyed.rows is not None
+        self._sample(logits, surveyed.table, surveyed.rows, given)
+        self._ops.survey(logits, Surveyed(surveyed.first_token, surveyed.vocab_size, given=given), out)
 
 
 def _other_where_close(other: Tensor, own: Tensor) -> Tensor:

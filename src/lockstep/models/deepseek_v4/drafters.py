@@ -123,7 +123,7 @@ class Dspark:
         self._readout = self.plan_readout(last, config)
         w1_name, w2_name = self.markov_names
         self.markov_w1 = Embedding(last, w1_name, config.vocab_size, rank, replicated=True)
-        self.markov_w2 = Embedding(last, w2_name, config.vocab_size, rank, replicated=True)
+        self.markov_w2 = Embedding(last, w2_name, config.vocab_size, rank)
         self.confidence_head = Linear(last, hidden + rank, {"confidence_head.proj": 1}, published="dense", float32=True)
 
     def plan_stage(self, plan: WeightPlan, config: V4Config, rotary: Rotary) -> Block:

@@ -12,8 +12,21 @@ from lockstep.gguf.types import BLOCK_TYPES
 from lockstep.ops.cores import available_cores
 from lockstep.ops.cpu.memory import Arena
 from lockstep.ops.interface import Work, in_turn, norm_then_linear
+from lockstep.ops.reference import tokens as reference_tokens
 from lockstep.ops.rotation import rotating
-from lockstep.ops.types import Candidates, HeadRotation, HyperWeights, Matrix, Norm, Paged, Rope, Rows, Window
+from lockstep.ops.types import (
+    Candidates,
+    Draws,
+    HeadRotation,
+    HyperWeights,
+    Matrix,
+    Norm,
+    Paged,
+    Rope,
+    Rows,
+    Surveyed,
+    Window,
+)
 from lockstep.ops.update import Update, summed
 
 # Routers are narrower and vocabularies wider. Both take little of a prefill, and their errors count most.
@@ -125,6 +138,12 @@ class CpuOps(_native.Backend):
         if rope is not None:
             self.rotate(q, rope, rows, q)
         super().select(q, weights, keys, rows, out, among, nominate)
+
+    def survey(self, logits: Tensor, surveyed: Surveyed, out: Tensor) -> None:
+        self.run_torch(partial(reference_tokens.survey, logits, surveyed, out, self.score))
+
+    def conclude(self, surveys: Tensor, out: Draws) -> None:
+        self.run_torch(partial(reference_tokens.conclude, surveys, out, self.score))
 
     def empty(self, num_bytes: int) -> Tensor:
         return self.arena.empty(num_bytes)

@@ -33,6 +33,7 @@ from lockstep.ops.cuda import (
     rowwise,
     runs,
     shared_entries,
+    surveys,
     tokens,
 )
 from lockstep.ops.cuda.blocks import matrices as block_matrices
@@ -55,6 +56,7 @@ from lockstep.ops.types import (
     Rope,
     Rows,
     SlotTable,
+    Surveyed,
     Window,
 )
 from lockstep.ops.update import Update
@@ -264,6 +266,10 @@ class CudaOps:
     def sample(self, logits: Tensor, table: SlotTable, rows: Rows, out: Tensor, masks: Tensor | None = None) -> None:
         tokens.sample(self._workspace, logits, table, rows, out, masks)
 
+    def survey(self, logits: Tensor, surveyed: Surveyed, out: Tensor) -> None:
+        surveys.survey(self._workspace, logits, surveyed, out)
+
+    conclude = staticmethod(surveys.conclude)
     embed = staticmethod(matrices.embed)
     route = staticmethod(route.route)
     rms_norm = staticmethod(matrices.rms_norm)

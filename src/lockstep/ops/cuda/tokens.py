@@ -17,13 +17,13 @@ from lockstep.ops.cuda.primitives import LOWEST, await_inputs, best, log1p, orde
 from lockstep.ops.types import Rows, SlotTable
 from lockstep.ops.workspace import SAMPLED_ROWS, SAMPLED_TOKENS
 
-_CHUNK = tl.constexpr(SAMPLED_TOKENS)  # Tokens that one program adjusts and draws among.
+CHUNK = tl.constexpr(SAMPLED_TOKENS)  # Tokens that one program adjusts and draws among.
 
 _Table = NamedTuple("_Table", [(field.name, Tensor) for field in fields(SlotTable)])  # type: ignore[misc]
 
 
 class _Scratch(NamedTuple):
-    adjusted: Tensor  # float32 [rows, chunks, _CHUNK]; -inf beyond the vocabulary.
+    adjusted: Tensor  # float32 [rows, chunks, CHUNK]; -inf beyond the vocabulary.
     draws: Tensor  # int32, likewise: first each token's occurrences, then its ordered noisy logit.
     tops: Tensor  # int32 [rows, chunks, 2]: the best ordered logit, and its token.
     winners: Tensor  # int32 [rows, chunks, 2]: the best draw, and its token.
@@ -38,7 +38,7 @@ def _mixed(bits):
 
 
 @triton.jit
-def _gumbel_noise(seed, position, tokens):
+def gumbel_noise(seed, position, tokens):
     key = seed.to(tl.uint64) + (position + 1).to(tl.uint64) * 0x9E3779B97F4A7C15
     key = (key ^ (key >> 30)) * 0xBF58476D1CE4E5B9
     key = (key ^ (key >> 27)) * 0x94D049BB133111EB
@@ -63,22 +63,13 @@ def _load_best(pairs, row, num_chunks, CHUNKS: tl.constexpr):
 
 
 @triton.jit
-def _adjust(logits, stride, vocab_size, table, table_strides, slots, positions, masks, masks_stride, scratch):
-    """Grid: (rows, chunks). Apply penalties, biases and masks."""
-    await_inputs()
-    row = tl.program_id(0).to(tl.int64)
-    first = tl.program_id(1) * _CHUNK
-    lanes = tl.arange(0, _CHUNK)
-    tokens = first + lanes
-    x = tl.load(logits + row * stride + tokens, tokens < vocab_size, -float("inf"))
-    slot = tl.load(slots + row).to(tl.int64)
-    position = tl.load(positions + row)
-    if slot < 0:
-        return
-    chunk = row * tl.num_programs(1) + tl.program_id(1)
-    adjusted = scratch.adjusted + chunk * _CHUNK
-    counts = scratch.draws + chunk * _CHUNK
+def adjusted_logits(x, row, first, end, table, table_strides, slot, position, masks, masks_stride, adjusted, counts):
+    """A chunk's logits `x` after penalties, biases and masks. Its tokens begin at `first`, and none reaches `end`.
 
+    `adjusted` and `counts` are scratch memory for the chunk.
+    """
+    lanes = tl.arange(0, CHUNK)
+    tokens = first + lanes
     repetition = tl.load(table.repetition_penalty + slot)
     num_biases = tl.load(table.num_biases + slot)
     frequency = tl.load(table.frequency_penalty + slot)
@@ -86,11 +77,11 @@ def _adjust(logits, stride, vocab_size, table, table_strides, slots, positions, 
     if (repetition != 1.0) | (frequency != 0.0) | (presence != 0.0):
         tl.store(counts + lanes, 0)
         tl.debug_barrier()
-        for start in range(tl.load(table.prompt_lengths + slot), position + 1, _CHUNK):
+        for start in range(tl.load(table.prompt_lengths + slot), position + 1, CHUNK):
             seen = (
                 tl.load(table.tokens + slot * table_strides[0] + start + lanes, start + lanes <= position, -1) - first
             )
-            tl.atomic_add(counts + seen, 1, (seen >= 0) & (seen < _CHUNK), sem="relaxed")
+            tl.atomic_add(counts + seen, 1, (seen >= 0) & (seen < CHUNK), sem="relaxed")
         tl.debug_barrier()
         count = tl.load(counts + lanes, cache_modifier=".cg")
         penalized = tl.where(x < 0, x * repetition, tl.div_rn(x, repetition)) - (count * frequency + presence)
@@ -99,11 +90,11 @@ def _adjust(logits, stride, vocab_size, table, table_strides, slots, positions, 
     if num_biases > 0:
         tl.store(adjusted + lanes, x)
         tl.debug_barrier()
-        for start in range(0, num_biases, _CHUNK):
+        for start in range(0, num_biases, CHUNK):
             cells = slot * table_strides[1] + start + lanes
             present = start + lanes < num_biases
             biased = tl.load(table.bias_tokens + cells, present, -1) - first
-            present &= (biased >= 0) & (biased < _CHUNK)
+            present &= (biased >= 0) & (biased < CHUNK)
             banned = position + 1 < tl.load(table.bias_bans + cells, present, 0)
             bias = tl.where(banned, -float("inf"), tl.load(table.bias_values + cells, present, 0.0))
             tl.store(adjusted + biased, tl.load(adjusted + biased, present, 0.0) + bias, present)
@@ -111,8 +102,30 @@ def _adjust(logits, stride, vocab_size, table, table_strides, slots, positions, 
         x = tl.load(adjusted + lanes)
 
     if masks is not None:
-        words = tl.load(masks + row * masks_stride + tokens // 32, tokens < vocab_size, 0)
+        words = tl.load(masks + row * masks_stride + tokens // 32, tokens < end, 0)
         x = tl.where((words >> (tokens % 32)) & 1 != 0, x, -float("inf"))
+    return x
+
+
+@triton.jit
+def _adjust(logits, stride, vocab_size, table, table_strides, slots, positions, masks, masks_stride, scratch):
+    """Grid: (rows, chunks)."""
+    await_inputs()
+    row = tl.program_id(0).to(tl.int64)
+    first = tl.program_id(1) * CHUNK
+    lanes = tl.arange(0, CHUNK)
+    tokens = first + lanes
+    x = tl.load(logits + row * stride + tokens, tokens < vocab_size, -float("inf"))
+    slot = tl.load(slots + row).to(tl.int64)
+    position = tl.load(positions + row)
+    if slot < 0:
+        return
+    chunk = row * tl.num_programs(1) + tl.program_id(1)
+    adjusted = scratch.adjusted + chunk * CHUNK
+    counts = scratch.draws + chunk * CHUNK
+    x = adjusted_logits(
+        x, row, first, vocab_size, table, table_strides, slot, position, masks, masks_stride, adjusted, counts
+    )
     tl.store(adjusted + lanes, x)
     _store_best(scratch.tops + chunk * 2, tl.where(tokens < vocab_size, ordered(x), LOWEST), tokens)
 
@@ -127,14 +140,14 @@ def _draw(vocab_size, table, slots, positions, scratch, CHUNKS: tl.constexpr):
     if temperature == 0.0:
         return
     chunk = row * tl.num_programs(1) + tl.program_id(1)
-    lanes = tl.arange(0, _CHUNK)
-    tokens = tl.program_id(1) * _CHUNK + lanes
+    lanes = tl.arange(0, CHUNK)
+    tokens = tl.program_id(1) * CHUNK + lanes
     top, _ = _load_best(scratch.tops, row, tl.num_programs(1), CHUNKS)
-    scaled = tl.div_rn(tl.load(scratch.adjusted + chunk * _CHUNK + lanes) - unordered(top), temperature)
+    scaled = tl.div_rn(tl.load(scratch.adjusted + chunk * CHUNK + lanes) - unordered(top), temperature)
     shares = tl.exp(scaled)
-    noisy = scaled + _gumbel_noise(tl.load(table.seeds + slot), tl.load(positions + row) + 1, tokens)
+    noisy = scaled + gumbel_noise(tl.load(table.seeds + slot), tl.load(positions + row) + 1, tokens)
     draws = tl.where((tokens < vocab_size) & (shares >= tl.load(table.min_p + slot)), ordered(noisy), LOWEST)
-    tl.store(scratch.draws + chunk * _CHUNK + lanes, draws)
+    tl.store(scratch.draws + chunk * CHUNK + lanes, draws)
     tl.store(scratch.masses + chunk, tl.sum(shares))
     _store_best(scratch.winners + chunk * 2, draws, tokens)
 
@@ -149,23 +162,23 @@ def _choose(vocab_size, table, slots, scratch, num_chunks, out, CHUNKS: tl.const
     temperature = tl.load(table.temperature + slot, slot >= 0, 0.0)
     if temperature != 0.0:
         chunks = tl.arange(0, CHUNKS)
-        lanes = tl.arange(0, _CHUNK)
+        lanes = tl.arange(0, CHUNK)
         favourite = token
         top_k = tl.load(table.top_k + slot)
         top_p = tl.load(table.top_p + slot)
         whole = tl.sum(tl.load(scratch.masses + row * num_chunks + chunks, chunks < num_chunks, 0.0))
-        adjusted = scratch.adjusted + row * num_chunks * _CHUNK
-        draws = scratch.draws + row * num_chunks * _CHUNK
+        adjusted = scratch.adjusted + row * num_chunks * CHUNK
+        draws = scratch.draws + row * num_chunks * CHUNK
         _draw_key, token = _load_best(scratch.winners, row, num_chunks, CHUNKS)
         doubtful = ((top_k < vocab_size) | (top_p < 1.0)) & (token != favourite)
         while doubtful:
             key = ordered(tl.load(adjusted + token))
-            count = tl.zeros((_CHUNK,), tl.int32)
-            mass = tl.zeros((_CHUNK,), tl.float32)
-            leading = tl.full((_CHUNK,), LOWEST, tl.int32)
-            leaders = tl.zeros((_CHUNK,), tl.int32) + favourite
+            count = tl.zeros((CHUNK,), tl.int32)
+            mass = tl.zeros((CHUNK,), tl.float32)
+            leading = tl.full((CHUNK,), LOWEST, tl.int32)
+            leaders = tl.zeros((CHUNK,), tl.int32) + favourite
             for chunk in tl.range(num_chunks, num_stages=4):
-                tokens = chunk * _CHUNK + lanes
+                tokens = chunk * CHUNK + lanes
                 x = tl.load(adjusted + tokens)
                 draw = tl.load(draws + tokens)
                 above = (ordered(x) > key) | ((ordered(x) == key) & (tokens < token))
@@ -181,26 +194,31 @@ def _choose(vocab_size, table, slots, scratch, num_chunks, out, CHUNKS: tl.const
     tl.store(out + row, tl.where(slot < 0, 0, token))
 
 
+def table_arguments(table: SlotTable) -> tuple[_Table, tuple[int, int]]:
+    """`table` and `table_strides`, as the kernels take them."""
+    columns = _Table(*(getattr(table, field.name) for field in fields(table)))
+    return columns, (table.tokens.stride(0), table.bias_tokens.stride(0))
+
+
 def sample(
     workspace: Workspace, logits: Tensor, table: SlotTable, rows: Rows, out: Tensor, masks: Tensor | None
 ) -> None:
     vocab_size = logits.shape[1]
-    num_chunks = ceil_div(vocab_size, _CHUNK.value)
-    parameters = _Table(*(getattr(table, field.name) for field in fields(table)))
+    num_chunks = ceil_div(vocab_size, CHUNK.value)
+    parameters, strides = table_arguments(table)
     for start in range(0, len(rows), SAMPLED_ROWS):
         batch = slice(start, start + SAMPLED_ROWS)
         slots = rows.slots[batch]
         positions = rows.positions[batch]
         grid = len(slots), num_chunks
-        per_token = (*grid, _CHUNK.value)
+        per_token = (*grid, CHUNK.value)
         pairs = (torch.int32, (*grid, 2))
         scratch = _Scratch(
             *workspace.take((torch.float32, per_token), (torch.int32, per_token), pairs, pairs, (torch.float32, grid))
         )
         launch(
             _adjust, grid,
-            logits[batch], logits.stride(0), vocab_size, parameters,
-            (table.tokens.stride(0), table.bias_tokens.stride(0)), slots, positions,
+            logits[batch], logits.stride(0), vocab_size, parameters, strides, slots, positions,
             *((None, 0) if masks is None else (masks[batch], masks.stride(0))), scratch, num_warps=16,
         )  # fmt: skip
         options = {"CHUNKS": padded(num_chunks), "num_warps": 16}
@@ -213,7 +231,7 @@ def _sum_chunks(logits, stride, vocab_size, sums):
     """Grid: (rows, chunks). The chunk's largest logit, and its sum of exp(logit - that)."""
     await_inputs()
     row = tl.program_id(0).to(tl.int64)
-    tokens = tl.program_id(1) * _CHUNK + tl.arange(0, _CHUNK)
+    tokens = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
     x = tl.load(logits + row * stride + tokens, tokens < vocab_size, -float("inf"))
     top = tl.maximum(tl.max(x), -1e30)
     pair = sums + (row * tl.num_programs(1) + tl.program_id(1)) * 2
@@ -239,7 +257,7 @@ def _score(logits, stride, sums, num_chunks, tokens, logprobs, normalizers, CHUN
 def score(workspace: Workspace, logits: Tensor, tokens: Tensor, logprobs: Tensor, normalizers: Tensor) -> None:
     (num_rows, vocab_size) = logits.shape
     stride = logits.stride(0)
-    num_chunks = ceil_div(vocab_size, _CHUNK.value)
+    num_chunks = ceil_div(vocab_size, CHUNK.value)
     (sums,) = workspace.take((torch.float32, (num_rows, num_chunks, 2)))
     launch(_sum_chunks, (num_rows, num_chunks), logits, stride, vocab_size, sums)
     launch(

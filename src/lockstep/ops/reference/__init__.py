@@ -64,6 +64,8 @@ class ReferenceOps:
     attention = staticmethod(attention.attention)
     sample = staticmethod(tokens.sample)
     score = staticmethod(tokens.score)
+    survey = staticmethod(tokens.survey)
+    conclude = staticmethod(tokens.conclude)
     match_ngram = staticmethod(tokens.match_ngram)
     lay_out = staticmethod(runs.lay_out)
     pick = staticmethod(runs.pick)

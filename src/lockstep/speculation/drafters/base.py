@@ -1,14 +1,16 @@
 """The one drafter interface, and what a drafter is handed."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from lockstep.layers.sampler import Sampler
 from lockstep.layers.step import Step, Tap
-from lockstep.ops.types import DraftTable, Rows, SlotTable
+from lockstep.ops.types import DraftTable, Draws, Rows, SlotTable
 
 
 @dataclass(frozen=True)
@@ -48,15 +50,25 @@ class Drafts:
         last_rows: Tensor,
         carry_width: int,
         logits: Tensor,
+        sampler: Sampler,
     ) -> None:
         """`run_slots` and `last_rows` are those of the `Runs` that the drafter observes."""
-        self.logits = logits  # Lent to the drafter: `Drafter.num_rows` + 1 rows for each slot.
+        # Lent to the drafter: `Drafter.num_rows` + 1 rows for each slot, of this rank's slice of the vocabulary.
+        self.logits = logits
         self.carried = torch.zeros((len(table.lengths), carry_width), device=logits.device)
         self._table = table
         self._proposals = proposals
         self._cursors = cursors
         self._run_slots = run_slots
         self._last_rows = last_rows
+        self._sampler = sampler
+        self._truncates = False
+
+    def truncating(self) -> "Drafts":
+        """The same drafts, for a step in which a request may truncate. See `Sampler`."""
+        drafts = copy(self)
+        drafts._truncates = True
+        return drafts
 
     def begin(self, step: Step) -> None:
         """Empty the proposals, and put each cursor on its slot's next token."""
@@ -72,8 +84,8 @@ class Drafts:
         cursors = self._cursors.head(len(step.rows))
         logprobs = step.buffer("draft.logprobs", dtype=torch.float32)
         normalizers = step.buffer("draft.normalizers", dtype=torch.float32)
-        step.ops.sample(logits, self._table, cursors, cursors.tokens)
-        step.ops.score(logits, cursors.tokens, logprobs, normalizers)
+        draws = Draws(cursors.tokens, logprobs, normalizers)
+        self._sampler.draw(replace(step, rows=cursors), logits, draws, truncates=self._truncates)
         step.ops.append_draft(self._table, self._proposals, cursors, logprobs, confidence_logits)
         step.ops.expand_rows(cursors, step.rows)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from lockstep.layers.step import Step
@@ -47,20 +46,19 @@ class DsparkDrafter:
         logits = self._target.logits(block_step, normed, drafts.logits[:num_block_rows])
         biased = drafts.logits[num_block_rows : num_block_rows + num_slots]
 
-        states = states.view(num_slots, self.num_rows, -1)
+        # The confidence head reads a row's state, and then the Markov head's embedding of the token before.
+        hidden = states.shape[1]
+        joined = block_step.buffer("dspark.joined", hidden + self._network.markov_w1.width)
+        step.ops.copy(states, joined[:, :hidden])
+        joined = joined.view(num_slots, self.num_rows, -1)
         logits = logits.view(num_slots, self.num_rows, -1)
         for index in range(self.depth):
-            self._draw(step, drafts, states[:, index], logits[:, index], biased)
+            self._draw(step, drafts, joined[:, index], logits[:, index], biased)
 
-    def _draw(self, step: Step, drafts: Drafts, state: Tensor, logits: Tensor, biased: Tensor) -> None:
+    def _draw(self, step: Step, drafts: Drafts, joined: Tensor, logits: Tensor, biased: Tensor) -> None:
         """One draft for each slot, from its row's `logits` and the Markov head's bias for the token before."""
         network = self._network
-        hidden = state.shape[1]
-        rank = network.markov_w1.width
-        joined = step.buffer("dspark.joined", hidden + rank)
-        previous = network.markov_w1.look_up(step, step.buffer("dspark.previous", rank, dtype=torch.float32))
-        step.ops.copy(state, joined[:, :hidden])
-        step.ops.copy(previous, joined[:, hidden:])
-        network.markov_w2.project(step, joined[:, hidden:], biased)
+        previous = network.markov_w1.look_up(step, joined[:, -network.markov_w1.width :])
+        network.markov_w2.project(step, previous, biased)
         step.ops.add(logits, biased)
         drafts.draw(step, biased, network.confidence_head(step, joined)[:, 0])
