@@ -77,9 +77,9 @@ def drafter_fed_unsplit_positions(monkeypatch):
     split_rows = CpuOps.split_rows
     this_rank = threading.local()  # Ranks are threads.
 
-    def draft(runner, stage, num_slots):
+    def draft(*arguments):
         this_rank.is_drafting = True
-        run_stage(runner, stage, num_slots)
+        run_stage(*arguments)
         this_rank.is_drafting = False
 
     def split_wrongly(ops, rows, split):

@@ -70,13 +70,15 @@ class DraftRunner:
         self._cutter = Cutter(batch.proposals_on_host()) if sees_proposals else None
 
         self._observe = add_phase(self._run_observer, shape.max_rows) if drafter.observes else None
-        self._begin = add_phase(self._run_begin, shape.num_slots)
+        # Only lookup makes proposals with no stage before it.
+        self._begin = add_phase(self._run_begin, shape.num_slots) if drafter.lookup else self._run_begin
 
         def add_stages(drafts: Drafts) -> list[Phase]:
-            stages = drafter.stages()
-            work = {stage: partial(self._run_stage, stage, drafts) for stage in stages}
-            phases = {stage: add_phase(run, shape.num_slots) for stage, run in work.items()}
-            return [phases[stage] for stage in stages]
+            """The first also begins the proposals, which saves the gap between two recordings."""
+            keys = [(stage, index == 0) for index, stage in enumerate(drafter.stages())]
+            work = {key: partial(self._run_stage, drafts, *key) for key in keys}
+            phases = {key: add_phase(run, shape.num_slots) for key, run in work.items()}
+            return [phases[key] for key in keys]
 
         self._stages = add_stages(self._drafts)
         self._truncating_stages = add_stages(self._drafts.truncating()) if sampler.is_sliced else self._stages
@@ -106,9 +108,11 @@ class DraftRunner:
                 extras.drafting_fences.append(Fence(self._device))
 
         mark_time()
-        self._begin(num_drafting)
         stages = self._truncating_stages if truncates else self._stages
-        for stage in stages[: drafting.num_stages]:
+        stages = stages[: drafting.num_stages]
+        if not stages:
+            self._begin(num_drafting)
+        for stage in stages:
             stage(num_drafting)
         mark_time()
         if drafting.looks_up and self._look_up:
@@ -160,7 +164,9 @@ class DraftRunner:
     def _run_begin(self, num_slots: int) -> None:
         self._drafts.begin(self._proposing_step(num_slots))
 
-    def _run_stage(self, stage: Stage, drafts: Drafts, num_slots: int) -> None:
+    def _run_stage(self, drafts: Drafts, stage: Stage, begins: bool, num_slots: int) -> None:
+        if begins:
+            self._run_begin(num_slots)
         stage(self._proposing_step(num_slots), drafts)
 
     def _run_lookup(self, num_slots: int) -> None:
