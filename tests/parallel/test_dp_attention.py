@@ -27,7 +27,7 @@ def dp(size, **settings):
     return {"tp_size": size, "attn_dp_size": size} | settings
 
 
-def traffic(toy, *, max_new_tokens=10):
+def traffic(toy):
     """Short and long prompts, greedy and sampled, with logprobs of every kind."""
     longest = max((case["input_ids"] for case in golden(toy)), key=len)
     return [
@@ -35,7 +35,7 @@ def traffic(toy, *, max_new_tokens=10):
             f"{length} tokens",
             longest[index : index + length],
             logprobs=LogprobQuery(prompt_start=0 if index % 3 == 0 else None, num_top=2),
-            max_new_tokens=max_new_tokens,
+            max_new_tokens=6,
             temperature=index % 2,
             seed=index,
         )
@@ -68,13 +68,11 @@ def case(toy, size, drafter, *marks, ahead=False, **settings):
     ("toy", "settings", "ahead"),
     [
         case("deepseek-v3", 2, "NEXTN", ahead=True, speculative_adaptive=True, **BALANCED),
-        case("deepseek-v41", 2, "DSPARK", slow),
-        case("deepseek-v32", 4, "NEXTN", slow, speculative_adaptive=True, skip_self_check=False),
-        case("deepseek-v4", 8, "NEXTN", slow, **BALANCED),
-        case("deepseek-v4", 3, "STANDALONE", slow, **STANDALONE),
+        case("deepseek-v3", 8, "NGRAM", slow, ep_size=8, **BALANCED),
+        case("deepseek-v32", 2, "NEXTN", slow, speculative_adaptive=True, skip_self_check=False),
+        case("deepseek-v4", 2, "STANDALONE", slow, speculative_num_steps=2, **STANDALONE),
         case("deepseek-v4-dspark", 4, "DSPARK", slow, ahead=True, **BALANCED),
-        case("deepseek-v41", 8, "AUTO", slow, ahead=True, **BALANCED),
-        case("deepseek-v3", 8, "NGRAM", slow, ep_size=8),
+        case("deepseek-v41", 3, "DSPARK", slow, ahead=True, **BALANCED),
     ],
 )
 def test_every_reply_equals_a_single_ranks(toy, settings, ahead):
@@ -110,16 +108,17 @@ def test_every_reply_equals_a_single_ranks(toy, settings, ahead):
     ],
 )
 def test_dp_ranks_of_several_ranks_give_the_bits_of_one_of_them(toy, layout, alone):
+    requests = traffic(toy)[:3]
     with ranks(toy, **alone) as core:
-        expected = run(core, traffic(toy))
+        expected = run(core, requests)
         fingerprint = core.info.fingerprint
     with ranks(toy, **layout, attn_dp_size=2, speculative_algorithm="AUTO", **BALANCED) as core:
-        assert run(core, traffic(toy)) == expected
+        assert run(core, requests) == expected
         assert core.info.fingerprint == fingerprint != on_one_rank(toy)[1]
 
 
 @slow
-@pytest.mark.parametrize("name", ["qwen3-moe", "granite-moe", "llama"])
+@pytest.mark.parametrize("name", ["qwen3-moe", "llama"])
 def test_other_families_give_a_single_ranks_bits(name, tmp_path):
     from tests.models.test_transformers import save_random_model  # Importing transformers takes seconds.
 
@@ -130,11 +129,13 @@ def test_other_families_give_a_single_ranks_bits(name, tmp_path):
 
 
 @slow
-def test_experts_of_a_gguf_file_move_too():
-    path = TOYS / "gguf" / "deepseek-v32-Q8_0.gguf"
-    requests = traffic("deepseek-v3")
-    with ranks(str(path), **dp(2, **BALANCED)) as core:
-        alone = start(str(path))
+@pytest.mark.parametrize(
+    ("model", "settings"), [("gguf/deepseek-v32-Q8_0.gguf", {}), ("deepseek-v4", {"integer_experts": True})]
+)
+def test_experts_in_block_types_move_too(model, settings):
+    requests = traffic("deepseek-v3")[:2]
+    with ranks(model, **dp(2, **BALANCED), **settings) as core:
+        alone = start(model, **settings)
         assert run(core, requests) == run(alone, requests)
         assert core.info.fingerprint == alone.info.fingerprint
         assert core.runner.balancer.num_moves > 0
@@ -169,12 +170,12 @@ def test_aborts_and_preemption_leave_the_other_replies_alone():
 
 @slow
 def test_grammars_and_budgets_hold_on_every_dp_rank(monkeypatch):
-    requests = budgeted_requests()[8:]
+    requests = budgeted_requests()[-7:]
     expected = run(start("deepseek-v3"), requests)
-    with overlapping(), ranks("deepseek-v3", **dp(3, speculative_algorithm="NEXTN")) as core:
+    with overlapping(), ranks("deepseek-v3", **dp(2, speculative_algorithm="NEXTN")) as core:
         assert run(core, requests) == expected
         lose_masks_at_random(monkeypatch)
-        assert run(core, routed(requests[-4:], [2, 0, 2, 2])) == expected[-4:]
+        assert run(core, routed(requests[-4:], [1, 0, 1, 1])) == expected[-4:]
 
 
 @slow

@@ -21,7 +21,7 @@ from lockstep.cluster.process import early_worker
 from lockstep.protocol import wire
 from lockstep.protocol.messages import LogprobQuery
 from lockstep.system.processes import child_environment
-from tests.engine.driving import Reply, golden, request, small
+from tests.engine.driving import Reply, golden, request, run, small, start
 from tests.parallel.ports import free_port
 
 WATCHDOG_SECONDS = 450  # Which gives the first collectives 90 s, on a card that other tests are using.
@@ -42,11 +42,11 @@ DRAFTERS = {"deepseek-v3": "NEXTN", "deepseek-v32": "NEXTN", "deepseek-v4": "NEX
 DEVICES = [pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("cpu", marks=pytest.mark.slow)]
 
 
-def serve_twice(model, requests, monkeypatch, *, num_ranks, **settings):
+def serve_twice(model, requests, monkeypatch, *, num_ranks, layout=None, **settings):
     """The replies with speculation, after checking that plain decoding in other batches gives the same bits."""
     settings = small(
         model,
-        **LAYOUTS[num_ranks],
+        **layout or LAYOUTS[num_ranks],
         nnodes=num_ranks,
         dist_init_addr=f"127.0.0.1:{free_port()}",
         dist_timeout=WATCHDOG_SECONDS,
@@ -142,6 +142,47 @@ def test_each_deepseek_family_with_its_drafter(toy, num_ranks, device, monkeypat
             errors.append(abs(scored.logprob - case["logprobs"][index]))
     assert sum(errors) / len(errors) < 0.01
     assert sum(sum(reply.accepted) for reply in replies) > 0.5 * NUM_TOKENS * len(cases)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("toy", "num_ranks", "over_nccl"),
+    [
+        ("deepseek-v3", 2, True),
+        ("deepseek-v41", 2, False),
+        ("deepseek-v4", 4, False),
+        ("deepseek-v32", 4, True),
+        ("deepseek-v4-dspark", 8, True),
+    ],
+)
+def test_dp_ranks_give_one_cards_bits(toy, num_ranks, over_nccl, monkeypatch):
+    """Most ranks are idle at the end, and experts move all along. The longest prompt's steps are outside graphs."""
+    longest = max((case["input_ids"] for case in golden(toy)), key=len)
+    requests = [
+        request(index, longest[:length], max_new_tokens=num_tokens, temperature=index % 2, seed=index)
+        for index, (length, num_tokens) in enumerate([(3, 9), (70, 4), (6, 5)])
+    ]
+    settings = {"device": "cuda", "dtype": "bfloat16", "context_length": 256, "max_total_tokens": 1024}
+    replies = serve_twice(
+        toy,
+        requests,
+        monkeypatch,
+        num_ranks=num_ranks,
+        layout={"tp_size": num_ranks, "attn_dp_size": num_ranks, "disable_custom_all_reduce": over_nccl},
+        speculative_algorithm=DRAFTERS.get(toy, "DSPARK"),
+        speculative_num_steps=2,
+        max_running_requests=2 * num_ranks,
+        chunked_prefill_size=48 * num_ranks,
+        cuda_graph_max_bs=2,
+        enable_eplb=True,
+        ep_num_redundant_experts=num_ranks,
+        eplb_rebalance_num_iterations=4,
+        **settings,
+    )
+    assert sum(reply.num_drafts for reply in replies) > 0
+    assert replies == run(
+        start(toy, cpu_offload_gb=0, cuda_graph_max_bs=2, chunked_prefill_size=48, **settings), requests
+    )
 
 
 @pytest.mark.parametrize("num_ranks", LAYOUTS)

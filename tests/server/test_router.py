@@ -55,10 +55,10 @@ def sample(http, seed):
     return response.json()["meta_info"]["output_token_logprobs"]
 
 
-@pytest.mark.parametrize("ending", ["kill", "terminate"])
-def test_losing_a_replica_under_load_fails_no_request_and_changes_no_reply(ending):
+@pytest.mark.parametrize(("ending", "layout"), [("kill", "--tp 2 --attn-dp-size 2"), ("terminate", "--tp 1")])
+def test_losing_a_replica_under_load_fails_no_request_and_changes_no_reply(ending, layout):
     flags = (V3, *SMALL, "--api-key", "key")
-    with Server(*flags, key="key") as survivor, Server(*flags, *NEXTN, key="key") as victim:
+    with Server(*flags, key="key") as survivor, Server(*flags, *NEXTN, *layout.split(), key="key") as victim:
         seeds = list(range(NUM_SEEDS))
         with router(survivor.ready(), victim.ready()) as http, ThreadPoolExecutor(NUM_SEEDS) as clients:
             expected = list(clients.map(lambda seed: sample(survivor.http, seed), seeds))
@@ -66,7 +66,7 @@ def test_losing_a_replica_under_load_fails_no_request_and_changes_no_reply(endin
             (worker,) = victim.workers
             worker.suspend()  # So that it still has requests when it ends.
             replies = clients.map(lambda seed: sample(http, seed), seeds * 4)
-            wait_for(lambda: victim.http.get("/get_load").json()[0]["num_reqs"])
+            wait_for(lambda: any(load["num_reqs"] for load in victim.http.get("/get_load").json()))
             getattr(victim.process, ending)()
             with suppress(psutil.NoSuchProcess):
                 worker.resume()

@@ -1,6 +1,7 @@
 """The floor of a step: the weight bytes that it touches, or its arithmetic, over a rate measured in the same run."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -36,6 +37,7 @@ class Tally:
 
     def __init__(self) -> None:
         self.num_bytes = 0
+        self.cache_bytes = 0  # That attention and the indexer read, once for each run.
         self.num_experts = 0
         self.num_expert_layers = 0
         self.weight_flops = 0
@@ -75,9 +77,12 @@ class Tally:
 
     def _attention(self, q: Tensor, keys: Paged, values: Paged, rows: Rows, scale: float, out: Tensor) -> None:
         self._attend(_visible(rows), q, out)
+        self._read(keys, rows)
+        self._read(values, rows)
 
     def _latent_attention(self, q: Tensor, cache: Paged, rows: Rows, scale: float, out: Tensor) -> None:
         self._attend(_visible(rows), q, out)
+        self._read(cache, rows)
 
     def _sparse_attention(
         self,
@@ -93,8 +98,11 @@ class Tally:
     ) -> None:
         if window:
             self._attend(_visible(rows, most=window.size), q, out)
+            self._read(window.cache, rows, window.size)
         if cache:
-            self._attend(_visible(rows, cache.stride, None if selected is None else selected.shape[1]), q, out)
+            most = None if selected is None else selected.shape[1]
+            self._attend(_visible(rows, cache.stride, most), q, out)
+            self._read(cache, rows, most)
 
     def _select(
         self,
@@ -107,7 +115,14 @@ class Tally:
         nominate: Candidates | None = None,
         rope: object = None,
     ) -> None:
-        self._attend(_visible(rows, keys.stride, None if among is None else among.capacity), q)
+        most = None if among is None else among.capacity
+        self._attend(_visible(rows, keys.stride, most), q)
+        self._read(keys, rows, most)
+
+    def _read(self, cache: Paged, rows: Rows, most: int | None = None) -> None:
+        first_rows = replace(rows, slots=rows.slots.masked_fill(rows.offsets > 0, -1))
+        entry_bytes = sum(part[0, 0].nbytes for part in cache.parts)
+        self.cache_bytes += _visible(first_rows, cache.stride, most) * entry_bytes
 
     def _multiply(self, num_rows: int, weight: Matrix, num_copies: int = 1) -> None:
         self.num_bytes += num_copies * weight.nbytes

@@ -59,10 +59,10 @@ class WorstStep:
 def run_worst_step(core: Core) -> WorstStep:
     """Full prompt chunks in one slot, while all others verify at full depth. Every row asks for top logprobs."""
     settings = core.info.settings
-    assert settings.max_running_requests and settings.chunked_prefill_size
     depth = settings.speculative_num_steps or 0
     top = LogprobQuery(num_top=_NUM_TOP_LOGPROBS)
-    load = Load(settings.max_running_requests - 1, _SHORT_PROMPT_TOKENS, num_steps=2 * _NUM_CHUNKS, depth=depth)
+    limits = core.rank.memory.limits
+    load = Load(limits.num_slots - 1, _SHORT_PROMPT_TOKENS, num_steps=2 * _NUM_CHUNKS, depth=depth)
     verifying = [replace(request, logprobs=top) for request in load.requests(core)]
     for request in verifying:
         core.submit(request, group=GROUP)
@@ -70,7 +70,7 @@ def run_worst_step(core: Core) -> WorstStep:
         if not core.busy:
             raise EngineError(f"the cache does not hold {len(verifying)} short requests at once")
 
-    num_tokens = min(_NUM_CHUNKS * settings.chunked_prefill_size, core.info.max_request_tokens - 1)
+    num_tokens = min(_NUM_CHUNKS * limits.chunk_tokens, core.info.max_request_tokens - 1)
     prompt = random_prompt(core, num_tokens, seed=len(verifying))
     scored = replace(top, prompt_start=0)
     prefilling = Request(id="prompt", input_ids=prompt, sampling=Sampling(max_new_tokens=1), logprobs=scored)

@@ -1,10 +1,12 @@
 """One rank of a parallel layout by itself, to measure its share of a step on one device."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
+from lockstep.parallel.exchange import Exchange
 from lockstep.parallel.layout import Layout
 from lockstep.protocol.settings import Settings
 from lockstep.startup.peer_memory import allows_peer_memory, has_peer_kernels
@@ -15,6 +17,8 @@ class Echo:
 
     Collectives then cost only their work on this device. Where a server would use peer memory, its kernels run, and
     write to this rank's own mailbox. Messages are counted when they run outside a recording.
+
+    Under DP attention, the rows that it sends to another rank come back as that rank's rows for its own experts.
     """
 
     rank = 0
@@ -22,9 +26,11 @@ class Echo:
     def __init__(self) -> None:
         self.num_messages = self.num_bytes = 0
         self._scattered_address = 0  # Of the latest all-to-all's input.
+        self._exchange: Exchange | None = None
 
     def layout(self, settings: Settings, device: torch.device) -> Layout:
         layout = Layout.of(settings, 0, lambda name, members: self)
+        self._exchange = layout.exchange
         if allows_peer_memory(settings) and has_peer_kernels():
             from lockstep.ops.cuda.hopper.peers import MAX_RANKS, Peers  # Needs Triton.
 
@@ -32,6 +38,21 @@ class Echo:
                 if 1 < group.size <= MAX_RANKS:
                     group.peers = Peers.alone(group.size, device, self._count)
         return layout
+
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        """From zero. Rows reach their experts through this transport meanwhile, since only it learns their number."""
+        self.num_messages = self.num_bytes = 0
+        exchange = self._exchange
+        if exchange is None:
+            yield
+            return
+        peer_link = exchange.peer_link
+        exchange.peer_link = None
+        try:
+            yield
+        finally:
+            exchange.peer_link = peer_link
 
     def all_gather(self, part: Tensor, out: Tensor) -> None:
         """Rows stay apart and distinct, as with real peers.

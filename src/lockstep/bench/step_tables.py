@@ -35,6 +35,9 @@ def decoding(core: Core, driver: DirectDriver | HttpDriver, loads: Sequence[Load
         )
         if step.num_messages:
             line += f"  one rank, without its {step.num_messages:.0f} messages of {step.message_bytes / 1e6:.2f} MB"
+        if core.info.settings.attn_dp_size > 1:  # Each rank reads a cache of its own.
+            with_cache = (step.weight_bytes + step.cache_bytes) / bandwidth / seconds
+            line += f"; with {step.cache_bytes / 1e9:.3f} GB of cache, {with_cache:.1%} of the floor"
         print(line, flush=True)
     if device.type == "cuda":
         print(f"compiled or recorded while serving: {', '.join(late) or 'nothing'}")

@@ -41,7 +41,8 @@ class Load:
     def requests(self, core: Core) -> list[Request]:
         settings = core.info.settings
         requests = []
-        num_chunks = self.batch_size * self.prompt_tokens // (settings.chunked_prefill_size or 1)
+        chunk_tokens = (settings.chunked_prefill_size or 1) / settings.attn_dp_size
+        num_chunks = int(self.batch_size * self.prompt_tokens / chunk_tokens)
         num_steps = max(self.num_steps, _NUM_COUNTED_STEPS) + num_chunks + 2 * NUM_SETTLING_STEPS
         if self.grammars:
             num_steps += _NUM_COMPILING_STEPS
@@ -71,6 +72,7 @@ class StepCounts:
     """Per step."""
 
     weight_bytes: float
+    cache_bytes: float
     experts_per_layer: float
     num_messages: float  # Collectives, and the bytes that they bring from other ranks.
     message_bytes: float
@@ -148,13 +150,13 @@ def count_decoding(core: Core, load: Load, echo: Echo | None = None) -> StepCoun
     """Runs the load's first steps op by op."""
     tally = Tally()
     echo = echo or Echo()
-    with DirectDriver(core).decoding(load) as step, core.runner.through(ObservedOps(core.runner.ops, tally)):
-        echo.num_messages = 0
-        echo.num_bytes = 0
+    counted_ops = ObservedOps(core.runner.ops, tally)
+    with DirectDriver(core).decoding(load) as step, core.runner.through(counted_ops), echo.counting():
         for _ in range(_NUM_COUNTED_STEPS):
             step()
         return StepCounts(
             weight_bytes=tally.num_bytes / _NUM_COUNTED_STEPS,
+            cache_bytes=tally.cache_bytes / _NUM_COUNTED_STEPS,
             experts_per_layer=tally.num_experts / max(tally.num_expert_layers, 1),
             num_messages=echo.num_messages / _NUM_COUNTED_STEPS,
             message_bytes=echo.num_bytes / _NUM_COUNTED_STEPS,

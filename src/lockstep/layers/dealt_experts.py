@@ -10,6 +10,7 @@ from lockstep.experts.cells import HousedExperts
 from lockstep.layers.mlp import StoredMlp
 from lockstep.layers.step import Step
 from lockstep.parallel.dealing import Deal, destinations, home_deal
+from lockstep.parallel.exchange import RowShape
 from lockstep.weights.loader import Loader
 from lockstep.weights.plan import WeightPlan
 
@@ -17,7 +18,7 @@ from lockstep.weights.plan import WeightPlan
 class DealtExperts:
     """It is a `DealtLayer` too."""
 
-    def __init__(self, plan: WeightPlan, mlps: Sequence[StoredMlp], num_shared: int) -> None:
+    def __init__(self, plan: WeightPlan, mlps: Sequence[StoredMlp], num_chosen: int, num_shared: int) -> None:
         """The last `num_shared` of `mlps` are fused shared experts, which every rank holds for its own rows."""
         group = plan.layout.data
         assert plan.layout.exchange is not None
@@ -25,12 +26,14 @@ class DealtExperts:
         self._rank = group.rank
         self._num_shared = num_shared
         self._num_routed = len(mlps) - num_shared
-        self._has_float32_terms = mlps[0].down.has_blocks
 
         self.home = home_deal(self._num_routed, group.size, self._exchange.num_redundant_experts)
         held = [*self.home[group.rank].tolist(), *range(self._num_routed, len(mlps))]
         plan.leave_to_other_ranks(matrix for index, mlp in enumerate(mlps) if index not in held for matrix in mlp)
         self._experts = plan.experts([mlps[index] for index in held], may_move=self._exchange.is_balanced)
+        down = mlps[0].down
+        has_blocks = down.has_blocks or plan.has_block_experts(plan.expert_layers[-1])
+        self.row_shape = RowShape(down.n, num_chosen + num_shared, has_float32_terms=has_blocks)
         self._table = plan.declare((), lambda loader: self._table_for(self.home, loader.ops.device))
         self._counts = plan.declare((), self._no_counts)
         plan.dealt_layers.append(self)
@@ -40,11 +43,10 @@ class DealtExperts:
     ) -> None:
         """`Ops.experts` over all of the layer's experts, with its bits."""
         ops = step.ops
-        link = self._exchange.link
+        link = self._exchange.link_for(x)
         if self._exchange.is_balanced:
             ops.run_torch(partial(self._count, ids))
-        term_dtype = torch.float32 if self._has_float32_terms else ops.activation_dtype
-        delivery = link.dispatch(ops, step.buffer, x, ids, self._table.value, term_dtype)
+        delivery = link.dispatch(ops, step.buffer, x, ids, self._table.value, self.row_shape.term_dtype(ops))
         ops.expert_terms(delivery.rows, self._experts.value, delivery.ids, delivery.terms, limit)
         ops.add_terms(link.collect(ops, step.buffer, delivery), ids, weights, out, add)
 

@@ -53,7 +53,7 @@ class Moe:
         others = [mlp for index, mlp in enumerate(routed) if index not in own.span]
         plan.leave_to_other_ranks(matrix for mlp in others for matrix in mlp)
         mlps = [mlp.cut(self._width.span) for mlp in (*routed[own.slice], *fused)]
-        self._experts = DealtExperts(plan, mlps, len(fused)) if layout.exchange else plan.experts(mlps)
+        self._experts = DealtExperts(plan, mlps, num_chosen, len(fused)) if layout.exchange else plan.experts(mlps)
         placement = Placement(own.span.start, len(own), len(fused), layout.ep_size, layout.ep_rank)
         self._routing = replace(routing, placement=placement)
         self._num_terms = num_chosen + len(fused)

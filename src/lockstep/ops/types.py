@@ -83,11 +83,17 @@ class Experts:
     gate_up: tuple[Matrix, ...]
     down: tuple[Matrix, ...]
     addresses: Tensor  # int64 [experts, 4]: gate_up's `tensors`, then down's; 0 for None. 16-byte aligned.
+    num_holders: int = 1  # So many DP ranks share out the layer, so only one id in so many is for these experts.
 
     @property
     def resident(self) -> bool:
         """Whether all are in the device's own memory, so that reading ahead is cheap."""
         return True
+
+    @property
+    def num_in_layer(self) -> int:
+        """Among how many experts a row has chosen, for kernels to expect the number of rows that each gets."""
+        return len(self.down) * self.num_holders
 
     @classmethod
     def of(cls, gate_up: Sequence[Matrix], down: Sequence[Matrix]) -> Self:

@@ -13,6 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lockstep.parallel.exchange import RowShape
+
 Deal = NDArray[np.int64]
 Loads = NDArray[np.float64]  # The rows that chose each expert.
 
@@ -22,7 +24,10 @@ _COPY_GAIN = 1.25  # A copy goes to another expert only if that one's copies are
 
 
 class DealtLayer(Protocol):
-    """One rank's part of a layer of experts, as the balancer sees it."""
+    """One rank's part of a layer of experts, as start-up and the balancer see it."""
+
+    @property
+    def row_shape(self) -> RowShape: ...
 
     @property
     def home(self) -> Deal:

@@ -5,7 +5,7 @@ Nothing is added on the way, so the row's own rank can add its terms in order of
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -20,6 +20,17 @@ class Buffers(Protocol):
         """Contiguous [rows, *shape], at a fixed address."""
 
 
+class RowShape(NamedTuple):
+    """What one row of a layer sends and gets back."""
+
+    hidden: int
+    num_chosen: int
+    has_float32_terms: bool
+
+    def term_dtype(self, ops: Ops) -> torch.dtype:
+        return torch.float32 if self.has_float32_terms else ops.activation_dtype
+
+
 @dataclass(frozen=True)
 class Delivery:
     """What one rank's experts are to compute. It has room for every row of every rank, in rank order."""
@@ -32,6 +43,9 @@ class Delivery:
 class Link(Protocol):
     """Every rank calls each method at once, with the same number of rows."""
 
+    def takes(self, x: Tensor) -> bool:
+        """Whether it has room for these rows."""
+
     def dispatch(
         self, ops: Ops, buffers: Buffers, x: Tensor, ids: Tensor, table: Tensor, term_dtype: torch.dtype
     ) -> Delivery:
@@ -43,13 +57,17 @@ class Link(Protocol):
 
 @dataclass(eq=False)
 class Exchange:
-    link: Link  # Start-up replaces it if the cards can write to one another's memory.
+    collective_link: Link
     num_redundant_experts: int
     is_balanced: bool
+    peer_link: Link | None = None  # Start-up sets it, where the cards can write to one another's memory.
 
     @classmethod
     def of(cls, group: Group, settings: Settings) -> "Exchange":
         return cls(CollectiveLink(group), settings.ep_num_redundant_experts, settings.enable_eplb)
+
+    def link_for(self, x: Tensor) -> Link:
+        return self.peer_link if self.peer_link and self.peer_link.takes(x) else self.collective_link
 
 
 class CollectiveLink:
@@ -60,6 +78,9 @@ class CollectiveLink:
 
     def __init__(self, group: Group) -> None:
         self._group = group
+
+    def takes(self, x: Tensor) -> bool:
+        return True
 
     def dispatch(
         self, ops: Ops, buffers: Buffers, x: Tensor, ids: Tensor, table: Tensor, term_dtype: torch.dtype

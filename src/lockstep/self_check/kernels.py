@@ -44,6 +44,8 @@ _CHECKED_OPS = {
     "gated_linear": _RowArguments(("x",)),
     "route": _RowArguments(("logits", "rows"), ("ids", "weights")),
     "experts": _RowArguments(("x", "ids", "weights", "add")),
+    "expert_terms": _RowArguments(("x", "ids"), ("terms",)),
+    "add_terms": _RowArguments(("terms", "ids", "weights", "add")),
     "rms_norm": _RowArguments(("x", "add")),
     "rotate": _RowArguments(("x", "rows")),
     "store": _RowArguments(("x", "rows"), ("cache",)),

@@ -22,8 +22,9 @@ class DeviceDefaults:
     asynchronous: bool
 
 
-# Between machines, a CUDA graph of DP ranks sends every row to every rank. Above this, sending fewer pays for launches.
+# Over NCCL, a CUDA graph of DP ranks sends every row to every rank. Above this, sending fewer pays for launches.
 _MAX_PADDED_ROWS = 256
+_MOST_REQUESTS = 1024  # By default, over all DP ranks. Scheduling more on rank 0 would take longer than their step.
 
 DEVICE_DEFAULTS = {
     "cuda": DeviceDefaults(256, 8192, min_recorded_rows=4096, asynchronous=True),
@@ -55,8 +56,9 @@ def resolve_sizes(settings: Settings, config: ModelConfig, drafter: Drafter | No
             "raise max_position_embeddings with --json-model-override-args"
         )
     num_dp_ranks = settings.attn_dp_size  # They share out what the flags give, as in SGLang.
+    num_requests = settings.max_running_requests or min(num_dp_ranks * defaults.max_running_requests, _MOST_REQUESTS)
     limits = Limits(
-        num_slots=math.ceil((settings.max_running_requests or 0) / num_dp_ranks) or defaults.max_running_requests,
+        num_slots=math.ceil(num_requests / num_dp_ranks),
         chunk_tokens=math.ceil((settings.chunked_prefill_size or defaults.chunked_prefill_size) / num_dp_ranks),
         depth=drafter.depth if drafter else 0,
         draft_rows=drafter.num_rows if drafter else 0,
@@ -76,7 +78,7 @@ def _max_recorded_rows(settings: Settings, limits: Limits) -> int:
         return 0
     if settings.cuda_graph_max_bs:
         return settings.cuda_graph_max_bs * (limits.depth + 1)
-    if settings.device == "cuda" and settings.attn_dp_size > 1 and settings.nnodes > 1:
+    if settings.device == "cuda" and settings.attn_dp_size > 1 and settings.disable_custom_all_reduce:
         return _MAX_PADDED_ROWS
     defaults = DEVICE_DEFAULTS[settings.device]
     most_verified = limits.num_slots * (limits.depth + 1) if defaults.asynchronous else 0

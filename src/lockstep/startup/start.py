@@ -39,6 +39,7 @@ from lockstep.startup.load import check_loaded, load_weights
 from lockstep.startup.memory.budget import MemoryBudget
 from lockstep.startup.memory.fit import fit_models
 from lockstep.startup.memory.plan import MemoryPlan
+from lockstep.startup.peer_exchange import connect_experts
 from lockstep.startup.rendezvous import Join
 from lockstep.startup.resolve import moves_data_through_host, resolve_fp8_format, resolve_sizes
 from lockstep.startup.step_bound import choose_step_bound
@@ -137,6 +138,8 @@ def _start(settings: Settings, join: Join | None) -> LoadedRank:
 
     budget = MemoryBudget.measure(device, num_sharers, settings.ranks_per_node)
     settings = resolve_fp8_format(settings, device)
+    if layout.exchange and not layout.data.peers:  # Fewer steps are then recorded.
+        settings = replace(settings, disable_custom_all_reduce=True)
     least_of_ranks = partial(_least_of_ranks, layout, device)
     models, memory = fit_models(settings, layout, budget, least_of_ranks)
     _report(models, memory)
@@ -155,6 +158,7 @@ def _start(settings: Settings, join: Join | None) -> LoadedRank:
     file_digests = FileDigests.of(models, ops)
     fingerprint = take_fingerprint(models, ops, file_digests)
     _reserve_buffers(memory, ops, layout)
+    connect_experts(models, ops, memory.shape.max_rows)
     if not settings.skip_self_check:
         check_loaded(models, ops, memory.cache.format)
 

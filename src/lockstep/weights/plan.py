@@ -220,10 +220,13 @@ class WeightPlan:
             gate, _, down = mlps[indices[0]]
             return _packed(loader, join_gated(gates, ups), target, gate), _packed(loader, downs, target, down)
 
+        def build(loader: Loader) -> Experts:
+            return replace(loader.experts(read, len(mlps), read_stacked), num_holders=self.layout.data.size)
+
         sources = _sources_of_mlp([part for mlp in mlps for part in mlp])
         for projections in zip(*mlps, strict=True):
             _check_one_type(projections)
-        weight = self.declare(sources, lambda loader: loader.experts(read, len(mlps), read_stacked))
+        weight = self.declare(sources, build)
         self.expert_layers.append(ExpertLayer(weight, mlps, read, is_late=self.tail_tokens > 0))
         return weight
 

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor, float32, int32
 
-from lockstep.ops.cuda import copies, tiles
+from lockstep.ops.cuda import tiles
 from lockstep.ops.cuda.ampere.pipeline import Routes
 from lockstep.ops.cuda.blocks import matrices as block_matrices
 from lockstep.ops.cuda.blocks import tiles as block_tiles
@@ -108,6 +108,18 @@ def _combine(
     tl.store(out + row * out_stride + columns, total, columns < width)
 
 
+@triton.jit
+def _unsort(terms, places, out, width, CHOSEN: tl.constexpr, BLOCK: tl.constexpr):
+    """Grid: (rows, blocks of columns). A program takes all pairs of a row, since most may have no term."""
+    await_inputs()
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    for j in tl.static_range(CHOSEN):
+        pair = tl.program_id(0).to(tl.int64) * CHOSEN + j
+        place = tl.load(places + pair).to(tl.int64)
+        is_wanted = (place >= 0) & (columns < width)
+        tl.store(out + pair * width + columns, tl.load(terms + place * width + columns, is_wanted), is_wanted)
+
+
 def experts(
     lanes: Lanes,
     x: Tensor,
@@ -136,7 +148,8 @@ def expert_terms(
     by_pair = terms.view(ids.numel(), -1)
     found, places = _find_terms(workspace, x, experts, ids, limit, by_pair)
     if places is not None:
-        copies.copy(found, by_pair, sources=places.view(-1))
+        width = by_pair.shape[1]
+        launch(_unsort, (len(ids), ceil_div(width, 4096)), found, places, by_pair, width, ids.shape[1], BLOCK=4096)
 
 
 def add_terms(
@@ -161,7 +174,7 @@ def _find_terms(
         raise ValueError("an expert's first matrix must be marked as gated before it is packed")
     num_rows, num_chosen = ids.shape
     num_pairs = ids.numel()
-    share = num_chosen / len(experts.down)
+    share = num_chosen / experts.num_in_layer
     is_sorted = padded(num_rows) * num_chosen > _UNSORTED_PAIRS.value
     # Integer experts keep float32 between their products, as they do on the CPU.
     inner_dtype = float32 if gate_up.has_blocks and block_tiles.is_integer(down) else x.dtype

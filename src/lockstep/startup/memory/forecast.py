@@ -77,7 +77,8 @@ def suggest_tp_size(current: Forecast) -> int | None:
     """The least usual number of such GPUs that holds the same models without being cramped, if more of them help."""
     settings = current.models.settings
     for tp_size in _USUAL_TP_SIZES:
-        if tp_size <= settings.tp_size or tp_size % settings.ep_size or tp_size % settings.attn_cp_size:
+        divisors = settings.ep_size, settings.attn_cp_size * settings.attn_dp_size
+        if tp_size <= settings.tp_size or any(tp_size % divisor for divisor in divisors):
             continue
         if current.all_weight_bytes * settings.tp_size // tp_size > 2 * current.budget.total_bytes:
             continue  # Far too few, which saves declaring the model again.

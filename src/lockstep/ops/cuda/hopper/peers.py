@@ -84,7 +84,7 @@ class Peers:
         self.max_bytes = _MAX_MESSAGE_BYTES
         # Gets the bytes that each collective brings from the other ranks, as it is launched or recorded.
         self.note_message: Callable[[int], None] | None = None
-        self._is_alone = len(addresses) == 1
+        self.is_alone = len(addresses) == 1
         self._own_mailbox: Tensor | None = None
         self._silent_rank = torch.full((1,), _NO_RANK, dtype=torch.int32, pin_memory=device.type == "cuda")
         self._rounds = {
@@ -95,7 +95,7 @@ class Peers:
         def describe(channels: Channels) -> Tensor:
             """peers.cuh's `Mailboxes`."""
             inboxes = [addresses[rank] + layout.offset(channels, sender) for sender in range(layout.num_ranks)]
-            outboxes = inboxes if self._is_alone else [start + layout.offset(channels, rank) for start in addresses]
+            outboxes = inboxes if self.is_alone else [start + layout.offset(channels, rank) for start in addresses]
             unused = [0] * (MAX_RANKS - layout.num_ranks)
             rest = self._rounds[channels].data_ptr(), self._silent_rank.data_ptr(), rank, 0, 0
             return torch.tensor([*outboxes, *unused, *inboxes, *unused, *rest], dtype=torch.int64, device=device)
@@ -195,5 +195,5 @@ class Peers:
             "SCATTERS": collective.scatters,
             "ADDS": collective.adds,
             "SHARES": collective.shares,
-            "ALONE": self._is_alone,
+            "ALONE": self.is_alone,
         }

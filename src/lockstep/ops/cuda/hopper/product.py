@@ -60,7 +60,7 @@ def sort(workspace: Workspace, experts: Experts, ids: Tensor) -> SortedPairs:
     num_experts = len(experts.down)
     if num_experts > _SORT_THREADS:
         raise EngineError(f"the GPU kernels take {_SORT_THREADS} experts on a rank, not {num_experts}: raise --ep-size")
-    tile_rows = schedules.for_experts(experts.down[0], num_rows, num_chosen, num_experts).rows
+    tile_rows = schedules.for_experts(experts.down[0], num_rows, num_chosen, experts.num_in_layer).rows
     max_tiles = min(num_pairs, num_experts + num_pairs // tile_rows)
     tiles = workspace.take_more(int32, (max_tiles, _TILE_WORDS))
     sources = workspace.take_more(int32, (num_pairs,))
@@ -81,7 +81,7 @@ def sort(workspace: Workspace, experts: Experts, ids: Tensor) -> SortedPairs:
     shared_bytes = (2 + cluster) * threads * 4 + 512
     fields = *sorting, *prefetching
     driver.launch("sort", cluster + num_readers, threads, shared_bytes, fields, THREADS=threads, CLUSTER=cluster)
-    return SortedPairs(tiles, sources, places, num_rows, num_chosen, num_experts)
+    return SortedPairs(tiles, sources, places, num_rows, num_chosen, experts.num_in_layer)
 
 
 def project(
