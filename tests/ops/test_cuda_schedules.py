@@ -59,7 +59,10 @@ def test_walking_the_segments_equals_spreading_them(inputs, case, monkeypatch):
 )
 def test_merging_a_tile_in_place_equals_spreading_it(inputs, case, monkeypatch):
     heads, format, num_selected = case
-    monkeypatch.setattr("lockstep.ops.cuda.hopper.attention._first_blocks", lambda *_: 1)
+    # So the run's last row, which starts a span, is cut otherwise than the two before it.
+    monkeypatch.setattr("lockstep.ops.cuda.hopper.attention._base_blocks", lambda *_: 1)
+    monkeypatch.setattr("lockstep.ops.cuda.hopper.attention._SPAN_POSITIONS", 64)
+    monkeypatch.setattr("lockstep.ops.cuda.hopper.attention._GROWTH", 3)
     rows = inputs.rows([Run(0, 126, 3), PADDING, Run(1, 63)])
     cache, q = Stream(inputs, format, 200).paged(rows, 16), inputs.normal(len(rows), heads, format.width)
     sources = {"cache": cache}
@@ -75,6 +78,22 @@ def test_merging_a_tile_in_place_equals_spreading_it(inputs, case, monkeypatch):
     live = rows.slots >= 0
     assert_close(spread[live], expected[live], TOLERANCE[inputs.dtype])
     assert_same_bits(walked[live], spread[live])
+
+
+@cases(slow_two_tiles=(TILED, 72))
+def test_phases_equal_whole_segments(inputs, case, monkeypatch):
+    monkeypatch.setattr("lockstep.ops.cuda.hopper.attention._LONG_BLOCKS", 2)
+    monkeypatch.setattr("lockstep.ops.cuda.hopper.attention._SPAN_POSITIONS", 64)
+    rows = inputs.rows([Run(0, 130), PADDING, Run(1, 5)])
+    cache, q = Stream(inputs, Cache(576), 200).paged(rows, 48), inputs.normal(len(rows), case, 576)
+    phased, whole, expected = (inputs.output(len(rows), case, 512) for _ in range(3))
+    inputs.reference.latent_attention(q, cache, rows, 0.08, expected)
+    inputs.ops.latent_attention(q, cache, rows, 0.08, phased)
+    monkeypatch.setattr("lockstep.ops.cuda.hopper.attention.PHASED_BYTES", 1 << 15)  # Only the kernels see the excess.
+    inputs.ops.latent_attention(q, cache, rows, 0.08, whole)
+    live = rows.slots >= 0
+    assert_close(phased[live], expected[live], TOLERANCE[inputs.dtype])
+    assert_same_bits(whole[live], phased[live])
 
 
 @on(BOTH)

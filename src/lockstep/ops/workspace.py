@@ -14,6 +14,7 @@ from lockstep.ops.interface import A, B
 from lockstep.ops.types import Candidates, HeadRotation, Paged, Window
 
 SPREAD_BYTES = 2**30  # Attention spreads a row over the card only if the partial results of all rows fit in this.
+PHASED_BYTES = 16 << 20  # It finds the logits in a phase of their own only if they fit in this.
 NARROW_SPREAD_TILES = 96  # Attention with a window spreads up to so many tiles of 16 heads,
 NARROW_PARTIAL_BYTES = 16 * (512 * 2 + 8)  # and keeps this much for each block of 64 entries.
 SCORE_BYTES = 2**29  # The indexer takes rows in batches whose scores fit in this.
@@ -149,9 +150,9 @@ def _sparse_attention(
     rotation: HeadRotation | None = None,
 ) -> int:
     num_entries = num_listed_entries(cache, selected)
-    # Every third segment is one block of 64 entries longer, and a window is one segment more.
-    num_segments = math.isqrt(6 * num_entries // 64) + 2
-    on_hopper = _HOPPER_LANES * num_segments * _HOPPER_LANE_BYTES if out.shape[2] == 512 else 0
+    # Of n blocks of 64 entries, a segment has more than sqrt(n / 7). A window is one segment more.
+    num_segments = min(math.isqrt(7 * -(-num_entries // 64)) + 1, 64) + 1
+    on_hopper = _HOPPER_LANES * num_segments * _HOPPER_LANE_BYTES + PHASED_BYTES if out.shape[2] == 512 else 0
     if window is not None and out.shape[2] == 512:
         num_blocks = (window.size + window.block + num_entries) // 64 + 2
         on_hopper = max(on_hopper, NARROW_SPREAD_TILES * num_blocks * NARROW_PARTIAL_BYTES)

@@ -5,17 +5,17 @@
 // shares. Two *sum* the values under those shares, each for one *side*: half of the channels. A stage's sides are
 // filled and freed apart, since there is no room for a third stage.
 //
+// In a *phased* step this kernel only finds the logits, and values.cu does the rest.
+//
 // The rows and the page tables are read before `await_inputs`. They are written before a pass's `embed`, which lets no
 // kernel start until then.
 #include <cells.cuh>
 #include <scan.cuh>
-#include <segments.cuh>
+#include <softmax.cuh>
 
 constexpr int HEAD_TILES = (HEADS + TILE_HEADS - 1) / TILE_HEADS;
 // Where a run is one tile, each entry is read once, and should leave L2 to the segments' results.
 constexpr bool MAY_READ_ONCE = SPREAD && TILE_ROWS > 1 && !CODED;
-// A lane's top follows only logits that pass it by this much, so that sums are seldom rescaled.
-constexpr float SLACK = 8;
 constexpr int STRIP_BYTES = 64 * 128, STRIPS = WIDTH / 64, CODED_STRIPS = CODED / 64;  // A strip is 64 channels.
 
 struct Args {
@@ -25,6 +25,7 @@ struct Args {
   const float* sinks;
   u16* out;
   Partial* partials;                     // [rows, OCTETS, sides] if SPREAD, or else [grid, 8, sides]
+  Logits* logits;                        // [PHASED_BLOCKS, HEAD_TILES]
   u32* tiles_taken;                      // Zero between kernels
   int q_row, q_head, out_row, out_head;  // Strides
   int num_rows;
@@ -57,19 +58,23 @@ struct Shared {
   Barrier loaded[2][2], keys_used[2], scored[2],
       summed[2][2];  // A stage's life, in order. The second index is the side.
   int blocks_before[THREADS], warp_sums[32], first_row, next_tile[2];
+  bool phased;
 };
+
+DEVICE bool only_finds_logits(const Shared& shared) { return PHASED_BLOCKS && shared.phased; }
 
 // The n-th block that is fed, its *turn*, has stage n % 2 and ends a phase of this parity at that stage's barriers.
 DEVICE u32 parity_of(int turn) { return turn >> 1 & 1; }
 
 // Feeding
 
-// Every TILE_ROWS-th row of a run leads a tile. This is its height, or 0 for any other row.
+// Every TILE_ROWS-th row of a run leads a tile, as does the first of a span. This is its height, or 0 for other rows.
 DEVICE int height_at(const Args& args, int row) {
-  const int offset = args.offsets[row];
+  const int offset = args.offsets[row], in_span = args.positions[row] % SPAN;
   int height = 1;
   UNROLL for (int i = 1; i < TILE_ROWS; i++) height += row + i < args.num_rows && args.offsets[row + i] == offset + i;
-  return args.slots[row] >= 0 && offset % TILE_ROWS == 0 ? height : 0;
+  height = min(height, min(TILE_ROWS - offset % TILE_ROWS, SPAN - in_span));
+  return args.slots[row] >= 0 && (offset % TILE_ROWS == 0 || in_span == 0) ? height : 0;
 }
 
 constexpr u32 TWO_TO_120 = 0x7B807B80, TWO_TO_126 = 0x7E807E80;  // Pairs of bfloat16s
@@ -237,8 +242,9 @@ DEVICE void feed_tile(const Args& args, Shared& shared, int& turn, Tile tile, in
   const int window_start = max(window_stop - WINDOW_RUN - WINDOW, 0);
   const int next_row = tile.row + tile.height;
   const bool once = !args.offsets[tile.row] && (next_row == args.num_rows || args.offsets[next_row] != tile.height);
-  int segment = 0, block = 0;
-  while (block < from) block += segment_blocks(segment++);
+  Cuts cuts(position);
+  if (only_finds_logits(shared)) cuts.length = 1;
+  int segment = cuts.count_before(from), block = cuts.start_of(segment);
   if (block >= min(to, num_blocks)) return;
 
   // Each thread finds the cell of one line, in two steps that run a block apart so that neither is waited for.
@@ -277,7 +283,7 @@ DEVICE void feed_tile(const Args& args, Shared& shared, int& turn, Tile tile, in
   entry = second_entry;
 
   for (; block < min(to, num_blocks); segment++) {
-    for (const int stop = min(block + segment_blocks(segment), num_blocks); block < stop; block++, turn++) {
+    for (const int stop = min(cuts.start_of(segment + 1), num_blocks); block < stop; block++, turn++) {
       const int cell = page * (in_window(block) ? WINDOW_PAGE_CELLS : PAGE_CELLS) + within;
       const int count = count_in(block), visible = count - (tile.height - 1);
       const Job job{tile, segment, min(count, BLOCK), visible, block + 1 == stop, block + 1 == num_blocks};
@@ -298,6 +304,7 @@ DEVICE int2 share_out(const Args& args, Shared& shared) {
   const auto start = [&](u32 part) -> int { return (part * scan.total + num_parts - 1) / num_parts; };
   const int from = start(part), to = start(part + 1);
   shared.blocks_before[row] = scan.before;
+  if (row == 0) shared.phased = is_phased(scan.total);
   if (scan.before <= from && from < scan.before + own) shared.first_row = row;
   return {from, to};
 }
@@ -330,9 +337,6 @@ DEVICE void feed(const Args& args, Shared& shared, int2 part) {
 
 // Scoring and summing
 
-// In both, a thread has results for two lanes.
-DEVICE int own_lane(int half) { return threadIdx.x % 128 / 32 * 16 + half * 8 + threadIdx.x % 32 / 4; }
-
 DEVICE uint4& own_shares(Shared& shared, int stage, int k) {
   return reinterpret_cast<uint4*>(shared.entries[stage][8])[128 * k + threadIdx.x % 128];
 }
@@ -349,8 +353,7 @@ DEVICE void clear_faults(u8 (&entries)[9][STRIP_BYTES], const Job& job) {
 
 DEVICE void score(const Args& args, Shared& shared) {
   const int quarter = threadIdx.x % 4;
-  // Each lane's top logit, and this thread's part of its sum of exp2(logit - top)
-  float tops[] = {NO_LOGIT, NO_LOGIT}, masses[2] = {};
+  Softmax softmax;
   for (int turn = 0;; turn++) {
     const int stage = turn & 1;
     shared.loaded[stage][0].wait(parity_of(turn));
@@ -378,29 +381,17 @@ DEVICE void score(const Args& args, Shared& shared) {
         if (i / 4 * 8 + i % 2 >= limit - 2 * quarter) logits[i] = __uint_as_float(0xFF800000);
       }
     }
-    u32 shares[16];  // As the summing threads' operands
-    UNROLL for (int half = 0; half < 2; half++) {
-      float top = fmaxf(logits[2 * half], logits[2 * half + 1]), mass = 0;
-      UNROLL for (int j = 1; j < 8; j++) {
-        top = fmaxf(top, fmaxf(logits[4 * j + 2 * half], logits[4 * j + 2 * half + 1]));
-      }
-      UNROLL for (int bit = 1; bit < 4; bit *= 2) top = fmaxf(top, __shfl_xor_sync(~0u, top, bit));
-      top = top * args.scale > tops[half] + SLACK ? top * args.scale : tops[half];
-      UNROLL for (int j = 0; j < 8; j++) {
-        const float first = power_of_two(fmaf(logits[4 * j + 2 * half], args.scale, -top));
-        const float second = power_of_two(fmaf(logits[4 * j + 2 * half + 1], args.scale, -top));
-        mass += first + second, shares[2 * j + half] = to_bfloat16s(first, second);
-      }
-      const float decay = tops[half] == NO_LOGIT ? 1 : power_of_two(tops[half] - top);
-      tops[half] = top, masses[half] = fmaf(masses[half], decay, mass), shared.decays[stage][own_lane(half)] = decay;
+    if (only_finds_logits(shared)) {
+      if (threadIdx.x % 32 == 0) shared.summed[stage][0].arrive(), shared.summed[stage][1].arrive();
+      Logits& out = args.logits[(shared.blocks_before[job.tile.row] + job.segment) * HEAD_TILES + job.tile.head / 64];
+      out.write(logits);
+      continue;
     }
+    u32 shares[16];
+    UNROLL for (int half = 0; half < 2; half++) shared.decays[stage][own_lane(half)] =
+        softmax.add(half, logits, args.scale, shares);
     if (job.closes_segment) {
-      UNROLL for (int half = 0; half < 2; half++) {
-        float mass = masses[half];
-        UNROLL for (int bit = 1; bit < 4; bit *= 2) mass += __shfl_xor_sync(~0u, mass, bit);
-        shared.totals[stage][own_lane(half)] = {tops[half] + __log2f(mass), mass == 0 ? 0 : __fdividef(1, mass)};
-        tops[half] = NO_LOGIT, masses[half] = 0;
-      }
+      UNROLL for (int half = 0; half < 2; half++) shared.totals[stage][own_lane(half)] = softmax.close(half);
     }
     if (STRIPS == 9 || TILE_ROWS > 1) shared.keys_used[stage].wait(parity_of(turn));
     if (TILE_ROWS > 1) clear_faults(shared.entries[stage], job);
@@ -473,13 +464,8 @@ DEVICE void sum(const Args& args, Shared& shared, int side) {
     } while (__any_sync(~0u, !job.closes_segment));
 
     uint4 means[2][8];
-    UNROLL for (int i = 0; i < 16; i++) {
-      const auto pair = [&](int j) {
-        const float* two = &sums[i % 8 / 4][i % 4 * 16 + 4 * j + i / 8 * 2];
-        return to_bfloat16s(two[0] * totals[i / 8].y, two[1] * totals[i / 8].y);
-      };
-      means[i / 8][i % 8] = {pair(0), pair(1), pair(2), pair(3)};
-    }
+    UNROLL for (int i = 0; i < 16; i++) means[i / 8][i % 8] =
+        mean_piece(sums[i % 8 / 4], i / 8, i % 4, totals[i / 8].y);
     deliver(args, job, side, own_lane(0), totals[0].x, means[0]);
     deliver(args, job, side, own_lane(1), totals[1].x, means[1]);
   }
@@ -502,6 +488,6 @@ KERNEL(THREADS, 1) {
     score(args, shared);
   } else {
     claim_registers<SPREAD ? 176 : 184>();
-    sum(args, shared, warpgroup - 2);
+    if (!only_finds_logits(shared)) sum(args, shared, warpgroup - 2);
   }
 }

@@ -1,11 +1,15 @@
 """Latent and sparse attention at the published widths: entries of 512 or 576 channels, whose first 512 are the value.
 
-A row's entries are cut into *segments* at fixed indices. Each has its own running softmax, whose result is rounded to
-bfloat16, and the results are merged in order. With few rows the segments are *spread* over the card and a second kernel
-merges them. With many, one CUDA block takes all of a tile's and merges them itself, with the same arithmetic.
+A row's entries are cut into *segments* by its position alone. Each has its own running softmax, whose result is rounded
+to bfloat16, and the results are merged in order. With few rows the segments are *spread* over the card and a second
+kernel merges them. With many, one CUDA block takes all of a tile's and merges them itself, with the same arithmetic.
+
+Where segments are long, a few short rows would leave most SMs idle. Such a step is *phased*: the logits are spread
+block by block, and the sums of values by channels. That too is the same arithmetic.
 """
 
 import math
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -14,40 +18,52 @@ from lockstep.ops.cuda import card
 from lockstep.ops.cuda.hopper import driver, sources
 from lockstep.ops.cuda.launch import Workspace, ceil_div, padded
 from lockstep.ops.types import Paged, Rows, Window
-from lockstep.ops.workspace import SPREAD_BYTES, num_listed_entries
+from lockstep.ops.workspace import PHASED_BYTES, SPREAD_BYTES, num_listed_entries
 
 _BLOCK_ENTRIES = 64
 _TILE_LANES = 64  # A lane is one head of one row.
 _THREADS = 512
-_GROWTH = 3  # After this many segments, they get one block longer. This affects the bits.
+_VALUES_THREADS = 384
+# These affect the bits. A row of n blocks has segments of `_base_blocks` + sqrt(n / _GROWTH), and at most _MOST_CUTS.
+_GROWTH = 7
+_MOST_CUTS = 64
+_LONG_BLOCKS = 29
+_SPAN_POSITIONS = 1024  # Each row counts as the last of its span does, so that neighbours can share a tile.
 _SPREAD_LANES = 8192
 _NARROW_TILES = 16
+_PHASED_ROWS = 16
+_LOGITS_BYTES = 4 * _TILE_LANES * _BLOCK_ENTRIES
 
 
-def _first_blocks(num_heads: int, window: Window | None, selected: Tensor | None) -> int:
+def _base_blocks(num_heads: int, window: Window | None, selected: Tensor | None) -> int:
     """This affects the bits. Short segments cut a lone row's latency, but each costs a full tile 4 us."""
     if num_heads <= 16 or window is not None:
-        return 2
+        return 1
     if num_heads <= 64 or selected is not None:
-        return 4
-    return 32
+        return 3
+    return _LONG_BLOCKS
 
 
 def _schedule(num_heads: int, keys: Paged | None, window: Window | None, selected: Tensor | None) -> dict[str, int]:
     """The constants of segments.cuh. A window is the first segment, and selected entries count by their place."""
-    first_blocks = _first_blocks(num_heads, window, selected)
-    num_segments = 0
-    num_entries_left = num_listed_entries(keys, selected)
-    while num_entries_left > 0:
-        num_entries_left -= (first_blocks + num_segments // _GROWTH) * _BLOCK_ENTRIES
-        num_segments += 1
+    base_blocks = _base_blocks(num_heads, window, selected)
+    most_blocks = ceil_div(num_listed_entries(keys, selected), _BLOCK_ENTRIES)
     return {
         **sources.extent(keys, window, selected),
         "HEADS": num_heads,
-        "FIRST_BLOCKS": first_blocks,
+        "SPAN": _SPAN_POSITIONS,
+        "BASE_BLOCKS": base_blocks,
         "GROWTH": _GROWTH,
-        "MAX_SEGMENTS": num_segments + (0 if window is None else 1),
+        "MOST_CUTS": _MOST_CUTS,
+        "MAX_SEGMENTS": _most_segments(base_blocks, most_blocks) + (0 if window is None else 1),
     }
+
+
+@cache
+def _most_segments(base_blocks: int, most_blocks: int) -> int:
+    """Besides the window. A row's segments are at least as long as its own number of blocks would make them."""
+    counts = (ceil_div(n, base_blocks + math.isqrt(n // _GROWTH)) for n in range(most_blocks + 1))
+    return min(max(counts), _MOST_CUTS)
 
 
 def attend(
@@ -82,16 +98,30 @@ def attend(
     spread = num_segments > 1 and num_rows <= _THREADS and num_lanes <= spread_lanes
     grid = num_sms // head_tiles * head_tiles if spread else min(num_sms, num_rows * head_tiles)
     num_octets = num_rows * ceil_div(num_heads, 8) if spread else grid * _TILE_LANES // 8
-    (partials,) = workspace.take((torch.uint8, (num_octets, octet_bytes)))
+    storage = sources.constants(keys, window)
+    # Only the kernels know the rows' lengths, so they decide whether the step is within `phased_blocks`.
+    has_long_segments = schedule["BASE_BLOCKS"] == _LONG_BLOCKS
+    may_phase = spread and has_long_segments and num_rows <= _PHASED_ROWS and tile_heads == _TILE_LANES
+    phased_blocks = PHASED_BYTES // (head_tiles * _LOGITS_BYTES) if may_phase and not storage["CODED"] else 0
+    partials, logits = workspace.take(
+        (torch.uint8, (num_octets, octet_bytes)), (torch.uint8, (phased_blocks, head_tiles, _LOGITS_BYTES))
+    )
+    base_2_scale = scale * math.log2(math.e)
+    constants = schedule | storage | {"WIDTH": width, "PHASED_BLOCKS": phased_blocks}
     driver.launch(
         "attention", grid, _THREADS, driver.SHARED_BYTES,
         (
             *sources.arguments(keys, window), q, rows.slots, rows.positions, rows.offsets, selected, sinks, out,
-            partials, workspace.arrivals, *q.stride()[:2], *out.stride()[:2], num_rows, scale * math.log2(math.e),
+            partials, logits, workspace.arrivals, *q.stride()[:2], *out.stride()[:2], num_rows, base_2_scale,
         ),
-        **schedule, **sources.constants(keys, window),
-        THREADS=_THREADS, SPREAD=spread, TILE_ROWS=tile_rows, TILE_HEADS=tile_heads, WIDTH=width,
+        **constants, THREADS=_THREADS, SPREAD=spread, TILE_ROWS=tile_rows, TILE_HEADS=tile_heads,
     )  # fmt: skip
+    if phased_blocks:
+        driver.launch(
+            "values", num_sms, _VALUES_THREADS, driver.SHARED_BYTES,
+            (*sources.arguments(keys, window), rows.slots, rows.positions, logits, partials, num_rows, base_2_scale),
+            **constants, THREADS=_VALUES_THREADS,
+        )  # fmt: skip
     if spread:
         args = partials, rows.slots, rows.positions, sinks, out, *out.stride()[:2]
         driver.launch("merge", 4 * num_octets, 128, 0, args, **schedule)

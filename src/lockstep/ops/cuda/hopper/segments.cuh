@@ -16,9 +16,25 @@ DEVICE int count_entries(int position) {
 
 DEVICE int count_blocks(int position) { return max(WINDOW_BLOCKS + (count_entries(position) + BLOCK - 1) / BLOCK, 1); }
 
-DEVICE int segment_blocks(int segment) {
-  return WINDOW && segment == 0 ? WINDOW_BLOCKS : FIRST_BLOCKS + (segment - (WINDOW > 0)) / GROWTH;
-}
+// A window is the first segment, and the others are equally long. Rows in one *span* of positions are cut alike.
+struct Cuts {
+  int length = BASE_BLOCKS;
+
+  DEVICE explicit Cuts(int position) {
+    const int num_blocks = count_blocks(position | SPAN - 1) - WINDOW_BLOCKS;
+    for (int root = 1; GROWTH * root * root <= num_blocks; root++) length++;
+    length = max(length, (num_blocks + MOST_CUTS - 1) / MOST_CUTS);
+  }
+
+  // In blocks.
+  DEVICE int start_of(int segment) const {
+    return WINDOW && segment ? WINDOW_BLOCKS + (segment - 1) * length : segment * length;
+  }
+  // How many segments start before this block.
+  DEVICE int count_before(int block) const {
+    return block <= 0 ? 0 : (WINDOW > 0) + (max(block - WINDOW_BLOCKS, 0) + length - 1) / length;
+  }
+};
 
 // The attention of eight heads to each segment alone, for one side. The means are bfloat16s in the order of the tensor
 // cores' results: piece [c][4 h + t] holds head h's pairs of channels that start at 32 c + 2 t + 0, 8, 16 and 24.
