@@ -171,6 +171,7 @@ def test_store_rounds_to_fp8_exactly(inputs):
     separate_fp8=(SINGLE, (Cache(64, 48, stride=2), False, 8)),
     overlapping_f32=(CPU, (Cache(48, stride=4, dtype=F32), True, 4)),
     ratio_128=(CPU, (Cache(64, stride=128, dtype=F32), False, 8)),
+    long_pool=(SINGLE, (Cache(160, stride=16), False, 8)),
     v4_ratio_4=(REAL, (Cache(512, 448, stride=4), True, 32)),
     v4_ratio_128=(REAL, (Cache(512, stride=128), False, 32)),
     index_keys=(SINGLE, (fp8_keys(32, stride=4), True, 8)),

@@ -69,6 +69,7 @@ class WorkspaceBounds:
             "latent_attention": _latent_attention,
             "sparse_attention": _sparse_attention,
             "select": _select,
+            "compress": _compress,
             "sample": _sample,
             "score": _score,
             "survey": _survey,
@@ -181,6 +182,11 @@ def _select(
     """The scores of a batch, and the FP8 codes and the weight of every query."""
     score_bytes = min(len(q) * sum(score_widths(keys, among, nominate)) * 4, SCORE_BYTES)
     return score_bytes + q.numel() + 4 * weights.numel()
+
+
+def _compress(x: Tensor, *_: object, **__: object) -> int:
+    """An entry has at most half of a row's channels."""
+    return x.nbytes // 2
 
 
 def _sample(logits: Tensor, *_: object, **__: object) -> int:

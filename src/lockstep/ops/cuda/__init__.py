@@ -260,6 +260,9 @@ class CudaOps:
     ) -> None:
         indexer.select(self._workspace, q, weights, keys, rows, out, among, nominate, rope)
 
+    def compress(self, x: Tensor, raw: Paged, ape: Tensor, norm: Norm, rope: Rope, cache: Paged, rows: Rows) -> None:
+        compressors.compress(self._workspace, x, raw, ape, norm, rope, cache, rows)
+
     def score(self, logits: Tensor, tokens: Tensor, logprobs: Tensor, normalizers: Tensor) -> None:
         score_tokens(self._workspace, logits, tokens, logprobs, normalizers)
 
@@ -276,7 +279,6 @@ class CudaOps:
     add_up = staticmethod(rowwise.add_up)
     rotate = staticmethod(rowwise.rotate)
     store = staticmethod(rowwise.store)
-    compress = staticmethod(compressors.compress)
     hyper_write = staticmethod(hyper.hyper_write)
     match_ngram = staticmethod(tokens.match_ngram)
     lay_out = staticmethod(runs.lay_out)

@@ -1,14 +1,20 @@
 """The compressors of V4 and V4.1, which pool a group of positions into one entry."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from lockstep.ops.cuda.launch import launch, padded
+from lockstep.ops.cuda.launch import Workspace, ceil_div, launch, padded
 from lockstep.ops.cuda.norm_rope import load_frequencies, load_gains, norm_argument, normalized, rope_argument, rotated
 from lockstep.ops.cuda.paged import Cache, find_cells, find_pages, locate, write
 from lockstep.ops.cuda.primitives import await_inputs
+from lockstep.ops.cuda.rowwise import store
 from lockstep.ops.types import Norm, Paged, Rope, Rows
+
+_SHORT_POOL = 8  # Positions. One program would take 25 us over V4's long pools, so several share their channels.
+_SHARED_CHANNELS = 128
+_LONG_STEP = 32
 
 
 @triton.jit
@@ -18,37 +24,22 @@ def _load_either(takes_first, first, second, mask, other):
 
 
 @triton.jit
-def _keep_for_later_steps(raw, slot, position, own_row, BLOCK: tl.constexpr):
+def _keep_for_later_steps(raw, slot, position, own_row, BLOCK: tl.constexpr, first=0):
     if find_pages(raw, slot, position) >= 0:
-        every = tl.arange(0, BLOCK)
+        every = first + tl.arange(0, BLOCK)
         kept = locate(raw, raw.data, find_cells(raw, slot, position), raw.width)
         tl.store(kept + every, tl.load(own_row + every, every < raw.width), every < raw.width)
 
 
 @triton.jit
-def _compress(x, x_stride, raw, ape, norm, rope, cache, rows, BLOCK: tl.constexpr, STEP: tl.constexpr):
-    """Grid: (rows). A running softmax over the pool, `STEP` positions at a time."""
-    gains = load_gains(norm, BLOCK)
-    frequencies = load_frequencies(rope, BLOCK)
-    await_inputs()
+def _pooled(own_row, x_stride, raw, ape, cache, slot, stop, offset, channels, STEP: tl.constexpr):
+    """Some `channels` of the group that ends before `stop`: a running softmax over `STEP` positions at a time."""
     RATIO: tl.constexpr = cache.stride
     HALF: tl.constexpr = raw.width // 2
     POOL: tl.constexpr = RATIO * HALF // cache.width
-    slots, positions, offsets = rows
-    row = tl.program_id(0).to(tl.int64)
-    slot = tl.load(slots + row)
-    stop = tl.load(positions + row) + 1
-    offset = tl.load(offsets + row)
-    if slot < 0:
-        return
-    own_row = x + row * x_stride
-    _keep_for_later_steps(raw, slot, stop - 1, own_row, 4 * BLOCK)
-    if stop % RATIO != 0:
-        return
-    channels = tl.arange(0, BLOCK)[None, :]
-    top = tl.full((1, BLOCK), -1e30, tl.float32)
-    mass = tl.zeros((1, BLOCK), tl.float32)
-    pooled = tl.zeros((1, BLOCK), tl.float32)
+    top = tl.full(channels.shape, -1e30, tl.float32)
+    mass = tl.zeros(channels.shape, tl.float32)
+    pooled = tl.zeros(channels.shape, tl.float32)
     for start in range(0, POOL, STEP):
         members = start + tl.arange(0, STEP)[:, None]
         present = (members < POOL) & (stop - POOL + members >= 0)
@@ -68,17 +59,70 @@ def _compress(x, x_stride, raw, ape, norm, rope, cache, rows, BLOCK: tl.constexp
         pooled = pooled * decay + tl.sum(shares * u, 0)[None, :]
         mass = mass * decay + tl.sum(shares, 0)[None, :]
         top = new_top
-    entry = normalized(pooled / tl.where(channels < cache.width, mass, 1.0), norm, gains)
-    entry = rotated(entry, rope, frequencies, stop - RATIO)
-    write(cache, find_cells(cache, slot, stop // RATIO - 1, slot >= 0), entry, channels, channels < cache.width)
+    return pooled / tl.where(channels < cache.width, mass, 1.0)
 
 
-def compress(x: Tensor, raw: Paged, ape: Tensor, norm: Norm, rope: Rope, cache: Paged, rows: Rows) -> None:
+@triton.jit
+def _place_of(rows, row):
+    """Its slot, the position after it, and its offset. The step's rows may be read before `await_inputs`."""
+    slots, positions, offsets = rows
+    return tl.load(slots + row), tl.load(positions + row) + 1, tl.load(offsets + row)
+
+
+@triton.jit
+def _compress(x, x_stride, raw, ape, norm, rope, cache, rows, BLOCK: tl.constexpr, STEP: tl.constexpr):
+    """Grid: (rows)."""
+    gains = load_gains(norm, BLOCK)
+    frequencies = load_frequencies(rope, BLOCK)
+    row = tl.program_id(0).to(tl.int64)
+    slot, stop, offset = _place_of(rows, row)
+    ends_group = (slot >= 0) & (stop % cache.stride == 0)
+    cell = find_cells(cache, slot, stop // cache.stride - 1, ends_group)
+    await_inputs()
+    own_row = x + row * x_stride
+    if ends_group:
+        channels = tl.arange(0, BLOCK)[None, :]
+        entry = _pooled(own_row, x_stride, raw, ape, cache, slot, stop, offset, channels, STEP)
+        entry = rotated(normalized(entry, norm, gains), rope, frequencies, stop - cache.stride)
+        write(cache, cell, entry, channels, channels < cache.width)
+    if slot >= 0:
+        _keep_for_later_steps(raw, slot, stop - 1, own_row, 4 * BLOCK)
+
+
+@triton.jit
+def _pool(x, x_stride, raw, ape, cache, rows, out, BLOCK: tl.constexpr, STEP: tl.constexpr):
+    """Grid: (rows, blocks of channels). `out` gets the entries before their norm and rope."""
+    row = tl.program_id(0).to(tl.int64)
+    slot, stop, offset = _place_of(rows, row)
+    await_inputs()
+    if slot < 0:
+        return
+    own_row = x + row * x_stride
+    if stop % cache.stride == 0:
+        channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+        entry = _pooled(own_row, x_stride, raw, ape, cache, slot, stop, offset, channels, STEP)
+        tl.store(out + row * cache.width + channels, entry, channels < cache.width)
+    KEPT: tl.constexpr = raw.width // cache.width * BLOCK
+    _keep_for_later_steps(raw, slot, stop - 1, own_row, KEPT, tl.program_id(1) * KEPT)
+
+
+def compress(
+    workspace: Workspace, x: Tensor, raw: Paged, ape: Tensor, norm: Norm, rope: Rope, cache: Paged, rows: Rows
+) -> None:
+    inputs = x, x.stride(0), Cache.of(raw), ape
+    step = rows.slots, rows.positions, rows.offsets
+    if cache.stride <= _SHORT_POOL:
+        launch(
+            _compress, (len(rows),), *inputs, norm_argument(norm), rope_argument(rope), Cache.of(cache), step,
+            BLOCK=padded(cache.width, 32), STEP=_SHORT_POOL,
+        )  # fmt: skip
+        return
+    (pooled,) = workspace.take((torch.float32, (len(rows), 1, cache.width)))
     launch(
-        _compress, (len(rows),),
-        x, x.stride(0), Cache.of(raw), ape, norm_argument(norm), rope_argument(rope), Cache.of(cache),
-        (rows.slots, rows.positions, rows.offsets), BLOCK=padded(cache.width, 32), STEP=8,
+        _pool, (len(rows), ceil_div(cache.width, _SHARED_CHANNELS)), *inputs, Cache.of(cache), step, pooled,
+        BLOCK=_SHARED_CHANNELS, STEP=_LONG_STEP,
     )  # fmt: skip
+    store(pooled, cache, rows, norm, rope)
 
 
 @triton.jit
