@@ -21,7 +21,7 @@ struct Bin {
 struct Shared {
   alignas(16) int short_scores[SHORTLIST];
   int short_entries[SHORTLIST];
-  int tallies[BINS], warp_sums[2][32];
+  int tallies[BINS + 1], warp_sums[2][32];  // The last tally, of the scores outside the bins, is never read.
   Bin found;
 };
 
@@ -30,7 +30,7 @@ struct Four {
   int of[4];
 
   DEVICE Four(const uint4* scores, int first, int size) {
-    const uint4 words = first < size ? scores[first / 4] : uint4{};
+    const uint4 words = first < size ? scores[u32(first) / 4] : uint4{};
     of[0] = words.x, of[1] = words.y, of[2] = words.z, of[3] = words.w;
     UNROLL for (int i = 0; i < 4; i++) of[i] = first + i < size ? of[i] : LOWEST;
   }
@@ -62,24 +62,20 @@ DEVICE Bin find_bin(Shared& shared, int count) {
   return shared.found;
 }
 
-// Each pass is a histogram that finds 11 more bits of the score, so with two of them it is a little too low.
+// Each pass is a histogram that finds up to 11 more bits of the score, so with two of them it is a little too low.
 template <int PASSES>
 DEVICE LastPlace find_last_place(Shared& shared, const uint4* scores, int size, int count) {
-  u32 last = 0, known = 0;  // As an unsigned number, and the bits of it that are known.
-  _Pragma("unroll 1") for (int pass = 0; pass < PASSES; pass++) {
-    const int shift = max(21 - 11 * pass, 0);
-    for (int first = threadIdx.x * 4; first < size; first += THREADS * 4) {
+  u32 last = u32(LOWEST);
+  _Pragma("unroll 1") for (int shift = 22; shift > 22 - 11 * PASSES; shift -= 11) {
+    _Pragma("unroll 1") for (int first = threadIdx.x * 4; first < size; first += THREADS * 4) {
       const Four four(scores, first, size);
-      for (const u32 score : four.of) {
-        const u32 key = score ^ u32(LOWEST);
-        if ((key & known) == last) atomicAdd(&shared.tallies[(key >> shift) % BINS], 1);
-      }
+      for (const u32 score : four.of) atomicAdd(&shared.tallies[min((score - last) >> shift, u32{BINS})], 1);
     }
     const Bin bin = find_bin(shared, count);
-    last |= u32(bin.index) << shift, known = ~0u << shift, count = bin.open;
-    if (bin.open == bin.size && last) return {int((last - 1) ^ u32(LOWEST)), 0};  // The whole bin is kept.
+    last += u32(bin.index) << shift, count = bin.open;
+    if (bin.open == bin.size && int(last) != LOWEST) return {int(last - 1), 0};  // The whole bin is kept.
   }
-  return {int(last ^ u32(LOWEST)), count};
+  return {int(last), count};
 }
 
 // Eight lanes load 32 entries at a time, so that in the end each can speak for 32 in a row.
@@ -90,7 +86,7 @@ struct Chunk {
   DEVICE void load(const uint4* scores, int start, int size) {
     UNROLL for (int i = 0; i < 8; i++) {
       const int first = start + threadIdx.x / 8 * 256 + 32 * i + threadIdx.x % 8 * 4;
-      loads[i] = scores[min(first, size - 1) / 4];
+      loads[i] = scores[u32(min(first, size - 1)) / 4];
     }
   }
 
@@ -130,7 +126,7 @@ DEVICE int make_shortlist(Shared& shared, const uint4* scores, int size, int cou
   chunk.load(scores, 0, size);
   const int floor = guess_floor(shared, sample, size, count);
   int length = 0;
-  for (int start = 0, round = 0; start < size; start += Chunk::SIZE, round++) {
+  _Pragma("unroll 1") for (int start = 0, round = 0; start < size; start += Chunk::SIZE, round++) {
     const int first = start + 32 * threadIdx.x;
     u32 bits = chunk.reaching(floor);
     if (size - first < 32) bits &= (1u << max(size - first, 0)) - 1;
@@ -139,7 +135,7 @@ DEVICE int make_shortlist(Shared& shared, const uint4* scores, int size, int cou
     int place = length + scan.before;
     length += scan.total;
     if (length > SHORTLIST) break;
-    for (; bits; bits &= bits - 1) shared.short_entries[place++] = first + __ffs(bits) - 1;
+    _Pragma("unroll 1") for (; bits; bits &= bits - 1) shared.short_entries[place++] = first + __ffs(bits) - 1;
   }
   __syncthreads();
   if (length > SHORTLIST) return length;
@@ -156,7 +152,7 @@ DEVICE int make_shortlist(Shared& shared, const uint4* scores, int size, int cou
 // `entries` says whose the `scores` are, or is null if they are the whole row's.
 DEVICE void list_best(Shared& shared, const uint4* scores, const int* entries, int size, int count, int* out) {
   const LastPlace last = find_last_place<3>(shared, scores, size, count);
-  for (int start = 0, above = 0, ties = 0; start < size; start += THREADS * 4) {
+  _Pragma("unroll 1") for (int start = 0, above = 0, ties = 0; start < size; start += THREADS * 4) {
     const int first = start + threadIdx.x * 4;
     const Four four(scores, first, size);
     int marks = 0;  // Entries above the last place are counted in the low half, and those equal to it in the high half.
