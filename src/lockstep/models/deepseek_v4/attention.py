@@ -29,8 +29,11 @@ class Attention:
             self._index_rope = partial(rotary.at, config.index_head_dim - rotary.width)
 
     def __call__(self, step: Step, x: Tensor) -> Update:
-        compress = partial(self._compressor, step, x) if self._compressor else None
-        queries, entries = step.both(partial(self._queries, step, x), compress)
+        if self._compressor is None:
+            return self.heads.attend(step, self._queries(step, x), None)
+        # The queries take longer, and what follows a join overlaps only the second branch.
+        entries, queries = step.both(partial(self._compressor, step, x), partial(self._queries, step, x))
+        assert queries is not None
         return self.heads.attend(step, queries, entries)
 
     def _queries(self, step: Step, x: Tensor) -> Queries:
