@@ -11,10 +11,12 @@ from lockstep.ops.cuda.hopper import few_rows, schedules
 from lockstep.ops.cuda.hopper import norm as hopper_norm
 from lockstep.ops.cuda.hopper import product as hopper
 from lockstep.ops.cuda.hopper.rounding import aligned
+from lockstep.ops.cuda.hopper.update import residual_norm, takes_residual
 from lockstep.ops.cuda.launch import MAX_SPLIT_TILES, Workspace, ceil_div, launch
 from lockstep.ops.cuda.primitives import await_inputs, prefetch
 from lockstep.ops.cuda.product import Form, product, row_elements, store_tile, tile_features
 from lockstep.ops.types import Matrix, Norm
+from lockstep.ops.update import Update, summed
 
 _BAND = tl.constexpr(8)  # Tiles of rows that sweep the weights together, sharing them through L2.
 _PREFETCH_BYTES = 512  # For each thread.
@@ -123,11 +125,13 @@ def linear(
     )  # fmt: skip
 
 
-def rms_norm(x: Tensor, norm: Norm, out: Tensor, add: Tensor | None = None, scale: float = 1.0) -> None:
+def rms_norm(x: Tensor, norm: Norm, out: Tensor, add: Update | None = None, scale: float = 1.0) -> None:
     if add is None and hopper_norm.takes(x, out):
         hopper_norm.rms_norm(x, norm, out)
+    elif add is not None and takes_residual(x, add, out):
+        residual_norm(x, norm, out, add, scale)
     else:
-        rowwise.rms_norm(x, norm, out, add, scale)
+        rowwise.rms_norm(x, norm, out, summed(add), scale)
 
 
 def normed_linear(workspace: Workspace, x: Tensor, norm: Norm, normed: Tensor, weight: Matrix, out: Tensor) -> None:

@@ -4,14 +4,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lockstep.ops.cuda import card
-from lockstep.ops.cuda.hopper.update import residual_norm, takes_residual
 from lockstep.ops.cuda.launch import ceil_div, launch, padded
 from lockstep.ops.cuda.norm_rope import load_frequencies, load_gains, norm_argument, normalized, rope_argument, rotated
 from lockstep.ops.cuda.paged import Cache, find_cells, write
 from lockstep.ops.cuda.primitives import await_inputs
 from lockstep.ops.types import Norm, Paged, Rope, Rows
-from lockstep.ops.update import Update, summed
 
 
 def _warps(num_elements: int) -> int:
@@ -34,11 +31,7 @@ def _rms_norm(x, x_stride, norm, add, add_stride, scale, out, out_stride, BLOCK:
     tl.store(out + row * out_stride + channels, result, mask)
 
 
-def rms_norm(x: Tensor, norm: Norm, out: Tensor, add: Update | None = None, scale: float = 1.0) -> None:
-    if add is not None and card.current().is_hopper and takes_residual(x, add, out):
-        residual_norm(x, norm, out, add, scale)
-        return
-    add = summed(add)
+def rms_norm(x: Tensor, norm: Norm, out: Tensor, add: Tensor | None = None, scale: float = 1.0) -> None:
     block = padded(norm.width, 32)
     launch(
         _rms_norm, (len(x),),

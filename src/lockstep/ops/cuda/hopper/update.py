@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lockstep.ops.cuda import card
 from lockstep.ops.cuda.hopper import driver
 from lockstep.ops.cuda.hopper.peers import Peers
 from lockstep.ops.cuda.launch import ceil_div
@@ -59,7 +60,7 @@ def operand(update: Update | None) -> Operand:
 def takes_residual(residual: Tensor, update: Update, out: Tensor) -> bool:
     values = update.term if isinstance(update, Unsummed) else update
     has_dtypes = residual.dtype == torch.float32 and values.dtype == out.dtype == torch.bfloat16
-    return has_dtypes and takes(residual, update, out)
+    return card.current().is_hopper and has_dtypes and takes(residual, update, out)
 
 
 def residual_norm(residual: Tensor, norm: Norm, out: Tensor, update: Update, scale: float) -> None:
