@@ -1,5 +1,5 @@
 // The sums that `hyper_mix` needs, over each slice of 512 of a stream's HIDDEN channels: the products with `fn`, and
-// the squares. A block takes one slice of `block_rows` rows, eight at a time, and keeps the slice's weights in
+// the squares. A block takes one slice of eight rows in every `row_step`, and keeps the slice's weights in
 // registers.
 //
 // The tensor cores take every value as two bfloat16s, the second being what the first leaves over.
@@ -8,7 +8,7 @@
 struct Args {
   const float *streams, *fn;
   float* partials;  // [rows, slices, 32]: the 24 products, and last the squares.
-  int row_stride, stream_stride, num_rows, block_rows;
+  int row_stride, stream_stride, num_rows, row_step;
 };
 
 constexpr int WARPS = 8, STEPS = 4, SLICE = WARPS * STEPS * 16, STREAM_SLICES = (HIDDEN + SLICE - 1) / SLICE;
@@ -52,14 +52,15 @@ KERNEL(WARPS * 32, 2) {
   }
   await_inputs();
 
-  const int first_row = blockIdx.x / (4 * STREAM_SLICES) * args.block_rows;
-  const int end_row = min(first_row + args.block_rows, args.num_rows);
+  // From the last rows back, since `hyper_step` has left those in L2.
+  const int first_row = (args.num_rows - 1) / 8 * 8 - blockIdx.x / (4 * STREAM_SLICES) * 8;
   const auto load_tile = [&](int row) {
-    load_steps(values, args.streams + i64{min(row + line, end_row - 1)} * args.row_stride + stream * args.stream_stride,
+    load_steps(values,
+               args.streams + i64{min(row + line, args.num_rows - 1)} * args.row_stride + stream * args.stream_stride,
                channel);
   };
   load_tile(first_row);
-  for (int row = first_row; row < end_row; row += 8) {
+  for (int row = first_row, turn = 0; row >= 0; row -= args.row_step, turn ^= 1) {
     float products[3][4] = {}, squares = 0;
     UNROLL for (int i = 0; i < STEPS; i++) {
       const float4 x = values[i];
@@ -68,15 +69,15 @@ KERNEL(WARPS * 32, 2) {
       UNROLL for (int m = 0; m < 3; m++) warp_mma_bf16(products[m], weights[m][i], left.low, right.low);
       UNROLL for (int m = 0; m < 3; m++) warp_mma_bf16(products[m], weights[m][i], left.high, right.high);
     }
-    if (row + 8 < end_row) load_tile(row + 8);
-    auto& sums = shared.sums[row / 8 % 2];
+    if (row >= args.row_step) load_tile(row - args.row_step);
+    auto& sums = shared.sums[turn];
     UNROLL for (int i = 0; i < 6; i++) {
       sums[warp][lane % 4 * 2 + i % 2][i / 2 * 8 + line] = products[i / 2][i % 2] + products[i / 2][2 + i % 2];
     }
     squares += __shfl_xor_sync(~0u, squares, 1);
     sums[warp][line][24] = squares + __shfl_xor_sync(~0u, squares, 2);
     __syncthreads();
-    for (int own = warp; own < 8 && row + own < end_row; own += WARPS) {
+    for (int own = warp; own < 8 && row + own < args.num_rows; own += WARPS) {
       float total = 0;
       UNROLL for (int i = 0; i < WARPS; i++) total += sums[i][own][min(lane, 24)];
       args.partials[(i64{row + own} * 4 * STREAM_SLICES + slice) * 32 + lane] = total;
