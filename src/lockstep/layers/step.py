@@ -57,14 +57,18 @@ class Step:
         """[rows, *shape], by default in the activations' dtype."""
         return self.scratch.take(name, len(self.rows), shape, dtype or self.ops.activation_dtype)
 
-    def both(self, first: Callable[[], A], second: Callable[[], B] | None) -> tuple[A, B | None]:
+    def both(
+        self, first: Callable[[], A], second: Callable[[], B] | None, *, second_can_wait: bool = False
+    ) -> tuple[A, B | None]:
         """Run two branches, side by side where the back end can. They may not take the same buffer."""
         if second is None:
             return first(), None
         taken_by_first: set[BufferKey] = set()
         taken_by_second: set[BufferKey] = set()
         results = self.ops.both(
-            partial(self._run_branch, first, taken_by_first), partial(self._run_branch, second, taken_by_second)
+            partial(self._run_branch, first, taken_by_first),
+            partial(self._run_branch, second, taken_by_second),
+            second_can_wait=second_can_wait,
         )
         shared = taken_by_first & taken_by_second
         assert not shared, f"two branches share {shared}"

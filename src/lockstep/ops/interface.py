@@ -45,7 +45,7 @@ A = TypeVar("A")
 B = TypeVar("B")
 
 
-def in_turn(first: Callable[[], A], second: Callable[[], B]) -> tuple[A, B]:
+def in_turn(first: Callable[[], A], second: Callable[[], B], *, second_can_wait: bool = False) -> tuple[A, B]:
     """`Ops.both`, for a back end that has one queue."""
     second_result = second()
     return first(), second_result
@@ -103,10 +103,11 @@ class Ops(Protocol):
         A model's arithmetic belongs in ops.
         """
 
-    def both(self, first: Callable[[], A], second: Callable[[], B]) -> tuple[A, B]:
+    def both(self, first: Callable[[], A], second: Callable[[], B], *, second_can_wait: bool = False) -> tuple[A, B]:
         """Their results. A recording may run their ops side by side, so neither may touch what the other writes.
 
         But `second` may write the `add` of an `experts` or `add_terms` in `first`, which then waits for it.
+        `second_can_wait` says that it does not, and that it is far shorter than `first`.
         """
 
     # Matrices. A dense matrix is in the model's dtype or, under float32, in any float dtype.

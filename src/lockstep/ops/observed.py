@@ -79,6 +79,6 @@ class ObservedOps:
         self.append_draft = observed("append_draft", ops.append_draft)
         self.append_lookup = observed("append_lookup", ops.append_lookup)
 
-    def both(self, first: Callable[[], A], second: Callable[[], B]) -> tuple[A, B]:
-        results: tuple[A, B] = self._observer("both", self._ops.both, first, second)
+    def both(self, first: Callable[[], A], second: Callable[[], B], *, second_can_wait: bool = False) -> tuple[A, B]:
+        results: tuple[A, B] = self._observer("both", self._ops.both, first, second, second_can_wait=second_can_wait)
         return results

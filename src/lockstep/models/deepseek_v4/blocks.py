@@ -83,7 +83,7 @@ class Connected:
         """The sublayer's result. The mix that will write it is worked out meanwhile, and so is any `own_pre`."""
         x = _input_buffer(step, streams)
         work_out_mix = partial(step.ops.hyper_mix, streams, self._connection.value, _mix_buffer(step), own_pre)
-        result, _ = step.both(lambda: self._sublayer(step, step.spread(x)), work_out_mix)
+        result, _ = step.both(lambda: self._sublayer(step, step.spread(x)), work_out_mix, second_can_wait=True)
         return result
 
 

@@ -37,30 +37,36 @@ class Lanes:
             self.all.append(_Lane(self._device))
         return self.all[depth]
 
-    def both(self, first: Callable[[], A], second: Callable[[], B]) -> tuple[A, B]:
+    def both(self, first: Callable[[], A], second: Callable[[], B], *, second_can_wait: bool = False) -> tuple[A, B]:
+        """The kernel after the join can overlap the end of only one branch: the one that was recorded earlier."""
         self._depth += 1
-        own = self.current
         outer = self._beside
         side = self.at(self._depth)
         # Unrecorded steps are long or rare, and would only pay for the events.
         forks = self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
         stream = side.stream if forks else None
         try:
+            self._beside = None
             if stream:
                 stream.wait_stream(torch.cuda.current_stream())
-            self.current = side
-            self._beside = None
-            try:
-                with torch.cuda.stream(stream):
-                    second_result = second()
-            finally:
-                self.current = own
-                self._beside = stream
+            if stream and second_can_wait:
+                return first(), self._run_beside(second, side, stream)
+            second_result = self._run_beside(second, side, stream)
             return first(), second_result
         finally:
             self.await_second()
             self._beside = outer
             self._depth -= 1
+
+    def _run_beside(self, branch: Callable[[], B], side: _Lane, stream: torch.cuda.Stream | None) -> B:
+        own = self.current
+        self.current = side
+        try:
+            with torch.cuda.stream(stream):
+                return branch()
+        finally:
+            self.current = own
+            self._beside = stream
 
     def await_second(self) -> None:
         """In the first branch of `both`, make all that follows wait for the second."""

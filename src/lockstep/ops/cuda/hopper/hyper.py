@@ -13,11 +13,10 @@ _RESIDENT_WARPS = 16  # This and the next two are of hyper_step.cu. An SM holds 
 _BUSY_CLUSTERS = 32
 _MAX_CLUSTER_ROWS = 8
 
-_SLICE = 512  # This and the next four are of hyper_project.cu.
+_SLICE = 512  # This and the next three are of hyper_project.cu.
 _TILE_ROWS = 8
 _PROJECT_WARPS = 8
 _PROJECT_RESIDENTS = 2
-_MIN_BLOCK_ROWS = 32  # More blocks would each fetch the weights, and take SMs from the sublayer.
 
 
 def hyper_step(
@@ -47,7 +46,7 @@ def slice_sums(workspace: Workspace, streams: Tensor, fn: Tensor) -> Tensor:
     num_rows, _, hidden = streams.shape
     num_slices = 4 * ceil_div(hidden, _SLICE)
     resident_blocks = max(card.current().num_sms * _PROJECT_RESIDENTS // num_slices, 1)
-    blocks_per_slice = min(resident_blocks, ceil_div(num_rows, _MIN_BLOCK_ROWS))
+    blocks_per_slice = min(resident_blocks, ceil_div(num_rows, _TILE_ROWS))
     partials = workspace.take_more(float32, (num_rows, num_slices, 32))
     driver.launch(
         "hyper_project", num_slices * blocks_per_slice, 32 * _PROJECT_WARPS,
