@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lockstep.layers import step
+from lockstep.layers import step, sublayer
 from lockstep.ops.observed import ObservedOps
 from lockstep.protocol.messages import LogprobQuery
 from tests.engine.driving import golden, request, run
@@ -16,7 +16,7 @@ slow = pytest.mark.slow
     ("toy", "algorithm", "layout"),
     [
         ("deepseek-v4", "NEXTN", {"tp_size": 3}),
-        pytest.param("deepseek-v3", "NEXTN", {"tp_size": 4, "attn_cp_size": 2}, marks=slow),
+        pytest.param("deepseek-v32", "NEXTN", {"tp_size": 4, "attn_cp_size": 2}, marks=slow),
         pytest.param("deepseek-v4-dspark", "DSPARK", {"tp_size": 4, "ep_size": 2}, marks=slow),
         pytest.param("deepseek-v41", "DSPARK", {"tp_size": 3}, marks=slow),
     ],
@@ -30,6 +30,7 @@ def test_slices_change_neither_tokens_nor_drafts(toy, algorithm, layout, monkeyp
 
     def replies(min_sliced_rows):
         monkeypatch.setattr(step, "_MIN_SLICED_ROWS", min_sliced_rows)
+        monkeypatch.setattr(sublayer, "_MIN_PROJECTED_ROWS", 8)
         with ranks(toy, speculative_algorithm=algorithm, **layout) as core:
             return [(reply, reply.accepted) for reply in run(core, requests)]
 
@@ -40,7 +41,7 @@ def test_a_rank_normalises_only_its_slice_of_the_residual():
     sizes = set()
 
     def note_residuals(name, op, *args, **kwargs):
-        if name == "rms_norm" and args[3] is not None:
+        if name == "rms_norm" and len(args) > 3 and args[3] is not None:
             sizes.add(len(args[0]))
         return op(*args, **kwargs)
 

@@ -36,6 +36,15 @@ class PendingNorm(NamedTuple):
     norm: Norm
 
 
+class Projected(NamedTuple):
+    """Stands for an input that this rank lacks: the result of each `Linear` that reads it."""
+
+    results: Mapping["Linear", Tensor]
+
+
+Input = Tensor | Projected
+
+
 class Linear:
     """Projections of one input: `widths` maps each one's name to its output width. Neighbours of one type are fused.
 
@@ -68,9 +77,12 @@ class Linear:
         self._widths = [len(share) for share in outputs.values()]
         self._dtype = torch.float32 if float32 else None
 
-    def __call__(self, step: Step, x: Tensor | PendingNorm, out: Tensor | None = None) -> Tensor:
+    def __call__(self, step: Step, x: Input | PendingNorm, out: Tensor | None = None) -> Tensor:
+        if isinstance(x, Projected):
+            assert out is None
+            return x.results[self]
         if out is None:
-            out = step.buffer(self._buffer_name, sum(self._widths), dtype=self._dtype)
+            out = self.buffer(step)
         for weight, bias, columns in self._products:
             if isinstance(x, PendingNorm):
                 assert bias is None
@@ -80,7 +92,11 @@ class Linear:
                 step.ops.linear(x, weight.value, out[:, columns], bias.value if bias else None)
         return out
 
-    def split(self, step: Step, x: Tensor) -> tuple[Tensor, ...]:
+    def buffer(self, step: Step) -> Tensor:
+        """Where the result goes by default."""
+        return step.buffer(self._buffer_name, sum(self._widths), dtype=self._dtype)
+
+    def split(self, step: Step, x: Input) -> tuple[Tensor, ...]:
         """Each projection's result."""
         return torch.split(self(step, x), self._widths, dim=1)
 

@@ -1,15 +1,14 @@
 """The pre-norm residual stack of every family but V4."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from torch import Tensor
 
 from lockstep.layers.basic import RmsNorm
 from lockstep.layers.step import Step
+from lockstep.layers.sublayer import Sublayer, run_sublayer
 from lockstep.ops.update import Update
 from lockstep.weights.plan import WeightPlan
-
-Sublayer = Callable[[Step, Tensor], Update]
 
 
 class DecoderBlock:
@@ -32,10 +31,10 @@ def run_blocks(
 
     def normalize(norm: RmsNorm, update: Update | None, normed: Tensor) -> Tensor:
         norm(step, kept, step.kept(normed), update, scale)
-        return step.spread(normed)
+        return normed
 
     update = None
     for block in blocks:
-        update = block.attention(step, normalize(block.attention_norm, update, x))
-        update = block.mlp(step, normalize(block.mlp_norm, update, x))
-    return normalize(final_norm, update, out)
+        update = run_sublayer(step, block.attention, normalize(block.attention_norm, update, x))
+        update = run_sublayer(step, block.mlp, normalize(block.mlp_norm, update, x))
+    return step.spread(normalize(final_norm, update, out))

@@ -82,6 +82,11 @@ class Step:
 
     # Between ranks
 
+    @property
+    def is_sliced(self) -> bool:
+        """Whether this rank keeps only some of the rows."""
+        return self._keepers is not None
+
     def kept(self, buffer: Tensor) -> Tensor:
         """The rows of `buffer` that this rank keeps."""
         if self._keepers is None:

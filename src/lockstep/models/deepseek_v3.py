@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from lockstep.layers.basic import GroupedLinear, Linear, PendingNorm, RmsNorm
+from lockstep.layers.basic import GroupedLinear, Input, Linear, PendingNorm, RmsNorm
 from lockstep.layers.decoder import DecoderBlock, run_blocks
 from lockstep.layers.indexer import KEY_WIDTHS, Indexer
 from lockstep.layers.mlp import Mlp, StoredMlp
@@ -113,6 +113,7 @@ class V32Indexer:
         self._wk = Linear(plan, hidden, {"wk": width})
         self._k_norm = RmsNorm(plan, "k_norm", width, 1e-6, bias=True)
         self._weights_proj = Linear(plan, hidden, {"weights_proj": num_heads}, published="dense", float32=True)
+        self.input_projections = [self._wk, self._weights_proj]
         self._keys = plan.stream(Stream(width, index_keys=True, replicated=True))
         self._rotary = rotary
 
@@ -120,10 +121,10 @@ class V32Indexer:
     def _rope(self) -> Rope:
         return self._rotary.at(0, interleaved=False)
 
-    def remember(self, step: Step, x: Tensor) -> None:
+    def remember(self, step: Step, x: Input) -> None:
         step.ops.store(self._wk(step, x)[:, None], step.caches[self._keys], step.rows, self._k_norm.value, self._rope)
 
-    def prepare(self, step: Step, x: Tensor) -> Tensor:
+    def prepare(self, step: Step, x: Input) -> Tensor:
         """Write the rows' keys. Returns the heads' weights, without the paper's factor, which changes no ranking."""
         weights, _ = step.both(partial(self._weights_proj, step, x), partial(self.remember, step, x))
         return weights
@@ -165,6 +166,9 @@ class Attention:
             self._w_v = GroupedLinear(plan, "kv_b_proj", nope + value, kv_rank, heads, values)
         self._o_proj = Linear(plan, heads * value, {"o_proj": hidden})
         self._indexer = V32Indexer(plan / "indexer", config, rotary) if isinstance(config, V32Config) else None
+        self.input_projections = [self._down] if q_rank else []  # Otherwise `_down` is cut by heads.
+        if self._indexer:
+            self.input_projections += self._indexer.input_projections
         self._latent = plan.stream(Stream(kv_rank + rope, fp8_channels=kv_rank, replicated=True))
         self._config = config
         self._rotary = rotary
@@ -172,19 +176,19 @@ class Attention:
         scaling = config.rope_scaling
         self._scale = (nope + rope) ** -0.5 * scaling.gain(scaling.mscale_all_dim) ** 2
 
-    def remember(self, step: Step, x: Tensor) -> None:
+    def remember(self, step: Step, x: Input) -> None:
         """Write the rows' cache entries, and nothing else."""
         _, kv = self._down.split(step, x)
         self._store(step, kv)
         if self._indexer:
             self._indexer.remember(step, x)
 
-    def __call__(self, step: Step, x: Tensor) -> Update:
+    def __call__(self, step: Step, x: Input) -> Update:
         own, out = self._attend_sparsely(step, x, self._indexer) if self._indexer else self._attend(step, x)
         values = self._w_v(own, out, own.buffer("attention.values", len(self._heads), self._config.v_head_dim))
         return step.join_queries(own, self._o_proj(own, values.flatten(1)), counts=self._heads.counts)
 
-    def _attend(self, step: Step, x: Tensor) -> tuple[Step, Tensor]:
+    def _attend(self, step: Step, x: Input) -> tuple[Step, Tensor]:
         """The rows whose attention this rank computes, and their heads' results in the cache's terms."""
         q, kv = self._down.split(step, x)
         own, (q,) = step.own_queries(q)
@@ -193,7 +197,7 @@ class Attention:
         own.ops.latent_attention(absorbed, step.caches[self._latent], own.rows, self._scale, out)
         return own, out
 
-    def _attend_sparsely(self, step: Step, x: Tensor, indexer: V32Indexer) -> tuple[Step, Tensor]:
+    def _attend_sparsely(self, step: Step, x: Input, indexer: V32Indexer) -> tuple[Step, Tensor]:
         """The indexer's keys and its choice each run beside one half of the queries' projection."""
         projected, weights = step.both(partial(self._down.split, step, x), partial(indexer.prepare, step, x))
         q, kv = projected

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from lockstep.layers.basic import Linear, RmsNorm
-from lockstep.layers.decoder import DecoderBlock, Sublayer
+from lockstep.layers.decoder import DecoderBlock
 from lockstep.layers.mlp import Mlp, StoredMlp
 from lockstep.layers.moe import Moe
 from lockstep.layers.rope import Positive, Rotary
 from lockstep.layers.step import Step
+from lockstep.layers.sublayer import Sublayer
 from lockstep.models.base import Decoder
 from lockstep.models.config import Count, ModelConfig, Size, require
 from lockstep.models.config_keys import Keys, rename, take_layer_types

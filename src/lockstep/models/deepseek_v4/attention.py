@@ -2,8 +2,7 @@
 
 from functools import partial
 
-from torch import Tensor
-
+from lockstep.layers.basic import Input
 from lockstep.layers.indexer import Indexer
 from lockstep.layers.rope import Rotary
 from lockstep.layers.step import Step
@@ -22,13 +21,17 @@ class Attention:
         entry = Stream(width, fp8_channels=nope, replicated=True)
         self.heads = Heads(plan, config, rotary, entry, block_rows=block_rows, normalizes_queries=True)
         self._compressor = Compressor(plan / "compressor", config, rotary, ratio) if ratio else None
+        self.input_projections = [self.heads.down]
+        if self._compressor:
+            self.input_projections.append(self._compressor.project)
         self._indexer = None
         if ratio == INDEXED_RATIO:
             self._index_keys = IndexKeys(plan / "indexer", config, rotary)
+            self.input_projections.append(self._index_keys.project)
             self._indexer = Indexer(plan / "indexer", config, config.q_lora_rank)
             self._index_rope = partial(rotary.at, config.index_head_dim - rotary.width)
 
-    def __call__(self, step: Step, x: Tensor) -> Update:
+    def __call__(self, step: Step, x: Input) -> Update:
         if self._compressor is None:
             return self.heads.attend(step, self._queries(step, x), None)
         # The queries take longer, and what follows a join overlaps only the second branch.
@@ -36,7 +39,7 @@ class Attention:
         assert queries is not None
         return self.heads.attend(step, queries, entries)
 
-    def _queries(self, step: Step, x: Tensor) -> Queries:
+    def _queries(self, step: Step, x: Input) -> Queries:
         """The indexer's keys and its choice each run beside one half of the queries' projection."""
         if self._indexer is None:
             return self.heads.project_up(self.heads.project_down(step, x))

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from lockstep.layers.basic import RmsNorm
-from lockstep.layers.decoder import Sublayer
 from lockstep.layers.mlp import StoredMlp
 from lockstep.layers.moe import Moe
 from lockstep.layers.rope import RopeScaling, Rotary
 from lockstep.layers.step import Step
+from lockstep.layers.sublayer import Sublayer, run_sublayer
 from lockstep.models.deepseek_v4.attention import Attention
 from lockstep.models.deepseek_v4.config import V4Config
 from lockstep.models.deepseek_v4.heads import Heads
@@ -83,7 +83,7 @@ class Connected:
         """The sublayer's result. The mix that will write it is worked out meanwhile, and so is any `own_pre`."""
         x = _input_buffer(step, streams)
         work_out_mix = partial(step.ops.hyper_mix, streams, self._connection.value, _mix_buffer(step), own_pre)
-        result, _ = step.both(lambda: self._sublayer(step, step.spread(x)), work_out_mix, second_can_wait=True)
+        result, _ = step.both(partial(run_sublayer, step, self._sublayer, x), work_out_mix, second_can_wait=True)
         return result
 
 

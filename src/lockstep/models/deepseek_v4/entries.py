@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lockstep.layers.basic import Linear, RmsNorm
+from lockstep.layers.basic import Input, Linear, RmsNorm
 from lockstep.layers.rope import Rotary
 from lockstep.layers.step import Step
 from lockstep.models.deepseek_v4.config import V4Config
@@ -46,10 +46,10 @@ class Compressor:
         entries = Stream(width, stride=ratio, fp8_channels=width - rotary.width, replicated=True)
         self._pool = _Pooling(plan, config, rotary, entries)
         widths = dict.fromkeys(("wkv", "wgate"), self._pool.raw_width)
-        self._project = Linear(plan, config.hidden_size, widths, published="dense", float32=True)
+        self.project = Linear(plan, config.hidden_size, widths, published="dense", float32=True)
 
-    def __call__(self, step: Step, x: Tensor) -> Paged:
-        return self._pool(step, self._project(step, x))
+    def __call__(self, step: Step, x: Input) -> Paged:
+        return self._pool(step, self.project(step, x))
 
 
 class IndexKeys:
@@ -60,9 +60,9 @@ class IndexKeys:
         self._pool = _Pooling(plan / "compressor", config, rotary, keys)
         widths = dict.fromkeys(("compressor.wkv", "compressor.wgate"), self._pool.raw_width)
         widths["weights_proj"] = config.index_n_heads
-        self._project = Linear(plan, config.hidden_size, widths, published="dense", float32=True)
+        self.project = Linear(plan, config.hidden_size, widths, published="dense", float32=True)
 
-    def __call__(self, step: Step, x: Tensor) -> tuple[Paged, Tensor]:
-        projected = self._project(step, x)
+    def __call__(self, step: Step, x: Input) -> tuple[Paged, Tensor]:
+        projected = self.project(step, x)
         num_pooled = 2 * self._pool.raw_width
         return self._pool(step, projected[:, :num_pooled]), projected[:, num_pooled:]

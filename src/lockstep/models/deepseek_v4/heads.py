@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lockstep.layers.basic import GroupedLinear, Linear, PendingNorm, RmsNorm
+from lockstep.layers.basic import GroupedLinear, Input, Linear, PendingNorm, RmsNorm
 from lockstep.layers.rope import Rotary
 from lockstep.layers.step import Step
 from lockstep.models.deepseek_v4.config import V4Config
@@ -56,7 +56,7 @@ class Heads:
         groups = plan.layout.attention.share(config.o_groups)
         heads = groups * heads_per_group
 
-        self._down = Linear(plan, hidden, {"wq_a": q_rank, "wkv": width})
+        self.down = Linear(plan, hidden, {"wq_a": q_rank, "wkv": width})
         self._q_norm = RmsNorm(plan, "q_norm", q_rank, config.rms_norm_eps)
         self._kv_norm = RmsNorm(plan, "kv_norm", width, config.rms_norm_eps)
         self._wq_b = Linear(plan, q_rank, {"wq_b": heads * width})
@@ -75,11 +75,11 @@ class Heads:
 
     def remember(self, step: Step, x: Tensor) -> None:
         """Write the rows' window entries, and nothing else."""
-        _, kv = self._down.split(step, x)
+        _, kv = self.down.split(step, x)
         self._store(step, kv)
 
-    def project_down(self, step: Step, x: Tensor) -> OwnRows:
-        q, kv = self._down.split(step, x)
+    def project_down(self, step: Step, x: Input) -> OwnRows:
+        q, kv = self.down.split(step, x)
         store = partial(self._store, step, kv)
         if not self._block_rows:  # A block's rows stay together.
             step, (q,) = step.own_queries(q)

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lockstep.layers.basic import Linear, RmsNorm
+from lockstep.layers.basic import Input, Linear, RmsNorm
 from lockstep.layers.indexer import Indexer, selection_buffer
 from lockstep.layers.rope import Rotary
 from lockstep.layers.step import Step
@@ -33,7 +33,7 @@ class EntrySource:
         width = config.head_dim
         key_width = config.index_head_dim
         widths = {"wkv": width, "wgate": width} if ratio == 2 else {"wkv": width}
-        self._project = Linear(plan / "compressor", config.hidden_size, widths, published="dense", float32=True)
+        self.project = Linear(plan / "compressor", config.hidden_size, widths, published="dense", float32=True)
         self._norm = RmsNorm(plan, "compressor.norm", width, config.rms_norm_eps)
         self._wk = Linear(plan / "indexer", width, {"wk": key_width}, published="dense", float32=True)
         self._k_norm = RmsNorm(plan, "indexer.k_norm", key_width, config.rms_norm_eps)
@@ -45,8 +45,8 @@ class EntrySource:
             self._raw = plan.stream(Stream(2 * width, retention=open_pair, float32=True, replicated=True))
         self._rotary = rotary
 
-    def __call__(self, step: Step, x: Tensor) -> None:
-        latent = self._project(step, x)
+    def __call__(self, step: Step, x: Input) -> None:
+        latent = self.project(step, x)
         if self._raw:
             pooled = step.buffer("compressor.pooled", self.entries.width, dtype=torch.float32)
             step.ops.pool_pairs(latent, step.caches[self._raw], step.rows, pooled)
@@ -87,8 +87,13 @@ class Attention:
         self._source = source
         self._config = config
         self._layer = layer
+        self.input_projections = [self.heads.down]
+        if source and self._makes_entries:
+            self.input_projections.append(source.project)
+        if self._indexer:
+            self.input_projections.append(self._index_weights)
 
-    def __call__(self, step: Step, x: Tensor) -> Update:
+    def __call__(self, step: Step, x: Input) -> Update:
         source = self._source
         has_side_work = self._makes_entries or self._indexer is not None
         side_work = partial(self._entries_and_weights, step, x) if has_side_work else None
@@ -103,7 +108,7 @@ class Attention:
         queries = queries._replace(selected=selection_buffer(own.step, self._config))
         return self.heads.attend(step, queries, step.caches[source.entries])
 
-    def _entries_and_weights(self, step: Step, x: Tensor) -> Tensor | None:
+    def _entries_and_weights(self, step: Step, x: Input) -> Tensor | None:
         """Make the entries, if this layer does. Returns the weights of its indexer's heads, if it has one."""
         if self._source and self._makes_entries:
             self._source(step, x)
