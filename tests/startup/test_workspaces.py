@@ -52,7 +52,7 @@ def load(models, ops, monkeypatch):
         stored = torch.empty(source.nbytes, dtype=torch.uint8, device=META)
         return stored.view(source.dtype).view(*source.shape[:-1], -1)[index]
 
-    def experts(loader, read_expert, count):
+    def experts(loader, read_expert, count, read_stacked):
         gate_up, down = read_expert(loader, 0)
         return Experts((gate_up,) * count, (down,) * count, torch.empty((count, 4), dtype=torch.int64, device=META))
 

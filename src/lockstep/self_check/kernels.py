@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lockstep.ops.interface import Ops
 from lockstep.ops.observed import ObservedOps
-from lockstep.ops.types import Experts, HyperWeights, Matrix, Paged, Rows
+from lockstep.ops.types import Experts, HyperWeights, Matrix, Paged, Rows, SlotTable
 from lockstep.protocol.errors import SelfCheckError
 from lockstep.protocol.messages import EngineInfo, LogprobQuery, Request, Sampling
 from lockstep.self_check import trial
@@ -62,6 +62,7 @@ _CHECKED_OPS = {
     "pool_pairs": _RowArguments(("x", "rows"), keeps_run_starts=True),
     "compress": _RowArguments(("x", "rows"), ("cache",), keeps_run_starts=True),
     "sample": _RowArguments(("logits", "rows", "masks")),
+    "survey": _RowArguments(("logits", "surveyed")),
     "score": _RowArguments(("logits", "tokens"), ("logprobs", "normalizers")),
 }
 
@@ -163,10 +164,10 @@ def _batches(num_rows: int, rows: Rows | None, *, keeps_run_starts: bool) -> lis
 
 
 def _take(value: Any, batch: Tensor) -> Any:
-    """A copy of those rows of an argument. A cache or weights, like a number, are the same for all rows."""
+    """A copy of those rows of an argument. Caches, tables and weights, like numbers, are the same for all rows."""
     if isinstance(value, Tensor):
         return _copy_in_same_layout(value, batch)
-    if isinstance(value, Paged | HyperWeights) or not is_dataclass(value) or isinstance(value, type):
+    if isinstance(value, Paged | SlotTable | HyperWeights) or not is_dataclass(value) or isinstance(value, type):
         return value
     taken = replace(value, **{field.name: _take(getattr(value, field.name), batch) for field in fields(value)})
     if isinstance(taken, Rows):  # A run that was cut starts anew.
