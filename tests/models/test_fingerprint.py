@@ -70,6 +70,14 @@ def test_one_bit_of_a_weight_changes_it(original, tmp_path, name):
     assert fingerprint(copy_of(tmp_path, flip_a_bit(name))) != original
 
 
+def test_the_format_of_the_indexers_keys_changes_it():
+    """V3.2's entries are bfloat16 either way, and stored pages are named by the fingerprint."""
+    rounded = fingerprint("deepseek-v32", dtype="bfloat16")
+    exact = fingerprint("deepseek-v32", dtype="bfloat16", kv_cache_dtype="bfloat16")
+    assert "+index_fp8" in rounded
+    assert exact == rounded.replace("+index_fp8", "")
+
+
 def test_exchanging_two_experts_changes_it(original, tmp_path):
     def exchange(tensors):
         first = "layers.1.ffn.experts.4.w1.weight"

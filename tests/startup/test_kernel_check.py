@@ -10,7 +10,7 @@ from lockstep.self_check import decoding, kernels
 from tests.engine.driving import request, run, start
 from tests.parallel.threads import ranks
 
-COMMON = {"embed", "linear", "route", "experts", "rms_norm", "rotate", "store", "sample", "score"}
+COMMON = {"embed", "linear", "route", "experts", "rms_norm", "store", "sample", "score"}
 HYPER = {"hyper_step", "hyper_mix", "hyper_write", "sparse_attention", "select"}
 
 
@@ -35,7 +35,7 @@ def spoil(monkeypatch, name, *, rows, argument):
     ("toy", "algorithm", "expected"),
     [
         ("deepseek-v4", "NEXTN", HYPER | {"compress", "gated_linear"}),
-        pytest.param("deepseek-v3", "NEXTN", {"latent_attention", "gated_linear"}, marks=pytest.mark.slow),
+        pytest.param("deepseek-v3", "NEXTN", {"latent_attention", "rotate", "gated_linear"}, marks=pytest.mark.slow),
         pytest.param("deepseek-v4-dspark", "DSPARK", HYPER | {"hyper_mean"}, marks=pytest.mark.slow),
         pytest.param("deepseek-v41", "NONE", HYPER | {"pool_pairs", "engram_write"}, marks=pytest.mark.slow),
     ],
