@@ -55,13 +55,13 @@ class Prefill:
 def _answer(q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     positions = torch.arange(len(q), device=q.device)
     parts = []
-    for start in range(0, len(q), _ANSWERED_ROWS):
+    for start in reversed(range(0, len(q), _ANSWERED_ROWS)):  # The largest first, so that the rest reuse its memory.
         stop = start + _ANSWERED_ROWS
         groups = q[start:stop].float().unflatten(1, (keys.shape[1], -1))
         logits = torch.einsum("rghc,sgc->ghrs", groups * _SCALE, keys[:stop])
         logits.masked_fill_(positions[:stop] > positions[start:stop, None], -torch.inf)
         parts.append(torch.einsum("ghrs,sgc->rghc", logits.softmax(-1), values[:stop]).flatten(1))
-    return torch.cat(parts)
+    return torch.cat(parts[::-1])
 
 
 def lockstep(problem: Prefill) -> dict[str, Bind]:

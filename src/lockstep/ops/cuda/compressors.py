@@ -13,8 +13,9 @@ from lockstep.ops.cuda.rowwise import store
 from lockstep.ops.types import Norm, Paged, Rope, Rows
 
 _SHORT_POOL = 8  # Positions. One program would take 25 us over V4's long pools, so several share their channels.
-_SHARED_CHANNELS = 128
-_LONG_STEP = 32
+_LONG_POOL_CHANNELS = 64  # At a time,
+_LONG_POOL_STEP = 64  # and so many positions.
+_FEW_ROWS = 512
 
 
 @triton.jit
@@ -91,19 +92,20 @@ def _compress(x, x_stride, raw, ape, norm, rope, cache, rows, BLOCK: tl.constexp
 
 @triton.jit
 def _pool(x, x_stride, raw, ape, cache, rows, out, BLOCK: tl.constexpr, STEP: tl.constexpr):
-    """Grid: (rows, blocks of channels). `out` gets the entries before their norm and rope."""
+    """Grid: (rows, programs), which take turns at blocks of channels. `out` gets entries before their norm and rope."""
+    KEPT: tl.constexpr = raw.width // cache.width * BLOCK
     row = tl.program_id(0).to(tl.int64)
     slot, stop, offset = _place_of(rows, row)
     await_inputs()
     if slot < 0:
         return
     own_row = x + row * x_stride
-    if stop % cache.stride == 0:
-        channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-        entry = _pooled(own_row, x_stride, raw, ape, cache, slot, stop, offset, channels, STEP)
-        tl.store(out + row * cache.width + channels, entry, channels < cache.width)
-    KEPT: tl.constexpr = raw.width // cache.width * BLOCK
-    _keep_for_later_steps(raw, slot, stop - 1, own_row, KEPT, tl.program_id(1) * KEPT)
+    for block in range(tl.program_id(1), (cache.width + BLOCK - 1) // BLOCK, tl.num_programs(1)):
+        if stop % cache.stride == 0:
+            channels = block * BLOCK + tl.arange(0, BLOCK)[None, :]
+            entry = _pooled(own_row, x_stride, raw, ape, cache, slot, stop, offset, channels, STEP)
+            tl.store(out + row * cache.width + channels, entry, channels < cache.width)
+        _keep_for_later_steps(raw, slot, stop - 1, own_row, KEPT, block * KEPT)
 
 
 def compress(
@@ -118,9 +120,11 @@ def compress(
         )  # fmt: skip
         return
     (pooled,) = workspace.take((torch.float32, (len(rows), 1, cache.width)))
+    # Most of a prefill's rows end no group, and their programs would only have to be started.
+    programs_per_row = ceil_div(cache.width, _LONG_POOL_CHANNELS) if len(rows) <= _FEW_ROWS else 2
     launch(
-        _pool, (len(rows), ceil_div(cache.width, _SHARED_CHANNELS)), *inputs, Cache.of(cache), step, pooled,
-        BLOCK=_SHARED_CHANNELS, STEP=_LONG_STEP,
+        _pool, (len(rows), programs_per_row), *inputs, Cache.of(cache), step, pooled,
+        BLOCK=_LONG_POOL_CHANNELS, STEP=_LONG_POOL_STEP,
     )  # fmt: skip
     store(pooled, cache, rows, norm, rope)
 

@@ -36,6 +36,8 @@ struct Job {
 };
 
 DEVICE int count_blocks(const Args& args, int row) {
+  // In a short context, this one load settles it.
+  if ((args.rows.positions[row] + TILE_ROWS) / STRIDE <= args.most_unscored) return 0;
   if (!args.rows.leads_tile(row)) return 0;
   const int num_entries = (args.rows.positions[row] + args.rows.tile_height(row)) / STRIDE;
   return num_entries > args.most_unscored ? (num_entries + BLOCK - 1) / BLOCK : 0;
