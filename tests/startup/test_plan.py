@@ -83,7 +83,7 @@ def test_a_failure_names_the_flags_that_can_help(plan, flags, remedy):
 def test_chunks_and_slots_give_way_before_experts_do(tmp_path):
     roomy = forecast(settings_of("v2-lite", "", tmp_path), parse_gpu_bytes("h100"))
     plans = []
-    for free_bytes in range(42 * GB, 31 * GB, -GB // 2):
+    for free_bytes in [*range(42 * GB, 35 * GB, -GB), *range(35 * GB, 31 * GB, -GB // 8)]:
         budget = MemoryBudget(total_bytes=free_bytes, free_bytes=free_bytes, host_bytes=100 * GB, is_dedicated=True)
         plans.append(plan_memory(roomy.models, roomy.plan.cache, budget))
         assert plans[-1].spare_bytes >= 0
