@@ -6,7 +6,7 @@ from collections.abc import Callable
 from lockstep.ops.interface import Ops, Work
 
 # Here arithmetic sets a step's time, so padding is no longer free.
-_FINE_SIZES = 640, 896, 1280, 1792, 2560, 3584
+_FINE_SIZES = 640, 896, 1280, 1792, 2560, 3584, 5120, 7168
 
 
 def buckets(limit: int) -> list[int]:

@@ -24,6 +24,8 @@ class DeviceDefaults:
 
 # Over NCCL, a CUDA graph of DP ranks sends every row to every rank. Above this, sending fewer pays for launches.
 _MAX_PADDED_ROWS = 256
+# A rank's share of a layer is launched more slowly than it runs, even for a default chunk beside decoding rows.
+_MIN_RECORDED_ROWS_OF_A_SHARD = 8192 + 512
 _MOST_REQUESTS = 1024  # By default, over all DP ranks. Scheduling more on rank 0 would take longer than their step.
 
 DEVICE_DEFAULTS = {
@@ -82,4 +84,6 @@ def _max_recorded_rows(settings: Settings, limits: Limits) -> int:
         return _MAX_PADDED_ROWS
     defaults = DEVICE_DEFAULTS[settings.device]
     most_verified = limits.num_slots * (limits.depth + 1) if defaults.asynchronous else 0
+    if settings.device == "cuda" and settings.ranks_per_dp_rank > 1:
+        return max(most_verified, _MIN_RECORDED_ROWS_OF_A_SHARD)
     return max(most_verified, defaults.min_recorded_rows)
