@@ -46,7 +46,9 @@ def test_sound_kernels_pass_and_are_all_seen(toy, algorithm, expected):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("dp_size", "of_layout"), [(1, {"experts", "survey"}), (2, {"expert_terms", "add_terms", "score"})])
+@pytest.mark.parametrize(
+    ("dp_size", "of_layout"), [(1, {"experts", "survey"}), (2, {"expert_terms", "add_terms", "score"})]
+)
 def test_other_ranks_need_not_know_of_it(dp_size, of_layout):
     with ranks("deepseek-v3", tp_size=2, attn_dp_size=dp_size) as core:
         assert kernels.check_kernels(core) >= COMMON - {"experts", "score"} | of_layout
