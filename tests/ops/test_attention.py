@@ -178,7 +178,7 @@ def block_steps(context_tokens, block):
     v4_ratio_4=(REAL, v4_attention(64, Cache(512, 448, 4), (16, 32), num_selected=512)),
     v4_rank_ratio_4=(REAL, v4_attention(16, Cache(512, 448, 4), (16, 32), num_selected=1024)),
     v4_rank_ratio_128=(REAL, v4_attention(16, Cache(512, 448, 128), (16,), 70_000)),
-    v4_rank_unrounded=(REAL, v4_attention(32, Cache(512, stride=4), fp8_channels=0, num_selected=512)),
+    v4_unrounded=(REAL, v4_attention(32, Cache(512, stride=4), fp8_channels=0, num_selected=512)),
     v4_rank_block=(REAL, v4_attention(8, None, (16, 32), block=5)),
     v4_ratio_128=(REAL, Attention(64, Cache(512, stride=128), 512, context_tokens=41000, window=128, sinks=True)),
     v4_block=(REAL, Attention(64, None, 512, (16, 32), window=128, block=5, sinks=True)),

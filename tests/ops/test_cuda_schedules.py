@@ -3,6 +3,8 @@
 The interpreter is too slow for the row counts that choose them, so the thresholds are lowered instead.
 """
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -58,6 +60,8 @@ def test_walking_the_segments_equals_spreading_them(inputs, case, monkeypatch):
     slow_window_and_many_heads=(TILED, (33, Cache(512, 448), 140)),
 )
 def test_merging_a_tile_in_place_equals_spreading_it(inputs, case, monkeypatch):
+    from lockstep.ops.cuda import card  # Which needs Triton.
+
     heads, format, num_selected = case
     # So the run's last row, which starts a span, is cut otherwise than the two before it.
     monkeypatch.setattr("lockstep.ops.cuda.hopper.attention._base_blocks", lambda *_: 1)
@@ -74,6 +78,8 @@ def test_merging_a_tile_in_place_equals_spreading_it(inputs, case, monkeypatch):
     inputs.ops.sparse_attention(q, rows, 0.08, spread, **sources)
     monkeypatch.setattr("lockstep.ops.cuda.hopper.attention.SPREAD_BYTES", 0)
     monkeypatch.setattr("lockstep.ops.cuda.hopper.narrow.NARROW_SPREAD_TILES", 0)
+    small_card = replace(card.current(), num_sms=2)  # So a CUDA block takes several tiles.
+    monkeypatch.setattr(card, "current", lambda: small_card)
     inputs.ops.sparse_attention(q, rows, 0.08, walked, **sources)
     live = rows.slots >= 0
     assert_close(spread[live], expected[live], TOLERANCE[inputs.dtype])

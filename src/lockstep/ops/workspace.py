@@ -15,7 +15,7 @@ from lockstep.ops.types import Candidates, HeadRotation, Paged, Window
 
 SPREAD_BYTES = 2**30  # Attention spreads a row over the card only if the partial results of all rows fit in this.
 PHASED_BYTES = 16 << 20  # It finds the logits in a phase of their own only if they fit in this.
-NARROW_SPREAD_TILES = 96  # Attention with a window spreads up to so many tiles of 16 heads,
+NARROW_SPREAD_TILES = 64  # Attention with a window spreads up to so many tiles of 16 heads,
 NARROW_PARTIAL_BYTES = 16 * (512 * 2 + 8)  # and keeps this much for each block of 64 entries.
 SCORE_BYTES = 2**29  # The indexer takes rows in batches whose scores fit in this.
 EXPANDED_ABOVE_ROWS = 512  # For more rows a product may first decode its weights to 16 bits,

@@ -22,7 +22,7 @@ def attend(
     sinks: Tensor | None,
     rotation: HeadRotation | None,
 ) -> None:
-    if narrow.suits(q, out, window, cache, rotation):
+    if window is not None and narrow.suits(q, out, window, cache, rotation):
         narrow.attend(workspace, q, rows, scale, out, window, cache, selected, sinks, rotation)
         return
     kernel = hopper_attention.attend if sources.are_readable(q, out, cache, window) else attention.attend

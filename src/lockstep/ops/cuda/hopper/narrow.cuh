@@ -1,4 +1,4 @@
-// What narrow.cu and narrow_merge.cu share: a row's blocks, how they are merged, and how the result is written.
+// What all the narrow kernels share: a row's blocks, how they are merged, and how the result is written.
 #pragma once
 
 #include <common.cuh>
@@ -17,13 +17,15 @@ struct Extent {
     const int visible = STRIDE ? (position + 1) / max(STRIDE, 1) : 0;
     window_stop = WINDOW_RUN ? position - offset + WINDOW_RUN : position + 1;
     window_start = max(window_stop - WINDOW_RUN - WINDOW, 0);
-    window_blocks = WINDOW ? (window_stop - window_start + BLOCK - 1) / BLOCK : 0;
+    window_blocks = (window_stop - window_start + BLOCK - 1) / BLOCK;
     is_listed = SELECTED && visible > SELECTED;
     num_entries = is_listed ? SELECTED : visible;
-    num_blocks = max(window_blocks + (num_entries + BLOCK - 1) / BLOCK, 1);
+    num_blocks = window_blocks + (num_entries + BLOCK - 1) / BLOCK;
   }
 
-  DEVICE bool in_window(int block) const { return !STRIDE || (WINDOW && block < window_blocks); }
+  DEVICE bool in_window(int block) const { return !STRIDE || block < window_blocks; }
+  DEVICE bool is_fp4(int block) const { return FP4 && !in_window(block); }
+  DEVICE bool reads_list(int block) const { return is_listed && !in_window(block); }
   DEVICE int first_index(int block) const {
     return in_window(block) ? window_start + block * BLOCK : (block - window_blocks) * BLOCK;
   }

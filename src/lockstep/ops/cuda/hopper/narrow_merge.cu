@@ -1,4 +1,4 @@
-// Merges the blocks that narrow.cu has spread over the card. A thread takes one piece.
+// Merges the blocks that narrow_spread.cu has spread over the card. A thread takes one piece.
 #include <narrow.cuh>
 
 constexpr int BATCH = MAX_BLOCKS <= 32 ? MAX_BLOCKS : 12;  // Blocks loaded at once

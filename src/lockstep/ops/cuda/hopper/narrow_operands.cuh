@@ -7,7 +7,7 @@
 #include <narrow.cuh>
 
 // A *line* is an entry's codes, then its plain channels. An odd number of 16-byte chunks spreads lines over the banks.
-constexpr int PLAIN_BYTES = 2 * (WIDTH - CODED), LINE_BYTES = CODED + PLAIN_BYTES + 16;
+constexpr int PLAIN_BYTES = 2 * (512 - CODED), LINE_BYTES = CODED + PLAIN_BYTES + 16;
 constexpr int MOST_GROUPS = FP4 ? 32 : 512 / GROUP;
 
 struct Stage {
@@ -18,17 +18,14 @@ struct Stage {
 // Neighbouring entries lie four lines apart, so that 64 bytes of each take different banks.
 DEVICE int line_of(int entry) { return entry / 8 * 8 + entry % 8 / 2 + entry % 2 * 4; }
 
-// Four threads fetch an entry.
-DEVICE int own_entry() { return threadIdx.x / 4; }
-
-// A negative cell gives a line of zeros.
+// Four threads share this. A negative cell gives a line of zeros.
 template <bool IS_FP4>
-DEVICE void copy_entry(const Source& source, Stage& stage, int cell) {
+DEVICE void copy_entry(const Source& source, Stage& stage, int entry, int cell) {
   constexpr int CODE_BYTES = IS_FP4 ? CODED / 2 : CODED;
   const int start = threadIdx.x % 4 * 16;
-  u8* line = stage.lines[line_of(own_entry())] + start;
+  u8* line = stage.lines[line_of(entry)] + start;
   const u8* codes = locate(source.codes, max(cell, 0), CODE_BYTES) + start;
-  const u16* plain = locate(source.data, max(cell, 0), WIDTH - CODED) + start / 2;
+  const u16* plain = locate(source.data, max(cell, 0), 512 - CODED) + start / 2;
   UNROLL for (int i = 0; i < CODE_BYTES; i += 64) copy_async<16>(line + i, codes + i, cell >= 0);
   UNROLL for (int i = 0; i < PLAIN_BYTES; i += 64) copy_async<16>(line + CODED + i, plain + i / 2, cell >= 0);
 }
@@ -55,14 +52,14 @@ struct Scales {
 
   // FP4's make up for `widen_e2m1s`.
   template <bool IS_FP4>
-  DEVICE void publish(Stage& stage) const {
+  DEVICE void publish(Stage& stage, int entry) const {
     constexpr int COUNT = IS_FP4 ? 8 : 128 / GROUP;
-    UNROLL for (int i = 0; CODED && i < COUNT; i++) {
+    UNROLL for (int i = 0; i < COUNT; i++) {
       const u32 code = GROUP == 64 ? words[i] : words[i / 4] >> i % 4 * 8 & 255;
       constexpr u32 SIXTY_FOUR = 0x5400;
       const u32 factor = IS_FP4 ? multiply_float16s(e4m3s_to_float16s(code).x, SIXTY_FOUR)
                                 : to_float16s(__uint_as_float(code << 23), 0);
-      stage.factors[threadIdx.x % 4 * COUNT + i][own_entry()] = factor;
+      stage.factors[threadIdx.x % 4 * COUNT + i][entry] = factor;
     }
   }
 };
@@ -105,13 +102,6 @@ DEVICE void decode_keys(const Stage& stage, int strip, int entry, u32 (&pairs)[8
     pairs[2 * i] = multiply_float16s(two.x, factor);
     pairs[2 * i + 1] = multiply_float16s(two.y, factor);
   }
-}
-
-// This thread's two of a warp's eight channels beyond the strips, which are keys alone.
-DEVICE int extra_channel(int strip) { return 512 + strip * 8 + threadIdx.x % 4 * 2; }
-
-DEVICE u32 extra_keys(const Stage& stage, int strip, int entry) {
-  return *reinterpret_cast<const u32*>(stage.lines[line_of(entry)] + 2 * extra_channel(strip) - CODED);
 }
 
 // The 16 channels from `channel` on as values, in two sets of eight columns. pairs[set][n] has this thread's column of
