@@ -106,7 +106,7 @@ def test_the_benchmark_shows_the_gain_from_skew(capsys):
     shape |= {"q_lora_rank": 128, "o_lora_rank": 128, "moe_intermediate_size": 64, "n_routed_experts": 64}
     flags = ["--json-model-override-args", json.dumps(shape), "--prompt-tokens", "200", "--skewed-rounds", "3"]
     assert bench.run(["offload", *flags, *SMALL, "--cpu-offload-gb", str(80 * EXPERT_BYTES / 2**30)]) == 0
-    shares = [float(line.split()[-5].rstrip("%")) for line in capsys.readouterr().out.splitlines()[3:]]
+    shares = [float(line.split()[-4].rstrip("%")) for line in capsys.readouterr().out.splitlines()[3:-1]]
     assert len(shares) == 6
     assert all(abs(share - 100 * 80 / 128) < 4 for share in shares[:3])
     assert shares[-1] < 45

@@ -1,4 +1,4 @@
-"""A server with experts in host memory, against the floor: their bytes over the measured rate of reading them."""
+"""A server with experts in host memory, and the rates at which the cores and the bus can read that memory."""
 
 import asyncio
 import math
@@ -53,21 +53,20 @@ class _Info(Struct):
     base_gpu_id: int
 
 
-def core_bandwidth() -> float:
-    """Bytes per second that this machine's cores read."""
-    return floor.read_bandwidth(torch.device("cpu"))
-
-
-async def bus_bandwidths(server: Connection) -> dict[str, float]:
-    """Bytes per second to the idle server's first device, which is on this machine, by each way of moving them."""
+async def first_device(server: Connection) -> torch.device:
     info = await server.fetch("/get_server_info", _Info)
-    if info.device != "cuda":
-        return {"copy": core_bandwidth()}
+    return torch.device("cuda", info.base_gpu_id) if info.device == "cuda" else torch.device("cpu")
+
+
+def host_bandwidths(device: torch.device) -> dict[str, float]:
+    """Bytes per second from host memory, by each way of reading it. A server leaves no room for this on its GPU."""
+    ways = {"the cores": floor.read_bandwidth(torch.device("cpu"))}
+    if device.type != "cuda":
+        return ways
     from lockstep.bench import ceilings  # Needs Triton.
 
-    device = torch.device("cuda", info.base_gpu_id)
     with torch.cuda.device(device):
-        return ceilings.bus_bandwidths(pinned(_PROBE_BYTES, device))
+        return ways | ceilings.bus_bandwidths(pinned(_PROBE_BYTES, device))
 
 
 async def read_stats(server: Connection) -> OffloadStats:

@@ -5,13 +5,13 @@ import sys
 import tempfile
 from pathlib import Path
 
+import torch
+
 from lockstep.bench import offload
 from lockstep.bench.server_process import ServerProcess, own_server, wait_until_serving
 from lockstep.bench.shapes import SHAPES, write_config
 from lockstep.cli.command_parser import CommandParser, json_object, number, positive
 from lockstep.client.connection import Address, connect
-
-_STRAY_SHARE = 0.1  # A prefill is the bus's work, though the CPU gets some reads of the few steps that follow it.
 
 
 def run(name: str, summary: str, arguments: list[str]) -> int:
@@ -38,28 +38,25 @@ def run(name: str, summary: str, arguments: list[str]) -> int:
         flags = ["--skip-tokenizer-init", "--speculative-algorithm", "NONE", *flags, "--load-format", "dummy"]
         flags += ["--model-path", str(write_config(given.shape, Path(folder), **changes))]
         with own_server(flags) as (process, url):
-            asyncio.run(_report(process, Address(url=url), sizes))
+            device = asyncio.run(_report(process, Address(url=url), sizes))
+    rates = ", ".join(f"{rate / 1e9:.1f} by {way}" for way, rate in offload.host_bandwidths(device).items())
+    print(f"GB/s from host memory, each alone: {rates}")
     return 0
 
 
-async def _report(process: ServerProcess, address: Address, sizes: offload.Sizes) -> None:
+async def _report(process: ServerProcess, address: Address, sizes: offload.Sizes) -> torch.device:
+    """Returns the server's first device."""
     await wait_until_serving(process, address)
     async with connect(address) as server:
         stats = await offload.read_stats(server)
-        ways = await offload.bus_bandwidths(server)
-        bus_bandwidth = max(ways.values())
-        ways["the cores"] = offload.core_bandwidth()
-        rates = ", ".join(f"{rate / 1e9:.1f} by {way}" for way, rate in ways.items())
         print(
             f"{server.served.fingerprint}\n{stats.num_host_experts} of {stats.num_experts} experts on the host "
-            f"({stats.host_bytes / 1e9:.1f} GB); GB/s from there: {rates}\n"
-            f"{'':26}tokens/s  reads from host  by the CPU    GB/s  of floor  swaps"
+            f"({stats.host_bytes / 1e9:.1f} GB)\n{'':26}tokens/s  reads from host  by the CPU    GB/s  swaps"
         )
         async for result in offload.measure(server, sizes):
-            rate = result.host_bytes_per_second
-            bandwidth = bus_bandwidth + ways["the cores"] if result.cpu_share > _STRAY_SHARE else bus_bandwidth
             print(
                 f"{result.name:26}{result.tokens_per_second:8.1f} {result.host_share:16.1%} "
-                f"{result.cpu_share:11.1%} {rate / 1e9:7.1f} {rate / bandwidth:9.1%} {result.num_swaps:6}",
+                f"{result.cpu_share:11.1%} {result.host_bytes_per_second / 1e9:7.1f} {result.num_swaps:6}",
                 flush=True,
             )
+        return await offload.first_device(server)
