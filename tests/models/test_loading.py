@@ -188,7 +188,7 @@ def test_loading_again_keeps_every_address(tmp_path, monkeypatch, toy, settings)
     spy = mock.Mock(wraps=load_weights)
     monkeypatch.setattr(startup, "load_weights", spy)
     core = start(edited(tmp_path, toy), disable_radix_cache=True, **settings)
-    models, ops, num_on_host = spy.call_args.args
+    models, ops, num_on_host, _ = spy.call_args.args
     assert any(num_on_host) == ("cpu_offload_gb" in settings)
     old_scores = scores(core, toy)  # This records the steps.
     old_addresses = addresses(models)
