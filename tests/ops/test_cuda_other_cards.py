@@ -1,4 +1,4 @@
-"""The portable forms of the Triton kernels compile for other cards, at published dimensions. This needs no GPU.
+"""The portable forms of the kernels compile for other cards, at published dimensions. This needs no GPU.
 
 The interpreter is chosen at import, so the compiler runs in a process of its own.
 """
@@ -43,6 +43,7 @@ def compile_workloads(jobs):
     from triton.backends.compiler import GPUTarget
 
     from lockstep.ops.cuda import card
+    from lockstep.ops.cuda.hopper import compiler, driver
 
     def compile_only(kernel, grid):
         def run(*args, **options):
@@ -53,7 +54,13 @@ def compile_workloads(jobs):
 
         return run
 
+    def build_only(variant, grid, threads, shared_bytes, maps, args):
+        assert variant.arch == arch
+        facts = {"kernel": variant.name, "shared_bytes": shared_bytes}
+        launches.append({"card": arch, "workload": name, "is_elf": compiler.cubin(variant)[:4] == b"\x7fELF", **facts})
+
     launches = []
+    driver.run = build_only
     triton.JITFunction.__getitem__ = compile_only
     for arch, dtype, name, num_rows in jobs:
         triton.runtime.driver.set_active(
@@ -93,10 +100,12 @@ def test_some_kernels_compile_and_fit_on_each_card():
 @pytest.mark.parametrize("arch", CARDS)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_kernel_compiles_and_fits(arch, dtype):
-    """Tiles do not follow the rows here, so one row and many reach both schedules of every op."""
+    """Triton's tiles do not follow the rows here, so one row and many reach both schedules of every op."""
     names = [*sorted(WORKLOADS.keys() - {"v2-lite/layer"}), "other"]
     launches = compile_and_check([(arch, dtype, name, num_rows) for name in names for num_rows in (1, 1024)])
-    assert {launch["kernel"] for launch in launches} == launched_kernels()
+    in_triton = {launch["kernel"] for launch in launches} - {"float_product"}
+    replaced = {"lockstep.ops.cuda.moe._project"} if arch.startswith("sm") and dtype == "bfloat16" else set()
+    assert in_triton == launched_kernels() - replaced
 
 
 def launched_kernels():

@@ -16,14 +16,16 @@ from lockstep.protocol.errors import EngineError
 from lockstep.self_check.kernels import needs_kernel_check
 from lockstep.weights.reshape import to_fnuz
 from tests.ops import test_rowwise
-from tests.ops.checks import TOLERANCE, assert_close, assert_same_bits, on
+from tests.ops.checks import TOLERANCE, assert_close, assert_same_bits, cases, on
 from tests.ops.inputs import BACK_ENDS, BF16, F16, F32, FP8, Cache, Inputs, Run, Stream, Weight
 
 triton = pytest.importorskip("triton")
 
 from lockstep.ops.cuda import card  # noqa: E402
+from lockstep.ops.cuda.ampere import floats  # noqa: E402
 
 INTERPRETER = ("interpreter",)
+EMULATOR = ("emulator",)
 
 
 @pytest.fixture
@@ -63,6 +65,48 @@ def test_linear(inputs, old_card, format):
     inputs.ops.linear(x[-1:], weight[inputs.ops.layout], last)
     assert_close(out, expected, TOLERANCE[F16])
     assert_same_bits(last, out[-1:])
+
+
+@cases(
+    slow_dense=(EMULATOR, Weight("dense", 40, 672)),
+    fp8=(EMULATOR, Weight("fp8", 136, 640)),
+    slow_mxfp4=(EMULATOR, Weight("mxfp4", 40, 1408)),
+    slow_heads=(EMULATOR, Weight("fp8", 128, 128, groups=2)),
+)
+def test_the_cuda_kernel_multiplies_alike_in_any_batch(inputs, old_card, case):
+    inputs = Inputs(load_ops("cuda", inputs.device, BF16), BACK_ENDS["emulator"].effort)
+    weight = inputs.matrix(case)
+    assert floats.takes(weight[inputs.ops.layout], BF16)
+    heads = (case.groups,) if case.groups > 1 else ()
+    x = inputs.normal(35, *heads, case.k)
+    out, expected, last = (inputs.output(num_rows, *heads, case.n, dtype=F32) for num_rows in (35, 35, 3))
+    inputs.reference.linear(x, weight["rows"], expected)
+    inputs.ops.linear(x, weight[inputs.ops.layout], out)
+    inputs.ops.linear(x[-3:], weight[inputs.ops.layout], last)
+    inputs.assert_margins_intact()
+    assert_close(out, expected, TOLERANCE[F32])
+    assert_same_bits(last, out[-3:])
+
+
+@cases(slow_mxfp4=(EMULATOR, "mxfp4"), slow_fp8=(EMULATOR, "fp8"))
+def test_the_cuda_kernel_computes_experts_alike_sorted_or_not(inputs, old_card, case):
+    inputs = Inputs(load_ops("cuda", inputs.device, BF16), BACK_ENDS["emulator"].effort)
+    gate_ups = [inputs.matrix(Weight(case, 128, 128, groups=2, gated=True)) for _ in range(3)]
+    downs = [inputs.matrix(Weight(case, 128, 128)) for _ in range(3)]
+    x = inputs.normal(65, 128)
+    ids = inputs.distinct(3, 65, 2)
+    ids[::5, 0] = -1
+    weights = inputs.uniform(0.1, 1, 65, 2)
+
+    def run(ops, num_rows):
+        experts = Experts.of([matrix[ops.layout] for matrix in gate_ups], [matrix[ops.layout] for matrix in downs])
+        out = inputs.output(num_rows, 128)
+        ops.experts(x[:num_rows], experts, ids[:num_rows], weights[:num_rows], out, None, 2.0)
+        return out
+
+    whole = run(inputs.ops, 65)
+    assert_close(whole, run(inputs.reference, 65), TOLERANCE[BF16])
+    assert_same_bits(run(inputs.ops, 3), whole[:3])
 
 
 @on(INTERPRETER)

@@ -107,7 +107,7 @@ def _describe_toolchain(ops: Ops) -> list[object]:
         from lockstep.ops.cuda import card
 
         toolchain += [triton.__version__, card.current().arch, card.current().num_sms]  # Some sums split by SMs.
-        if ops.device.type == "cuda" and card.current().is_hopper and ops.activation_dtype == torch.bfloat16:
+        if ops.device.type == "cuda" and card.current().is_nvidia and ops.activation_dtype == torch.bfloat16:
             from lockstep.ops.cuda.hopper.compiler import nvrtc_version
 
             toolchain.append(nvrtc_version())

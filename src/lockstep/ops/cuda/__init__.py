@@ -121,9 +121,9 @@ class CudaOps:
         self._latest_graph: torch.cuda.CUDAGraph | None = None  # Keeps alive the memory pool that all graphs share.
         if INTERPRETED:
             interpreter.repair()
-        if not card.current().is_hopper:
+        if card.current().arch != "sm_90":
             logger.warning(
-                "the portable kernels have never been run on %s. They are untuned, and only the start-up check "
+                "the portable kernels have never been run on %s. Only the start-up check "
                 "vouches for their results and their equal bits. See docs/gpu-kernels.md",
                 card.current().arch,
             )

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor, float32
 
 from lockstep.ops.cuda import card, rowwise, tiles
+from lockstep.ops.cuda.ampere import floats
 from lockstep.ops.cuda.blocks import matrices as block_matrices
 from lockstep.ops.cuda.fp8 import readable
 from lockstep.ops.cuda.hopper import few_rows, schedules
@@ -98,6 +99,9 @@ def linear(
         return
     if weight.tiled:
         hopper.linear(workspace, x, weight, out, bias=bias, scale=scale, limit=limit)
+        return
+    if floats.takes(weight, x.dtype):
+        floats.linear(workspace, x, weight, out, bias, scale, limit)
         return
     num_rows = len(x)
     num_groups = weight.groups if x.ndim == 3 else 1

@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor, float32, int32
 
 from lockstep.ops.cuda import tiles
+from lockstep.ops.cuda.ampere import floats
 from lockstep.ops.cuda.ampere.pipeline import Routes
 from lockstep.ops.cuda.blocks import matrices as block_matrices
 from lockstep.ops.cuda.blocks import tiles as block_tiles
@@ -189,10 +190,12 @@ def _find_terms(
     if by_pair is not None and places is None:
         terms = by_pair
     tile = members = routes = None
-    if for_triton := [matrix for matrix in (gate_up, down) if not (matrix.tiled or matrix.has_blocks)]:
+    takes_routes = [matrix.has_blocks or floats.takes(matrix, x.dtype) for matrix in (gate_up, down)]
+    others = [matrix for matrix, is_taken in zip((gate_up, down), takes_routes, strict=True) if not is_taken]
+    if for_triton := [matrix for matrix in others if not matrix.tiled]:
         tile = tiles.expert_tile(for_triton[0], x.dtype, num_rows, share)
         members = _sorted_members(workspace, ids, len(experts.down), tile.rows) if is_sorted else None
-    if gate_up.has_blocks or down.has_blocks:
+    if any(takes_routes):
         tile_rows = block_tiles.expert_rows(num_rows, share)
         sorted_pairs = _sorted_members(workspace, ids, len(experts.down), tile_rows) if is_sorted else None
         routes = Routes(experts.addresses, ids, tile_rows, sorted_pairs, places)
@@ -203,6 +206,9 @@ def _find_terms(
             return
         if routes and matrix.has_blocks:
             block_matrices.project(workspace, source, matrix, routes, target, limit)
+            return
+        if routes and floats.takes(matrix, x.dtype):
+            floats.project(workspace, source, matrix, routes, target, limit)
             return
         assert tile
         form = Form.of(matrix, tile.inputs)

@@ -40,7 +40,14 @@ def multiply(x: Tensor, room: Tensor, product: pipeline.Product) -> None:
     grid = ceil_div(num_segments, _ROUNDING_WARPS)
     driver.launch_variant(variant, grid, threads, 0, [x, rounded, *x.stride()[:2], *x.shape])
 
-    segments = Segments(SEGMENT, block_type.bytes_of(SEGMENT), format.rounded_bytes, format.table_words)
+    segments = Segments(
+        SEGMENT,
+        block_type.bytes_of(SEGMENT),
+        format.rounded_bytes,
+        is_integer=True,
+        has_short_spans=format.spans == 2,
+        table_words=format.table_words,
+    )
     decoding = {"TYPE": block_type.id, "BLOCK_BYTES": block_type.block_bytes, "TABLE_ENTRIES": format.grid_entries}
     table = table_of(block_type.name, x.device)
     pipeline.multiply("block_product", rounded, product, segments, format.input_constants | decoding, table)

@@ -1,4 +1,4 @@
-"""Launch settings of the products. None affects the bits."""
+"""Launch settings of the products, from measurements on an H200. None affects the bits."""
 
 import math
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from lockstep.ops.cuda.hopper import driver
 from lockstep.ops.cuda.launch import ceil_div, padded
 
 _MOST_ROWS = 64
-_BUSY_WARPS = 12  # On each SM.
+_MOST_SEGMENT_WARPS = 16
 _RESIDENT_THREADS = 512  # On each SM, which leaves 128 registers for each.
 
 
@@ -18,6 +18,8 @@ class Segments(NamedTuple):
     inputs: int
     weight_bytes: int
     input_bytes: int
+    is_integer: bool = False
+    has_short_spans: bool = False  # Twice the scales, which take registers.
     table_words: int = 0  # That its decoder keeps in shared memory.
     load_bytes: int = 4  # Of the weights, by each lane of a quad at once.
 
@@ -62,7 +64,7 @@ def _fills_card(num_blocks: int) -> bool:
 def linear_rows(num_rows: int, weight_rows: int) -> int:
     """The rows of a dense product's tile. A narrow matrix takes fewer, so that every SM has a block."""
     rows = min(padded(num_rows), _MOST_ROWS)
-    while rows > 16 and not _fills_card(padded(num_rows) // rows * weight_rows // 32):
+    while rows > 16 and not _fills_card(padded(num_rows) // rows * weight_rows // 64):
         rows //= 2
     return rows
 
@@ -75,23 +77,39 @@ def expert_rows(num_rows: int, share: float) -> int:
 
 def schedule_for(segments: Segments, rows: int, num_tiles: int, k: int) -> Schedule:
     """For `num_tiles` tiles of `rows` inputs and 16 rows of weights."""
+    is_large = rows == _MOST_ROWS or (rows > 8 and _fills_card(num_tiles // 8))
+    if is_large and segments.is_integer:  # Their scales need more than 128 registers.
+        return Schedule(
+            rows, feature_warps=4, segment_warps=1, stages=2, residents=2 if segments.has_short_spans else 3
+        )
+    num_segments = ceil_div(k, segments.inputs)
     if rows <= 8:
-        # Segments are shared out until the card is busy. Pieces that are not whole cache lines are also read in pairs.
-        least = 2 if segments.weight_bytes % 128 else 1
-        segment_warps = min(padded(ceil_div(_BUSY_WARPS * card.current().num_sms, num_tiles), least), 16)
+        segment_warps = _segment_warps_for_few_rows(segments, num_tiles, num_segments)
         feature_warps = max(4 // segment_warps, 1)
     else:
         # Warps side by side share their inputs, which are as large as the weights.
         feature_warps = next((warps for warps in (8, 4) if _fills_card(num_tiles // warps)), 2)
-        segment_warps = 8 // feature_warps
-    segment_warps = min(segment_warps, padded(ceil_div(k, segments.inputs)))
-    feature_warps = max(feature_warps, ceil_div(rows, 32))
+        segment_warps = min(8 // feature_warps, padded(num_segments))
+    schedule = Schedule(rows, feature_warps, segment_warps, stages=1 if num_segments <= segment_warps else 2)
 
-    schedule = Schedule(rows, feature_warps, segment_warps, stages=2)
     most_bytes = driver.SHARED_BYTES if card.current().is_hopper else card.PORTABLE_SHARED_BYTES
     while shared_layout(schedule, segments, 1)["SHARED_BYTES"] > most_bytes:
         if schedule.segment_warps > 1:
-            schedule = schedule._replace(segment_warps=schedule.segment_warps // 2)
+            schedule = schedule._replace(segment_warps=schedule.segment_warps // 2, stages=2)
         else:
             schedule = schedule._replace(feature_warps=schedule.feature_warps // 2)
-    return schedule._replace(residents=max(_RESIDENT_THREADS // schedule.threads, 1))
+    # Blocks that are alone on their SMs may have all the registers.
+    num_blocks = ceil_div(num_tiles, schedule.feature_warps)
+    blocks_per_sm = ceil_div(num_blocks, card.current().num_sms)
+    return schedule._replace(residents=max(min(_RESIDENT_THREADS // schedule.threads, blocks_per_sm), 1))
+
+
+def _segment_warps_for_few_rows(segments: Segments, num_tiles: int, num_segments: int) -> int:
+    """Segments are shared out until the card is busy. Narrow weights take more work, so fewer warps achieve that."""
+    num_sms = card.current().num_sms
+    is_wide = segments.weight_bytes >= segments.inputs
+    if is_wide and num_segments <= _MOST_SEGMENT_WARPS and num_tiles <= 16 * num_sms and not segments.is_integer:
+        return padded(num_segments)  # All is read at once.
+    busy_warps = (24 if is_wide and not segments.is_integer else 8) * num_sms
+    least = 2 if segments.is_integer else 1  # A block type's segment is not whole cache lines.
+    return min(padded(ceil_div(busy_warps, num_tiles), least), _MOST_SEGMENT_WARPS, padded(num_segments))
