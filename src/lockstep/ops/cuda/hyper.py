@@ -106,7 +106,7 @@ def _slice_sums(workspace: Workspace, streams: Tensor, fn: Tensor, dtype: torch.
     launch(
         _project, (num_slices, ceil_div(num_rows, _ROWS)), streams, streams.stride()[:2], fn, partials, num_rows,
         HIDDEN=hidden, OUTPUTS=len(fn), ROWS=_ROWS, SLICE=_SLICE,
-        PRECISION="tf32x3" if card.current().is_hopper and dtype != torch.float32 else "ieee",
+        PRECISION="tf32x3" if card.current().is_nvidia and dtype != torch.float32 else "ieee",
     )  # fmt: skip
     return partials
 
