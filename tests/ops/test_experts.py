@@ -167,6 +167,7 @@ TOY_FP8 = Mixture(Weight("fp8", 32, 128, (32, 128)), 4, 3, down_block=(128, 32))
     int8=(SINGLE, Mixture(Weight("int8", 48, 64), 3, 2, add=True)),
     mxfp4=(SINGLE, Mixture(Weight("mxfp4", 32, 64), 3, 2, add=True, limit=0.75)),
     v3=(REAL, Mixture(Weight("fp8", 256, 7168), 257, 9)),  # With the shared expert
+    uncut_fp8=(REAL, Mixture(Weight("fp8", 2048, 2048), 16, 2)),
     v2_lite=(REAL, Mixture(Weight("dense", 1408, 2048), 64, 6, add=True)),
     v4=(REAL, Mixture(Weight("mxfp4", 2048, 4096), 16, 6, add=True, limit=2.0)),
 )

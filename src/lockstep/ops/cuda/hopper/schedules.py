@@ -133,6 +133,9 @@ def for_experts(matrix: Matrix, num_rows: int, num_chosen: int, num_experts: int
         return _streaming(
             matrix, padded(math.ceil(busy), 8), min(rows * num_chosen, num_experts) * layout.num_blocks(matrix)
         )
+    if busy <= 64 and layout.format_of(matrix) == "fp8" and min(matrix.n, matrix.k) >= 2048:
+        # A rank has few experts that are this large, so smaller jobs leave fewer SMs idle at the end.
+        return Schedule(64, 3, widths=3, narrowing=16, ordered=True)
     if busy <= 64:
         return Schedule(64, 2, 2, widths=3, narrowing=16, ordered=True)
     if layout.format_of(matrix) == "fp8" and busy > 128:
