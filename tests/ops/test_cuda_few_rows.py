@@ -48,16 +48,16 @@ class Product:
 
 
 @cases(
-    fp8=(TILED, (Weight("fp8", 40, 1000), False, Split(8, 2, 2), None)),
-    slow_fp8_gated=(TILED, (Weight("fp8", 32, 512, (32, 128), groups=2, gated=True), False, Split(16, 4, 1), None)),
-    slow_dense=(TILED, (Weight("dense", 72, 1024), False, Split(8, 2, 1), Tiling(2, 1))),
-    slow_w8a16=(TILED, (Weight("fp8", 32, 1024, groups=2), True, Split(16, 1, 2), None)),
+    fp8=(TILED, (Weight("fp8", 40, 1000), False, Split(8, 2, 1, 2), None)),
+    slow_fp8_gated=(TILED, (Weight("fp8", 32, 512, (32, 128), groups=2, gated=True), False, Split(8, 1, 1, 4), None)),
+    slow_dense=(TILED, (Weight("dense", 72, 2048), False, Split(8, 2, 1, 2), Tiling(2, 1))),
+    slow_w8a16=(TILED, (Weight("fp8", 32, 1024, groups=2), True, Split(16, 1, 1, 2), None)),
 )
 def test_a_split_product_has_the_same_bits(inputs, case, monkeypatch):
     weight, wide, split, tiling = case
     product = Product(inputs, weight, 11, wide=wide)
     index = torch.arange(11, device=inputs.device)
-    assert layout.num_parts(product.packed) == (1 if product.packed.rounds_inputs else 2)
+    assert product.packed.rounds_inputs or layout.num_parts(product.packed) == split.cluster * split.teams * split.fold
 
     def result(schedule):
         monkeypatch.setattr(schedules, "for_linear", lambda *args, **kwargs: schedule)
@@ -114,12 +114,9 @@ def test_a_fused_norm_has_the_bits_of_a_separate_one(inputs, case):
 
 @cases(
     slow_mxfp4=(TILED, Mixture(Weight("mxfp4", 160, 128), 7, 3, add=True, limit=0.75)),
-    slow_fp8=(TILED, Mixture(Weight("fp8", 256, 128), 5, 2)),
     flash=(REAL, Mixture(Weight("mxfp4", 512, 4096), 256, 6, add=True, limit=2.0)),
     pro=(REAL, Mixture(Weight("mxfp4", 384, 7168), 64, 6, add=True)),
     v41=(REAL, Mixture(Weight("mxfp4", 576, 5120), 64, 6, add=True)),
-    v3=(REAL, Mixture(Weight("fp8", 256, 7168), 65, 9)),
-    v2_lite=(REAL, Mixture(Weight("dense", 176, 2048), 64, 6)),
 )
 def test_unsorted_experts_have_the_bits_of_sorted_ones(inputs, case, monkeypatch):
     layer = Layer(inputs, case)

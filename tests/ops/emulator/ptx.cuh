@@ -372,6 +372,7 @@ inline u32 multiply_bfloat16s(u32 a, u32 b) {
   return to_bfloat16s(from_bfloat16(a) * from_bfloat16(b), from_bfloat16(a >> 16) * from_bfloat16(b >> 16));
 }
 
+inline u32 select_bits(u32 mask, u32 chosen, u32 others) { return (chosen & mask) | (others & ~mask); }
 inline u32 half_twice(u32 word, int half) { return u16(word >> 16 * half) * 0x10001u; }
 
 inline u32 multiply_add_bfloat16s(u32 a, u32 b, u32 c) {

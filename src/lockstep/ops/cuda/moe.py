@@ -1,7 +1,5 @@
 """The routed experts. A *pair* is a row and one of its choices; a tile holds pairs that chose the same expert."""
 
-from functools import partial
-
 import triton
 import triton.language as tl
 from torch import Tensor, float32, int32
@@ -132,15 +130,13 @@ def experts(
     limit: float | None,
 ) -> None:
     workspace = lanes.current.workspace
-    if few_experts.suits(experts, ids):
-        inner = few_experts.project_up(workspace, x, experts, ids, limit)
-        finish = partial(few_experts.project_down, inner, experts)
-    else:
-        terms, places = _find_terms(workspace, x, experts, ids, limit)
-        finish = partial(add_terms, terms, places=places)
     if add is not None:
         lanes.await_second()
-    finish(ids, weights, out, add)
+    if few_experts.suits(experts, ids):
+        few_experts.experts(workspace, x, experts, ids, weights, out, add, limit)
+        return
+    terms, places = _find_terms(workspace, x, experts, ids, limit)
+    add_terms(terms, ids, weights, out, add, places)
 
 
 def expert_terms(

@@ -3,13 +3,17 @@
 
 #include <weights.cuh>
 
-// Masks turn a word's eight codes into the bfloat16s of 2^-126 of their values.
-DEVICE void decode_fp4(u32 word, u32 (&pairs)[4]) {
+// Masks turn the 16 codes of two words into the bfloat16s of 2^-126 of their values. Each word has three pairs that
+// a shift puts in place. Its other bits make up a third word, with the last two pairs.
+DEVICE void decode_fp4(u32 first, u32 second, u32 (&pairs)[4], u32 (&next_pairs)[4]) {
   constexpr u32 BITS = 0x81C081C0;
-  pairs[0] = word & BITS;
-  pairs[1] = word << 3 & BITS;
-  pairs[2] = word << 6 & BITS;
-  pairs[3] = (word << 1 & 0x80008000) | (word >> 3 & 0x01800180) | (word >> 7 & 0x00400040);
+  UNROLL for (int i = 0; i < 3; i++) {
+    pairs[i] = first << 3 * i & BITS;
+    next_pairs[i] = second << 3 * i & BITS;
+  }
+  const u32 third = select_bits(0x00D800D8, first >> 7, select_bits(0x90009000, second << 1, second >> 5));
+  pairs[3] = third & BITS;
+  next_pairs[3] = third << 3 & BITS;
 }
 
 // The same for two words of FP8 codes, which become 2^-120 of their values.
@@ -25,12 +29,12 @@ struct PackedLine {
   uint4 codes, more_codes;
   uint2 scales;
 
-  // Half number `line` of the units at `data`.
-  DEVICE PackedLine(const u8* data, const u8* all_scales, int line) {
-    const int thread = threadIdx.x % 128;
-    const uint4* chunks = reinterpret_cast<const uint4*>(data + line * (UNIT_BYTES / 2));
-    codes = chunks[thread];
-    if (FORMAT != MXFP4) more_codes = chunks[128 + thread];
+  // Half number `line` of some units, for one of a warpgroup's threads. `data` may hold the codes of only `width` of
+  // them.
+  DEVICE PackedLine(const u8* data, const u8* all_scales, int line, int thread = threadIdx.x % 128, int width = 128) {
+    const uint4* chunks = reinterpret_cast<const uint4*>(data + line * (UNIT_BYTES / 2 / 128 * width));
+    codes = chunks[u32(thread) % width];
+    if (FORMAT != MXFP4) more_codes = chunks[width + u32(thread) % width];
     if (FORMAT == W8A16) {
       scales = reinterpret_cast<const uint2*>(all_scales)[line / 2 * 4 + thread / 32];
     } else {
@@ -43,7 +47,7 @@ struct PackedLine {
     const u32 words[8] = {codes.x, codes.y, codes.z, codes.w, more_codes.x, more_codes.y, more_codes.z, more_codes.w};
     UNROLL for (int step = 0; step < 4; step++) {
       if (FORMAT == MXFP4) {
-        decode_fp4(words[step], pairs[step]);
+        if (step % 2 == 0) decode_fp4(words[step], words[step + 1], pairs[step], pairs[step | 1]);
       } else {
         decode_fp8(words[2 * step], words[2 * step + 1], pairs[step]);
       }

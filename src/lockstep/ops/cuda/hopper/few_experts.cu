@@ -1,5 +1,5 @@
-// One of the experts' two products for at most eight rows, with the same bits as product.cu's. It needs no sort before
-// it, and the second product ends with the weighted sum.
+// One of MXFP4 experts' two products for at most eight rows, with the same bits as product.cu's. It needs no sort
+// before it, and the second product ends with the weighted sum.
 //
 // A *tile* is an expert that some row chose, and a *place* is one of those rows within the tiles laid end to end. Every
 // CUDA block lists the tiles for itself. A *task* is one block of features of one tile. Each of TEAMS warpgroups takes
@@ -8,7 +8,7 @@
 // The first product (GATED) deals all tasks out to the grid. In the second a cluster takes one block of features, its
 // CLUSTER CUDA blocks share the tiles, and the first of them weights and adds the results.
 //
-// The other constants: FORMAT, ALL_UNITS (of a block), MAX_PAIRS, MAX_STAGES, RESIDENTS
+// The other constants: FORMAT, ALL_UNITS (of a block), MAX_PAIRS, MAX_STAGES
 #include <inputs.cuh>
 #include <scan.cuh>
 #include <units.cuh>
@@ -27,8 +27,9 @@ struct Args {
   float limit;
 };
 
-static_assert(THREADS == TEAMS * (128 + 32));
-constexpr int SPANS = FORMAT == DENSE ? ALL_UNITS / 2 : ALL_UNITS;
+static_assert(THREADS == TEAMS * (128 + 32) && TEAMS >= 2);
+static_assert(FORMAT == MXFP4);
+constexpr int SPANS = ALL_UNITS;
 constexpr int TASK_STAGES = ALL_UNITS / UNITS;
 constexpr int STAGE_BYTES = UNITS * UNIT_BYTES, STAGE_SCALE_BYTES = UNITS * SCALE_BYTES;
 
@@ -43,15 +44,14 @@ struct alignas(1024) Shared {
   u32 choosers[THREADS];      // The rows that chose each expert; later also its first place, in the upper half.
   int2 choices[MAX_PAIRS];    // Each pair's place or -1, and its weight.
   u32 warp_sums[32];
-  Barrier full[MAX_STAGES], empty[MAX_STAGES], received;
+  Barrier full[MAX_STAGES], empty[MAX_STAGES], has_rows, received;
 };
 
 // What follows `Shared`, in sizes that depend on the rows. few_experts.py adds them up too.
 struct Buffers {
   int height;  // Of the inputs, in rows.
   u8 *stages, *x, *scales;
-  float* x_scales;  // FP8: [units, height]
-  u32* terms;       // [places, pairs of features]
+  u32* terms;  // [places, pairs of features]
 
   DEVICE Buffers(const Args& args, Shared& shared) {
     height = GATED ? args.num_rows : args.num_rows * args.num_chosen;
@@ -59,7 +59,6 @@ struct Buffers {
     x = stages + args.num_stages * STAGE_BYTES;
     scales = x + ALL_UNITS * LINES * height * 128;
     terms = reinterpret_cast<u32*>(scales + args.num_stages * STAGE_SCALE_BYTES);
-    x_scales = reinterpret_cast<float*>(terms + (GATED ? 0 : height * 32));
   }
 };
 
@@ -104,8 +103,19 @@ struct Cursor {
 
 DEVICE int place_of(int first_place, u32 rows, int row) { return first_place + __popc(rows & ((1 << row) - 1)); }
 
+// The first product's inputs are on their way while the tiles are listed.
+DEVICE void start_copying_rows(const Args& args, Shared& shared, const Buffers& buffers) {
+  constexpr u32 CHUNKS = SPANS * 16;
+  for (u32 index = threadIdx.x; index < args.num_rows * CHUNKS; index += THREADS) {
+    const int row = index / CHUNKS, chunk = index % CHUNKS;
+    u8* cell = buffers.x + chunk / 8 * buffers.height * 128 + swizzled(row, chunk % 8);
+    copy_async<16>(cell, args.x + i64{row} * args.x_stride + chunk, chunk < args.x_chunks);
+  }
+  shared.has_rows.arrive_after_copies();
+}
+
 // Each thread stands for a pair, and for an expert. Returns the number of tiles.
-DEVICE int list_tiles(const Args& args, Shared& shared) {
+DEVICE int list_tiles(const Args& args, Shared& shared, const Buffers& buffers) {
   const int own = threadIdx.x, row = own / args.num_chosen;
   const bool is_pair = row < args.num_rows;
   const int expert = is_pair ? __ldcg(args.ids + own) : -1;
@@ -113,6 +123,7 @@ DEVICE int list_tiles(const Args& args, Shared& shared) {
   const u64 data = __ldcg(entry), scales = __ldcg(entry + 1);
   const float weight =
       !GATED && is_pair ? __ldcg(args.weights + row * args.weights_stride + own % args.num_chosen) : 0.0f;
+  if (GATED) start_copying_rows(args, shared, buffers);
   if (expert >= 0) atomicOr(&shared.choosers[expert], 1u << row);
   __syncthreads();
 
@@ -152,18 +163,16 @@ DEVICE void stream_weights(const Args& args, Shared& shared, const Buffers& buff
       for (; ahead < min(step + args.stages_ahead, num_steps); ahead++) {
         const int2 later = find(ahead);
         prefetch_bulk(shared.tiles[later.x].data + i64{later.y} * STAGE_BYTES, STAGE_BYTES);
-        if (SCALE_BYTES) prefetch_bulk(shared.tiles[later.x].scales + later.y * STAGE_SCALE_BYTES, STAGE_SCALE_BYTES);
+        prefetch_bulk(shared.tiles[later.x].scales + later.y * STAGE_SCALE_BYTES, STAGE_SCALE_BYTES);
       }
       shared.empty[ring.stage].wait(ring.parity ^ 1);
     }
     Barrier& full = shared.full[ring.stage];
     full.arrive_expecting(STAGE_BYTES + STAGE_SCALE_BYTES);
     copy_bulk(buffers.stages + ring.stage * STAGE_BYTES, tile.data + i64{at.y} * STAGE_BYTES, STAGE_BYTES, full, true);
-    if (SCALE_BYTES) {
-      u8* scales = buffers.scales + ring.stage * STAGE_SCALE_BYTES;
-      copy_bulk(scales, tile.scales + at.y * STAGE_SCALE_BYTES, STAGE_SCALE_BYTES, full, true);
-    }
-    if (GATED && team == 0 && step == max(num_steps - 1 - args.stages_ahead, 0)) start_next_kernel();
+    u8* scales = buffers.scales + ring.stage * STAGE_SCALE_BYTES;
+    copy_bulk(scales, tile.scales + at.y * STAGE_SCALE_BYTES, STAGE_SCALE_BYTES, full, true);
+    if (GATED && team == 0 && step == min(tasks.ring_stages, num_steps - 1)) start_next_kernel();
   }
 }
 
@@ -176,21 +185,8 @@ DEVICE void multiply(Shared& shared, const Buffers& buffers, Cursor& ring, int f
     const u8* data = buffers.stages + ring.stage * STAGE_BYTES;
     const u8* scales = buffers.scales + ring.stage * STAGE_SCALE_BYTES;
     shared.full[ring.stage].wait(ring.parity);
-    if constexpr (FORMAT == FP8) {
-      float chains[UNITS][4];
-      multiply_apart(data, buffers.x + first_row * 128 + unit * line_bytes, line_bytes, chains);
-      UNROLL for (int i = 0; i < UNITS; i++) {
-        const float2 own = reinterpret_cast<const float2*>(scales)[i * 4 + threadIdx.x / 32 % 4];
-        const float* of_rows = buffers.x_scales + (unit + i) * buffers.height + first_row + threadIdx.x % 4 * 2;
-        UNROLL for (int k = 0; k < 4; k++) {
-          sums[0][k] = fmaf(chains[i][k], (GATED && k >= 2 ? own.y : own.x) * of_rows[k % 2], sums[0][k]);
-        }
-      }
-      pin(sums);
-    } else {
-      multiply_by_warps<UNITS>(data, scales, rows, sums);
-      rows.advance(UNITS * LINES);
-    }
+    multiply_by_warps<UNITS>(data, scales, rows, sums);
+    rows.advance(UNITS * LINES);
     release(shared.empty[ring.stage]);
   }
 }
@@ -221,38 +217,48 @@ DEVICE void send_terms(Shared& shared, const Buffers& buffers, const Tile& tile,
   }
 }
 
-// A warp takes a row, and a lane two features.
-DEVICE void add_terms(const Args& args, Shared& shared, const Buffers& buffers, int row) {
-  const int lane = threadIdx.x % 32, feature = blockIdx.x / CLUSTER * 64 + 2 * lane;
-  u32 addends[2] = {};
-  UNROLL for (int i = 0; i < 2; i++) {
-    if (args.add && feature + i < args.n) addends[i] = __ldcg(args.add + i64{row} * args.add_stride + feature + i);
-  }
+// In the weighted sum a warp takes a row, and a lane two features.
+DEVICE int summed_feature() { return blockIdx.x / CLUSTER * 64 + threadIdx.x % 32 * 2; }
+
+DEVICE uint2 load_addends(const Args& args, int row) {
+  if (!args.add || row >= args.num_rows) return {};
+  const u16* addends = args.add + i64{row} * args.add_stride;
+  const int feature = summed_feature();
+  return {__ldcg(addends + min(feature, args.n - 1)), __ldcg(addends + min(feature + 1, args.n - 1))};
+}
+
+DEVICE void add_terms(const Args& args, Shared& shared, const Buffers& buffers, int row, uint2 addends) {
   float totals[2] = {};
-  for (int j = 0; j < args.num_chosen; j++) {
+  _Pragma("unroll 3") for (int j = 0; j < args.num_chosen; j++) {
     const int2 choice = shared.choices[row * args.num_chosen + j];
     if (choice.x < 0) continue;
-    const u32 term = buffers.terms[choice.x * 32 + lane];
+    const u32 term = buffers.terms[choice.x * 32 + threadIdx.x % 32];
     totals[0] = fmaf(__uint_as_float(term << 16), __uint_as_float(choice.y), totals[0]);
     totals[1] = fmaf(__uint_as_float(term & 0xFFFF0000), __uint_as_float(choice.y), totals[1]);
   }
   UNROLL for (int i = 0; i < 2; i++) {
-    if (args.add) totals[i] += __uint_as_float(addends[i] << 16);
-    if (feature + i < args.n) args.out[i64{row} * args.out_stride + feature + i] = to_bfloat16s(totals[i], 0);
+    const int feature = summed_feature() + i;
+    if (args.add) totals[i] += __uint_as_float((i ? addends.y : addends.x) << 16);
+    if (feature < args.n) args.out[i64{row} * args.out_stride + feature] = to_bfloat16s(totals[i], 0);
   }
 }
 
-DEVICE void run_team(const Args& args, Shared& shared, const Buffers& buffers, const Tasks& tasks, int team) {
-  // The rows of `x` that this CUDA block needs.
-  const int first_row = GATED ? 0 : shared.tiles[tasks.first_tile].first_place;
-  const int end_row = GATED ? args.num_rows : shared.tiles[tasks.first_tile + tasks.count].first_place;
+// The rows of `x` from `first_row` on that this CUDA block needs.
+DEVICE void load_rows(const Args& args, Shared& shared, const Buffers& buffers, int first_row, int end_row) {
+  if (GATED) return shared.has_rows.wait(0);
   InputSpans<SPANS, TEAMS * 128, 4> spans{args.x + first_row * args.x_stride, args.x_stride, args.x_chunks,
                                           end_row - first_row};
-  if (!GATED) await_inputs();
-  spans.move_to(buffers.x, buffers.height, [&](int row, int span, float scale) {
-    if (threadIdx.x % 16 == 0) buffers.x_scales[span * buffers.height + row] = scale;
-  });
+  spans.move_to(buffers.x, buffers.height, [](int, int, float) {});
   sync_threads(1, TEAMS * 128);
+}
+
+DEVICE void run_team(const Args& args, Shared& shared, const Buffers& buffers, const Tasks& tasks, int team) {
+  const int first_row = GATED ? 0 : shared.tiles[tasks.first_tile].first_place;
+  const int end_row = GATED ? args.num_rows : shared.tiles[tasks.first_tile + tasks.count].first_place;
+  const int summed_row = threadIdx.x / 32;
+  if (!GATED) await_inputs();
+  const uint2 addends = GATED ? uint2{} : load_addends(args, summed_row);
+  load_rows(args, shared, buffers, first_row, end_row);
 
   Cursor ring(tasks, team);
   for (int task = team; task < tasks.count; task += TEAMS) {
@@ -270,36 +276,32 @@ DEVICE void run_team(const Args& args, Shared& shared, const Buffers& buffers, c
   if (GATED || blockIdx.x % CLUSTER) return;
   sync_threads(1, TEAMS * 128);
   if (CLUSTER > 1) shared.received.wait(0);
-  for (int row = threadIdx.x / 32; row < args.num_rows; row += TEAMS * 4) add_terms(args, shared, buffers, row);
+  if (summed_row < args.num_rows) add_terms(args, shared, buffers, summed_row, addends);
 }
 
 // The first product lets the second start only after its own wait, so the second can read the choices at once.
-RESIDENT_CLUSTER_KERNEL(THREADS, CLUSTER, RESIDENTS) {
+CLUSTER_KERNEL(THREADS, CLUSTER) {
   Shared& shared = shared_memory<Shared>();
   const Buffers buffers(args, shared);
   const int warp = warp_index();
   shared.choosers[threadIdx.x] = 0;
-  if (threadIdx.x < MAX_STAGES) {
-    shared.full[threadIdx.x].init(1);
-    shared.empty[threadIdx.x].init(4);
-    if (threadIdx.x == 0) shared.received.init(1);
-    fence_async();
+  if (threadIdx.x == THREADS - 32) {
+    shared.received.init(1);
+    shared.has_rows.init(THREADS);
   }
+  init_ring(shared.full, shared.empty, args.num_stages, 1, 4);
   if (GATED && blockIdx.x == 0 && threadIdx.x == 0) prefetch_bulk(args.addresses, args.num_experts * 32);
-  if (CLUSTER > 1) {
-    sync_cluster();
-  } else {
-    __syncthreads();
-  }
+  __syncthreads();
+  if (CLUSTER > 1) arrive_in_cluster();
   if (GATED) {
     await_inputs();
   } else {
     start_next_kernel();
   }
 
-  const int num_tiles = __shfl_sync(~0u, list_tiles(args, shared), 0);
+  const int num_tiles = __shfl_sync(~0u, list_tiles(args, shared, buffers), 0);
   const Tasks tasks(args, num_tiles);
-  if (GATED && tasks.count == 0) return;
+  if (CLUSTER > 1) await_cluster();
   if (CLUSTER > 1 && blockIdx.x % CLUSTER == 0 && threadIdx.x == 0) {
     shared.received.arrive_expecting(shared.tiles[num_tiles].first_place * 32 * 4);
   }

@@ -1,4 +1,4 @@
-"""Launching few_experts.cu, the experts of a few rows. Nothing here affects the bits."""
+"""Launching few_experts.cu, the MXFP4 experts of a few rows. Nothing here affects the bits."""
 
 import math
 from typing import NamedTuple
@@ -13,7 +13,10 @@ from lockstep.ops.types import Experts, Matrix
 
 MAX_ROWS = 8
 _MAX_PAIRS = 80
-_MAX_STAGES = 24
+_MAX_WIDTH = 1024  # Of an expert on this rank.
+_MAX_STAGES = 8
+_UNIT_BYTES = layout.UNIT_BYTES["mxfp4"] + layout.SCALE_BYTES["mxfp4"]
+_STAGES_AHEAD = 2  # That each team of the first product asks L2 for, beyond its ring.
 _TABLE_BYTES = 6 * 1024  # At least sizeof(Shared).
 _OVERREAD_BYTES = 1024  # The tensor cores read eight rows, wherever the inputs end.
 
@@ -24,62 +27,52 @@ class Pipeline(NamedTuple):
     teams: int
     units: int  # In a stage.
     stages: int
-    ahead: int  # Stages that each team asks L2 for, beyond its ring.
-    cluster: int = 1
-    residents: int = 1
 
     @property
     def threads(self) -> int:
         return self.teams * (128 + 32)
 
 
-def _stage_bytes(matrix: Matrix, units: int) -> int:
-    format = layout.format_of(matrix)
-    return units * (layout.UNIT_BYTES[format] + layout.SCALE_BYTES[format])
-
-
 def _other_bytes(matrix: Matrix, ids: Tensor) -> int:
     """All of a CUDA block's shared memory but the stages."""
-    format = layout.format_of(matrix)
     height = len(ids) if matrix.gated else ids.numel()
-    row_bytes = layout.num_units(matrix) * (layout.ROW_BYTES[format] + (4 if format == "fp8" else 0))
+    row_bytes = layout.num_units(matrix) * layout.ROW_BYTES["mxfp4"]
     term_bytes = 0 if matrix.gated else 64 * 2
     return _TABLE_BYTES + height * (row_bytes + term_bytes) + _OVERREAD_BYTES
 
 
-def pipeline(matrix: Matrix, ids: Tensor) -> Pipeline | None:
+def _pipeline(matrix: Matrix, ids: Tensor) -> Pipeline | None:
     """None if the inputs leave too little shared memory for the weights."""
-    teams = 4
-    all_units = layout.num_units(matrix)
-    units = max(count for count in range(1, 5) if all_units % count == 0 and _stage_bytes(matrix, count) < 18 * 1024)
-    stages = 2 * teams
-    if _other_bytes(matrix, ids) + stages * _stage_bytes(matrix, units) > driver.SHARED_BYTES:
-        return None
-    if matrix.gated:
-        return Pipeline(teams, units, stages, 2)
-    return Pipeline(teams, units, stages, 0, min(max(card.current().num_sms // layout.num_blocks(matrix), 1), 4))
+    units = max(count for count in range(1, 6) if layout.num_units(matrix) % count == 0)
+    stages = min((driver.SHARED_BYTES - _other_bytes(matrix, ids)) // (units * _UNIT_BYTES), _MAX_STAGES)
+    return Pipeline(4 if stages == _MAX_STAGES else 3, units, stages) if stages >= 6 else None
 
 
 def suits(experts: Experts, ids: Tensor) -> bool:
-    if len(ids) > MAX_ROWS or ids.numel() > _MAX_PAIRS or not experts.gate_up[0].gated:
+    """With other formats or wider experts, the weights' bytes set the time, and product.cu streams them better."""
+    gate_up = experts.gate_up[0]
+    down = experts.down[0]
+    if len(ids) > MAX_ROWS or ids.numel() > _MAX_PAIRS or down.k > _MAX_WIDTH or not gate_up.gated:
         return False
-    for matrix in experts.gate_up[0], experts.down[0]:
-        found = pipeline(matrix, ids) if matrix.tiled else None
-        if found is None or len(experts.down) > found.threads:
+    for matrix in gate_up, down:
+        plan = _pipeline(matrix, ids) if matrix.tiled and matrix.format == "mxfp4" else None
+        if plan is None or len(experts.down) > plan.threads:
             return False
     return True
 
 
-def project_up(workspace: Workspace, x: Tensor, experts: Experts, ids: Tensor, limit: float | None) -> Tensor:
-    """The inner values of each place, which `project_down` must take next."""
+def experts(
+    workspace: Workspace,
+    x: Tensor,
+    experts: Experts,
+    ids: Tensor,
+    weights: Tensor,
+    out: Tensor,
+    add: Tensor | None,
+    limit: float | None,
+) -> None:
     (inner,) = workspace.take((x.dtype, (ids.numel(), experts.down[0].k)))
     _launch(aligned(workspace, x[:, None])[:, 0], experts, experts.gate_up[0], ids, inner, limit=limit)
-    return inner
-
-
-def project_down(
-    inner: Tensor, experts: Experts, ids: Tensor, weights: Tensor, out: Tensor, add: Tensor | None
-) -> None:
     _launch(inner, experts, experts.down[0], ids, out, weights=weights, add=add)
 
 
@@ -94,20 +87,25 @@ def _launch(
     add: Tensor | None = None,
     limit: float | None = None,
 ) -> None:
-    plan = pipeline(matrix, ids)
+    plan = _pipeline(matrix, ids)
     assert plan
+    num_sms = card.current().num_sms
     num_blocks = layout.num_blocks(matrix)
+    cluster = 1 if matrix.gated else min(max(num_sms // num_blocks, 1), 2)
+    stages_ahead = _STAGES_AHEAD if matrix.gated and experts.resident else 0
     strides = (0 if rows is None else rows.stride(0) for rows in (weights, add, out))
     fields = (
         x, ids, experts.addresses, weights, add, out, x.stride(0) // 8, matrix.k // 8, *strides,
-        *ids.shape, len(experts.down), matrix.n, num_blocks, plan.stages, plan.ahead if experts.resident else 0,
+        *ids.shape, len(experts.down), matrix.n, num_blocks, plan.stages, stages_ahead,
         float(math.inf if limit is None else limit),
     )  # fmt: skip
-    grid = min(ids.numel() * num_blocks, card.current().num_sms) if matrix.gated else num_blocks * plan.cluster
-    shared_bytes = _other_bytes(matrix, ids) + plan.stages * _stage_bytes(matrix, plan.units)
+    grid = min(ids.numel() * num_blocks, num_sms) if matrix.gated else num_blocks * cluster
+    shared_bytes = _other_bytes(matrix, ids) + plan.stages * plan.units * _UNIT_BYTES
+    if matrix.gated:
+        shared_bytes = max(shared_bytes, layout.EXCLUSIVE_BYTES)
     driver.launch(
         "few_experts", grid, plan.threads, shared_bytes, fields,
         FORMAT=layout.FORMATS.index(layout.format_of(matrix)), GATED=matrix.gated, TEAMS=plan.teams,
-        THREADS=plan.threads, CLUSTER=plan.cluster, UNITS=plan.units, ALL_UNITS=layout.num_units(matrix),
-        MAX_PAIRS=_MAX_PAIRS, MAX_STAGES=_MAX_STAGES, RESIDENTS=plan.residents,
+        THREADS=plan.threads, CLUSTER=cluster, UNITS=plan.units, ALL_UNITS=layout.num_units(matrix),
+        MAX_PAIRS=_MAX_PAIRS, MAX_STAGES=_MAX_STAGES,
     )  # fmt: skip

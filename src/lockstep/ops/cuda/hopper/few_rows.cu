@@ -1,11 +1,13 @@
 // The product of a few rows with a packed matrix, with the same bits as product.cu's, in the least time after the rows
-// exist.
+// exist. All weights are fetched before the kernel ahead has ended.
 //
-// A cluster takes one block of features and ROWS rows. Each of the TEAMS warpgroups of its CLUSTER CUDA blocks takes
-// UNITS units, which are all fetched before the kernel ahead has ended. A *term* is the chain of one FP8 unit, or else
-// of one part of the inputs, which is a team's units. Each CUDA block adds up the terms of some features, in order.
+// A cluster takes ROWS rows and one *strip*: 1 / FOLD of a block of features. Its CLUSTER CUDA blocks share the inputs,
+// and so do their TEAMS warpgroups and the FOLD *crews* of warps in each. A crew takes UNITS units. A *term* is the
+// chain of one FP8 unit, or else of one part of the inputs, which is a crew's units. Each CUDA block adds up the terms
+// of some features, in order.
 //
-// The other constants: FORMAT, GATED, FLOAT32 (the output), NORMED (the rows are first normalised, as by norm.cu)
+// The other constants: PACED_BYTES, FORMAT, GATED, FLOAT32 (the output), NORMED (the rows are first normalised, as by
+// norm.cu)
 #include <inputs.cuh>
 #include <units.cuh>
 
@@ -17,18 +19,22 @@ struct Args {
   int x_stride, x_group_stride, x_chunks;  // In 16 bytes.
   int out_stride, out_group_stride;
   int num_rows, num_groups, n, num_blocks;
-  int pace;  // Cycles between pieces of the weights, until the rows exist.
+  int pace;  // Cycles for each PACED_BYTES of the weights, until the rows exist.
   float scale, limit, eps;
 };
 
 static_assert(!NORMED || CLUSTER == 1);
+static_assert(FORMAT != FP8 || ROWS == 8);
 constexpr int THREADS = TEAMS * 128;  // One more warp fetches the weights.
-constexpr int OWN_UNITS = TEAMS * UNITS, ALL_UNITS = CLUSTER * OWN_UNITS;
+constexpr int CREW = 128 / FOLD;
+constexpr int OWN_UNITS = TEAMS * FOLD * UNITS, ALL_UNITS = CLUSTER * OWN_UNITS;
 constexpr int SPANS = FORMAT == DENSE ? OWN_UNITS / 2 : OWN_UNITS;
-constexpr int TEAM_TERMS = FORMAT == FP8 ? UNITS : 1, OWN_TERMS = TEAMS * TEAM_TERMS;
-constexpr int PAIRS = 32 / CLUSTER;                                  // Of features, that a CUDA block adds up.
+constexpr int CREW_TERMS = FORMAT == FP8 ? UNITS : 1, OWN_TERMS = TEAMS * FOLD * CREW_TERMS;
+constexpr int PAIRS = 32 / FOLD / CLUSTER;                           // Of features, that a CUDA block adds up.
 constexpr int SCALED_UNITS = FORMAT == FP8 ? ALL_UNITS : OWN_UNITS;  // FP8 terms are scaled as they are added.
-constexpr int PIECE_BYTES = 4096;
+// Within so many bytes, the weights of a block's four warps follow one another.
+constexpr int RUN_BYTES = DECODED ? 2048 : UNIT_BYTES;
+constexpr int PIECE_BYTES = FOLD == 1 ? PACED_BYTES : RUN_BYTES / FOLD;
 
 // What one CUDA block gives another to add up. Only the rows that exist are sent.
 struct Message {
@@ -42,7 +48,7 @@ struct Message {
 
 struct Shared {
   u8 x[OWN_UNITS * LINES][ROWS * 128];
-  u8 weights[OWN_UNITS][UNIT_BYTES];
+  u8 weights[OWN_UNITS][UNIT_BYTES / FOLD];
   Message messages[2 * CLUSTER - 1];  // One from each rank, then those for the others.
   u8 scales[SCALED_UNITS][SCALE_BYTES ? SCALE_BYTES : 16];
   float gains[NORMED ? SPANS * 128 : 4], squares[NORMED ? ROWS : 1][SPANS];
@@ -55,32 +61,39 @@ struct Shared {
 };
 
 struct Job {
-  int rank, column, group, first_row, num_rows;
+  int rank, strip, column, group, first_row, num_rows;
 
   DEVICE Job(const Args& args) {
-    const u32 cluster = blockIdx.x / CLUSTER, num_columns = args.num_groups * args.num_blocks;
+    const u32 index = blockIdx.x / CLUSTER / FOLD, num_columns = args.num_groups * args.num_blocks;
     rank = blockIdx.x % CLUSTER;
-    column = cluster % num_columns;
+    strip = blockIdx.x / CLUSTER % FOLD;
+    column = index % num_columns;
     group = column / args.num_blocks;
-    first_row = cluster / num_columns * ROWS;
+    first_row = index / num_columns * ROWS;
     num_rows = min(args.num_rows - first_row, ROWS);
   }
 };
 
 // Asked for all at once, the weights would fill the memory's queues and so hold up the kernels ahead.
 DEVICE void fetch_weights(const Args& args, Shared& shared, const Job& job) {
+  const int lane = threadIdx.x % 32;
   const i64 block_start = i64{job.column} * ALL_UNITS, own_start = block_start + job.rank * OWN_UNITS;
-  const u8* data = args.data + own_start * UNIT_BYTES;
-  const u8* scales = args.scales + (FORMAT == FP8 ? block_start : own_start) * SCALE_BYTES;
-  shared.fetched.arrive_expecting(OWN_UNITS * UNIT_BYTES + SCALED_UNITS * SCALE_BYTES);
-  if (SCALE_BYTES) copy_bulk(shared.scales, scales, SCALED_UNITS * SCALE_BYTES, shared.fetched);
-  for (int done = 0; done < int{sizeof shared.weights};) {
+  const u8* data = args.data + own_start * UNIT_BYTES + job.strip * PIECE_BYTES;
+  if (lane == 0) {
+    const u8* scales = args.scales + (FORMAT == FP8 ? block_start : own_start) * SCALE_BYTES;
+    shared.fetched.arrive_expecting(sizeof shared.weights + SCALED_UNITS * SCALE_BYTES);
+    if (SCALE_BYTES) copy_bulk(shared.scales, scales, SCALED_UNITS * SCALE_BYTES, shared.fetched);
+  }
+  constexpr int TOGETHER = PACED_BYTES / PIECE_BYTES, COUNT = sizeof shared.weights / PIECE_BYTES;
+  _Pragma("unroll 1") for (int first = 0; first < COUNT; first += TOGETHER) {
     const u32 start = cycles();
-    const bool hurries = shared.has_rows || args.pace == 0;
-    const int size = hurries ? sizeof shared.weights - done : PIECE_BYTES;
-    copy_bulk(shared.weights[0] + done, data + done, size, shared.fetched, args.num_rows <= ROWS);
-    done += size;
-    while (cycles() - start < u32(args.pace) && !shared.has_rows) continue;
+    const int piece = first + lane;
+    __syncwarp();
+    if (lane < TOGETHER && piece < COUNT) {
+      copy_bulk(shared.weights[0] + piece * PIECE_BYTES, data + piece * FOLD * PIECE_BYTES, PIECE_BYTES, shared.fetched,
+                args.num_rows <= ROWS);
+    }
+    while (!shared.has_rows && cycles() - start < u32(args.pace)) continue;
   }
 }
 
@@ -102,26 +115,32 @@ DEVICE void load_inputs(const Args& args, Shared& shared, const Job& job) {
   }
 }
 
-template <int COUNT = ROWS / 2>
-DEVICE void multiply(Shared& shared, const Job& job, int team) {
-  const int first_unit = team * UNITS;
-  const u8* x = shared.x[first_unit * LINES];
-  float terms[TEAM_TERMS][COUNT] = {};
-  if constexpr (FORMAT == FP8) {
-    multiply_apart(shared.weights[first_unit], x, ROWS * 128, terms);
-  } else {
-    const RowFragments rows(x, 0, ROWS * 128);
-    multiply_by_warps<UNITS>(shared.weights[first_unit], shared.scales[first_unit], rows, terms);
-  }
-
-  const int pair = threadIdx.x % 128 / 4;
+// Of the thread's two features, in the rows that it has among eight.
+DEVICE void put_term(Shared& shared, const Job& job, int term, int eight, const float* sums) {
+  const int pair = threadIdx.x % CREW / 4;
   Message& message = shared.message_for(pair / PAIRS, job.rank);
-  UNROLL for (int j = 0; j < COUNT; j += 4) {
-    float4* cells = message.terms[j + threadIdx.x % 4] + team * TEAM_TERMS * PAIRS + pair % PAIRS;
-    UNROLL for (int i = 0; i < TEAM_TERMS; i++) {
-      cells[i * PAIRS] = {terms[i][j], terms[i][j + 2], terms[i][j + 1], terms[i][j + 3]};
+  message.terms[4 * eight + threadIdx.x % 4][term * PAIRS + pair % PAIRS] = {sums[0], sums[2], sums[1], sums[3]};
+}
+
+// One instruction multiplies FOLD units of the strip by the rows' FOLD spans. Each crew keeps the pairing that is real.
+DEVICE void multiply_fp8(Shared& shared, const Job& job, int team) {
+  const int first_unit = team * FOLD * UNITS, crew = threadIdx.x % 128 / CREW;
+  float chains[UNITS][4 * FOLD] = {};
+  multiply_apart(shared.weights[first_unit], shared.x[first_unit], FOLD * ROWS * 128, chains);
+  UNROLL for (int i = 0; i < UNITS; i++) {
+    UNROLL for (int span = 0; span < FOLD; span++) {
+      if (span == crew) put_term(shared, job, first_unit + i * FOLD + span, 0, chains[i] + 4 * span);
     }
   }
+}
+
+DEVICE void multiply_part(Shared& shared, const Job& job) {
+  const int part = threadIdx.x / CREW, first_unit = part * UNITS;
+  const RowFragments rows(shared.x[first_unit * LINES], 0, ROWS * 128);
+  float sums[1][ROWS / 2] = {};
+  multiply_by_warps<UNITS>(shared.weights[first_unit], shared.scales[first_unit], rows, sums,
+                           job.strip * CREW + threadIdx.x % CREW, CREW);
+  UNROLL for (int eight = 0; eight < ROWS / 8; eight++) put_term(shared, job, part, eight, sums[0] + 4 * eight);
 }
 
 DEVICE void exchange(Shared& shared, const Job& job) {
@@ -173,7 +192,7 @@ DEVICE void store(const Args& args, i64 first_cell, int feature, float2 sums) {
 DEVICE void finish(const Args& args, const Shared& shared, const Job& job) {
   for (int index = threadIdx.x; index < PAIRS * job.num_rows; index += THREADS) {
     const int own_pair = index % PAIRS, row = index / PAIRS;
-    const int pair = job.rank * PAIRS + own_pair;
+    const int pair = (job.strip * CLUSTER + job.rank) * PAIRS + own_pair;
     const int feature = ((job.column - job.group * args.num_blocks) * 32 + pair) * (GATED ? 1 : 2);
     const i64 first_cell = i64{job.first_row + row} * args.out_stride + i64{job.group} * args.out_group_stride;
     store(args, first_cell, feature, add_terms(shared, own_pair, pair, row));
@@ -192,23 +211,26 @@ CLUSTER_KERNEL(THREADS + 32, CLUSTER) {
     shared.received.arrive_expecting((CLUSTER - 1) * Message::num_bytes(job.num_rows));
     fence_async();
   }
-  if (CLUSTER > 1) {
-    sync_cluster();
-  } else {
-    __syncthreads();
-  }
+  __syncthreads();
+  if (CLUSTER > 1) arrive_in_cluster();
   if (warp == TEAMS * 4) {
-    if (CLUSTER > 1) arrive_in_cluster();
-    if (threadIdx.x == THREADS) fetch_weights(args, shared, job);
+    fetch_weights(args, shared, job);
     __syncwarp();
+    if (CLUSTER > 1) await_cluster();
+    if (CLUSTER > 1) arrive_in_cluster();
   } else {
+    if (CLUSTER > 1) await_cluster();  // All barriers are now ready for messages.
     for (int i = threadIdx.x; NORMED && i < SPANS * 128; i += THREADS) shared.gains[i] = args.gains[i];
     await_inputs();
     shared.has_rows = true;
     load_inputs(args, shared, job);
     sync_threads(1, THREADS);
     shared.fetched.wait(0);
-    multiply(shared, job, warp / 4);
+    if (FORMAT == FP8) {
+      multiply_fp8(shared, job, warp / 4);
+    } else {
+      multiply_part(shared, job);
+    }
     exchange(shared, job);
     if (CLUSTER > 1) arrive_in_cluster();
     finish(args, shared, job);

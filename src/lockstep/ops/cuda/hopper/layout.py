@@ -25,6 +25,9 @@ UNIT_BYTES = {"dense": 8192, "fp8": 8192, "mxfp4": 4096, "mxfp8": 8192, "w8a16":
 SCALE_BYTES = {"dense": 0, "fp8": 32, "mxfp4": 256, "mxfp8": 256, "w8a16": 32}
 ROW_BYTES = {"dense": 128, "fp8": 128, "mxfp4": 256, "mxfp8": 256, "w8a16": 256}
 
+# Two CUDA blocks with so much shared memory cannot share an SM. Smaller ones often do, while other SMs stay idle.
+EXCLUSIVE_BYTES = 113 * 1024 + 128
+
 # Codes are decoded to 2^-126 or 2^-120 of their values. Scales make up for all of that but 2^32, which is left to the
 # sums so that a scale up to `MAX_MXFP4_SCALE` still is a bfloat16. A far larger one becomes infinite.
 _EXPONENT_GAINS = {"mxfp4": 126 - 32, "mxfp8": 120 - 32, "w8a16": 120 - 32}
@@ -146,9 +149,9 @@ def _pack_mxfp4_codes(matrix: Matrix) -> Tensor:
     """To (block, line, warp, g, t, word), a word being the pairs (c, h) for 16 inputs, as ptx.cuh numbers them."""
     rows = _by_thread(matrix, matrix.data.view(torch.uint8), num_units(matrix) * 64)
     pairs = rows.unflatten(4, (-1, 4, 2, 4)).permute(0, 4, 1, 2, 7, 5, 6, 3)
-    indices = pairs.to(torch.int32, memory_format=torch.contiguous_format).view(-1, 4)
+    indices = pairs.to(torch.int32, memory_format=torch.contiguous_format).view(-1, 8)
     table, starts = _mxfp4_bits(rows.device)
-    return table.index_select(0, indices.add_(starts).flatten()).view(-1, 4).sum(1, dtype=torch.int32)
+    return table.index_select(0, indices.add_(starts).flatten()).view(-1, 8).sum(1)
 
 
 def _pack_exponents(matrix: Matrix, exponents: Tensor | None) -> Tensor:
@@ -172,16 +175,22 @@ def _by_thread(matrix: Matrix, rows: Tensor, width: int) -> Tensor:
     return rows.reshape(-1, 4, 8, 2, width)
 
 
+# Where each bit of `decode_fp4`'s third word lies in the two that it reads.
+_THIRD_WORD = {3: 10, 4: 11, 6: 13, 7: 14, 5: 32 + 10, 12: 32 + 11, 8: 32 + 13, 15: 32 + 14}
+
+
 @cache
 def _mxfp4_bits(device: torch.device) -> tuple[Tensor, Tensor]:
-    """Where `decode_fp4` looks for each of a word's four pairs, for each value of the pair's byte."""
+    """Where `decode_fp4` looks for each of two words' eight pairs, for each value of the pair's byte."""
 
     def placed(code: int, pair: int) -> int:
-        sign = code >> 3
-        size = code & 7
-        if pair < 3:
-            return ((sign << 15) | (size << 6)) >> (3 * pair)
-        return (sign << 14) | ((size & 1) << 13) | ((size >> 1) << 10)
+        word, index = divmod(pair, 4)
+        bits = ((code >> 3) << 15) | ((code & 7) << 6)
+        if index < 3:
+            return bits >> (3 * index) << (32 * word)
+        third = bits >> (3 * word)
+        return sum(1 << source for bit, source in _THIRD_WORD.items() if (third >> bit) & 1)
 
-    words = [placed(byte & 15, pair) | (placed(byte >> 4, pair) << 16) for pair in range(4) for byte in range(256)]
-    return torch.tensor(words).int().to(device), torch.arange(0, 1024, 256, dtype=torch.int32, device=device)
+    words = [placed(byte & 15, pair) | (placed(byte >> 4, pair) << 16) for pair in range(8) for byte in range(256)]
+    table = torch.tensor(words, dtype=torch.uint64).view(torch.int64)
+    return table.to(device), torch.arange(0, 2048, 256, dtype=torch.int32, device=device)

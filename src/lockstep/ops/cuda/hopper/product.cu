@@ -267,11 +267,8 @@ KERNEL(TEAMS * 128 + 32 + LOADERS * 32, 1) {
   constexpr bool TRADES_REGISTERS = (TEAMS == 2 || TEAMS == 3) && LOADERS == 3;
   Shared& shared = shared_memory<Shared>();
   const int warp = warp_index();
-  if (threadIdx.x < TEAMS) shared.turns[threadIdx.x].init(4);
-  if (threadIdx.x < STAGES) {
-    shared.full[threadIdx.x].init(1 + (LOADERS + (SCALE_BYTES > 0)) * 32), shared.empty[threadIdx.x].init(TEAMS * 4);
-    fence_async();
-  }
+  if (ORDERED && threadIdx.x < TEAMS) shared.turns[threadIdx.x].init(4);
+  init_ring(shared.full, shared.empty, STAGES, 1 + (LOADERS + (SCALE_BYTES > 0)) * 32, TEAMS * 4);
   __syncthreads();
   // Weights need no wait. Nor do tiles, if a kernel since the sort has waited before starting the next: the one that
   // rounds FP8 inputs, or else the first product.

@@ -43,8 +43,10 @@ DEVICE void sync_threads(int name, int count) { asm volatile("bar.sync %0, %1;" 
 
 DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
-// The same in two halves, which order no memory accesses.
-DEVICE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+// The same in two halves, which order no memory accesses but the `init` of a `Barrier`.
+DEVICE void arrive_in_cluster() {
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;" ::: "memory");
+}
 DEVICE void await_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 DEVICE u32 cycles() { return clock(); }
@@ -247,6 +249,12 @@ DEVICE u32 to_e4m3s(float low, float high) {
   u16 pair;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
   return pair;
+}
+
+// The bits of `chosen` where `mask` has ones. The compiler would take two instructions for this.
+DEVICE u32 select_bits(u32 mask, u32 chosen, u32 others) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xE4;" : "+r"(chosen) : "r"(others), "r"(mask));
+  return chosen;
 }
 
 // The two bytes of a word's lower or upper half, each extended by its sign to 16 bits.

@@ -1,6 +1,7 @@
 """How a product is launched for a number of rows. Nothing here affects the bits."""
 
 import math
+from itertools import product
 from typing import NamedTuple
 
 from lockstep.ops.cuda import card
@@ -92,35 +93,37 @@ def for_linear(matrix: Matrix, num_rows: int, *, may_be_wide: bool) -> Schedule 
 
 
 def for_few_rows(matrix: Matrix, num_rows: int, *, normed: bool = False) -> few_rows.Split | None:
-    """The split among the most SMs that all fit on the card at once, if there is one. A norm needs whole rows."""
+    """The split among the most SMs that fits on the card at once, if there is one. A norm needs whole rows."""
     rows = padded(num_rows, 8)
-    if normed and rows > 16:
+    if rows > 8 and layout.format_of(matrix) == "fp8":
         return None
-    clusters = (1,) if normed else (1, 2, 4, 8)
-    if layout.format_of(matrix) == "fp8":
-        if rows > 8:
-            return None
-        num_units = layout.num_units(matrix)
-        splits = [
-            few_rows.Split(rows, cluster, math.gcd(num_units // cluster, 4), normed)
-            for cluster in clusters
-            if num_units % cluster == 0 and (cluster == 1 or num_units // cluster >= 4)
-        ]
-    else:
-        num_parts = layout.num_parts(matrix)
-        splits = [
-            few_rows.Split(min(rows, 32), cluster, num_parts // cluster, normed)
-            for cluster in clusters
-            if num_parts % cluster == 0 and num_parts // cluster <= 4
-        ]
-    return next((split for split in reversed(splits) if _fits_at_once(split, matrix, rows)), None)
+    fitting = []
+    for cluster, fold in product((1,) if normed else (1, 2, 4, 8), (1, 2)):
+        teams = _num_teams(matrix, cluster * fold)
+        split = few_rows.Split(min(rows, 32), cluster, teams, fold, normed)
+        pays = rows == 8 or cluster > 1  # With more rows, only sharing the inputs beats product.cu.
+        if teams and pays and _fits_at_once(split, matrix, rows):
+            fitting.append(split)
+    # Without a cluster, a CUDA block can leave room for the kernel before it. Folding costs each one more inputs.
+    return max(fitting, key=lambda split: (split.grid(matrix, rows), split.cluster == 1, -split.fold), default=None)
+
+
+def _num_teams(matrix: Matrix, num_sms: int) -> int:
+    """For each of `num_sms` that share a block of features. It is 0 if so many cannot share one."""
+    if layout.format_of(matrix) != "fp8":
+        num_own_parts, left_over = divmod(layout.num_parts(matrix), num_sms)
+        return 0 if left_over or num_own_parts > 4 else num_own_parts
+    num_own_units, left_over = divmod(layout.num_units(matrix), num_sms)
+    if left_over or (num_sms > 1 and num_own_units < 4):
+        return 0
+    # A shared expert's products are small enough to run beside the routed ones.
+    return math.gcd(num_own_units, 2 if num_own_units <= 4 or matrix.gated else 4)
 
 
 def _fits_at_once(split: few_rows.Split, matrix: Matrix, rows: int) -> bool:
-    """A cluster lies within one group of SMs, so large ones leave some SMs unused. Small blocks can share an SM."""
+    """A cluster lies within one group of SMs, so large ones leave some SMs unused."""
     num_sms = card.current().num_sms
-    may_share = split.cluster == 4 and split.shared_bytes(matrix) <= driver.SHARED_BYTES // 2 - 1024
-    usable_sms = num_sms if split.cluster <= 2 or may_share else num_sms * 7 // 8
+    usable_sms = num_sms if split.cluster <= 2 else num_sms * 7 // 8
     return split.shared_bytes(matrix) <= driver.SHARED_BYTES and split.grid(matrix, rows) <= usable_sms
 
 

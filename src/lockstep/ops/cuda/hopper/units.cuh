@@ -17,14 +17,16 @@ struct RowFragments {
   DEVICE void advance(int num_lines) { UNROLL for (int i = 0; i < 2; i++) halves[i] += num_lines * line_bytes; }
 };
 
-// The left operands of the four instructions that take half number `line` of some units, or a whole dense one.
-DEVICE void load_weights(const u8* data, const u8* scales, int line, u32 (&pairs)[4][4]) {
+// The left operands of the four instructions that take half number `line` of some units, or a whole dense one. The
+// caller is `thread` of a block's warpgroup, and `data` holds only the features of `width` such threads.
+DEVICE void load_weights(const u8* data, const u8* scales, int line, int thread, int width, u32 (&pairs)[4][4]) {
   if constexpr (DECODED) {
-    PackedLine(data, scales, line).decode(pairs);
+    PackedLine(data, scales, line, thread, width).decode(pairs);
   } else {
-    const int feature = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 16;
+    const int feature = u32(thread) % width / 32 * 16 + threadIdx.x % 16;
+    const u8* unit = data + line * (UNIT_BYTES / 128 * width);
     UNROLL for (int step = 0; step < 4; step++) {
-      load_fragments(pairs[step], data + line * UNIT_BYTES + swizzled(feature, 2 * step + threadIdx.x % 32 / 16));
+      load_fragments(pairs[step], unit + swizzled(feature, 2 * step + threadIdx.x % 32 / 16));
     }
   }
 }
@@ -32,7 +34,8 @@ DEVICE void load_weights(const u8* data, const u8* scales, int line, u32 (&pairs
 // Continues the chains of BLOCKS blocks, with the bits that a warpgroup's instructions give. Each of those would hold
 // the whole SM for 32 cycles, which is longer than MXFP4 weights take to arrive.
 template <int UNITS, int BLOCKS, int COUNT>
-DEVICE void multiply_by_warps(const u8* data, const u8* scales, const RowFragments& x, float (&sums)[BLOCKS][COUNT]) {
+DEVICE void multiply_by_warps(const u8* data, const u8* scales, const RowFragments& x, float (&sums)[BLOCKS][COUNT],
+                              int thread = threadIdx.x % 128, int width = 128) {
   UNROLL for (int line = 0; line < UNITS * LINES; line++) {
     u32 rows[COUNT / 4][2][4];
     UNROLL for (int j = 0; j < COUNT / 4; j++) {
@@ -40,7 +43,7 @@ DEVICE void multiply_by_warps(const u8* data, const u8* scales, const RowFragmen
     }
     UNROLL for (int b = 0; b < BLOCKS; b++) {
       u32 pairs[4][4];
-      load_weights(data, scales, b * UNITS * LINES + line, pairs);
+      load_weights(data, scales, b * UNITS * LINES + line, thread, width, pairs);
       UNROLL for (int step = 0; step < 4; step++) {
         UNROLL for (int j = 0; j < COUNT / 4; j++) {
           const u32* inputs = rows[j][step / 2] + step % 2 * 2;

@@ -30,6 +30,16 @@ DEVICE void start_in_turn(Barrier (&turns)[COUNT], int team, u32& turn, F start_
   if (TURNS && threadIdx.x % 32 == 0) turns[(team + 1) % COUNT].arrive();
 }
 
+// The block's warps share the stages, since the lanes of one warp would set up their barriers one after another.
+DEVICE void init_ring(Barrier* full, Barrier* empty, int num_stages, int num_fillers, int num_users) {
+  if (threadIdx.x % 32) return;
+  for (int stage = threadIdx.x / 32; stage < num_stages; stage += blockDim.x / 32) {
+    full[stage].init(num_fillers);
+    empty[stage].init(num_users);
+  }
+  fence_async();
+}
+
 // A warp is done with a stage, which every CUDA block of its cluster helps to fill.
 template <int CLUSTER_SIZE = 1>
 DEVICE void release(Barrier& empty) {

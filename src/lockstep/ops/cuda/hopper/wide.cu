@@ -200,10 +200,7 @@ CLUSTER_KERNEL(TEAMS * 128 + 128, CLUSTER) {
   Shared& shared = shared_memory<Shared>();
   const int warp = warp_index();
   if (threadIdx.x < TEAMS) shared.turns[threadIdx.x].init(4);
-  if (threadIdx.x < STAGES) {
-    shared.full[threadIdx.x].init(FORMAT == FP8 ? 2 + 64 : 2), shared.empty[threadIdx.x].init(CLUSTER * TEAMS * 4);
-    fence_async();
-  }
+  init_ring(shared.full, shared.empty, STAGES, FORMAT == FP8 ? 2 + 64 : 2, CLUSTER * TEAMS * 4);
   sync_cluster();
   if (warp != TEAMS * 4 || EXPANDED) await_inputs();  // Other weights need no wait.
   if (warp >= TEAMS * 4) {
