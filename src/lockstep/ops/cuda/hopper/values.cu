@@ -101,11 +101,6 @@ DEVICE void feed(const Args& args, Shared& shared, Ring<STAGES>& ring, const Job
 DEVICE void sum(const Args& args, Shared& shared, Ring<STAGES>& ring, const Job& job, int half) {
   Softmax softmax;
   float sums[32] = {};
-  int held_stage = -1;  // The products in flight read it.
-  const auto await_products = [&] {
-    mma_wait<0>(), pin(sums);
-    if (held_stage >= 0 && threadIdx.x % 32 == 0) shared.used[held_stage].arrive();
-  };
   for (int block = job.start; block < job.stop; block++) {
     shared.loaded[ring.stage].wait(ring.parity);
     float logits[32];
@@ -113,7 +108,6 @@ DEVICE void sum(const Args& args, Shared& shared, Ring<STAGES>& ring, const Job&
     u32 shares[16] = {};
     const float decay = softmax.add(0, logits, args.scale, shares);
     const bool rescales = __any_sync(~0u, decay != 1);
-    await_products();
     UNROLL for (int i = 0; rescales && i < 16; i++) sums[i / 2 * 4 + i % 2] *= decay;
     u32 operands[4][4];
     UNROLL for (int i = 0; i < 16; i++) operands[i / 4][i % 4] = shares[i];
@@ -121,10 +115,12 @@ DEVICE void sum(const Args& args, Shared& shared, Ring<STAGES>& ring, const Job&
     const u64 values = describe(shared.values[ring.stage]);
     UNROLL for (int k = 0; k < 4; k++) mma_bf16<1>(sums, operands[k], values + 128 * k, true);
     mma_commit();
-    held_stage = ring.stage;
+    // No product may be in flight across turns of this loop: ptxas would put the next shares in its operands'
+    // registers.
+    mma_wait<0>(), pin(sums);
+    if (threadIdx.x % 32 == 0) shared.used[ring.stage].arrive();
     ring.advance();
   }
-  await_products();
 
   const float2 total = softmax.close(0);
   const int octet = job.head_tile * 8 + own_lane(half) / 8, own = threadIdx.x % 32;
