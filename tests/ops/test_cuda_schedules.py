@@ -89,6 +89,7 @@ def test_merging_a_tile_in_place_equals_spreading_it(inputs, case, monkeypatch):
 @cases(slow_two_tiles=(TILED, 72))
 def test_phases_equal_whole_segments(inputs, case, monkeypatch):
     monkeypatch.setattr("lockstep.ops.cuda.hopper.attention._LONG_BLOCKS", 2)
+    monkeypatch.setattr("lockstep.ops.cuda.hopper.attention._PHASED_ROWS", 16)
     monkeypatch.setattr("lockstep.ops.cuda.hopper.attention._SPAN_POSITIONS", 64)
     rows = inputs.rows([Run(0, 130), PADDING, Run(1, 5)])
     cache, q = Stream(inputs, Cache(576), 200).paged(rows, 48), inputs.normal(len(rows), case, 576)
