@@ -14,7 +14,7 @@ from lockstep.ops.cuda.launch import ceil_div
 MAX_RANKS = 8
 
 _VECTOR_BYTES = 16
-_WARPS = 4
+_WARPS = 2
 _NO_RANK = -1
 _LONE_WAIT_SECONDS = 60
 # A one-shot sum sends all of its input to every peer. Beyond so many bytes, that takes longer than a second round.
