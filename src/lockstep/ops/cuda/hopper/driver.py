@@ -92,10 +92,15 @@ def _packed(args: Sequence[Tensor | float | None]) -> bytes:
 def run(variant: Variant, grid: int, threads: int, shared_bytes: int, maps: Sequence[TensorMap], packed: bytes) -> None:
     cuda = _cuda()
     config = _config(grid, threads, shared_bytes, overlaps=variant.arch == compiler.HOPPER)
-    config.hStream = cuda.CUstream(torch.cuda.current_stream().cuda_stream)
+    config.hStream = cuda.CUstream(_current_stream())
     buffer = ctypes.create_string_buffer(b"".join(map(_encoded, maps)) + packed)
     pointer = ctypes.c_void_p(ctypes.addressof(buffer))
     _checked(cuda.cuLaunchKernelEx(config, _function(variant), ctypes.addressof(pointer), 0), variant)
+
+
+def _current_stream() -> int:
+    """As Triton finds it, without the `Stream` object that `torch.cuda.current_stream` builds for each call."""
+    return int(torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice()))
 
 
 def num_loaded() -> int:
