@@ -92,7 +92,7 @@ class Ops(Protocol):
     # Recording
 
     def record(self, work: Work) -> Work:
-        """A function that repeats the ops that `work` calls. `work` has run before, and is not run by recording it."""
+        """A function that repeats the ops that `work` calls. `work` has run or been compiled, and is not run now."""
 
     def compile(self, work: Work) -> None:
         """Build, side by side, whatever kernels `work` needs, without running its ops or `run_torch`."""

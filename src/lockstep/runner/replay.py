@@ -61,9 +61,20 @@ class Phase:
             self._recordings[size]()
             return
         self._work(size)
-        self._recordings[size] = self._ops.record(lambda: self._work(size))
+        self._record(size)
 
-    def warm_up(self) -> None:
-        """Run, and so record, every size on padding. The largest goes first, so that the rest reuse its memory."""
-        for size in sorted({*buckets(self.capacity), *self._buckets}, reverse=True):
-            self(size)
+    def warm_up(self, *, runs_each: bool = True) -> None:
+        """Run, and so record, every size on padding. The largest goes first, so that the rest reuse its memory.
+
+        Without `runs_each`, the sizes after the first are recorded unrun. Their kernels must have been compiled.
+        """
+        largest, *rest = sorted({*buckets(self.capacity), *self._buckets}, reverse=True)
+        self(largest)
+        for size in rest:
+            if runs_each or size not in self._buckets:
+                self(size)
+            elif size not in self._recordings:
+                self._record(size)
+
+    def _record(self, size: int) -> None:
+        self._recordings[size] = self._ops.record(lambda: self._work(size))

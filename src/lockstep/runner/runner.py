@@ -196,15 +196,17 @@ class Runner:
     def warm_up(self) -> None:
         """Compile every kernel and record every graph, so that neither happens while serving."""
 
-        def run_every_size() -> None:
+        def run_every_size(*, runs_each: bool = True) -> None:
             for phase in self.phases:
-                phase.warm_up()
+                phase.warm_up(runs_each=runs_each)
             self._verify[False, False](0)
 
         self.batch.load([])
         with self.through(self.ops):
             self.ops.compile(run_every_size)
-        run_every_size()
+        # Compiling reaches all but `run_torch`, whose work depends on the size only for host experts and DP attention.
+        is_plain = isinstance(self._experts, DeviceExperts) and self._layout.data.is_alone
+        run_every_size(runs_each=not (is_plain and self.ops.name == "cuda"))
         self._logprobs.warm_up()
         with self._masks.filled(StepMasks([mask_of([0], self._model.config.vocab_size)], {0: 0})):
             self._verifier.take_back({0: 1})  # Every run is padding, so nothing changes.
