@@ -17,6 +17,7 @@ from lockstep.ops.cuda.launch import compilers
 from lockstep.protocol.errors import EngineError
 
 SHARED_BYTES = 227 * 1024  # The most that a block may have. Each resident block costs its SM 1 KB more.
+SMALL_GRID = 264  # Two CUDA blocks for each SM.
 
 _compiling: dict[Variant, Future[bytes]] = {}
 
@@ -95,7 +96,9 @@ def run(variant: Variant, grid: int, threads: int, shared_bytes: int, maps: Sequ
     config.hStream = cuda.CUstream(_current_stream())
     buffer = ctypes.create_string_buffer(b"".join(map(_encoded, maps)) + packed)
     pointer = ctypes.c_void_p(ctypes.addressof(buffer))
-    _checked(cuda.cuLaunchKernelEx(config, _function(variant), ctypes.addressof(pointer), 0), variant)
+    functions = _functions(variant)
+    function = functions.for_small_grids if grid <= SMALL_GRID else functions.usual
+    _checked(cuda.cuLaunchKernelEx(config, function, ctypes.addressof(pointer), 0), variant)
 
 
 def _current_stream() -> int:
@@ -104,7 +107,7 @@ def _current_stream() -> int:
 
 
 def num_loaded() -> int:
-    return _function.cache_info().currsize
+    return _functions.cache_info().currsize
 
 
 @cache
@@ -139,10 +142,29 @@ def _encoded(map: TensorMap) -> bytes:
     return ctypes.string_at(_checked(results, map).getPtr(), 128)
 
 
+class _Functions(NamedTuple):
+    usual: Any
+    for_small_grids: Any
+
+
 @cache
-def _function(variant: Variant) -> Any:
-    cuda = _cuda()
+def _functions(variant: Variant) -> _Functions:
+    """An SM divides its memory between L1 and shared memory only while it is idle. A small grid takes the least L1, so
+    that the next kernel finds room to start beside it. A large one needs L1 to keep its loads in flight.
+    """
     binary = _compiling[variant].result() if variant in _compiling else compiler.cubin(variant)
+    usual = _load(variant, binary)
+    if variant.arch != compiler.HOPPER:
+        return _Functions(usual, usual)
+    cuda = _cuda()
+    for_small_grids = _load(variant, binary)
+    percent_shared = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+    _checked(cuda.cuFuncSetAttribute(for_small_grids, percent_shared, 100), variant)
+    return _Functions(usual, for_small_grids)
+
+
+def _load(variant: Variant, binary: bytes) -> Any:
+    cuda = _cuda()
     module = _checked(cuda.cuModuleLoadData(binary), variant)
     function = _checked(cuda.cuModuleGetFunction(module, variant.symbol.encode()), variant)
     limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
