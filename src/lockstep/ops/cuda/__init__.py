@@ -203,15 +203,10 @@ class CudaOps:
         add: Tensor | None = None,
         limit: float | None = None,
     ) -> None:
-        moe.experts(self._lanes, x, experts, ids, weights, out, add, limit)
+        moe.experts(self._workspace, x, experts, ids, weights, out, add, limit)
 
     def expert_terms(self, x: Tensor, experts: Experts, ids: Tensor, terms: Tensor, limit: float | None = None) -> None:
         moe.expert_terms(self._workspace, x, experts, ids, terms, limit)
-
-    def add_terms(self, terms: Tensor, ids: Tensor, weights: Tensor, out: Tensor, add: Tensor | None = None) -> None:
-        if add is not None:
-            self._lanes.await_second()
-        moe.add_terms(terms, ids, weights, out, add)
 
     def hyper_read(self, streams: Tensor, weights: HyperWeights, out: Tensor) -> None:
         hyper.hyper_read(self._workspace, streams, weights, out, self.activation_dtype)
@@ -273,6 +268,7 @@ class CudaOps:
         surveys.survey(self._workspace, logits, surveyed, out)
 
     conclude = staticmethod(surveys.conclude)
+    add_terms = staticmethod(moe.add_terms)
     embed = staticmethod(matrices.embed)
     route = staticmethod(route.route)
     rms_norm = staticmethod(matrices.rms_norm)

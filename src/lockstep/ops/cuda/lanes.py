@@ -30,7 +30,6 @@ class Lanes:
         self._depth = 0
         self.all = [_Lane(device)]
         self.current = self.all[0]
-        self._beside: torch.cuda.Stream | None = None  # The running branch's second, until it has been waited for.
 
     def at(self, depth: int) -> _Lane:
         while depth >= len(self.all):
@@ -40,13 +39,11 @@ class Lanes:
     def both(self, first: Callable[[], A], second: Callable[[], B], *, second_can_wait: bool = False) -> tuple[A, B]:
         """The kernel after the join can overlap the end of only one branch: the one that was recorded earlier."""
         self._depth += 1
-        outer = self._beside
         side = self.at(self._depth)
         # Unrecorded steps are long or rare, and would only pay for the events.
         forks = self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
         stream = side.stream if forks else None
         try:
-            self._beside = None
             if stream:
                 stream.wait_stream(torch.cuda.current_stream())
             if stream and second_can_wait:
@@ -54,9 +51,9 @@ class Lanes:
             second_result = self._run_beside(second, side, stream)
             return first(), second_result
         finally:
-            self.await_second()
-            self._beside = outer
             self._depth -= 1
+            if stream:
+                torch.cuda.current_stream().wait_stream(stream)
 
     def _run_beside(self, branch: Callable[[], B], side: _Lane, stream: torch.cuda.Stream | None) -> B:
         own = self.current
@@ -66,10 +63,3 @@ class Lanes:
                 return branch()
         finally:
             self.current = own
-            self._beside = stream
-
-    def await_second(self) -> None:
-        """In the first branch of `both`, make all that follows wait for the second."""
-        if self._beside:
-            torch.cuda.current_stream().wait_stream(self._beside)
-            self._beside = None

@@ -12,7 +12,6 @@ from lockstep.ops.cuda.blocks import tiles as block_tiles
 from lockstep.ops.cuda.fp8 import readable
 from lockstep.ops.cuda.hopper import few_experts
 from lockstep.ops.cuda.hopper import product as hopper
-from lockstep.ops.cuda.lanes import Lanes
 from lockstep.ops.cuda.launch import Workspace, ceil_div, launch, padded
 from lockstep.ops.cuda.primitives import await_inputs
 from lockstep.ops.cuda.product import Form, product, store_tile, tile_features
@@ -120,7 +119,7 @@ def _unsort(terms, places, out, width, CHOSEN: tl.constexpr, BLOCK: tl.constexpr
 
 
 def experts(
-    lanes: Lanes,
+    workspace: Workspace,
     x: Tensor,
     experts: Experts,
     ids: Tensor,
@@ -129,9 +128,6 @@ def experts(
     add: Tensor | None,
     limit: float | None,
 ) -> None:
-    workspace = lanes.current.workspace
-    if add is not None:
-        lanes.await_second()
     if few_experts.suits(experts, ids):
         few_experts.experts(workspace, x, experts, ids, weights, out, add, limit)
         return
