@@ -289,14 +289,15 @@ def _engram(inputs: Inputs) -> Workload:
     return Workload(call)
 
 
-def _compress(inputs: Inputs) -> Workload:
-    raw = inputs.cache(256, 2048, f32=True)
-    cache = inputs.cache(256, 512, 4, 448)
+def _compress(inputs: Inputs, ratio: int = 4) -> Workload:
+    raw_width = 1024 if ratio == 4 else 512  # Groups of 4 overlap.
+    raw = inputs.cache(256, 2 * raw_width, f32=True)
+    cache = inputs.cache(256, 512, ratio, 448)
     rows = inputs.rows(256)
-    ape = inputs.floats(4, 1024, dtype=torch.float32)
+    ape = inputs.floats(ratio, raw_width, dtype=torch.float32)
     norm = inputs.norm(512)
     rope = inputs.rope(448)
-    x = inputs.floats(len(rows), 2048, dtype=torch.float32)
+    x = inputs.floats(len(rows), 2 * raw_width, dtype=torch.float32)
     return Workload(lambda i: inputs.ops.compress(x, raw, ape, norm, rope, cache, rows))
 
 
@@ -433,6 +434,7 @@ WORKLOADS: dict[str, Callable[[Inputs], Workload]] = {
     "v4/down": lambda inputs: _linear(inputs, "fp8", 4096, 1536),
     "v4/hyper": _hyper,
     "v4/compress": _compress,
+    "v4/compress-128": lambda inputs: _compress(inputs, 128),
     "v4/select-128k": lambda inputs: _select(inputs, 131072),
     "v4/attention": lambda inputs: _v4_attention(inputs, 0),
     "v4/attention-fp8": lambda inputs: _v4_attention(inputs, 448),

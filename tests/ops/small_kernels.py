@@ -2,6 +2,8 @@
 
 import torch
 
+from lockstep.ops.cuda import exchange, hand_over
+from lockstep.ops.mailbox import DeviceShare, Mailbox, SharedLayer
 from lockstep.ops.types import Draws, Rows, RowSplit, Runs, Surveyed
 from lockstep.runner.batch import view_as_draft_table
 from lockstep.runner.slots import Slots
@@ -10,12 +12,16 @@ from lockstep.speculation.proposals import Proposals
 HIDDEN = 7168
 NUM_SLOTS = 256
 DEPTH = 7
+NUM_EXPERTS = 256
+NUM_CHOSEN = 8
 
 
 def call_small_kernels(inputs):
     """`inputs` are the benchmark's."""
     _call_copies(inputs)
     _call_bookkeeping(inputs)
+    _call_exchange(inputs)
+    _call_hand_over(inputs)
 
 
 def _call_copies(inputs):
@@ -61,3 +67,42 @@ def _call_bookkeeping(inputs):
     ops.append_draft(table, drafts, rows, floats)
     ops.append_draft(table, drafts, rows, floats, floats)
     ops.append_lookup(table, drafts, index, index, index, 2, 12)
+
+
+def _call_exchange(inputs):
+    num_ranks = 8
+    inboxes = exchange.Inboxes(inputs.full(0, num_ranks, dtype=torch.int64), inputs.full(0, num_ranks), 256, 512, 1024)
+    table = inputs.full(0, 1, NUM_EXPERTS + 1, 2)
+    exchange.send_rows(inputs.per_row(HIDDEN), inputs.full(0, inputs.num_rows, NUM_CHOSEN), table, inboxes)
+    num_rows = num_ranks * inputs.num_rows
+    exchange.send_terms(inputs.floats(num_rows, NUM_CHOSEN, HIDDEN), inputs.full(0, num_rows, NUM_CHOSEN), inboxes)
+
+
+def _call_hand_over(inputs):
+    def addresses(*shape):
+        return inputs.full(0, *shape, dtype=torch.int64)
+
+    def memory(*shape):
+        return inputs.full(0, *shape, dtype=torch.uint8)
+
+    ids = inputs.full(0, inputs.num_rows, NUM_CHOSEN)
+    mailbox = Mailbox.allocate(memory, NUM_EXPERTS, ids.numel(), HIDDEN)
+    layer = SharedLayer(
+        index=0,
+        addresses=addresses(NUM_EXPERTS, 4),
+        host=memory(16, 4096),
+        cpu_costs=inputs.floats(2, dtype=torch.float32),
+        fetched_at=addresses(NUM_EXPERTS),
+        reads=inputs.full(0, 3, NUM_EXPERTS),
+    )
+    share = DeviceShare(
+        counters=inputs.full(0, 4),
+        ids=ids.view(-1),
+        sources=addresses(NUM_EXPERTS),
+        positions=addresses(2),
+        ring=memory(16 * 4096),
+        addresses=addresses(NUM_EXPERTS, 4),
+    )
+    hand_over.send(inputs.per_row(HIDDEN), ids, None, layer, share, mailbox)
+    hand_over.fetch(share, 4096)
+    hand_over.receive(ids, share, mailbox, inputs.per_row(NUM_CHOSEN, HIDDEN, dtype=torch.float32), 1 << 24)

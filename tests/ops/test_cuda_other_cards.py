@@ -105,7 +105,8 @@ def test_every_kernel_compiles_and_fits(arch, dtype):
     launches = compile_and_check([(arch, dtype, name, num_rows) for name in names for num_rows in (1, 1024)])
     in_triton = {launch["kernel"] for launch in launches} - {"float_product"}
     replaced = {"lockstep.ops.cuda.moe._project"} if arch.startswith("sm") and dtype == "bfloat16" else set()
-    assert in_triton == launched_kernels() - replaced
+    only_on_hopper = {"lockstep.ops.cuda.moe._unsort"}  # It undoes the sort of the CUDA C++ products.
+    assert in_triton == launched_kernels() - replaced - only_on_hopper
 
 
 def launched_kernels():
