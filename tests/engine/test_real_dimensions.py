@@ -55,7 +55,9 @@ def test_the_tuned_path_agrees_with_the_reference(shape, tmp_path, monkeypatch):
         return torch.tensor([scored.logprob for scored in served(folder, run, requests, **settings)[0].prompt])
 
     plain = {"kernel_backend": "reference", "chunked_prefill_size": LONG}
-    tuned, reference = logprobs(disable_cuda_graph=True, disable_fp8_activations=True), logprobs(**plain)
+    unrounded = {"kv_cache_dtype": "bfloat16"} if shape == "v3.2" else {}  # Or its indexer would compute in FP8.
+    tuned = logprobs(disable_cuda_graph=True, disable_fp8_activations=True, **unrounded)
+    reference = logprobs(**plain, **unrounded)
     errors = (tuned - reference).abs()
     print(f"{shape}: median error {errors.median():.4f}, mean {errors.mean():.4f}, spread {reference.std():.2f}")
     # Rounding tips a few rows' choice of experts, so the typical error is bounded, against logprobs that spread by 1.
@@ -78,7 +80,8 @@ def test_the_tuned_path_agrees_with_the_reference(shape, tmp_path, monkeypatch):
 @pytest.mark.parametrize("selects", [False, True], ids=["all-entries", "selected-entries"])
 def test_v41s_tuned_path_agrees_with_the_reference(shape, selects, tmp_path):
     length = LONG if selects else 500
-    folder = write_config(shape, tmp_path, **CUTS[shape][0])
+    few_experts = {} if selects else {"n_routed_experts": 8}  # Ties among more, in six layers, would hide an error.
+    folder = write_config(shape, tmp_path, **CUTS[shape][0] | few_experts)
     requests = [request(0, prompt(length), logprobs=LogprobQuery(prompt_start=length - 257), max_new_tokens=0)]
 
     def logprobs(**settings):

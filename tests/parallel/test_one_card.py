@@ -7,6 +7,7 @@ Ranks that share a card take turns on it, so a collective costs milliseconds. Th
 """
 
 import asyncio
+import random
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -16,6 +17,7 @@ import msgspec
 import pytest
 import torch
 
+from lockstep.bench.shapes import write_config
 from lockstep.cluster.client import WorkerClient
 from lockstep.cluster.process import early_worker
 from lockstep.protocol import wire
@@ -142,6 +144,29 @@ def test_each_deepseek_family_with_its_drafter(toy, num_ranks, device, monkeypat
             errors.append(abs(scored.logprob - case["logprobs"][index]))
     assert sum(errors) / len(errors) < 0.01
     assert sum(sum(reply.accepted) for reply in replies) > 0.5 * NUM_TOKENS * len(cases)
+
+
+@pytest.mark.gpu
+def test_a_large_recorded_chunk_equals_small_ones_at_published_widths(tmp_path, monkeypatch):
+    """In a large step each rank takes a share of the rows for the streams, the projections and the indexer."""
+    folder = write_config("v4-flash", tmp_path, num_hidden_layers=3, n_routed_experts=8, vocab_size=4096)
+    prompt = random.Random(0).choices(range(4096), k=4500)
+    scored = request("whole", prompt, logprobs=LogprobQuery(prompt_start=0), max_new_tokens=2)
+    requests = [scored, msgspec.structs.replace(scored, id="in parts", chunk_tokens=445)]  # The last has 50 rows.
+    whole, in_parts = serve_twice(
+        folder,
+        requests,
+        monkeypatch,
+        num_ranks=2,
+        layout={"tp_size": 2},
+        device="cuda",
+        load_format="dummy",
+        max_running_requests=2,
+        max_total_tokens=16384,
+        chunked_prefill_size=6144,
+    )
+    assert whole.finish.reason == "length"
+    assert whole == in_parts
 
 
 @pytest.mark.gpu

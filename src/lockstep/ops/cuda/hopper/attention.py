@@ -31,7 +31,7 @@ _LONG_BLOCKS = 29
 _SPAN_POSITIONS = 1024  # Each row counts as the last of its span does, so that neighbours can share a tile.
 _SPREAD_LANES = 8192
 _NARROW_TILES = 16
-_PHASED_ROWS = 0  # 16, once values.cu has passed its test on a GPU.
+_PHASED_ROWS = 16
 _LOGITS_BYTES = 4 * _TILE_LANES * _BLOCK_ENTRIES
 
 
