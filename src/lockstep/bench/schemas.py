@@ -1,13 +1,12 @@
 """What requests under a JSON schema cost the others in their batch: `lockstep bench decode --schema-share`."""
 
+import json
 import statistics
 import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
-
-from llguidance import LLMatcher
 
 from lockstep.bench.steps import NUM_SETTLING_STEPS, DirectDriver, Load, checked_step
 from lockstep.engine.core import Core
@@ -28,7 +27,10 @@ _RECORDS = {
         "required": ["name", "kind", "size"],
         "additionalProperties": False,
     },
+    "x-guidance": {"whitespace_flexible": False},
 }
+# A lone rank draws from its own slice of the vocabulary, so fixed text must be allowed in any tokens that spell it.
+_GRAMMAR = '%llguidance {"no_forcing": true}\nstart: %json ' + json.dumps(_RECORDS)
 
 
 class Speeds(NamedTuple):
@@ -40,7 +42,7 @@ class Speeds(NamedTuple):
 
 def print_table(core: Core, loads: Sequence[Load], share: float, num_rounds: int) -> None:
     """Rounds with and without the schema take turns. Each figure is the median round's."""
-    grammar = Grammar(LLMatcher.grammar_from_json_schema(_RECORDS, {"whitespace_flexible": False}))
+    grammar = Grammar(_GRAMMAR)
     _read_tokenizer(core, grammar)
     print("batch  with schema  tokens/s without  others' tokens/s  others keep  constrained keep")
     for load in loads:
