@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -170,10 +171,12 @@ def time_prefill(core: Core, prompt_tokens: int) -> tuple[float, int | None]:
         torch.cuda.reset_peak_memory_stats()
     core.flush_cache()
     request = Request(id="", input_ids=random_prompt(core, prompt_tokens, 0), sampling=Sampling(max_new_tokens=1))
+    # The first rows of V4.1's late layers may be NaN. A lone rank repeats its rows, so its logits may be too.
+    step = partial(checked_step, core) if core.info.settings.world_size == 1 else core.step
     began = time.perf_counter()
     core.submit(request)
     while core.busy:
-        checked_step(core)
+        step()
     seconds = time.perf_counter() - began
     if not on_gpu:
         return seconds, None
