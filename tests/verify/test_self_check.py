@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 
+from lockstep.bench.shapes import write_config
 from lockstep.engine.core import Core
 from lockstep.ops.reference import ReferenceOps
 from lockstep.protocol.errors import SelfCheckError
@@ -170,3 +171,11 @@ def test_a_nan(monkeypatch):
     faults.scratch_overwritten(monkeypatch, faults.at_depth(3), math.nan)
     with pytest.raises(SelfCheckError, match=r"depth 3 is wrong: at output token 4, .* not finite"):
         launch(**V3)
+
+
+def test_products_that_take_bfloat16_inputs_on_the_cpu_raise_no_false_alarm(tmp_path):
+    """Some processors round the inputs of matrices with 512 outputs or more."""
+    sizes = {"hidden_size": 512, "moe_intermediate_size": 512, "n_routed_experts": 4, "num_experts_per_tok": 2}
+    folder = write_config("v2-lite", tmp_path, num_hidden_layers=2, intermediate_size=512, vocab_size=1024, **sizes)
+    drafting = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(folder)}
+    assert launch(model=folder, load_format="dummy", speculative_num_steps=2, **drafting).num_steps == 0

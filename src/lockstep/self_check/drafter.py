@@ -30,6 +30,7 @@ from lockstep.runner.slots import Slots
 from lockstep.self_check.on_demand import NUM_TOKENS, OnDemandOps, OnDemandPlan
 from lockstep.self_check.reference import DecodingLoader, relative_errors
 from lockstep.self_check.watcher import ROUNDING_ERROR, Watcher, fixed_token
+from lockstep.self_check.weights import takes_bfloat16_inputs
 from lockstep.speculation.drafters.base import Drafter, Drafts, Observation
 from lockstep.speculation.proposals import Proposals
 from lockstep.weights.plan import WeightPlan
@@ -245,6 +246,8 @@ class DrafterCheck:
         has_blocks = any(source.block_type for plan in (self._target, self._draft) for source in plan.sources)
         has_blocks |= self._draft.integer_experts
         if has_blocks and self._cache_format.dtype != torch.float32:  # Their inputs are rounded to 8 bits.
+            return _HALF
+        if any(takes_bfloat16_inputs(weight.value) for plan in (self._target, self._draft) for weight in plan.weights):
             return _HALF
         return _FLOAT32 if self._ops.activation_dtype == torch.float32 else _HALF
 

@@ -81,8 +81,9 @@ def _check_weight(
         subject = f"experts kernel on the {_first(loaded).format} weight {name} and the experts loaded with it"
     decoded = weight.build(_SamplingLoader(checkpoint, reference, dtype, shape))
 
-    rounds_inputs = dtype != torch.float32 and any(format in BLOCK_TYPES for format in _formats(loaded))
-    tolerance = _BLOCK_TOLERANCE if rounds_inputs else _TOLERANCES[ops.activation_dtype]
+    tolerance = _TOLERANCES[torch.bfloat16 if takes_bfloat16_inputs(loaded) else ops.activation_dtype]
+    if dtype != torch.float32 and any(format in BLOCK_TYPES for format in _formats(loaded)):
+        tolerance = _BLOCK_TOLERANCE
 
     for num_rows in _NUM_ROWS:
         expected = _apply(reference, decoded, num_rows)
@@ -98,6 +99,12 @@ def _check_weight(
                 f"self-check: the {ops.name} {subject} is off by {error:.2g} of the result that the checkpoint's "
                 "bytes give"
             )
+
+
+def takes_bfloat16_inputs(value: object) -> bool:
+    """Whether the CPU's kernels multiply a weight's `value` in 16 bits, although their activations are float32."""
+    matrices = (value.gate_up[0], value.down[0]) if isinstance(value, Experts) else (value,)
+    return any(isinstance(matrix, Matrix) and matrix.format == "dense" and matrix.rounds_inputs for matrix in matrices)
 
 
 def _first(value: Matrix | Experts) -> Matrix:
