@@ -291,9 +291,10 @@ def _engram(inputs: Inputs) -> Workload:
 
 def _compress(inputs: Inputs, ratio: int = 4) -> Workload:
     raw_width = 1024 if ratio == 4 else 512  # Groups of 4 overlap.
-    raw = inputs.cache(256, 2 * raw_width, f32=True)
-    cache = inputs.cache(256, 512, ratio, 448)
-    rows = inputs.rows(256)
+    context_tokens = max(256, ratio * _PAGE_ENTRIES)
+    raw = inputs.cache(context_tokens, 2 * raw_width, f32=True)
+    cache = inputs.cache(context_tokens, 512, ratio, 448)
+    rows = inputs.rows(context_tokens)
     ape = inputs.floats(ratio, raw_width, dtype=torch.float32)
     norm = inputs.norm(512)
     rope = inputs.rope(448)
