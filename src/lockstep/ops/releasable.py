@@ -2,13 +2,13 @@
 
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lockstep.ops.footprint import round_up
+from lockstep.ops.transfer import DeviceBytes
 from lockstep.protocol.errors import CapacityError, EngineError, SettingsError
 
 _ALIGNMENT_BYTES = 512  # As PyTorch's allocator gives.
@@ -33,7 +33,7 @@ class ReleasableMemory:
         end = round_up(start + num_bytes, _ALIGNMENT_BYTES)
         self._range.map_up_to(end)
         self._used_bytes = end
-        return torch.as_tensor(_Bytes(self, self._range.address + start, num_bytes), device=self._device)
+        return torch.as_tensor(DeviceBytes(self._range.address + start, num_bytes, owner=self), device=self._device)
 
     def release(self) -> None:
         """The tensors lose their values. Nothing may touch them until `resume`."""
@@ -42,19 +42,6 @@ class ReleasableMemory:
     def resume(self) -> None:
         """Raises `CapacityError`, and may be called again, if another process still holds the memory."""
         self._range.map_up_to(self._used_bytes)
-
-
-@dataclass(frozen=True)
-class _Bytes:
-    """What PyTorch makes a tensor of. The tensor keeps this alive, and so its owner."""
-
-    owner: ReleasableMemory
-    address: int
-    size: int
-
-    @property
-    def __cuda_array_interface__(self) -> dict[str, Any]:
-        return {"shape": (self.size,), "typestr": "|u1", "data": (self.address, False), "version": 2}
 
 
 class _AddressRange:

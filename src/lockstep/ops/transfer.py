@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -22,6 +23,19 @@ def upload_array(values: NDArray[Any], device: torch.device) -> Tensor:
 def download(tensor: Tensor) -> Tensor:
     """A host copy of `tensor` as it will be at this point of the device's queue. Read it after a `Fence`."""
     return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda).copy_(tensor, non_blocking=True)
+
+
+@dataclass(frozen=True)
+class DeviceBytes:
+    """GPU memory that PyTorch did not allocate, for `torch.as_tensor`. The tensor keeps the `owner` alive."""
+
+    address: int
+    size: int
+    owner: object = None
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return {"shape": (self.size,), "typestr": "|u1", "data": (self.address, False), "version": 2}
 
 
 class Fence:

@@ -19,6 +19,11 @@ _ONE_SHOT_BYTES = 1 << 18  # Up to here latency outweighs traffic, so every rank
 _SLICE_UNIT = 16  # Values, so that every slice is aligned.
 
 
+def as_int64(digest: bytes) -> int:
+    """The start of a digest, as a value for `Group.poll`."""
+    return int.from_bytes(digest[:8], signed=True)
+
+
 class Transport(Protocol):
     """Moves contiguous tensors between the ranks of a group, in order with the device's other work."""
 

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
+from typing import NamedTuple
 
 import torch
 
@@ -47,6 +48,13 @@ class BegunStep:
     num_recorded_before: int
 
 
+class _Sampling(NamedTuple):
+    """What a step's draws need. Each combination has a Verify phase of its own."""
+
+    is_masked: bool = False
+    truncates: bool = False  # Under top-k, top-p or min-p, with a vocabulary that is cut over ranks.
+
+
 class Runner:
     """Queues steps on the device, and never waits for it."""
 
@@ -86,10 +94,10 @@ class Runner:
         if isinstance(model, SplitModel) and model.skips_rows:
             self._forward_late = self._add_phase(partial(self._run_late_layers, model), shape.max_rows)
         self._masks = MaskBuffer(shape.max_picks, config.vocab_size, device)
-        self._verify: dict[tuple[bool, bool], Phase] = {}  # By whether a step has masks, and whether it truncates.
+        self._verify: dict[_Sampling, Phase] = {}
         for is_masked, truncates in product((False, True), (False, True) if self._sampler.is_sliced else (False,)):
             verify = partial(self._verifier.verify, masks=self._masks.words if is_masked else None, truncates=truncates)
-            self._verify[is_masked, truncates] = self._add_phase(verify, shape.max_picks)
+            self._verify[_Sampling(is_masked, truncates)] = self._add_phase(verify, shape.max_picks)
         self.drafting: DraftRunner | None = None
         if drafter:
             self.drafting = DraftRunner(
@@ -148,9 +156,9 @@ class Runner:
         truncates = self._truncates(step.plan)
         if masks.mask_indices:
             with self._masks.filled(masks):
-                self._verify[True, truncates](step.num_picks)
+                self._verify[_Sampling(is_masked=True, truncates=truncates)](step.num_picks)
         else:
-            self._verify[False, truncates](step.num_picks)
+            self._verify[_Sampling(truncates=truncates)](step.num_picks)
         if masks.max_tokens:
             self._verifier.take_back(masks.max_tokens)
         self._logprobs.describe_picks(step.plan.runs, extras)
@@ -199,14 +207,15 @@ class Runner:
         def run_every_size(*, runs_each: bool = True) -> None:
             for phase in self.phases:
                 phase.warm_up(runs_each=runs_each)
-            self._verify[False, False](0)
+            self._verify[_Sampling()](0)
 
         self.batch.load([])
         with self.through(self.ops):
             self.ops.compile(run_every_size)
         # Compiling reaches all but `run_torch`, whose work depends on the size only for host experts and DP attention.
         is_plain = isinstance(self._experts, DeviceExperts) and self._layout.data.is_alone
-        run_every_size(runs_each=not (is_plain and self.ops.name == "cuda"))
+        may_record_unrun = is_plain and self.ops.name == "cuda"
+        run_every_size(runs_each=not may_record_unrun)
         self._logprobs.warm_up()
         with self._masks.filled(StepMasks([mask_of([0], self._model.config.vocab_size)], {0: 0})):
             self._verifier.take_back({0: 1})  # Every run is padding, so nothing changes.
@@ -221,7 +230,7 @@ class Runner:
 
     def _truncates(self, plan: StepPlan) -> bool:
         """Whether the step needs the phases that put whole rows of logits together."""
-        return self._sampler.is_sliced and self._slots.truncate(plan.runs)
+        return self._sampler.is_sliced and self._slots.any_truncates(plan.runs)
 
     def _num_recorded(self) -> int:
         return sum(phase.num_recorded for phase in self.phases)

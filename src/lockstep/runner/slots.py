@@ -67,7 +67,7 @@ class Slots:
         tokens = np.concatenate([np.array(admission.tokens, np.int32) for admission in admissions])
         self.table.tokens.view(-1)[upload_array(cells, self._device)] = upload_array(tokens, self._device)
 
-    def truncate(self, runs: Sequence[Run]) -> bool:
+    def any_truncates(self, runs: Sequence[Run]) -> bool:
         """Whether any of these runs samples under top-k, top-p or min-p."""
         return any(run.samples and run.slot in self._truncating for run in runs)
 

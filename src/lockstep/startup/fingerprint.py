@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 import lockstep
 from lockstep.gguf.file import open_gguf
 from lockstep.ops.interface import Ops
-from lockstep.parallel.group import Group
+from lockstep.parallel.group import Group, as_int64
 from lockstep.protocol.errors import CheckpointError, SettingsError
 from lockstep.runner.caches import CacheFormat
 from lockstep.startup.declare import Models
@@ -56,7 +56,7 @@ def take_fingerprint(models: Models, ops: Ops, files: FileDigests | None = None)
     # Each rank of the first DP rank vouches for the weights that its rows meet, on whichever rank those lie.
     weights = _gather_digests(models.target.layout.data, ops, models.target.digests)
     own = _digest([hashlib.sha256(weights.tobytes()).hexdigest(), files.text])
-    of_ranks = world.poll(ops.device, _as_int64(own))[: models.settings.ranks_per_dp_rank]
+    of_ranks = world.poll(ops.device, as_int64(own))[: models.settings.ranks_per_dp_rank]
     return f"{conditions}-{_digest([config, of_ranks]).hex()[:16]}"
 
 
@@ -141,9 +141,9 @@ def _digest_files(folder: Path, names: Sequence[str]) -> dict[str, str]:
 
 
 def _check_same_conditions(world: Group, ops: Ops, conditions: str, configs: object) -> None:
-    if len(set(world.poll(ops.device, _as_int64(_digest(conditions))))) > 1:
+    if len(set(world.poll(ops.device, as_int64(_digest(conditions))))) > 1:
         raise SettingsError(f"the ranks differ in their build or processor; rank {world.rank} is {conditions}")
-    if len(set(world.poll(ops.device, _as_int64(_digest(configs))))) > 1:
+    if len(set(world.poll(ops.device, as_int64(_digest(configs))))) > 1:
         raise CheckpointError("the ranks differ in their checkpoint: its config.json is not the same on every node")
 
 
@@ -161,7 +161,7 @@ def _check_same_weights(world: Group, ops: Ops, models: Models) -> None:
 
 def _gather_digests(group: Group, ops: Ops, digests: dict[str, bytes]) -> NDArray[np.int64]:
     """The distinct pairs of a part's key and its digest, over all ranks of `group`, in order."""
-    own = [(_key_of(part), _as_int64(digest)) for part, digest in digests.items()]
+    own = [(_key_of(part), as_int64(digest)) for part, digest in digests.items()]
     num_rows = max(group.poll(ops.device, len(own)))
     table = torch.tensor(own + [(0, 0)] * (num_rows - len(own)), dtype=torch.int64).view(num_rows, 2)
     if num_rows and not group.is_alone:
@@ -172,7 +172,7 @@ def _gather_digests(group: Group, ops: Ops, digests: dict[str, bytes]) -> NDArra
 
 
 def _key_of(part: str) -> int:
-    return _as_int64(hashlib.sha256(part.encode()).digest())
+    return as_int64(hashlib.sha256(part.encode()).digest())
 
 
 def _digest(value: object) -> bytes:
@@ -181,7 +181,3 @@ def _digest(value: object) -> bytes:
 
 def _digest_file(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()
-
-
-def _as_int64(digest: bytes) -> int:
-    return int.from_bytes(digest[:8], signed=True)

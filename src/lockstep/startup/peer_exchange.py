@@ -1,14 +1,14 @@
 """Letting DP attention's rows go through peer memory, if the ranks' collectives do and a trial gives NCCL's bits."""
 
 import logging
-from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from lockstep.ops.interface import Ops
+from lockstep.ops.transfer import DeviceBytes
 from lockstep.parallel.dealing import destinations, home_deal
 from lockstep.parallel.exchange import Link, RowShape
 from lockstep.parallel.group import Group
@@ -22,18 +22,6 @@ _TRIAL_ROWS = (64, 1, 33)  # Every runner has room for the first.
 _TRIAL_EXPERTS = 64
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class _DeviceBytes:
-    """What PyTorch makes a tensor of."""
-
-    address: int
-    size: int
-
-    @property
-    def __cuda_array_interface__(self) -> dict[str, Any]:
-        return {"shape": (self.size,), "typestr": "|u1", "data": (self.address, False), "version": 2}
 
 
 def connect_experts(models: Models, ops: Ops, max_rows: int) -> None:
@@ -66,7 +54,7 @@ def open_link(group: Group, ops: Ops, shape: RowShape, max_rows: int, trusted: L
         return PeerLink(layout, inbox, [inbox.data_ptr()] * group.size, range(group.size), meet)
 
     addresses = share_memory(group, ops, layout.num_bytes)
-    inbox = torch.as_tensor(_DeviceBytes(addresses[group.rank], layout.num_bytes))
+    inbox = torch.as_tensor(DeviceBytes(addresses[group.rank], layout.num_bytes))
     link = PeerLink(layout, inbox, addresses, [group.rank] * group.size, meet)
     for num_rows in _TRIAL_ROWS:
         actual, expected = (round_trip(each, group, ops, shape, num_rows) for each in (link, trusted))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lockstep.ops import load_ops
 from lockstep.ops.interface import Ops
-from lockstep.parallel.group import Group
+from lockstep.parallel.group import Group, as_int64
 from lockstep.parallel.layout import Layout
 from lockstep.protocol.errors import EngineError
 from lockstep.protocol.settings import Settings
@@ -185,4 +185,4 @@ class _Trial:
 
 def _machine_id() -> int:
     boot_id = Path("/proc/sys/kernel/random/boot_id").read_bytes()
-    return int.from_bytes(hashlib.sha256(boot_id).digest()[:8], signed=True)
+    return as_int64(hashlib.sha256(boot_id).digest())

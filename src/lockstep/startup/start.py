@@ -209,10 +209,8 @@ def _report_host_experts(models: Models, memory: MemoryPlan) -> None:
         gigabytes(experts.host_bytes),
         max(experts.num_on_host),
     )
-    if (
-        any(models.target.has_mxfp4(layer) for layer in models.target.expert_layers)
-        and not models.target.integer_experts
-    ):
+    target = models.target
+    if not target.integer_experts and any(map(target.has_mxfp4, target.expert_layers)):
         logger.warning(
             "they are read over the bus. With --integer-experts the CPU's cores compute most of them instead"
         )

@@ -7,6 +7,7 @@ from functools import cached_property
 
 import torch
 
+from lockstep.parallel.group import as_int64
 from lockstep.protocol.settings import Settings
 from lockstep.runner.caches import CacheLayout
 from lockstep.scheduler.cache.courier import Courier
@@ -66,5 +67,5 @@ def name_pages(models: Models, cache: CacheLayout, fingerprint: str, device: tor
         drafter = [type(models.drafter).__name__, models.draft.checkpoint.stored_config]
         drafter += sorted(models.draft.digests.items())
     own = hashlib.sha256(repr([cache, drafter]).encode()).digest()
-    of_ranks = models.target.layout.tensor.poll(device, int.from_bytes(own[:8], signed=True))
+    of_ranks = models.target.layout.tensor.poll(device, as_int64(own))
     return f"{fingerprint} {of_ranks}"

@@ -77,9 +77,8 @@ def is_cramped(plan: MemoryPlan, settings: Settings) -> bool:
     """Whether the plan fits only with experts on the host that no flag put there, or with few requests at once."""
     if plan.experts.total_on_host > plan.experts.least_on_host and not settings.cpu_offload_gb:
         return True
-    return plan.limits.num_slots * settings.attn_dp_size < min(
-        settings.max_running_requests or _MODEST_SLOTS, _MODEST_SLOTS
-    )
+    num_wanted = min(settings.max_running_requests or _MODEST_SLOTS, _MODEST_SLOTS)
+    return plan.limits.num_slots * settings.attn_dp_size < num_wanted
 
 
 class _Planner:
