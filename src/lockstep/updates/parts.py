@@ -1,14 +1,16 @@
 """A loaded model as parts that can each be checked against a checkpoint, and then written over from it."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lockstep.ops.cores import available_cores
 from lockstep.ops.interface import Ops
 from lockstep.ops.types import HostTable, Matrix
 from lockstep.protocol.errors import CapacityError, CheckpointError
@@ -24,6 +26,7 @@ from lockstep.weights.weight import ExpertLayer, Weight, trim_heap
 Digests = dict[str, bytes]  # See `Audit.digests`.
 
 _HOST = torch.device("cpu")
+_MAX_WRITING_THREADS = 4
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -112,16 +115,15 @@ class LoadedWeights:
         """`digests` are what `check` returned. No step may be under way."""
         self.spoiled.update(parts)
         loader = Loader(checkpoint, self._ops, self._dtype)
-        experts: dict[int, list[Part]] = defaultdict(list)
+        experts_of_layer: dict[Weight[Any], list[Part]] = defaultdict(list)
         for part in self._in_order(parts):
             if part.layer:
-                experts[id(part.layer)].append(part)
+                experts_of_layer[part.weight].append(part)
             else:
                 part.weight.load(loader)
-        for of_layer in experts.values():
-            assert of_layer[0].layer is not None
-            of_layer[0].layer.reload(loader, [part.index for part in of_layer])
-            trim_heap()
+        # One thread cannot map the files' pages as fast as a GPU takes them.
+        with ThreadPoolExecutor(min(available_cores(), _MAX_WRITING_THREADS), thread_name_prefix="update") as threads:
+            list(threads.map(partial(_write_experts, loader), experts_of_layer.values()))
         trim_heap()
         self.plan.digests.update(digests)
         self.spoiled.difference_update(parts)
@@ -137,6 +139,17 @@ class LoadedWeights:
     @cached_property
     def _matrix_names(self) -> set[str]:
         return {stored.weight.name for part in self.parts for stored in part.matrices}
+
+
+@torch.inference_mode()
+def _write_experts(loader: Loader, experts: Sequence[Part]) -> None:
+    """Those of one layer, on a thread of its own."""
+    if loader.ops.device.type == "cuda":
+        torch.cuda.set_device(loader.ops.device)  # A new thread starts on the first GPU.
+    layer = experts[0].layer
+    assert layer is not None
+    layer.reload(loader, [part.index for part in experts])
+    trim_heap()
 
 
 def name_of(digest_key: str) -> str:

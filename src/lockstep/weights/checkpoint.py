@@ -55,7 +55,7 @@ class Checkpoint(Protocol):
     def read(self, source: Source, index: Index, device: torch.device) -> Tensor:
         """A view of tensor[index]. A stored tensor is on the host, and a made-up one is on `device`.
 
-        The last axis of a tensor in a block type counts bytes.
+        The last axis of a tensor in a block type counts bytes. Several threads may read at once.
         """
 
     def close(self) -> None:

@@ -4,6 +4,7 @@ import mmap
 import sys
 from functools import partial
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 import torch
@@ -33,13 +34,15 @@ class GgufCheckpoint:
         self._maps: dict[Path, mmap.mmap] = {}
         self._resident: list[TensorInfo] = []
         self._num_resident_bytes = 0
+        self._reading = Lock()
         stored = checkpoint_tensors(file, self.stored_config)
         self._entries = {name: Entry(_header(info), partial(self._read, info)) for name, info in stored.items()}
         derive_tensors(self._entries, file, self.stored_config)
         self.headers = {name: entry.header for name, entry in self._entries.items()}
 
     def read(self, source: Source, index: Index, device: torch.device) -> Tensor:
-        return self._entries[source.name].read(index)
+        with self._reading:
+            return self._entries[source.name].read(index)
 
     def close(self) -> None:
         """Each part is unmapped as soon as no tensor points into it."""

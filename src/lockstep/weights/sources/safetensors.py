@@ -2,6 +2,7 @@
 
 from functools import cached_property
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 import torch
@@ -35,6 +36,7 @@ class SafetensorsCheckpoint:
         self._path_of_tensor: dict[str, Path] = {}
         self._open_files: dict[Path, Any] = {}
         self._num_mapped_bytes = 0
+        self._reading = Lock()
 
     @cached_property
     def headers(self) -> dict[str, Header]:
@@ -55,11 +57,12 @@ class SafetensorsCheckpoint:
     def read(self, source: Source, index: Index, device: torch.device) -> Tensor:
         """Only the pages that hold the part are read from the disk."""
         assert source.name in self.headers
-        if self._num_mapped_bytes > _MAX_MAPPED_BYTES:
-            self.close()
-        whole: Tensor = self._file(self._path_of_tensor[source.name]).get_tensor(source.name)
-        part = whole[index]
-        self._num_mapped_bytes += part.nbytes
+        with self._reading:
+            if self._num_mapped_bytes > _MAX_MAPPED_BYTES:
+                self.close()
+            whole: Tensor = self._file(self._path_of_tensor[source.name]).get_tensor(source.name)
+            part = whole[index]
+            self._num_mapped_bytes += part.nbytes
         return part
 
     def close(self) -> None:
