@@ -30,7 +30,7 @@ def test_slices_change_neither_tokens_nor_drafts(toy, algorithm, layout, monkeyp
 
     def replies(min_sliced_rows):
         monkeypatch.setattr(step, "_MIN_SLICED_ROWS", min_sliced_rows)
-        monkeypatch.setattr(sublayer, "_MIN_PROJECTED_ROWS", 8)
+        monkeypatch.setattr(sublayer, "MIN_PROJECTED_ROWS", 8)
         with ranks(toy, speculative_algorithm=algorithm, **layout) as core:
             return [(reply, reply.accepted) for reply in run(core, requests)]
 

@@ -33,7 +33,7 @@ def test_sharing_the_rows_changes_neither_tokens_nor_drafts(toy, algorithm, layo
                 sizes.append(len(args[0]))
             return op(*args, **kwargs)
 
-        monkeypatch.setattr(indexer, "_MAX_UNSHARED_ROWS", max_unshared_rows)
+        monkeypatch.setattr(indexer, "MAX_UNSHARED_ROWS", max_unshared_rows)
         with (
             ranks(toy, speculative_algorithm=algorithm, **layout) as core,
             core.runner.through(ObservedOps(core.runner.ops, note_selections)),

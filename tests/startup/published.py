@@ -14,6 +14,8 @@ LINES = {
     ),
     "r1-ep": ("v3", f"--tp 8 --ep-size 8 --mem-fraction-static 0.85 {MTP}"),
     "v3.2": ("v3.2", f"--tp 8 {MTP}"),
+    "v3.2-plain": ("v3.2", "--tp 8 --speculative-algorithm NONE"),
+    "v3.2-small-chunks": ("v3.2", "--tp 8 --speculative-algorithm NONE --chunked-prefill-size 2048"),
     "v3.2-cp": ("v3.2", "--tp 8 --attn-cp-size 8 --max-running-requests 32"),
     "v4-flash": ("v4-flash", V4),
     "v4-flash-dspark": ("v4-flash-dspark", "--tp 4 --speculative-algorithm DSPARK"),

@@ -82,7 +82,7 @@ def cases(gpu, quick, slow):
     [
         *cases(
             "h200",
-            ["r1", "v3.2", "v4-flash-dspark", "v4-pro"],
+            ["r1", "v3.2", "v3.2-plain", "v3.2-small-chunks", "v4-flash-dspark", "v4-pro"],
             ["r1-large-chunks", "r1-ep", "v3.2-cp", "v4-flash", "v4-flash-q2", "v4.1"],
         ),
         *cases("mi300x", ["v4-pro"], ["r1", "v3.2"]),

@@ -13,7 +13,7 @@ from lockstep.ops.types import Candidates, Paged, Rope, Rows, RowSplit
 from lockstep.weights.plan import WeightPlan
 
 KEY_WIDTHS = (16, 32, 64, 128)  # Those for which the Hadamard matrix and one FP8 scale are implemented.
-_MAX_UNSHARED_ROWS = 512  # Up to here, a message between ranks often takes longer than the scores that it saves.
+MAX_UNSHARED_ROWS = 512  # Up to here, a message between ranks often takes longer than the scores that it saves.
 
 
 class IndexerConfig(Protocol):
@@ -58,7 +58,7 @@ class Indexer:
 
         selected = selection_buffer(step, self._config)
         group = step.layout.attention
-        if group.size == 1 or len(step.rows) <= _MAX_UNSHARED_ROWS:
+        if group.size == 1 or len(step.rows) <= MAX_UNSHARED_ROWS:
             choose(step, q_latent, weights, selected)
             return selected
 

@@ -11,7 +11,7 @@ from lockstep.ops.update import Update
 
 Sublayer = Callable[[Step, Tensor], Update]
 
-_MIN_PROJECTED_ROWS = 1024  # With fewer, a product is bound by its weights, so fewer rows would not shorten it.
+MIN_PROJECTED_ROWS = 1024  # With fewer, a product is bound by its weights, so fewer rows would not shorten it.
 
 
 @runtime_checkable
@@ -27,7 +27,7 @@ class ProjectingSublayer(Protocol):
 
 def run_sublayer(step: Step, sublayer: Sublayer, x: Tensor) -> Update:
     """In a large step, each rank projects only its kept rows if it can, and the results are spread in place of `x`."""
-    is_large = step.is_sliced and len(step.rows) >= _MIN_PROJECTED_ROWS
+    is_large = step.is_sliced and len(step.rows) >= MIN_PROJECTED_ROWS
     if not (is_large and isinstance(sublayer, ProjectingSublayer) and sublayer.input_projections):
         return sublayer(step, step.spread(x))
     results = {}

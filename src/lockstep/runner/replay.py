@@ -48,8 +48,8 @@ class Phase:
     def num_recordings_when_warm(self) -> int:
         return len(self._buckets)
 
-    def run_at_capacity(self) -> None:
-        self._work(self.capacity)
+    def run_unrecorded(self, size: int) -> None:
+        self._work(size)
 
     def __call__(self, size: int) -> None:
         if size > self._max_recorded or not self.replaying:

@@ -193,12 +193,12 @@ class Runner:
         return sum(buffer.nbytes for buffer in buffers) + drafting_bytes
 
     def run_largest_steps(self) -> Iterator[Phase]:
-        """Run each phase once at its capacity, unrecorded, and yield it. After that no step needs a new buffer."""
+        """Run each phase once at its capacity, unrecorded, and yield it."""
         scored = slice(self._shape.scored_rows)
         self._verifier.score(self._hidden[scored], self.batch.rows.tokens[scored], self._verifier.normalizers[scored])
         self._verifier.whole_logits(slice(DESCRIBED_ROWS))
         for phase in self.phases:
-            phase.run_at_capacity()
+            phase.run_unrecorded(phase.capacity)
             yield phase
 
     def warm_up(self) -> None:

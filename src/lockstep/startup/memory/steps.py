@@ -4,9 +4,12 @@ from dataclasses import dataclass
 
 import torch
 
+from lockstep.layers.indexer import MAX_UNSHARED_ROWS
+from lockstep.layers.sublayer import MIN_PROJECTED_ROWS
 from lockstep.ops.observed import ObservedOps
 from lockstep.ops.reference import ReferenceOps
 from lockstep.ops.workspace import WorkspaceBounds
+from lockstep.parallel.layout import Layout
 from lockstep.runner.caches import CacheLayout, Caches
 from lockstep.runner.logprobs import DESCRIBED_ROWS
 from lockstep.runner.runner import Runner
@@ -57,6 +60,9 @@ def measure_steps(models: Models, cache: CacheLayout, shape: Shape) -> StepMemor
     num_recorded_ops = 0
     for phase in runner.run_largest_steps():
         num_recorded_ops += bounds.num_ops * phase.num_recordings_when_warm
+        for size in _sizes_before_sharing(layout):
+            if size < phase.capacity:
+                phase.run_unrecorded(size)
         bounds.num_ops = 0
 
     config = models.model.config
@@ -68,3 +74,8 @@ def measure_steps(models: Models, cache: CacheLayout, shape: Shape) -> StepMemor
         graph_bytes=num_recorded_ops * _GRAPH_BYTES_PER_OP if backend == "cuda" else 0,
         temporary_bytes=max(ranking_bytes, _TEMPORARY_STATES * shape.max_rows * config.hidden_size * 4),
     )
+
+
+def _sizes_before_sharing(layout: Layout) -> list[int]:
+    """Above each, the ranks share out some work on rows. So a rank's op may be larger there than in a larger step."""
+    return [] if layout.experts.is_alone else [MAX_UNSHARED_ROWS, MIN_PROJECTED_ROWS - 1]
