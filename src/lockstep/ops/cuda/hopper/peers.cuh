@@ -89,12 +89,9 @@ struct Channel {
       if (rank != own_rank) send(rank, values[rank]);
     }
     uint2 seals[NUM_RANKS];
-    UNROLL for (int rank = 0; rank < NUM_RANKS; rank++) {
-      if (rank != own_rank) seals[rank] = fetch(rank, values[rank]);
-    }
+    await_all(values, seals);
     UNROLL for (int rank = 0; rank < NUM_RANKS; rank++) {
       if (rank == own_rank) continue;
-      if (!is_complete(values[rank], seals[rank])) seals[rank] = await(rank, values[rank]);
       UNROLL for (int i = 0; i < WIDTH; i++) {
         values[rank][i].x = with_lowest_bit(values[rank][i].x, seals[rank].x >> 2 * i);
         values[rank][i].z = with_lowest_bit(values[rank][i].z, seals[rank].x >> 2 * i + 1);
@@ -143,14 +140,22 @@ struct Channel {
     return seal.y == number() && stale % 2 == 0;
   }
 
+  // Each try reads all inboxes at once, so the wait ends one read after the last rank's values have come.
   // Outside a trial, a rank that gives up must not go on, or it would pass wrong values to the others.
-  DEVICE uint2 await(int rank, uint4 (&values)[WIDTH]) {
-    const i64 began = nanoseconds();
-    while (true) {
-      const uint2 seal = fetch(rank, values);
-      if (is_complete(values, seal) || has_given_up) return seal;
+  DEVICE void await_all(uint4 (&values)[NUM_RANKS][WIDTH], uint2 (&seals)[NUM_RANKS]) {
+    i64 began = 0;
+    _Pragma("unroll 1") for (bool is_first_try = true;; is_first_try = false) {
+      UNROLL for (int rank = 0; rank < NUM_RANKS; rank++) {
+        if (rank != own_rank) seals[rank] = fetch(rank, values[rank]);
+      }
+      int late_rank = -1;
+      UNROLL for (int rank = NUM_RANKS - 1; rank >= 0; rank--) {
+        if (rank != own_rank && !is_complete(values[rank], seals[rank])) late_rank = rank;
+      }
+      if (late_rank < 0 || has_given_up) return;
+      if (is_first_try) began = nanoseconds();
       if (nanoseconds() - began <= mailboxes.timeout_ns) continue;
-      tell_host(mailboxes.silent_rank, rank);
+      tell_host(mailboxes.silent_rank, late_rank);
       if (!mailboxes.is_trial) trap();
       has_given_up = true;
     }
