@@ -38,17 +38,15 @@ class DealtExperts:
         self._counts = plan.declare((), self._no_counts)
         plan.dealt_layers.append(self)
 
-    def compute(
-        self, step: Step, x: Tensor, ids: Tensor, weights: Tensor, out: Tensor, add: Tensor | None, limit: float | None
-    ) -> None:
-        """`Ops.experts` over all of the layer's experts, with its bits."""
+    def terms(self, step: Step, x: Tensor, ids: Tensor, limit: float | None) -> Tensor:
+        """`Ops.expert_terms` over all of the layer's experts."""
         ops = step.ops
         link = self._exchange.link_for(x)
         if self._exchange.is_balanced:
             ops.run_torch(partial(self._count, ids))
         delivery = link.dispatch(ops, step.buffer, x, ids, self._table.value, self.row_shape.term_dtype(ops))
         ops.expert_terms(delivery.rows, self._experts.value, delivery.ids, delivery.terms, limit)
-        ops.add_terms(link.collect(ops, step.buffer, delivery), ids, weights, out, add)
+        return link.collect(ops, step.buffer, delivery)
 
     # For the balancer
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +18,13 @@ from lockstep.protocol.errors import SettingsError
 from lockstep.weights.formats import FORMATS
 from lockstep.weights.plan import WeightPlan
 from lockstep.weights.weight import Weight
+
+
+class _Choice(NamedTuple):
+    """Each row's experts, and their weights."""
+
+    ids: Tensor
+    weights: Tensor
 
 
 class Moe:
@@ -61,21 +69,24 @@ class Moe:
     def __call__(self, step: Step, x: Tensor) -> Update:
         out = step.buffer("moe", x.shape[1])
         run_shared = partial(self._shared.partial, step, x) if self._shared else None
-        choice, shared = step.both(partial(self._choose, step, x), run_shared)
-        if choice:
-            ids, weights = choice
-            if isinstance(self._experts, DealtExperts):
-                self._experts.compute(step, x, ids, weights, out, shared, self._limit)
-            else:
-                step.experts.compute(step.ops, x, self._experts.value, ids, weights, out, shared, self._limit)
-        elif shared is not None:
-            out = shared
-        return step.reduce(step.layout.experts, out, counts=choice is not None or shared is not None)
+        if not self._width.counts:  # This rank only holds a copy of another's part of the routed experts.
+            term = run_shared() if run_shared else None
+            return step.reduce(step.layout.experts, out if term is None else term, counts=term is not None)
+        if isinstance(self._experts, DealtExperts):
+            # The shared expert runs while the rows travel.
+            run_routed = partial(self._dealt_terms, step, x, self._experts)
+            (terms, choice), shared = step.both(run_routed, run_shared, second_can_wait=True)
+            step.ops.add_terms(terms, choice.ids, choice.weights, out, shared)
+        else:
+            choice, shared = step.both(partial(self._choose, step, x), run_shared)
+            step.experts.compute(step.ops, x, self._experts.value, *choice, out, shared, self._limit)
+        return step.reduce(step.layout.experts, out)
 
-    def _choose(self, step: Step, x: Tensor) -> tuple[Tensor, Tensor] | None:
-        """Each row's experts and their weights. None if this rank only holds a copy of another's part of them."""
-        if not self._width.counts:
-            return None
+    def _dealt_terms(self, step: Step, x: Tensor, experts: DealtExperts) -> tuple[Tensor, _Choice]:
+        choice = self._choose(step, x)
+        return experts.terms(step, x, choice.ids, self._limit), choice
+
+    def _choose(self, step: Step, x: Tensor) -> _Choice:
         ids = step.buffer("moe.ids", self._num_terms, dtype=torch.int32)
         weights = step.buffer("moe.weights", self._num_terms, dtype=torch.float32)
         routing = replace(
@@ -87,7 +98,7 @@ class Moe:
         if step.choices:
             step.choices.add(step.ops, logits, routing)
         step.ops.route(logits, routing, step.rows, ids, weights)
-        return ids, weights
+        return _Choice(ids, weights)
 
 
 def _as_routed(shared: StoredMlp, routed: StoredMlp) -> list[StoredMlp]:
