@@ -25,9 +25,9 @@ def _load_either(takes_first, first, second, mask, other):
 
 
 @triton.jit
-def _keep_for_later_steps(raw, slot, position, own_row, BLOCK: tl.constexpr, first=0):
+def _keep_for_later_steps(raw, slot, position, own_row, BLOCK: tl.constexpr):
     if find_pages(raw, slot, position) >= 0:
-        every = first + tl.arange(0, BLOCK)
+        every = tl.arange(0, BLOCK)
         kept = locate(raw, raw.data, find_cells(raw, slot, position), raw.width)
         tl.store(kept + every, tl.load(own_row + every, every < raw.width), every < raw.width)
 
@@ -91,21 +91,23 @@ def _compress(x, x_stride, raw, ape, norm, rope, cache, rows, BLOCK: tl.constexp
 
 
 @triton.jit
-def _pool(x, x_stride, raw, ape, cache, rows, out, BLOCK: tl.constexpr, STEP: tl.constexpr):
+def _pool(x, x_stride, raw, ape, cache, rows, out, BLOCK: tl.constexpr, STEP: tl.constexpr, RAW_BLOCK: tl.constexpr):
     """Grid: (rows, programs), which take turns at blocks of channels. `out` gets entries before their norm and rope."""
-    KEPT: tl.constexpr = raw.width // cache.width * BLOCK
     row = tl.program_id(0).to(tl.int64)
+    is_first = tl.program_id(1) == 0
     slot, stop, offset = _place_of(rows, row)
-    await_inputs()
-    if slot < 0:
+    ends_group = (slot >= 0) & (stop % cache.stride == 0)
+    if ~is_first & ~ends_group:  # Most programs end here, and leave their SM to others without waiting.
         return
+    await_inputs()
     own_row = x + row * x_stride
-    for block in range(tl.program_id(1), (cache.width + BLOCK - 1) // BLOCK, tl.num_programs(1)):
-        if stop % cache.stride == 0:
+    if ends_group:
+        for block in range(tl.program_id(1), (cache.width + BLOCK - 1) // BLOCK, tl.num_programs(1)):
             channels = block * BLOCK + tl.arange(0, BLOCK)[None, :]
             entry = _pooled(own_row, x_stride, raw, ape, cache, slot, stop, offset, channels, STEP)
             tl.store(out + row * cache.width + channels, entry, channels < cache.width)
-        _keep_for_later_steps(raw, slot, stop - 1, own_row, KEPT, block * KEPT)
+    if is_first & (slot >= 0):
+        _keep_for_later_steps(raw, slot, stop - 1, own_row, RAW_BLOCK)
 
 
 def compress(
@@ -124,7 +126,7 @@ def compress(
     programs_per_row = ceil_div(cache.width, _LONG_POOL_CHANNELS) if len(rows) <= _FEW_ROWS else 2
     launch(
         _pool, (len(rows), programs_per_row), *inputs, Cache.of(cache), step, pooled,
-        BLOCK=_LONG_POOL_CHANNELS, STEP=_LONG_POOL_STEP,
+        BLOCK=_LONG_POOL_CHANNELS, STEP=_LONG_POOL_STEP, RAW_BLOCK=padded(x.shape[1]),
     )  # fmt: skip
     store(pooled, cache, rows, norm, rope)
 

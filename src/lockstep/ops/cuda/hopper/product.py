@@ -26,6 +26,7 @@ class SortedPairs(NamedTuple):
     tiles: Tensor
     sources: Tensor  # Each place's row.
     places: Tensor  # Each pair's place.
+    num_places: Tensor  # One number. A pair whose expert is on another rank has no place.
     num_rows: int
     num_chosen: int
     num_experts: int
@@ -65,9 +66,11 @@ def sort(workspace: Workspace, experts: Experts, ids: Tensor) -> SortedPairs:
     tiles = workspace.take_more(int32, (max_tiles, _TILE_WORDS))
     sources = workspace.take_more(int32, (num_pairs,))
     places = workspace.take_more(int32, (num_pairs,))
+    num_places = workspace.take_more(int32, (1,))
     threads = _SORT_THREADS if num_rows > 64 else padded(num_experts, 32)
     cluster = 8 if num_rows > SORTED_ALONE_ROWS else 1
-    sorting = ids, experts.addresses, tiles, sources, places, num_pairs, num_chosen, num_experts, tile_rows, max_tiles
+    results = tiles, sources, places, num_places
+    sorting = ids, experts.addresses, *results, num_pairs, num_chosen, num_experts, tile_rows, max_tiles
 
     # While one CUDA block sorts, others prefetch the start of the weights that the first pairs have chosen.
     gate_up = experts.gate_up[0]
@@ -81,14 +84,17 @@ def sort(workspace: Workspace, experts: Experts, ids: Tensor) -> SortedPairs:
     shared_bytes = (2 + cluster) * threads * 4 + 512
     fields = *sorting, *prefetching
     driver.launch("sort", cluster + num_readers, threads, shared_bytes, fields, THREADS=threads, CLUSTER=cluster)
-    return SortedPairs(tiles, sources, places, num_rows, num_chosen, experts.num_in_layer)
+    return SortedPairs(*results, num_rows, num_chosen, experts.num_in_layer)
 
 
 def project(
     workspace: Workspace, x: Tensor, like: Matrix, pairs: SortedPairs, out: Tensor, limit: float | None
 ) -> None:
     """One of the experts' two products. `out`, and `x` for the second, have a row for each place."""
-    inputs = operand(workspace, x[:, None], like, after_sort=like.gated)
+    if like.gated:
+        inputs = operand(workspace, x[:, None], like, after_sort=True)
+    else:
+        inputs = operand(workspace, x[:, None], like, num_used_rows=pairs.num_places)
     schedule = schedules.for_experts(like, pairs.num_rows, pairs.num_chosen, pairs.num_experts)
     _launch(schedule, inputs, like, out[:, None], pairs=pairs, limit=limit)
 

@@ -23,9 +23,14 @@ class Operand(NamedTuple):
 
 
 @triton.jit(do_not_specialize=["count"])
-def _round(x, strides, codes, scales, count, K: tl.constexpr, GROUPS: tl.constexpr, EARLY: tl.constexpr):
+def _round(
+    x, strides, codes, scales, count, num_used_rows, K: tl.constexpr, GROUPS: tl.constexpr, EARLY: tl.constexpr
+):  # fmt: skip
     await_inputs(early=EARLY)
     UNITS: tl.constexpr = (K + 127) // 128
+    if num_used_rows is not None:  # noqa: SIM102 - the first test is the compiler's
+        if tl.program_id(0) * _BLOCK >= tl.load(num_used_rows) * (GROUPS * UNITS):
+            return
     units = tl.program_id(0) * _BLOCK + tl.arange(0, _BLOCK)[:, None]
     lanes = tl.arange(0, 128)[None, :]
     starts = x + (units // (GROUPS * UNITS)).to(tl.int64) * strides[0] + units // UNITS % GROUPS * strides[1]
@@ -38,7 +43,10 @@ def _round(x, strides, codes, scales, count, K: tl.constexpr, GROUPS: tl.constex
     tl.store(codes + units.to(tl.int64) * 128 + lanes, rounded, units < count)
 
 
-def operand(workspace: Workspace, x: Tensor, weight: Matrix, *, after_sort: bool = False) -> Operand:
+def operand(
+    workspace: Workspace, x: Tensor, weight: Matrix, *, after_sort: bool = False, num_used_rows: Tensor | None = None
+) -> Operand:
+    """With `num_used_rows`, which is on the device, the later rows may be left unrounded."""
     if weight.rounds_inputs:
         shape = *x.shape[:2], layout.num_units(weight)
         codes = workspace.take_more(float8_e4m3fn, (*shape, 128)).flatten(2)
@@ -46,7 +54,7 @@ def operand(workspace: Workspace, x: Tensor, weight: Matrix, *, after_sort: bool
         _, num_groups, k = x.shape
         count = scales.numel()
         grid = (ceil_div(count, _BLOCK.value),)
-        launch(_round, grid, x, x.stride()[:2], codes, scales, count, k, num_groups, not after_sort)
+        launch(_round, grid, x, x.stride()[:2], codes, scales, count, num_used_rows, k, num_groups, not after_sort)
         return Operand(codes, scales)
     return Operand(aligned(workspace, x))
 

@@ -9,6 +9,7 @@ struct Args {
   const u64* addresses;
   Tile* tiles;
   int *sources, *places;  // Each place's row, and each pair's place.
+  int* num_places;
   int num_pairs, num_chosen, num_experts, tile_rows, max_tiles;
   int early_pairs, num_blocks, block_bytes, early_bytes;
 };
@@ -82,6 +83,7 @@ CLUSTER_KERNEL(THREADS, CLUSTER) {
   const Scan scan(u64(num_tiles) << 32 | count, shared.warp_sums);
   const u64 before = scan.before;
   shared.starts[own] = int(before) + counts.x;
+  if (first_pair == 0) *args.num_places = int(scan.total);
   for (int i = blockIdx.x; i < num_tiles; i += CLUSTER) {
     Tile& tile = args.tiles[(before >> 32) + i];
     UNROLL for (int j = 0; j < 4; j++) tile.addresses[j] = addresses[j];
