@@ -1,9 +1,9 @@
 """A Hugging Face folder: config.json, and safetensors files that are mapped into memory."""
 
+import json
 from functools import cached_property
 from pathlib import Path
-from threading import Lock
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -25,7 +25,12 @@ _DTYPES = {
     "I32": torch.int32,
     "I64": torch.int64,
 }
-_MAX_MAPPED_BYTES = 32 << 20  # Pages that were read count as the process's memory until their file is unmapped.
+_LENGTH_BYTES = 8  # A file starts with the length of its table of contents.
+
+
+class _Entry(NamedTuple):
+    header: Header
+    span: slice  # Of the file's bytes.
 
 
 class SafetensorsCheckpoint:
@@ -34,49 +39,63 @@ class SafetensorsCheckpoint:
         self.stored_config = read_json(folder / "config.json")
         self.overrides = overrides
         self._path_of_tensor: dict[str, Path] = {}
-        self._open_files: dict[Path, Any] = {}
-        self._num_mapped_bytes = 0
-        self._reading = Lock()
+        self._contents: dict[Path, dict[str, _Entry]] = {}
 
     @cached_property
     def headers(self) -> dict[str, Header]:
         """Read at first use, so that a fault in the config is reported before one in the weight files."""
         headers = {}
         for path in _shard_paths(self.folder):
-            file = self._file(path)
-            for name in file.keys():  # noqa: SIM118 - not a dict
-                tensor = file.get_slice(name)
-                if tensor.get_dtype() not in _DTYPES:
-                    raise CheckpointError(f"{name} in {path} has the unsupported type {tensor.get_dtype()}")
+            for name, entry in self._contents_of(path).items():
                 if name in headers:
                     raise CheckpointError(f"{name} is in {path} and in another file too")
-                headers[name] = Header(_DTYPES[tensor.get_dtype()], tuple(tensor.get_shape()))
+                headers[name] = entry.header
                 self._path_of_tensor[name] = path
         return headers
 
     def read(self, source: Source, index: Index, device: torch.device) -> Tensor:
-        """Only the pages that hold the part are read from the disk."""
-        assert source.name in self.headers
-        with self._reading:
-            if self._num_mapped_bytes > _MAX_MAPPED_BYTES:
-                self.close()
-            whole: Tensor = self._file(self._path_of_tensor[source.name]).get_tensor(source.name)
-            part = whole[index]
-            self._num_mapped_bytes += part.nbytes
-        return part
+        """Only the pages that hold the part are read from the disk.
+
+        They count as the process's memory while they are mapped. So each tensor has a mapping, which ends with it.
+        """
+        header = self.headers[source.name]
+        path = self._path_of_tensor[source.name]
+        entry = self._contents_of(path).get(source.name)
+        if entry is None or entry.header != header:
+            raise CheckpointError(f"{path} has been replaced by a file with other tensors")
+        try:
+            mapping = torch.UntypedStorage.from_file(str(path), shared=False, nbytes=entry.span.stop)
+        except RuntimeError as error:
+            raise CheckpointError(f"cannot map {path}: {error}") from error
+        return torch.empty(0, dtype=header.dtype).set_(mapping[entry.span]).view(header.shape)[index]
 
     def close(self) -> None:
-        """Each file is unmapped as soon as no tensor points into it."""
-        self._open_files.clear()
-        self._num_mapped_bytes = 0
+        """The files may be written anew before the next `read`."""
+        self._contents.clear()
 
-    def _file(self, path: Path) -> Any:
-        if path not in self._open_files:
-            try:
-                self._open_files[path] = safe_open(path, framework="pt")
-            except (SafetensorError, OSError) as error:
-                raise CheckpointError(f"{path} is truncated or damaged: {error}") from error
-        return self._open_files[path]
+    def _contents_of(self, path: Path) -> dict[str, _Entry]:
+        if path not in self._contents:
+            self._contents[path] = _read_contents(path)
+        return self._contents[path]
+
+
+def _read_contents(path: Path) -> dict[str, _Entry]:
+    """The library checks the table of contents, but does not tell where a tensor lies."""
+    try:
+        with safe_open(path, framework="pt"), path.open("rb") as file:
+            table = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
+            data_start = file.tell()
+    except (SafetensorError, OSError) as error:
+        raise CheckpointError(f"{path} is truncated or damaged: {error}") from error
+    table.pop("__metadata__", None)
+    contents = {}
+    for name, tensor in table.items():
+        if tensor["dtype"] not in _DTYPES:
+            raise CheckpointError(f"{name} in {path} has the unsupported type {tensor['dtype']}")
+        begin, end = tensor["data_offsets"]
+        header = Header(_DTYPES[tensor["dtype"]], tuple(tensor["shape"]))
+        contents[name] = _Entry(header, slice(data_start + begin, data_start + end))
+    return contents
 
 
 def is_downloaded(folder: Path) -> bool:
