@@ -23,8 +23,8 @@ from lockstep.weights.checkpoint import Index
 
 _MAX_THREADS = 8
 _MIN_THREADED_BYTES = 64 << 10  # Less takes longer to hand to a thread than to read.
-_MAX_PENDING_BYTES = 64 << 20  # A tensor that waits for a thread keeps its pages in memory.
-_CHUNK_BYTES = 1 << 20  # Stays in the processor's cache from the digest to the search. Digests depend on it.
+_PENDING_BYTES = 32 << 20  # For each thread. A tensor that waits for one keeps its pages in memory.
+_CHUNK_BYTES = 8 << 20  # With smaller ones the threads mostly wait for the interpreter's lock. Digests depend on it.
 _BLOCK_BYTES = 4096
 _KEYS = np.frombuffer(hashlib.shake_128(b"lockstep").digest(_BLOCK_BYTES), np.uint64)
 
@@ -42,7 +42,8 @@ class Audit:
 
     def __init__(self) -> None:
         self.digests: dict[str, bytes] = {}  # For each part that was read, such as "lm_head.weight[0:64, 0:128]".
-        self._threads = ThreadPoolExecutor(min(available_cores(), _MAX_THREADS), thread_name_prefix="audit")
+        self._num_threads = min(available_cores(), _MAX_THREADS)
+        self._threads = ThreadPoolExecutor(self._num_threads, thread_name_prefix="audit")
         self._pending: deque[tuple[Future[None], int]] = deque()
         self._num_pending_bytes = 0
 
@@ -62,7 +63,7 @@ class Audit:
         if part.nbytes < _MIN_THREADED_BYTES:
             self._inspect(name, index, part, limit, block_type)
             return
-        self._wait_until(_MAX_PENDING_BYTES)
+        self._wait_until(self._num_threads * _PENDING_BYTES)
         future = self._threads.submit(self._inspect, name, index, part, limit, block_type)
         self._pending.append((future, part.nbytes))
         self._num_pending_bytes += part.nbytes

@@ -23,6 +23,7 @@ _ANY_FINITE = Limit()
 _MXFP4_SCALES = Limit(MAX_MXFP4_SCALE, "the MXFP4 kernels cannot hold such a scale")
 _EXPERT_ALIGNMENT_BYTES = 16  # See `Experts.addresses`.
 _TILED_FEATURES = 64  # A tiled matrix is a series of blocks of so many.
+_MAX_STAGED_BYTES = 64 << 20  # PyTorch keeps the pinned memory that a copy has gone through.
 _BATCH_BYTES = 32 << 20  # Of experts that are packed at once. That takes about ten times as much for a moment.
 
 
@@ -58,7 +59,9 @@ class Loader:
             part = part.contiguous()
         if self.audit:
             self.audit.add(source.name, index, part.view(dtype), limit, source.block_type)
-        if device.type != "cpu":
+        if device.type == "cuda" and part.is_cpu and part.nbytes <= _MAX_STAGED_BYTES:
+            part = part.pin_memory().to(device, non_blocking=True)  # Over twice as fast as the driver's own staging.
+        elif device.type != "cpu":
             part = part.to(device, copy=True)
         return part.view(dtype)
 
