@@ -16,7 +16,7 @@ _MAX_PAIRS = 80
 _MAX_WIDTH = 1024  # Of an expert on this rank.
 _MAX_STAGES = 8
 _UNIT_BYTES = layout.UNIT_BYTES["mxfp4"] + layout.SCALE_BYTES["mxfp4"]
-_STAGES_AHEAD = 2  # That each team of the first product asks L2 for, beyond its ring.
+_STAGES_AHEAD = 1  # That each team of the first product asks L2 for, beyond its ring.
 _TABLE_BYTES = 6 * 1024  # At least sizeof(Shared).
 _OVERREAD_BYTES = 1024  # The tensor cores read eight rows, wherever the inputs end.
 

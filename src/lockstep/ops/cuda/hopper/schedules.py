@@ -48,8 +48,9 @@ class Schedule(NamedTuple):
 
 
 _TALL = [
+    Schedule(16, 1),
     Schedule(32, 1),
-    Schedule(64, 1),
+    Schedule(64, 1, units=2),
     Schedule(64, 2, ordered=True),
     Schedule(96, 2, ordered=True),
     Schedule(128, 2, ordered=True),
@@ -65,6 +66,8 @@ def for_linear(matrix: Matrix, num_rows: int, *, may_be_wide: bool) -> Schedule 
     num_groups = layout.num_groups(matrix)
     if split := for_few_rows(matrix, num_rows):
         return split
+    if rows == 32 and 2 * num_blocks * num_groups <= card.current().num_sms:
+        return Schedule(16, 1)  # Twice as many SMs work, and each takes in fewer bytes.
     if rows <= 32:
         return _streaming(matrix, rows, num_blocks * num_groups)
     rows = rows * 3 // 4 if num_rows <= rows * 3 // 4 else rows
@@ -139,6 +142,8 @@ def for_experts(matrix: Matrix, num_rows: int, num_chosen: int, num_experts: int
     if busy <= 64 and layout.format_of(matrix) == "fp8" and min(matrix.n, matrix.k) >= 2048:
         # A rank has few experts that are this large, so smaller jobs leave fewer SMs idle at the end.
         return Schedule(64, 3, widths=3, narrowing=16, ordered=True)
+    if busy <= 64 and matrix.format == "mxfp4":  # More warps hide the decoding better.
+        return Schedule(64, 4, widths=3, narrowing=16)
     if busy <= 64:
         return Schedule(64, 2, 2, widths=3, narrowing=16, ordered=True)
     if layout.format_of(matrix) == "fp8" and busy > 128:
@@ -151,7 +156,9 @@ def _streaming(matrix: Matrix, rows: int, num_blocks: int) -> Schedule:
     teams = ceil_div(num_blocks, card.current().num_sms)
     loaders = 1 if rows <= 16 else 3
     if matrix.format == "mxfp4" and rows == 16:  # Most experts then get eight rows at most.
-        return Schedule(rows, min(teams, 4), loaders=loaders, widths=2, narrowing=8)
+        if teams >= 4:
+            return Schedule(rows, 2, 2, loaders=loaders, widths=2, narrowing=8)
+        return Schedule(rows, teams, loaders=loaders, widths=2, narrowing=8)
     if layout.format_of(matrix) not in layout.DECODED_FORMATS and rows <= 16 and layout.num_units(matrix) >= 16:
         teams = 1  # That keeps up, and small tiles leave short tails.
     return Schedule(rows, min(teams, 4), loaders=loaders)
