@@ -192,9 +192,7 @@ class Attention:
         """The rows whose attention this rank computes, and their heads' results in the cache's terms."""
         q, kv = self._down.split(step, x)
         own, (q,) = step.own_queries(q)
-        # The queries take longer, and what follows a join overlaps only the second branch.
-        _, absorbed = step.both(partial(self._store, step, kv), partial(self._queries, own, q))
-        assert absorbed is not None
+        absorbed, _ = step.both(partial(self._queries, own, q), partial(self._store, step, kv), second_can_wait=True)
         out = own.buffer("attention", len(self._heads), self._config.kv_lora_rank)
         own.ops.latent_attention(absorbed, step.caches[self._latent], own.rows, self._scale, out)
         return own, out

@@ -106,7 +106,7 @@ class Ops(Protocol):
     def both(self, first: Callable[[], A], second: Callable[[], B], *, second_can_wait: bool = False) -> tuple[A, B]:
         """Their results. A recording may run their ops side by side, so neither may touch what the other writes.
 
-        `second_can_wait` says that `second` is far shorter than `first`.
+        `second_can_wait` says that `second` is shorter than `first`.
         """
 
     # Matrices. A dense matrix is in the model's dtype or, under float32, in any float dtype.

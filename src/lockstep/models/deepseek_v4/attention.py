@@ -34,9 +34,8 @@ class Attention:
     def __call__(self, step: Step, x: Input) -> Update:
         if self._compressor is None:
             return self.heads.attend(step, self._queries(step, x), None)
-        # The queries take longer, and what follows a join overlaps only the second branch.
-        entries, queries = step.both(partial(self._compressor, step, x), partial(self._queries, step, x))
-        assert queries is not None
+        compress = partial(self._compressor, step, x)
+        queries, entries = step.both(partial(self._queries, step, x), compress, second_can_wait=True)
         return self.heads.attend(step, queries, entries)
 
     def _queries(self, step: Step, x: Input) -> Queries:
