@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -60,7 +61,7 @@ class Loader:
         if self.audit:
             self.audit.add(source.name, index, part.view(dtype), limit, source.block_type)
         if device.type == "cuda" and part.is_cpu and part.nbytes <= _MAX_STAGED_BYTES:
-            part = part.pin_memory().to(device, non_blocking=True)  # Over twice as fast as the driver's own staging.
+            part = _staged(part).to(device, non_blocking=True)
         elif device.type != "cpu":
             part = part.to(device, copy=True)
         return part.view(dtype)
@@ -186,6 +187,16 @@ class Loader:
 
 ReadExpert = Callable[[Loader, int], Expert]
 ReadStackedExperts = Callable[[Loader, range], Expert]  # Packs them as one, with the features of all.
+
+
+def _staged(part: Tensor) -> Tensor:
+    """A copy in pinned memory. Threads make theirs side by side, but would take turns at the driver's own staging.
+
+    NumPy copies on the calling thread. PyTorch would use every core, and wait for those that the audit is using.
+    """
+    staged = torch.empty_like(part, pin_memory=True)
+    np.copyto(staged.flatten().view(torch.uint8).numpy(), part.flatten().view(torch.uint8).numpy())
+    return staged
 
 
 def _unstack(stacked: Matrix, like: Matrix) -> list[Matrix]:
