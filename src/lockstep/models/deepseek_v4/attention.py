@@ -13,6 +13,9 @@ from lockstep.ops.update import Update
 from lockstep.protocol.streams import Stream
 from lockstep.weights.plan import WeightPlan
 
+# The first branch fetches its weights early. With few rows the queries gain most from that, and else the compressor.
+_MAX_ROWS_FOR_QUERIES_FIRST = 64
+
 
 class Attention:
     def __init__(self, plan: WeightPlan, config: V4Config, rotary: Rotary, ratio: int, block_rows: int = 0) -> None:
@@ -35,8 +38,13 @@ class Attention:
         if self._compressor is None:
             return self.heads.attend(step, self._queries(step, x), None)
         compress = partial(self._compressor, step, x)
-        queries, entries = step.both(partial(self._queries, step, x), compress, second_can_wait=True)
-        return self.heads.attend(step, queries, entries)
+        project = partial(self._queries, step, x)
+        if len(step.rows) <= _MAX_ROWS_FOR_QUERIES_FIRST:
+            queries, entries = step.both(project, compress, second_can_wait=True)
+            return self.heads.attend(step, queries, entries)
+        entries, later_queries = step.both(compress, project)
+        assert later_queries is not None
+        return self.heads.attend(step, later_queries, entries)
 
     def _queries(self, step: Step, x: Input) -> Queries:
         """The indexer's keys and its choice each run beside one half of the queries' projection."""
