@@ -203,3 +203,11 @@ def test_ranks_that_read_one_tensor_differently_are_refused(tmp_path, name):
 def test_ranks_with_different_configs_are_refused(tmp_path):
     with pytest.raises(CheckpointError, match=r"the ranks differ in their checkpoint: its config\.json"):
         fingerprints_of_two_ranks(TOY, copy_of(tmp_path, rope_theta=20000))
+
+
+def test_the_block_types_of_dummy_weights_count():
+    def named(block_type):
+        changes = {"dummy_block_types": {"lm_head.*": block_type}}
+        return start("deepseek-v3", load_format="dummy", json_model_override_args=changes).info.fingerprint
+
+    assert named("Q8_0") != named("Q4_0")

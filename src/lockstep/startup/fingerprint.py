@@ -48,7 +48,8 @@ def take_fingerprint(models: Models, ops: Ops, files: FileDigests | None = None)
     world = models.target.layout.world
     files = files or FileDigests.of(models, ops)
     conditions = _describe_conditions(models, ops, files.code)
-    config = models.model.config.arithmetic, models.target.fp8_block
+    block_types = {source.name: source.block_type for source in models.target.sources if source.block_type}
+    config = models.model.config.arithmetic, models.target.fp8_block, block_types  # Dummy weights have no digests.
     if not world.is_alone:
         _check_same_conditions(world, ops, conditions, [config, models.draft.checkpoint.stored_config])
         _check_same_weights(world, ops, models)
