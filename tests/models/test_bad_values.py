@@ -133,3 +133,11 @@ def test_every_part_of_a_large_tensor_is_searched():
         values[place] = NAN
         with pytest.raises(CheckpointError, match="w holds a value that is not finite"), Audit() as checker:
             checker.add("w", (), values, Limit())
+
+
+def test_an_fp8_scale_has_a_limit_where_activations_are_bfloat16(tmp_path):
+    name = "model.layers.0.mlp.up_proj.weight_scale_inv"
+    settings = {"dtype": "bfloat16", "kernel_backend": "reference"}
+    assert start(edited(tmp_path, "deepseek-v3", with_last_value(name, 2.0**33)), **settings).info.weight_bytes
+    with pytest.raises(CheckpointError, match=f"{re.escape(name)} holds .* fp8 kernels cannot hold such a scale"):
+        start(edited(tmp_path, "deepseek-v3", with_last_value(name, 2.0**34)), **settings)

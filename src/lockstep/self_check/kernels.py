@@ -37,7 +37,7 @@ class _RowArguments(NamedTuple):
     keeps_run_starts: bool = False  # It takes earlier positions from its own input, so no run may lose its start.
 
 
-# Every op that computes with floats. The others copy them, or compute with integers.
+# Every op that computes with floats, but for `conclude`, which has one variant for any number of rows.
 _CHECKED_OPS = {
     "embed": _RowArguments(("tokens",)),
     "linear": _RowArguments(("x",)),
