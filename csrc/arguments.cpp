@@ -103,6 +103,7 @@ Matrix read_matrix(Any matrix) {
   if (const int type = find_block_type(format); type != kNoBlockType) {
     m.blocks = read_blocks(data, type, m.groups * m.n, m.k);
     m.rounds_inputs = field<bool>(matrix, "rounds_inputs");
+    m.rounds_twice = m.rounds_inputs && field<bool>(matrix, "is_vocabulary");
     return m;
   }
   if (layout != kLayout)

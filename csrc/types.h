@@ -87,6 +87,7 @@ struct Matrix {
   Panels panels;
   Blocks blocks;
   bool rounds_inputs = false;
+  bool rounds_twice = false;  // What the rounding of its inputs leaves over is rounded and multiplied too.
 
   Index num_strips() const { return ceil_div(n, kStrip); }
 

@@ -79,4 +79,22 @@ inline void round_to_slices(Index k, std::vector<const float*>& rows, Pool& pool
   for (Index row = 0; row < num_rows; ++row) rows[row] = reinterpret_cast<const float*>(slices + row * k / kSlice);
 }
 
+// As `round_to_slices`, but each row is followed by one more: what its rounding leaves over, rounded in turn.
+inline void round_twice_to_slices(Index k, std::vector<const float*>& rows, Pool& pool) {
+  thread_local Scratch<float> scratch;
+  float* remainders = scratch.get(rows.size() * k);
+  std::vector<const float*> rounded = rows, both;
+  round_to_slices(k, rounded, pool);
+  for (size_t row = 0; row < rows.size(); ++row) {
+    float* remainder = remainders + row * k;
+    for (Index i = 0; i < k; ++i) {
+      const InputSlice& slice = reinterpret_cast<const InputSlice*>(rounded[row])[i / kSlice];
+      remainder[i] = rows[row][i] - slice.scale * reinterpret_cast<const int8_t*>(slice.quads)[i % kSlice];
+    }
+    both.insert(both.end(), {rows[row], remainder});
+  }
+  round_to_slices(k, both, pool);
+  rows = std::move(both);
+}
+
 }  // namespace lockstep::LEVEL

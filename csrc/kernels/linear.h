@@ -41,13 +41,14 @@ inline InputForm input_form(const Matrix& matrix) {
   return matrix.format == Format::bf16 ? InputForm::bfloat16 : InputForm::int16;
 }
 
-// The rows that `row(i)` points to, in the form that `multiply_strip` takes for `matrix`.
+// The rows that `row(i)` points to, in the form that `multiply_strip` takes for `matrix`. If that rounds twice, each
+// becomes two.
 template <class Row>
 Inputs inputs_of(const Matrix& matrix, Pool& pool, Index num_rows, const Row& row) {
   Inputs rows(num_rows);
   for (Index i = 0; i < num_rows; ++i) rows[i] = row(i);
   const InputForm form = input_form(matrix);
-  if (form == InputForm::slices) round_to_slices(matrix.k, rows, pool);
+  if (form == InputForm::slices) (matrix.rounds_twice ? round_twice_to_slices : round_to_slices)(matrix.k, rows, pool);
 #if defined(BFLOAT16_PRODUCTS)
   if (form == InputForm::bfloat16) round_to_pairs(matrix.k, rows, pool);
 #endif
@@ -120,18 +121,21 @@ void for_each_strip(Pool& pool, Index num_rows, Index num_strips, Index k, const
 inline void run(const Linear& op, Pool& pool) {
   const Matrix& w = op.weight;
   const Index num_strips = w.groups * w.num_strips(), size = op.x.size();
+  const Index num_terms = w.rounds_twice ? 2 : 1;  // Of each row.
   const auto x = inputs_of(w, pool, w.groups * size, [&](Index i) { return op.x.at(i % size, i / size); });
   for_each_strip(pool, size, num_strips, w.k, [&](Index first_row, Index num_rows, Index strip) {
     const Index group = strip / w.num_strips(), first = strip % w.num_strips() * kStrip;
     const Index width = std::min(kStrip, w.n - first);
-    alignas(64) float sums[kBlockRows * kStrip];
+    alignas(64) float sums[2 * kBlockRows * kStrip];
     const Index after = strip + 1;
     const Byte* next =
         after < num_strips ? w.group(after / w.num_strips()).strip_data(after % w.num_strips()) : nullptr;
-    multiply_strip(w.group(group), strip % w.num_strips(), next, &x[group * size + first_row], num_rows, sums);
+    const float* const* inputs = &x[(group * size + first_row) * num_terms];
+    multiply_strip(w.group(group), strip % w.num_strips(), next, inputs, num_rows * num_terms, sums);
     for (Index r = 0; r < num_rows; ++r) {
       for (Index c = 0; c < width; c += kLanes) {
-        Floats y = load(sums + r * kStrip + c);
+        const float* terms = sums + r * num_terms * kStrip + c;
+        Floats y = w.rounds_twice ? load(terms) + load(terms + kStrip) : load(terms);
         if (op.bias) y += load(op.bias.at(group) + first + c, width - c);
         store(op.out.at(first_row + r, group) + first + c, width - c, y * op.scale);
       }

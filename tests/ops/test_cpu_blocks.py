@@ -76,6 +76,20 @@ def test_products_have_the_references_bits_at_any_number_of_rows(format, generat
 
 
 @every_type
+def test_a_vocabulary_rounds_its_inputs_twice(format, generator):
+    matrix = replace(random_blocks(format, 70, width_for(format), generator), is_vocabulary=True)
+    x = torch.randn(131, matrix.k, generator=generator)
+    x[:, ::50] *= 30  # Outliers, as a last norm's gains make them.
+    codes, scales = integer.round_inputs(x)
+    remainder = x - scales.repeat_interleave(integer.INPUT_BLOCK, dim=1) * codes
+    expected = integer.product(x, matrix) + integer.product(remainder, matrix)
+    assert_close(expected, x @ matrices.dequantize(matrix).T, 2e-4)
+    for ops in every_level():
+        for num_rows in (*range(1, 10), len(x)):
+            assert_equal(linear(ops, x[:num_rows], matrix), expected[:num_rows], ops)
+
+
+@every_type
 def test_float32_products_round_nothing(format, generator):
     matrix = replace(random_blocks(format, 70, width_for(format), generator), rounds_inputs=False)
     dense = Matrix(format="dense", n=matrix.n, k=matrix.k, data=matrices.dequantize(matrix))

@@ -58,6 +58,7 @@ class Matrix:
     fnuz: bool = False  # FP8 codes are e4m3fnuz.
     rounds_inputs: bool = False
     needs_wide_inputs: bool = False  # The model was trained with these inputs in 16 bits, not in FP8.
+    is_vocabulary: bool = False  # Its errors reach the logits directly, so the CPU rounds its inputs more finely.
     layout: str = "rows"
     tiled: bool = False  # The cuda back end packed it for its CUDA C++ kernel.
 

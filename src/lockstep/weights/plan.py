@@ -189,7 +189,7 @@ class WeightPlan:
 
         def build(loader: Loader) -> Matrix:
             fused = stack([loader.matrix(part) for part in parts], groups)
-            return _packed(loader, reshape(fused), target, parts[0])
+            return _packed(loader, replace(reshape(fused), is_vocabulary=role == "vocabulary"), target, parts[0])
 
         _check_one_type(parts)
         return self.declare([source for part in parts for source in part.sources], build)
