@@ -75,11 +75,12 @@ class Moe:
         if isinstance(self._experts, DealtExperts):
             # The shared expert runs while the rows travel.
             run_routed = partial(self._dealt_terms, step, x, self._experts)
-            (terms, choice), shared = step.both(run_routed, run_shared, second_can_wait=True)
+            routed, shared = step.both(run_routed, run_shared, second_can_wait=True)
+            terms, choice = routed
             step.ops.add_terms(terms, choice.ids, choice.weights, out, shared)
         else:
             choice, shared = step.both(partial(self._choose, step, x), run_shared)
-            step.experts.compute(step.ops, x, self._experts.value, *choice, out, shared, self._limit)
+            step.experts.compute(step.ops, x, self._experts.value, choice.ids, choice.weights, out, shared, self._limit)
         return step.reduce(step.layout.experts, out)
 
     def _dealt_terms(self, step: Step, x: Tensor, experts: DealtExperts) -> tuple[Tensor, _Choice]:
