@@ -66,7 +66,7 @@ def assert_float32_answers(server, toy):
 def assert_fails(server, events, cause):
     """The open stream, the health check, the exit status and the log all tell of the fault."""
     *_, last = events
-    assert cause in last["error"]["message"]
+    assert cause in last["error"]["message"], last
     assert server.http.get("/health").status_code == 503
     assert server.process.wait(60) == 1
     assert cause in server.log.splitlines()[-1]
