@@ -18,7 +18,7 @@ from lockstep.protocol.errors import CheckpointError, SettingsError
 from lockstep.startup.declare import declare_models
 from lockstep.startup.load import load_weights
 from lockstep.startup.memory.forecast import forecast
-from lockstep.weights.audit import Audit, Limit
+from lockstep.weights.audit import _CHUNK_BYTES, Audit, Limit
 from tests.gguf import files
 from tests.gguf.files import Contents, Stored, random_blocks
 from tests.gguf.running import BACKENDS, assert_close, score, start_gguf, start_settings
@@ -127,7 +127,8 @@ def test_experts_stay_packed_in_the_mapped_file(backend):
 @pytest.mark.parametrize("row", [0, -1])
 def test_the_audit_finds_the_scales_of_every_type(name, row):
     """The matrix is longer than one of the audit's chunks."""
-    stored = random_blocks(name, (3000, 2048), seed=0)
+    num_rows = 3000 + _CHUNK_BYTES // BLOCK_TYPES[name].bytes_of(2048)
+    stored = random_blocks(name, (num_rows, 2048), seed=0)
     with Audit() as audit:
         audit.add("w", (), torch.from_numpy(stored.data), Limit(), name)
     stored.data[row, -BLOCK_TYPES[name].block_bytes :] = 0xFF

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from lockstep.protocol.errors import CheckpointError
 from lockstep.weights import audit
-from lockstep.weights.audit import Audit, Limit
+from lockstep.weights.audit import _CHUNK_BYTES, Audit, Limit
 from tests.engine.driving import start
 from tests.models.test_loading import edited
 from tests.models.test_transformers import save_random_model
@@ -128,8 +128,9 @@ def test_exactly_the_values_out_of_range_are_refused(dtype):
 
 
 def test_every_part_of_a_large_tensor_is_searched():
-    for place in (0, 1 << 19, -1):
-        values = -torch.ones(3 << 19 | 5, dtype=torch.bfloat16)
+    chunk_values = _CHUNK_BYTES // torch.bfloat16.itemsize
+    for place in (0, chunk_values, -1):
+        values = -torch.ones(3 * chunk_values + 5, dtype=torch.bfloat16)
         values[place] = NAN
         with pytest.raises(CheckpointError, match="w holds a value that is not finite"), Audit() as checker:
             checker.add("w", (), values, Limit())

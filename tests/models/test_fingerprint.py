@@ -16,7 +16,7 @@ from lockstep.startup import fingerprint as fingerprinting
 from lockstep.startup.declare import declare_models
 from lockstep.startup.fingerprint import take_fingerprint
 from lockstep.startup.load import load_weights
-from lockstep.weights.audit import Audit, Limit
+from lockstep.weights.audit import _CHUNK_BYTES, Audit, Limit
 from tests.engine.driving import TOYS, small, start
 from tests.evals.running import evaluate
 from tests.models.test_loading import edited
@@ -128,9 +128,9 @@ def test_the_gpu_kernels_compiler_counts(monkeypatch):
 
 
 def test_a_digest_depends_on_every_byte_and_on_its_place():
-    original = torch.randint(256, (3 << 20 | 77,), generator=torch.Generator().manual_seed(0)).to(torch.uint8)
+    original = torch.randint(256, (3 * _CHUNK_BYTES + 77,), generator=torch.Generator().manual_seed(0)).to(torch.uint8)
     variants = [original, original.roll(8), original.roll(4096), original[:-1]]
-    for places in ([0], [4095], [1 << 20], [-1], [7, 15], [7, 7 + 4096]):  # Pairs of top bits cancel in a plain sum.
+    for places in ([0], [4095], [_CHUNK_BYTES], [-1], [7, 15], [7, 7 + 4096]):  # Two top bits cancel in a plain sum.
         variants.append(original.clone())
         variants[-1][places] ^= 0x80
     with Audit() as audit:
