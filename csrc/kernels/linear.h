@@ -41,14 +41,18 @@ inline InputForm input_form(const Matrix& matrix) {
   return matrix.format == Format::bf16 ? InputForm::bfloat16 : InputForm::int16;
 }
 
-// The rows that `row(i)` points to, in the form that `multiply_strip` takes for `matrix`. If that rounds twice, each
-// becomes two.
+// The rows that `row(i)` points to, in the form that `multiply_strip` takes for `matrix`. Where the matrix rounds twice,
+// each row becomes two.
 template <class Row>
 Inputs inputs_of(const Matrix& matrix, Pool& pool, Index num_rows, const Row& row) {
   Inputs rows(num_rows);
   for (Index i = 0; i < num_rows; ++i) rows[i] = row(i);
   const InputForm form = input_form(matrix);
-  if (form == InputForm::slices) (matrix.rounds_twice ? round_twice_to_slices : round_to_slices)(matrix.k, rows, pool);
+  if (matrix.rounds_twice) {
+    round_twice_to_slices(matrix.k, rows, pool);
+  } else if (form == InputForm::slices) {
+    round_to_slices(matrix.k, rows, pool);
+  }
 #if defined(BFLOAT16_PRODUCTS)
   if (form == InputForm::bfloat16) round_to_pairs(matrix.k, rows, pool);
 #endif

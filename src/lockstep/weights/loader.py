@@ -24,7 +24,7 @@ _ANY_FINITE = Limit()
 _MXFP4_SCALES = Limit(MAX_MXFP4_SCALE, "the MXFP4 kernels cannot hold such a scale")
 _EXPERT_ALIGNMENT_BYTES = 16  # See `Experts.addresses`.
 _TILED_FEATURES = 64  # A tiled matrix is a series of blocks of so many.
-_MAX_STAGED_BYTES = 64 << 20  # PyTorch keeps the pinned memory that a copy has gone through.
+_MAX_PINNED_BYTES = 64 << 20  # PyTorch keeps the pinned memory that a copy has gone through.
 _BATCH_BYTES = 32 << 20  # Of experts that are packed at once. That takes about ten times as much for a moment.
 
 
@@ -60,8 +60,8 @@ class Loader:
             part = part.contiguous()
         if self.audit:
             self.audit.add(source.name, index, part.view(dtype), limit, source.block_type)
-        if device.type == "cuda" and part.is_cpu and part.nbytes <= _MAX_STAGED_BYTES:
-            part = _staged(part).to(device, non_blocking=True)
+        if device.type == "cuda" and part.is_cpu and part.nbytes <= _MAX_PINNED_BYTES:
+            part = _pinned_copy(part).to(device, non_blocking=True)
         elif device.type != "cpu":
             part = part.to(device, copy=True)
         return part.view(dtype)
@@ -189,14 +189,14 @@ ReadExpert = Callable[[Loader, int], Expert]
 ReadStackedExperts = Callable[[Loader, range], Expert]  # Packs them as one, with the features of all.
 
 
-def _staged(part: Tensor) -> Tensor:
-    """A copy in pinned memory. Threads make theirs side by side, but would take turns at the driver's own staging.
+def _pinned_copy(part: Tensor) -> Tensor:
+    """Several threads can upload from pinned memory at once. From other memory they would take turns.
 
     NumPy copies on the calling thread. PyTorch would use every core, and wait for those that the audit is using.
     """
-    staged = torch.empty_like(part, pin_memory=True)
-    np.copyto(staged.flatten().view(torch.uint8).numpy(), part.flatten().view(torch.uint8).numpy())
-    return staged
+    pinned = torch.empty_like(part, pin_memory=True)
+    np.copyto(pinned.flatten().view(torch.uint8).numpy(), part.flatten().view(torch.uint8).numpy())
+    return pinned
 
 
 def _unstack(stacked: Matrix, like: Matrix) -> list[Matrix]:

@@ -189,7 +189,8 @@ class WeightPlan:
 
         def build(loader: Loader) -> Matrix:
             fused = stack([loader.matrix(part) for part in parts], groups)
-            return _packed(loader, replace(reshape(fused), is_vocabulary=role == "vocabulary"), target, parts[0])
+            reshaped = replace(reshape(fused), is_vocabulary=role == "vocabulary")
+            return _packed(loader, reshaped, target, parts[0])
 
         _check_one_type(parts)
         return self.declare([source for part in parts for source in part.sources], build)

@@ -13,7 +13,8 @@ from lockstep.ops.update import Update
 from lockstep.protocol.streams import Stream
 from lockstep.weights.plan import WeightPlan
 
-# The first branch fetches its weights early. With few rows the queries gain most from that, and else the compressor.
+# The first of two branches fetches its weights early. Up to so many rows, the queries gain more from that than the
+# compressor does.
 _MAX_ROWS_FOR_QUERIES_FIRST = 64
 
 

@@ -77,5 +77,8 @@ def measure_steps(models: Models, cache: CacheLayout, shape: Shape) -> StepMemor
 
 
 def _sizes_before_sharing(layout: Layout) -> list[int]:
-    """Above each, the ranks share out some work on rows. So a rank's op may be larger there than in a larger step."""
+    """The largest steps in which every rank runs the indexer, or the input projections, on all rows.
+
+    In a larger step each rank takes only its share of the rows, and so may need less memory.
+    """
     return [] if layout.experts.is_alone else [MAX_UNSHARED_ROWS, MIN_PROJECTED_ROWS - 1]

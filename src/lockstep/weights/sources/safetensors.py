@@ -67,7 +67,8 @@ class SafetensorsCheckpoint:
             mapping = torch.UntypedStorage.from_file(str(path), shared=False, nbytes=entry.span.stop)
         except RuntimeError as error:
             raise CheckpointError(f"cannot map {path}: {error}") from error
-        return torch.empty(0, dtype=header.dtype).set_(mapping[entry.span]).view(header.shape)[index]
+        values = torch.empty(0, dtype=header.dtype).set_(mapping[entry.span])
+        return values.view(header.shape)[index]
 
     def close(self) -> None:
         """The files may be written anew before the next `read`."""
@@ -83,7 +84,8 @@ def _read_contents(path: Path) -> dict[str, _Entry]:
     """The library checks the table of contents, but does not tell where a tensor lies."""
     try:
         with safe_open(path, framework="pt"), path.open("rb") as file:
-            table = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
+            table_bytes = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+            table = json.loads(file.read(table_bytes))
             data_start = file.tell()
     except (SafetensorError, OSError) as error:
         raise CheckpointError(f"{path} is truncated or damaged: {error}") from error
