@@ -32,7 +32,7 @@ CARDS = {
 QUICK = {
     "gfx942": ["v3/experts-tp8", "mla/16-heads-4k-fp8"],
     "gfx950": ["v4/hyper", "v4/compress"],
-    "sm_80": ["gemm/fp8-7168x2112", "v4/compress"],
+    "sm_80": ["gemm/fp8-7168x2112", "v4/compress", "v4/attention-fp8"],
     "sm_120": ["v4/experts"],
 }
 DTYPES = ("bfloat16", "float32")
@@ -103,7 +103,7 @@ def test_every_kernel_compiles_and_fits(arch, dtype):
     """Triton's tiles do not follow the rows here, so one row and many reach both schedules of every op."""
     names = [*sorted(WORKLOADS.keys() - {"v2-lite/layer"}), "other"]
     launches = compile_and_check([(arch, dtype, name, num_rows) for name in names for num_rows in (1, 1024)])
-    in_triton = {launch["kernel"] for launch in launches} - {"float_product"}
+    in_triton = {launch["kernel"] for launch in launches} - {"float_product", "narrow_portable", "narrow_merge"}
     replaced = {"lockstep.ops.cuda.moe._project"} if arch.startswith("sm") and dtype == "bfloat16" else set()
     only_on_hopper = {"lockstep.ops.cuda.moe._unsort"}  # It undoes the sort of the CUDA C++ products.
     assert in_triton == launched_kernels() - replaced - only_on_hopper

@@ -1,8 +1,9 @@
-"""The logic of the Triton kernels with the tiles and the FP8 conversions of cards other than Hopper."""
+"""The logic of the kernels with the tiles and the FP8 conversions of cards other than Hopper."""
 
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,13 +12,28 @@ import torch
 
 from lockstep.bench.shapes import write_config
 from lockstep.ops import load_ops
-from lockstep.ops.types import Experts, Matrix
+from lockstep.ops.types import Experts, HeadRotation, Matrix, Window
 from lockstep.protocol.errors import EngineError
 from lockstep.self_check.kernels import needs_kernel_check
 from lockstep.weights.reshape import to_fnuz
 from tests.ops import test_rowwise
-from tests.ops.checks import TOLERANCE, assert_close, assert_same_bits, cases, on
-from tests.ops.inputs import BACK_ENDS, BF16, F16, F32, FP8, Cache, Inputs, Run, Stream, Weight
+from tests.ops.checks import REAL, TOLERANCE, assert_close, assert_same_bits, cases, on
+from tests.ops.inputs import (
+    BACK_ENDS,
+    BF16,
+    F16,
+    F32,
+    FP8,
+    PADDING,
+    Cache,
+    Inputs,
+    Run,
+    Stream,
+    Weight,
+    v41_entries,
+    v41_window,
+)
+from tests.ops.test_attention import some_visible
 
 triton = pytest.importorskip("triton")
 
@@ -140,6 +156,35 @@ def test_attention_reads_an_fp8_cache_in_short_blocks(inputs, old_card, monkeypa
     inputs.ops.latent_attention(q, cache, rows, 0.3, walked)
     assert_close(spread, expected, TOLERANCE[F32])
     assert_same_bits(walked, spread)
+
+
+@cases(
+    v4=(EMULATOR, (19, Cache(512, 448, 4), Cache(512, 448))),
+    slow_v41=(EMULATOR, (5, v41_entries(512, 4), v41_window(512))),
+    v4_on_a_gpu=(REAL, (64, Cache(512, 448, 4), Cache(512, 448))),
+    v41_on_a_gpu=(REAL, (64, v41_entries(512, 4), v41_window(512))),
+)
+def test_narrow_attention_has_hoppers_bits_in_both_schedules(inputs, case, monkeypatch):
+    heads, key_format, window_format = case
+    rows = inputs.rows([Run(0, 390, 2), PADDING, Run(1, 2)])
+    keys, recent = (Stream(inputs, format, 400).paged(rows, 16) for format in (key_format, window_format))
+    selected = some_visible(rows, 4, 80, inputs.uniform(0, 1, 257, 100))
+    q, sinks = inputs.normal(len(rows), heads, 512), inputs.uniform(0, 6, heads)
+    rotation = HeadRotation(inputs.rope(448, 32), inputs.rope(448, 32, sign=-1), inputs.norm(512, weight=False))
+
+    def run(ops):
+        out = inputs.output(len(rows), heads, 512)
+        ops.sparse_attention(q.clone(), rows, 0.08, out, Window(recent, 70), keys, selected, sinks, rotation)
+        return out[rows.slots >= 0]
+
+    monkeypatch.setattr("lockstep.ops.cuda.hopper.narrow._MOST_HEADS", heads)
+    on_hopper = run(inputs.ops)
+    assert_close(on_hopper, run(inputs.reference), TOLERANCE[inputs.dtype])
+    small_card = replace(card.current(), num_sms=16, is_made_portable=True)  # So a CUDA block takes several blocks.
+    monkeypatch.setattr(card, "current", lambda: small_card)
+    assert_same_bits(run(inputs.ops), on_hopper)
+    monkeypatch.setattr("lockstep.ops.cuda.hopper.narrow.NARROW_SPREAD_TILES", 0)
+    assert_same_bits(run(inputs.ops), on_hopper)
 
 
 @on(INTERPRETER)

@@ -228,7 +228,13 @@ def test_score(inputs, case):
     check_rows(inputs, run, num_rows)
 
 
-@cases(short=(EVERY, (40, 3, 4)), one_token=(CPU, (40, 30, 1)), periodic=(CPU, (40, 1, 12)), long=(SMALL, (9000, 4, 8)))
+@cases(
+    short=(EVERY, (40, 3, 4)),
+    one_token=(CPU, (40, 30, 1)),
+    periodic=(CPU, (40, 1, 12)),
+    long=(SMALL, (9000, 4, 8)),
+    more_blocks_than_parts=(SMALL, (40_000, 4, 8)),
+)
 def test_match_ngram(inputs, case):
     num_positions, vocab_size, longest = case
     num_slots = inputs.effort.num_rows

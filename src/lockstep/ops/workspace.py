@@ -22,6 +22,7 @@ EXPANDED_ABOVE_ROWS = 512  # For more rows a product may first decode its weight
 EXPANDED_BYTES = 2**27  # if they then fit in this.
 SAMPLED_ROWS = 512  # The sampler takes so many rows at a time,
 SAMPLED_TOKENS = 4096  # and one of its programs so many tokens.
+LOOKUP_PARTS = 32  # N-gram lookup shares a request's history among so many programs.
 
 _SMALL_PARTS_BYTES = 16 << 20  # Split sums of few rows, tables of tiles, and alignment.
 _ROUNDED_SEGMENT_BYTES = 352  # Up to 256 inputs, rounded for a block type.
@@ -73,6 +74,7 @@ class WorkspaceBounds:
             "sample": _sample,
             "score": _score,
             "survey": _survey,
+            "match_ngram": _match_ngram,
         }
 
     def __call__(self, name: str, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -201,3 +203,7 @@ def _survey(logits: Tensor, surveyed: object, out: Tensor) -> int:
 
 def _score(logits: Tensor, *_: object) -> int:
     return len(logits) * -(-logits.shape[1] // SAMPLED_TOKENS) * 8
+
+
+def _match_ngram(table: object, slots: Tensor, *_: object) -> int:
+    return len(slots) * LOOKUP_PARTS * 8

@@ -159,6 +159,7 @@ struct Barrier {
   void wait(u32 parity) {
     emulator::wait_until([&] { return u32(phase & 1) != parity; });
   }
+  void poll(u32 parity) { wait(parity); }
   void change(int arrivals, int size) {
     emulator::progressed = true;
     pending -= arrivals, bytes += size;

@@ -25,6 +25,7 @@ from lockstep.ops.cuda import (
     hyper,
     indexer,
     interpreter,
+    lookup,
     matrices,
     moe,
     product,
@@ -267,6 +268,9 @@ class CudaOps:
     def survey(self, logits: Tensor, surveyed: Surveyed, out: Tensor) -> None:
         surveys.survey(self._workspace, logits, surveyed, out)
 
+    def match_ngram(self, table: SlotTable, slots: Tensor, longest: int, ends: Tensor, sizes: Tensor) -> None:
+        lookup.match_ngram(self._workspace, table, slots, longest, ends, sizes)
+
     conclude = staticmethod(surveys.conclude)
     add_terms = staticmethod(moe.add_terms)
     embed = staticmethod(matrices.embed)
@@ -276,7 +280,6 @@ class CudaOps:
     rotate = staticmethod(rowwise.rotate)
     store = staticmethod(rowwise.store)
     hyper_write = staticmethod(hyper.hyper_write)
-    match_ngram = staticmethod(tokens.match_ngram)
     lay_out = staticmethod(runs.lay_out)
     pick = staticmethod(runs.pick)
     accept = staticmethod(runs.accept)

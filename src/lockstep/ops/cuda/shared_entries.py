@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from lockstep.ops.cuda import attention, rowwise
+from lockstep.ops.cuda import attention, card, rowwise
 from lockstep.ops.cuda.hopper import attention as hopper_attention
 from lockstep.ops.cuda.hopper import narrow, sources
 from lockstep.ops.cuda.launch import Workspace
@@ -25,6 +25,7 @@ def attend(
     if window is not None and narrow.suits(q, out, window, cache, rotation):
         narrow.attend(workspace, q, rows, scale, out, window, cache, selected, sinks, rotation)
         return
-    kernel = hopper_attention.attend if sources.are_readable(q, out, cache, window) else attention.attend
+    has_wide_tiles = card.current().is_hopper and sources.are_readable(q, out, cache, window)
+    kernel = hopper_attention.attend if has_wide_tiles else attention.attend
     with rotating(rowwise.rotate, rotation, q, rows, out):
         kernel(workspace, q, rows, scale, out, keys=cache, window=window, selected=selected, sinks=sinks)

@@ -1,4 +1,4 @@
-"""Sampling, scoring and n-gram lookup.
+"""Sampling and scoring.
 
 Sampling needs no sort. Top-k and top-p both allow a prefix of the ranking. So the Gumbel winner of all tokens is the
 answer if it is allowed, and otherwise the answer is among the tokens that rank above it.
@@ -263,33 +263,4 @@ def score(workspace: Workspace, logits: Tensor, tokens: Tensor, logprobs: Tensor
     launch(
         _score, (num_rows,), logits, stride, sums, num_chunks, tokens, logprobs, normalizers,
         CHUNKS=padded(num_chunks), num_warps=1,
-    )  # fmt: skip
-
-
-@triton.jit(do_not_specialize=["longest"])
-def _match_ngram(tokens, stride, lengths, slots, longest, ends, sizes, BLOCK: tl.constexpr):
-    await_inputs()
-    slot = tl.load(slots + tl.program_id(0)).to(tl.int64)
-    length = tl.load(lengths + slot, slot >= 0, 0)
-    tokens += slot * stride
-    matches = tl.zeros((BLOCK,), tl.int64)  # The size above the end, so that the largest is the longest, then latest.
-    for start in range(0, length, BLOCK):
-        candidates = start + tl.arange(0, BLOCK)
-        alive = candidates < length
-        size = tl.zeros((BLOCK,), tl.int64)
-        for back in range(tl.minimum(longest, length)):
-            alive &= tl.load(tokens + candidates - back, alive & (candidates >= back), -1) == tl.load(
-                tokens + length - back
-            )
-            size += alive.to(tl.int64)
-        matches = tl.maximum(matches, tl.where(size > 0, (size << 32) + candidates, 0))
-    match = tl.max(matches)
-    tl.store(ends + tl.program_id(0), match.to(tl.int32))
-    tl.store(sizes + tl.program_id(0), (match >> 32).to(tl.int32))
-
-
-def match_ngram(table: SlotTable, slots: Tensor, longest: int, ends: Tensor, sizes: Tensor) -> None:
-    launch(
-        _match_ngram, (len(slots),), table.tokens, table.tokens.stride(0), table.lengths, slots, longest, ends, sizes,
-        BLOCK=4096, num_warps=16,
     )  # fmt: skip

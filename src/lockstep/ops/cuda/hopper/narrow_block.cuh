@@ -218,3 +218,14 @@ DEVICE void sum_values(const Exchange& exchange, const Stage& stage, int strip, 
     }
   }
 }
+
+// Writes a warp's part of a tile whose blocks it has merged itself.
+DEVICE void write_strip(const Args& args, const Tile& tile, int strip, const float4 (&totals)[PIECES],
+                        const float (&last_factors)[TILE_HEADS]) {
+  Turn back[PIECES / 2][2];
+  UNROLL for (int i = 0; i < PIECES / 2; i++) args.out.find_turns(back[i], args.magnitude, tile.position, strip, 2 * i);
+  UNROLL for (int piece = 0; piece < PIECES; piece++) {
+    const int head = piece_head(piece);
+    args.out.write(tile.row, tile.first_head + head, strip, piece, totals[piece], last_factors[head], back[piece / 2]);
+  }
+}

@@ -30,6 +30,15 @@ DEVICE void copy_entry(const Source& source, Stage& stage, int entry, int cell) 
   UNROLL for (int i = 0; i < PLAIN_BYTES; i += 64) copy_async<16>(line + CODED + i, plain + i / 2, cell >= 0);
 }
 
+// A word's four e4m3 codes as float16s, exactly. Cards before Ada have no instruction for that, so the portable form
+// moves the bits and then corrects the exponent. It reads the code for NaN as 480.
+DEVICE uint2 decode_e4m3s(u32 word) {
+  if constexpr (!PORTABLE) return e4m3s_to_float16s(word);
+  constexpr u32 TWO_TO_8 = 0x5C005C00;
+  return {multiply_float16s(extend_bytes<0>(word) << 7 & 0xBF80BF80, TWO_TO_8),
+          multiply_float16s(extend_bytes<1>(word) << 7 & 0xBF80BF80, TWO_TO_8)};
+}
+
 // A quarter of an entry's scales, on their way to `factors`.
 struct Scales {
   u32 words[2];
@@ -57,7 +66,7 @@ struct Scales {
     UNROLL for (int i = 0; i < COUNT; i++) {
       const u32 code = GROUP == 64 ? words[i] : words[i / 4] >> i % 4 * 8 & 255;
       constexpr u32 SIXTY_FOUR = 0x5400;
-      const u32 factor = IS_FP4 ? multiply_float16s(e4m3s_to_float16s(code).x, SIXTY_FOUR)
+      const u32 factor = IS_FP4 ? multiply_float16s(decode_e4m3s(code).x, SIXTY_FOUR)
                                 : to_float16s(__uint_as_float(code << 23), 0);
       stage.factors[threadIdx.x % 4 * COUNT + i][entry] = factor;
     }
@@ -98,7 +107,7 @@ DEVICE void decode_keys(const Stage& stage, int strip, int entry, u32 (&pairs)[8
   }
   const u32 factor = stage.factors[channel / (IS_FP4 ? 16 : GROUP)][entry] * 0x10001;
   UNROLL for (int i = 0; i < 4; i++) {
-    const uint2 two = e4m3s_to_float16s(codes[i]);
+    const uint2 two = decode_e4m3s(codes[i]);
     pairs[2 * i] = multiply_float16s(two.x, factor);
     pairs[2 * i + 1] = multiply_float16s(two.y, factor);
   }
@@ -129,7 +138,7 @@ DEVICE void decode_values(const Stage& stage, int channel, const u32 (&factors)[
       } else {
         codes = __byte_perm(words[n - first], 0, 0x3120);
       }
-      const uint2 two = e4m3s_to_float16s(codes);
+      const uint2 two = decode_e4m3s(codes);
       pairs[0][n] = multiply_float16s(two.x, factors[n]);
       pairs[1][n] = multiply_float16s(two.y, factors[n]);
     }

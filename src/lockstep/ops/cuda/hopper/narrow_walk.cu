@@ -104,13 +104,7 @@ DEVICE void attend_tile(const Args& args, Shared& shared, Ring<STAGES>& ring, in
     if (threadIdx.x % 32 == 0) shared.used[stage].arrive();
   }
 
-  Turn back[PIECES / 2][2];
-  UNROLL for (int i = 0; i < PIECES / 2; i++) args.out.find_turns(back[i], args.magnitude, tile.position, strip, 2 * i);
-  UNROLL for (int piece = 0; piece < PIECES; piece++) {
-    const int head = piece_head(piece);
-    args.out.write(tile.row, tile.first_head + head, strip, piece, totals[piece], shared.last_factors[head],
-                   back[piece / 2]);
-  }
+  write_strip(args, tile, strip, totals, shared.last_factors);
 }
 
 // Each tile's row and queries are loaded during the tile before.

@@ -86,6 +86,13 @@ struct Barrier {
                  "r"(parity)
                  : "memory");
   }
+  // The same for cards before Hopper, whose threads cannot sleep at a barrier.
+  DEVICE void poll(u32 parity) {
+    asm volatile("{ .reg .pred p; again: mbarrier.test_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }" ::"r"(
+                     shared_address(this)),
+                 "r"(parity)
+                 : "memory");
+  }
 };
 
 // Stores 4 or 16 bytes at the same place in a block of the cluster. They count as landed at that block's barrier.

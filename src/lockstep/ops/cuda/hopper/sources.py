@@ -3,17 +3,16 @@
 import torch
 from torch import Tensor
 
-from lockstep.ops.cuda import card
 from lockstep.ops.cuda.paged import page_bytes
 from lockstep.ops.types import FP8_CACHE_GROUP, Paged, Window
 
 
 def are_readable(q: Tensor, out: Tensor, keys: Paged | None, window: Window | None) -> bool:
-    """Whether the CUDA C++ kernels run on this card and know these widths and formats."""
+    """Whether the CUDA C++ kernels know these widths and formats."""
     if (q.shape[2], out.shape[2]) not in ((512, 512), (576, 512)):
         return False
     dtypes = {q.dtype, *(cache.data.dtype for cache in _caches(keys, window))}
-    return card.current().is_hopper and dtypes == {torch.bfloat16} and _coding(keys, window) is not None
+    return dtypes == {torch.bfloat16} and _coding(keys, window) is not None
 
 
 def check_alignment(q: Tensor, out: Tensor) -> None:
