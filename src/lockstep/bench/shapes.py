@@ -132,6 +132,18 @@ SHAPES: dict[str, dict[str, Any]] = {
     "v4-flash-dspark": _V4_FLASH
     | {"dspark_block_size": 5, "dspark_noise_token_id": 128799, "dspark_target_layer_ids": [40, 41, 42]},
     "v4.1-flash": _V41_FLASH,
+    "qwen3-8b": {  # The base of DeepSeek-R1-0528-Qwen3-8B.
+        "model_type": "qwen3",
+        "vocab_size": 151936,
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
+        "num_hidden_layers": 36,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "max_position_embeddings": 40960,
+        "rope_theta": 1_000_000,
+    },
 }
 
 
