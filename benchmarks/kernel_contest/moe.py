@@ -128,6 +128,36 @@ def _humming_weights(problem: Moe) -> Any:
     return held
 
 
+def flashinfer(problem: Moe) -> dict[str, Bind]:
+    """Its CUTLASS kernels, called as SGLang does. Its autotuner chooses the tiles for each size."""
+    from flashinfer import autotune, fused_moe
+
+    assert problem.limit is not None
+    parts = problem.stacked()
+    parts[:2] = [part.roll(problem.inner, 1) for part in parts[:2]]  # The up projection comes before the gate.
+    scales = [fused_moe.interleave_moe_scales_for_sm90_mixed_gemm(part).view(torch.int32) for part in parts[1::2]]
+    gate_up, down = map(fused_moe.interleave_moe_weights_for_sm90_mixed_gemm, parts[::2])
+    del parts
+    layer = partial(
+        fused_moe.cutlass_fused_moe,
+        fc1_expert_weights=gate_up,
+        fc2_expert_weights=down,
+        output_dtype=BF16,
+        quant_scales=scales,
+        swiglu_limit=torch.full((problem.num_experts,), problem.limit, device=problem.device),
+        use_w4_group_scaling=True,
+    )
+
+    def call(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        out = torch.empty_like(x)
+        layer(x, ids, weights, output=out)
+        return out
+
+    with autotune(tuning_buckets=problem.sizes):
+        call(*problem.tokens(max(problem.sizes)))
+    return {"": _timed_whole(call)}
+
+
 @triton.jit
 def _clamped_swiglu(pairs, limit):
     gate, up = tl.split(tl.reshape(pairs.to(tl.float32), (pairs.shape[0], pairs.shape[1] // 2, 2)))

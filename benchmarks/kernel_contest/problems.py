@@ -97,7 +97,7 @@ class Moe:
         draws = []  # Each call's tokens, of which every size takes the first.
         for call in range(max(counts.values())):
             largest = max(size for size, count in counts.items() if count > call)
-            draws.append(self._tokens(largest))
+            draws.append(self.tokens(largest))
         expected = self._answer(*draws[0])
         for size, count in counts.items():
             inputs = [[part[:size] for part in draw] for draw in draws[:count]]
@@ -112,7 +112,7 @@ class Moe:
                 fp8=self.format == "fp8",
             )
 
-    def _tokens(self, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    def tokens(self, count: int) -> tuple[Tensor, Tensor, Tensor]:
         scores, ids = torch.randn(count, self.num_experts, device=self.device).topk(self.num_chosen)
         return torch.randn(count, self.hidden, dtype=BF16, device=self.device), ids.int(), scores.softmax(-1)
 

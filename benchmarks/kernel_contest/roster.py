@@ -33,6 +33,7 @@ _MXFP4_ENTRANTS = (
     Entrant("Marlin", "moe.marlin", _SGLANG),
     _HUMMING,
     Entrant("triton_kernels", "moe.triton_kernels", ("triton_kernels",)),
+    Entrant("FlashInfer", "moe.flashinfer", ("flashinfer", "tvm_ffi")),
 )
 
 
