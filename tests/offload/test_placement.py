@@ -19,8 +19,12 @@ GB = 10**9
 V4_FLASH = ExpertPlacement([256] * 43, [13_369_344] * 43)
 
 
+def saving(placement, num_bytes):
+    return placement.fewest(lambda other: other.saved_bytes >= placement.saved_bytes + num_bytes)
+
+
 def test_the_fewest_experts_that_save_enough_go_to_the_host():
-    placement = V4_FLASH.saving(80 * GB)
+    placement = saving(V4_FLASH, 80 * GB)
     assert replace(placement, total_on_host=placement.total_on_host - 1).saved_bytes < 80 * GB <= placement.saved_bytes
     assert set(placement.num_on_host) == {144, 145}
     assert sum(placement.num_on_host) == placement.total_on_host
@@ -36,7 +40,7 @@ def test_integer_experts_stage_a_whole_layer_ahead_where_the_card_can_afford_it(
 def test_a_small_host_takes_what_it_can_if_that_is_enough(card):
     assert V4_FLASH.within_host_bytes(82 * GB).total_on_host == 82 * GB // 13_369_344
     assert V4_FLASH.within_host_bytes(200 * GB).num_on_host == [256] * 43
-    assert V4_FLASH.saving(79 * GB).host_bytes == pytest.approx(81.85 * GB, abs=0.05 * GB)
+    assert saving(V4_FLASH, 79 * GB).host_bytes == pytest.approx(81.85 * GB, abs=0.05 * GB)
     with pytest.raises(CapacityError, match=r"0\.0\d GB of each rank's experts must stay.* has 0\.01 GB.*cgroup"):
         card(30 * MB, 13 * MB)
 
@@ -65,6 +69,7 @@ def card(monkeypatch):
             total_bytes=device_bytes, free_bytes=device_bytes, host_bytes=host_bytes, is_dedicated=True
         )
         monkeypatch.setattr(MemoryBudget, "measure", lambda *_: budget)
+        monkeypatch.setattr("lockstep.startup.memory.budget._MARGIN_BYTES", 0)  # A toy card has no driver.
         changes = {"moe_intermediate_size": 512, "n_routed_experts": 64}
         small = {"max_total_tokens": 1024, "chunked_prefill_size": 64, "max_running_requests": 2}
         return start("deepseek-v3", load_format="dummy", json_model_override_args=changes, **small | settings)
@@ -88,7 +93,7 @@ def test_other_layers_share_what_the_hosts_own_layers_leave():
     placement = V4_FLASH.with_host_layers(3)
     assert placement.num_on_host == [256] * 3 + [0] * 40
     assert placement.with_host_bytes(0) == placement
-    assert placement.saving(400 * 13_369_344).num_on_host == [256] * 3 + [10] * 40
+    assert saving(placement, 400 * 13_369_344).num_on_host == [256] * 3 + [10] * 40
     assert V4_FLASH.with_host_layers(43).num_on_host == [256] * 43
 
 

@@ -49,6 +49,23 @@ def test_the_published_lines_fit_on_an_h200(plan, line, weight_gb, least_tokens)
     assert report["peak_bytes"] < report["total_bytes"]
 
 
+@pytest.mark.parametrize(
+    ("shape", "flags"),
+    [
+        ("v4-flash-gguf", "--gpu h100"),
+        ("v4-flash-gguf", "--gpu rtx-4090"),
+        ("v2-lite", "--gpu 48GB"),
+        ("v2-lite", "--gpu 48GB --enable-hierarchical-cache --hicache-size 500"),
+        ("v2-lite", "--gpu 48GB --enable-hierarchical-cache --hicache-ratio 40"),
+    ],
+)
+def test_a_plan_leaves_what_the_driver_was_seen_to_take(plan, shape, flags):
+    """That was 1.5 GB, and a page table of 8 bytes for each pinned page of 4,096."""
+    report = plan(shape, f"{flags} --json")
+    pinned_bytes = report["host_expert_bytes"] + report.get("host_cache_bytes", 0)
+    assert 1.5 * GB < report["total_bytes"] - report["peak_bytes"] - pinned_bytes / 512 < 2.2 * GB
+
+
 def test_a_model_that_does_not_fit_gets_a_layout(plan):
     report = plan("v2-lite", "--gpu 16GB --cpu-offload-gb 0 --json", status=1)
     assert (report["fits"], report["cache_tokens"], report["suggestion"]) == (False, 0, "--tp 4")
@@ -63,7 +80,7 @@ def test_several_nodes_are_planned_without_an_address(plan):
 
 
 def test_slots_stay_while_a_cache_fits_beside_them(plan):
-    report = plan("v2-lite", "--gpu 33GB --json")
+    report = plan("v2-lite", "--gpu 34.5GB --json")
     assert (report["chunked_prefill_size"], report["max_running_requests"]) == (2048, 32)
     assert report["cache_bytes"] < report["workspace_bytes"] + report["scratch_bytes"] + report["temporary_bytes"]
 
@@ -71,7 +88,7 @@ def test_slots_stay_while_a_cache_fits_beside_them(plan):
 @pytest.mark.parametrize(
     ("flags", "remedy"),
     [
-        ("--gpu 30.5GB --cpu-offload-gb 0", "To make room, raise or drop --cpu-offload-gb, or use more GPUs"),
+        ("--gpu 32GB --cpu-offload-gb 0", "To make room, raise or drop --cpu-offload-gb, or use more GPUs"),
         ("--gpu h100 --mem-fraction-static 0.01", "To make room, raise --mem-fraction-static, or use more GPUs"),
         ("--gpu h100 --max-total-tokens 100M", "To make room, lower --max-total-tokens, or use more GPUs"),
     ],
@@ -83,7 +100,7 @@ def test_a_failure_names_the_flags_that_can_help(plan, flags, remedy):
 def test_chunks_and_slots_give_way_before_experts_do(tmp_path):
     roomy = forecast(settings_of("v2-lite", "", tmp_path), parse_gpu_bytes("h100"))
     plans = []
-    for free_bytes in [*range(42 * GB, 35 * GB, -GB), *range(35 * GB, 31 * GB, -GB // 8)]:
+    for free_bytes in [*range(44 * GB, 37 * GB, -GB), *range(37 * GB, 33 * GB, -GB // 8)]:
         budget = MemoryBudget(total_bytes=free_bytes, free_bytes=free_bytes, host_bytes=100 * GB, is_dedicated=True)
         plans.append(plan_memory(roomy.models, roomy.plan.cache, budget))
         assert plans[-1].spare_bytes >= 0

@@ -83,7 +83,7 @@ class ExpertPlacement:
 
     def with_host_bytes(self, num_bytes: int) -> "ExpertPlacement":
         """The fewest experts on the host that take at least `num_bytes` there. All of them, if they take less."""
-        return self._fewest(lambda placement: placement.host_bytes >= num_bytes)
+        return self.fewest(lambda placement: placement.host_bytes >= num_bytes)
 
     def within_host_bytes(self, num_bytes: int) -> "ExpertPlacement":
         """The most experts on the host that fit in `num_bytes`, which must hold those of the host's layers."""
@@ -92,14 +92,11 @@ class ExpertPlacement:
             return too_many
         return replace(self, total_on_host=too_many.total_on_host - 1)
 
-    def saving(self, num_bytes: int) -> "ExpertPlacement":
-        """The fewest experts on the host that free `num_bytes` more than this placement does, or else all of them."""
-        wanted_bytes = self.saved_bytes + num_bytes
-        return self._fewest(lambda placement: placement.saved_bytes >= wanted_bytes)
+    def fewest(self, is_enough: Callable[["ExpertPlacement"], bool]) -> "ExpertPlacement":
+        """The fewest experts on the host that are enough, or else all of them."""
 
-    def _fewest(self, is_enough: Callable[["ExpertPlacement"], bool]) -> "ExpertPlacement":
         def suffices(count: int) -> bool:
             return is_enough(replace(self, total_on_host=count))
 
-        fewest = bisect_left(range(sum(self.num_experts)), True, lo=self.least_on_host, key=suffices)
-        return replace(self, total_on_host=fewest)
+        count = bisect_left(range(sum(self.num_experts)), True, lo=self.least_on_host, key=suffices)
+        return replace(self, total_on_host=count)

@@ -23,6 +23,11 @@ def host_ratio(settings: Settings) -> float:
     return settings.hicache_ratio if settings.enable_hierarchical_cache and not settings.hicache_size else 0
 
 
+def given_host_bytes(settings: Settings) -> int:
+    """The host tier's size if a flag gives it, or else 0."""
+    return int((settings.hicache_size or 0) * GIGABYTE) if settings.enable_hierarchical_cache else 0
+
+
 @dataclass(frozen=True, kw_only=True)
 class HostTier:
     num_pages: int
@@ -41,7 +46,7 @@ class HostTier:
         least_of_ranks: Callable[[int], int] = int,
     ) -> "HostTier":
         if settings.hicache_size:
-            num_pages = least_of_ranks(int(settings.hicache_size * GIGABYTE) // page_bytes)
+            num_pages = least_of_ranks(given_host_bytes(settings) // page_bytes)
         else:
             num_pages = math.ceil(settings.hicache_ratio * num_device_pages)
         if not num_pages:

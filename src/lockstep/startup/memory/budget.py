@@ -21,6 +21,11 @@ GPU_MEBIBYTES = {  # As the runtime reports them, which is a little less than `n
 _CONTEXT_BYTES = 600 << 20  # What the driver takes for a process.
 _COMMUNICATOR_BYTES = 1 << 30  # An allowance for NCCL's buffers, for each group of ranks.
 _HOST_RESERVE_BYTES = 4 << 30  # On each machine, for the processes themselves and the files that they map.
+# The driver's queues, the kernels' code and gaps between allocations. V4-Flash takes 1.5 GB for them on a Hopper.
+_MARGIN_BYTES = 2 << 30
+_LEAST_MARGIN_SHARE = 1 / 64  # Of a large GPU,
+_MOST_MARGIN_SHARE = 1 / 6  # and of a small one.
+_PINNED_BYTES_PER_BYTE = 512  # The GPU's page table has 8 bytes for each 4,096 of pinned host memory.
 _UNLIMITED_BYTES = 1 << 60
 _UNIT_BYTES = {"m": 2**20, "g": 2**30, "t": 2**40}
 
@@ -53,6 +58,13 @@ class MemoryBudget:
         """An idle GPU in a host of any size."""
         free_bytes = max(total_bytes - _CONTEXT_BYTES, 0)
         return cls(total_bytes=total_bytes, free_bytes=free_bytes, host_bytes=_UNLIMITED_BYTES, is_dedicated=True)
+
+    def margin_bytes(self, pinned_bytes: int) -> int:
+        """What a plan leaves free for the driver and the allocator, if so much host memory is pinned."""
+        if not self.is_dedicated:
+            return 0
+        margin = max(_MARGIN_BYTES, self.total_bytes * _LEAST_MARGIN_SHARE)
+        return int(min(margin, self.total_bytes * _MOST_MARGIN_SHARE)) + pinned_bytes // _PINNED_BYTES_PER_BYTE
 
     def after_joining(self, num_groups: int) -> "MemoryBudget":
         """An estimate of what is left once NCCL has connected so many groups of ranks. Start-up measures it."""

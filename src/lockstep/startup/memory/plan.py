@@ -20,7 +20,6 @@ from lockstep.startup.memory.budget import MemoryBudget
 from lockstep.startup.memory.steps import StepMemory
 
 _SHARED_MEMORY_SHARE = 0.5  # What the cache takes of a CPU's spare memory, unless --mem-fraction-static says more.
-_MARGIN_SHARE = 1 / 64  # Of a GPU, for the kernels' code and for gaps between allocations.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +36,7 @@ class MemoryPlan:
     num_pages: int = 0
     staging_bytes: int = 0  # For pages on their way to and from the host tier.
     host_ratio: float = 0  # The host tier's size as a multiple of the cache's, if it is set that way.
+    other_pinned_bytes: int = 0  # Engram's tables, and a host tier whose size is given.
 
     # What the engine is built from
 
@@ -84,7 +84,8 @@ class MemoryPlan:
 
     @property
     def margin_bytes(self) -> int:
-        return int(self.budget.total_bytes * _MARGIN_SHARE) if self.budget.is_dedicated else 0
+        pinned_bytes = self.experts.host_bytes + self.other_pinned_bytes + int(self.host_ratio * self.cache_bytes)
+        return self.budget.margin_bytes(pinned_bytes)
 
     @property
     def peak_bytes(self) -> int:

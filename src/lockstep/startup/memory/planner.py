@@ -18,7 +18,7 @@ from lockstep.startup.memory.plan import MemoryPlan
 from lockstep.startup.memory.steps import measure_steps
 from lockstep.startup.resolve import resolve_sizes
 from lockstep.system.memory import gigabytes
-from lockstep.tiers.sizes import host_ratio, staging_bytes
+from lockstep.tiers.sizes import given_host_bytes, host_ratio, staging_bytes
 from lockstep.weights.host_table import SHORTER_TABLES
 
 _LEAST_CACHE_TOKENS = 16 << 10  # Experts go to the host if no such cache fits,
@@ -131,6 +131,7 @@ class _Planner:
             cache=self._cache,
             staging_bytes=staging_bytes(settings, self._cache.page_bytes),
             host_ratio=host_ratio(settings),
+            other_pinned_bytes=self._models.host_table_bytes + given_host_bytes(settings),
         )
 
     def _fit_steps(self, experts: ExpertPlacement, chunk_tokens: int, num_slots: int) -> MemoryPlan:
@@ -183,21 +184,25 @@ class _Planner:
                 break
         most = self._experts.within_host_bytes(self._budget.host_bytes)
         wanted = self._with_cache(plan, _OFFLOADING_CACHE_TOKENS).with_every_slots_windows()
-        experts = self._experts.saving(-wanted.spare_bytes)
+        experts = self._fewest_for(wanted)
         plan = replace(plan, experts=min(experts, most, key=lambda placement: placement.total_on_host))
         if self._with_least_cache(plan).spare_bytes >= 0:
             return plan
         plan = self._fit_steps(most, chunk_tokens, num_slots)
         if self._with_least_cache(plan).spare_bytes >= 0:
             return plan
-        raise self._explain_failed_offload(-self._with_least_cache(replace(plan, experts=self._experts)).spare_bytes)
+        raise self._explain_failed_offload(self._with_least_cache(plan))
 
-    def _explain_failed_offload(self, missing_bytes: int) -> CapacityError:
-        least = self._experts.saving(missing_bytes)
-        saved_bytes = least.saved_bytes - self._experts.saved_bytes
-        if saved_bytes < missing_bytes:
+    def _fewest_for(self, plan: MemoryPlan) -> ExpertPlacement:
+        """The fewest experts on the host with which the plan fits, or else all of them."""
+        return self._experts.fewest(lambda experts: replace(plan, experts=experts).spare_bytes >= 0)
+
+    def _explain_failed_offload(self, plan: MemoryPlan) -> CapacityError:
+        least = self._fewest_for(plan)
+        missing_bytes = -replace(plan, experts=least).spare_bytes
+        if missing_bytes > 0:
             return CapacityError(
-                f"too little memory for the cache: {gigabytes(missing_bytes - saved_bytes)} is missing even "
+                f"too little memory for the cache: {gigabytes(missing_bytes)} is missing even "
                 f"with every expert in host memory. {self._remedy()}"
             )
         return CapacityError(
