@@ -225,6 +225,7 @@ def test_the_portable_forms_pass_the_gpus_tests_at_published_dimensions(module):
 def test_the_portable_forms_keep_the_promise_at_published_dimensions(shape, tmp_path):
     folder = write_config(shape, tmp_path, num_hidden_layers=4, n_routed_experts=32)
     flags = ["--load-format", "dummy", "--skip-tokenizer-init", "--portable-gpu-kernels", "--json"]
+    flags += ["--max-total-tokens", "64k"]  # Or it would take all the memory that tests beside it need.
     report = json.loads(subprocess.check_output([sys.executable, "-m", "lockstep", "verify", str(folder), *flags]))
     assert report["ok"] and "_portable" in report["fingerprint"]
 

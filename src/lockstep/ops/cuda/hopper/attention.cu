@@ -110,24 +110,51 @@ DEVICE int own_first_line() {
 DEVICE int coded_line(int first_line, int i) { return first_line + 8 * i + threadIdx.x % 32 / 4; }
 DEVICE int coded_place(int line) { return line * 128 + threadIdx.x % 8 * 16; }
 
-// Thread n of a warp gives the cell of the warp's line n % 16, or a negative number for a line of zeros.
-DEVICE void copy_side(const Source& source, u8 (&strips)[9][STRIP_BYTES], int side, int own_cell, bool once) {
+// Where a thread's copies of one line start. Pinned, the address is worked out here, and once for all strips.
+template <class T>
+struct Origin {
+  const T* start;
+  bool exists;
+
+  DEVICE void set(const T* part, int cell, int width, int offset) {
+    const u64 address = reinterpret_cast<u64>(locate(part, max(cell, 0), width) + offset);
+    u32 halves[] = {u32(address), u32(address >> 32)};
+    pin(halves);
+    start = reinterpret_cast<const T*>(u64{halves[1]} << 32 | halves[0]);
+    exists = cell >= 0;
+  }
+};
+
+// A thread's lines of a block. They are found while the stage is still in use, since all else waits for the copies.
+struct Origins {
+  Origin<u8> codes[2];
+  Origin<u16> data[4];
+
+  // Thread n of a warp gives the cell of the warp's line n % 16, or a negative number for a line of zeros.
+  DEVICE Origins(const Source& source, int own_cell) {
+    const int own = threadIdx.x % 32;
+    UNROLL for (int i = 0; i < 2 && CODED > 0; i++)
+        codes[i].set(source.codes, __shfl_sync(~0u, own_cell, 8 * i + own / 4), CODED, own % 4 * 16);
+    UNROLL for (int i = 0; i < 4 && CODED < WIDTH; i++)
+        data[i].set(source.data, __shfl_sync(~0u, own_cell, 4 * i + own / 8), WIDTH - CODED, own % 8 * 8 - CODED);
+  }
+};
+
+DEVICE void copy_side(const Origins& origins, u8 (&strips)[9][STRIP_BYTES], int side, bool once) {
   const int first_line = own_first_line(), own = threadIdx.x % 32, stop = side ? STRIPS : 4;
   UNROLL for (int i = 0; i < 2 && 4 * side < CODED_STRIPS; i++) {
-    const int cell = __shfl_sync(~0u, own_cell, 8 * i + own / 4);
-    const u8* codes = locate(source.codes, max(cell, 0), CODED) + own % 4 * 16;
+    const auto [codes, exists] = origins.codes[i];
     UNROLL for (int strip = 4 * side; strip < min(stop, CODED_STRIPS); strip++)
-        copy_async<16>(strips[strip] + coded_place(coded_line(first_line, i)), codes + strip * 64, cell >= 0);
+        copy_async<16>(strips[strip] + coded_place(coded_line(first_line, i)), codes + strip * 64, exists);
   }
   UNROLL for (int i = 0; i < 4 && CODED_STRIPS < stop; i++) {
-    const int cell = __shfl_sync(~0u, own_cell, 4 * i + own / 8),
-              place = swizzled(first_line + 4 * i + own / 8, own % 8);
-    const u16* data = locate(source.data, max(cell, 0), WIDTH - CODED) + own % 8 * 8 - CODED;
+    const auto [data, exists] = origins.data[i];
+    const int place = swizzled(first_line + 4 * i + own / 8, own % 8);
     if constexpr (MAY_READ_ONCE) {
-      copy_async_each(stop - 4 * side, strips[4 * side] + place, STRIP_BYTES, data + 256 * side, 128, cell >= 0, once);
+      copy_async_each(stop - 4 * side, strips[4 * side] + place, STRIP_BYTES, data + 256 * side, 128, exists, once);
     } else {
       UNROLL for (int strip = max(4 * side, CODED_STRIPS); strip < stop; strip++)
-          copy_async<16>(strips[strip] + place, data + strip * 64, cell >= 0);
+          copy_async<16>(strips[strip] + place, data + strip * 64, exists);
     }
   }
 }
@@ -214,12 +241,13 @@ DEVICE void decode_side(u8 (&strips)[9][STRIP_BYTES], int side, const Scales& ow
 DEVICE void load_block(const Source& source, Shared& shared, int turn, const Job& job, int cell, bool once, bool fp4) {
   const int stage = turn & 1;
   const Scales scales(source, cell, fp4);
+  const Origins origins(source, cell);
   UNROLL for (int side = 0; side < 2; side++) {
     shared.summed[stage][side].wait(parity_of(turn) ^ 1);
     if (fp4)
       copy_fp4_side(source, shared.entries[stage], side, cell);
     else
-      copy_side(source, shared.entries[stage], side, cell, once);
+      copy_side(origins, shared.entries[stage], side, once);
     (CODED ? shared.landed[side] : shared.loaded[stage][side]).arrive_after_copies();
     if (side == 0 && threadIdx.x == 0) shared.jobs[turn & 3] = job, shared.loaded[stage][0].arrive();
   }

@@ -37,9 +37,9 @@ _LOGITS_BYTES = 4 * _TILE_LANES * _BLOCK_ENTRIES
 
 def _base_blocks(num_heads: int, window: Window | None, selected: Tensor | None) -> int:
     """This affects the bits. Short segments cut a lone row's latency, but each costs a full tile 4 us."""
-    if num_heads <= 16 or window is not None:
+    if num_heads <= 16:
         return 1
-    if num_heads <= 64 or selected is not None:
+    if num_heads <= 64 or window is not None or selected is not None:
         return 3
     return _LONG_BLOCKS
 

@@ -98,29 +98,51 @@ DEVICE void feed(const Args& args, Shared& shared, Ring<STAGES>& ring, const Job
   }
 }
 
+// What the softmax makes of one block's logits.
+struct Shares {
+  u32 operands[4][4];
+  float decay;  // Of the sums so far
+
+  DEVICE Shares(const Logits& block, int half, float scale, Softmax& softmax) {
+    float logits[32];
+    block.read(half, logits);
+    u32 shares[16] = {};
+    decay = softmax.add(0, logits, scale, shares);
+    UNROLL for (int i = 0; i < 16; i++) operands[i / 4][i % 4] = shares[i];
+  }
+};
+
+// Adds a stage's values to the sums, and calls `meanwhile` as the tensor cores work. That must not branch: no product
+// may be in flight across a jump, or ptxas would reuse its operands' registers.
+template <class F>
+DEVICE void add_block(Shared& shared, int stage, Shares shares, float (&sums)[32], F meanwhile) {
+  const bool rescales = __any_sync(~0u, shares.decay != 1);
+  UNROLL for (int i = 0; rescales && i < 16; i++) sums[i / 2 * 4 + i % 2] *= shares.decay;
+  pin(shares.operands), pin(sums), mma_fence();
+  const u64 values = describe(shared.values[stage]);
+  UNROLL for (int k = 0; k < 4; k++) mma_bf16<1>(sums, shares.operands[k], values + 128 * k, true);
+  mma_commit();
+  meanwhile();
+  mma_wait<0>(), pin(sums), pin(shares.operands);
+  if (threadIdx.x % 32 == 0) shared.used[stage].arrive();
+}
+
 DEVICE void sum(const Args& args, Shared& shared, Ring<STAGES>& ring, const Job& job, int half) {
   Softmax softmax;
   float sums[32] = {};
-  for (int block = job.start; block < job.stop; block++) {
-    shared.loaded[ring.stage].wait(ring.parity);
-    float logits[32];
-    shared.logits[ring.stage].read(half, logits);
-    u32 shares[16] = {};
-    const float decay = softmax.add(0, logits, args.scale, shares);
-    const bool rescales = __any_sync(~0u, decay != 1);
-    UNROLL for (int i = 0; rescales && i < 16; i++) sums[i / 2 * 4 + i % 2] *= decay;
-    u32 operands[4][4];
-    UNROLL for (int i = 0; i < 16; i++) operands[i / 4][i % 4] = shares[i];
-    pin(operands), pin(sums), mma_fence();
-    const u64 values = describe(shared.values[ring.stage]);
-    UNROLL for (int k = 0; k < 4; k++) mma_bf16<1>(sums, operands[k], values + 128 * k, true);
-    mma_commit();
-    // No product may be in flight across turns of this loop: ptxas would put the next shares in its operands'
-    // registers.
-    mma_wait<0>(), pin(sums);
-    if (threadIdx.x % 32 == 0) shared.used[ring.stage].arrive();
+  shared.loaded[ring.stage].wait(ring.parity);
+  Shares shares(shared.logits[ring.stage], half, args.scale, softmax);
+  for (int block = job.start + 1; block < job.stop; block++) {
+    const int stage = ring.stage;
     ring.advance();
+    shared.loaded[ring.stage].wait(ring.parity);
+    add_block(shared, stage, shares, sums, [&] {
+      shares = Shares(shared.logits[ring.stage], half, args.scale, softmax);
+      pin(shares.operands);
+    });
   }
+  add_block(shared, ring.stage, shares, sums, [] {});
+  ring.advance();
 
   const float2 total = softmax.close(0);
   const int octet = job.head_tile * 8 + own_lane(half) / 8, own = threadIdx.x % 32;
