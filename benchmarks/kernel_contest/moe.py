@@ -1,11 +1,13 @@
 """The peers' MoE layers. Each call sorts by expert, runs both products and the SwiGLU, and sums."""
 
 import json
+import math
 import os
 import shutil
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,9 @@ from torch import Tensor
 
 from benchmarks.kernel_contest import shims
 from benchmarks.kernel_contest.problems import BF16, BLOCK, Bind, Call, Moe
+from lockstep.bench.ceilings import Burst
+
+_MOST_FLASHINFER_TACTICS = 1024
 
 
 def _module(**tensors: Tensor) -> Any:
@@ -129,8 +134,8 @@ def _humming_weights(problem: Moe) -> Any:
 
 
 def flashinfer(problem: Moe) -> dict[str, Bind]:
-    """Its CUTLASS kernels, called as SGLang does. Its autotuner chooses the tiles for each size."""
-    from flashinfer import autotune, fused_moe
+    """Its CUTLASS kernels, called as SGLang does, with the fastest tiles for each size."""
+    from flashinfer import fused_moe
 
     assert problem.limit is not None
     parts = problem.stacked()
@@ -148,14 +153,33 @@ def flashinfer(problem: Moe) -> dict[str, Bind]:
         use_w4_group_scaling=True,
     )
 
-    def call(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    def call(tactics: list[int], x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         out = torch.empty_like(x)
-        layer(x, ids, weights, output=out)
+        layer(x, ids, weights, output=out, profile_ids=tactics)
         return out
 
-    with autotune(tuning_buckets=problem.sizes):
-        call(*problem.tokens(max(problem.sizes)))
-    return {"": _timed_whole(call)}
+    fastest = _fastest_tactics(call, problem)
+    return {"": lambda x, ids, weights: partial(call, fastest[len(x)], x, ids, weights)}
+
+
+def _fastest_tactics(call: Callable[..., Tensor], problem: Moe) -> dict[int, list[int]]:
+    """For each size, FlashInfer's tiles for the two products. Every one that it accepts is timed on real routing."""
+    inputs = {size: problem.tokens(size) for size in problem.sizes}
+    fastest = {size: [-1, -1] for size in problem.sizes}  # Its defaults.
+    for product in range(2):
+        least_seconds = dict.fromkeys(problem.sizes, math.inf)
+        for tactic in range(_MOST_FLASHINFER_TACTICS):
+            with suppress(RuntimeError):  # It refuses the other product's, and those that do not suit the shape.
+                for size in problem.sizes:
+                    tactics = list(fastest[size])
+                    tactics[product] = tactic
+                    seconds = Burst([partial(call, tactics, *inputs[size])]).seconds(0)
+                    if seconds < least_seconds[size]:
+                        least_seconds[size] = seconds
+                        fastest[size] = tactics
+    if any(-1 in tactics for tactics in fastest.values()):
+        raise RuntimeError("FlashInfer accepted no tiles for one of the products")
+    return fastest
 
 
 @triton.jit
