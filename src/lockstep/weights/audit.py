@@ -22,7 +22,7 @@ from lockstep.protocol.errors import CheckpointError
 from lockstep.weights.checkpoint import Index
 
 _MAX_THREADS = 8
-_MIN_THREADED_BYTES = 64 << 10  # Less takes longer to hand to a thread than to read.
+_MIN_THREADED_BYTES = 1 << 20  # Less takes longer to hand to a thread than to read.
 _PENDING_BYTES = 32 << 20  # For each thread. A tensor that waits for one keeps its pages in memory.
 _CHUNK_BYTES = 8 << 20  # With smaller ones the threads mostly wait for the interpreter's lock. Digests depend on it.
 _BLOCK_BYTES = 4096
