@@ -133,10 +133,14 @@ struct Origins {
   // Thread n of a warp gives the cell of the warp's line n % 16, or a negative number for a line of zeros.
   DEVICE Origins(const Source& source, int own_cell) {
     const int own = threadIdx.x % 32;
-    UNROLL for (int i = 0; i < 2 && CODED > 0; i++)
-        codes[i].set(source.codes, __shfl_sync(~0u, own_cell, 8 * i + own / 4), CODED, own % 4 * 16);
-    UNROLL for (int i = 0; i < 4 && CODED < WIDTH; i++)
-        data[i].set(source.data, __shfl_sync(~0u, own_cell, 4 * i + own / 8), WIDTH - CODED, own % 8 * 8 - CODED);
+    UNROLL for (int i = 0; i < 2 && CODED > 0; i++) {
+      const int cell = __shfl_sync(~0u, own_cell, 8 * i + own / 4);
+      codes[i].set(source.codes, cell, CODED, own % 4 * 16);
+    }
+    UNROLL for (int i = 0; i < 4 && CODED < WIDTH; i++) {
+      const int cell = __shfl_sync(~0u, own_cell, 4 * i + own / 8);
+      data[i].set(source.data, cell, WIDTH - CODED, own % 8 * 8 - CODED);
+    }
   }
 };
 

@@ -66,8 +66,8 @@ struct Scales {
     UNROLL for (int i = 0; i < COUNT; i++) {
       const u32 code = GROUP == 64 ? words[i] : words[i / 4] >> i % 4 * 8 & 255;
       constexpr u32 SIXTY_FOUR = 0x5400;
-      const u32 factor = IS_FP4 ? multiply_float16s(decode_e4m3s(code).x, SIXTY_FOUR)
-                                : to_float16s(__uint_as_float(code << 23), 0);
+      const u32 factor =
+          IS_FP4 ? multiply_float16s(decode_e4m3s(code).x, SIXTY_FOUR) : to_float16s(__uint_as_float(code << 23), 0);
       stage.factors[threadIdx.x % 4 * COUNT + i][entry] = factor;
     }
   }
