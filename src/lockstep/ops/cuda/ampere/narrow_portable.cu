@@ -52,8 +52,8 @@ DEVICE void attend_block(Shared& shared, int strip, const Queries& queries, floa
 
 KERNEL(TEAM, 1) {
   Shared& shared = shared_memory<Shared>();
-  const int num_tiles = args.num_rows * HEAD_TILES, step = args.num_parts;
-  const int index = num_tiles - 1 - blockIdx.x % num_tiles, first_block = blockIdx.x / num_tiles;
+  const Part part(args);
+  const int index = part.tile, first_block = part.first_block, step = part.step;
   const Tile tile(args, index);
   const Extent extent(tile.position, tile.offset);
   if (tile.slot < 0 || first_block >= extent.num_blocks) return;

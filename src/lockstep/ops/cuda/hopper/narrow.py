@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from lockstep.ops.cuda import card
+from lockstep.ops.cuda.ampere.pipeline import variant_of
 from lockstep.ops.cuda.hopper import driver, sources
-from lockstep.ops.cuda.hopper.compiler import HOPPER, Variant
 from lockstep.ops.cuda.launch import Workspace, ceil_div
 from lockstep.ops.types import HeadRotation, Paged, Rows, Window
 from lockstep.ops.workspace import NARROW_PARTIAL_BYTES, NARROW_SPREAD_TILES, num_listed_entries
@@ -101,8 +101,7 @@ def attend(
     def launch(
         name: str, grid: int, threads: int, shared_bytes: int, args: tuple[Tensor | float | None, ...], **more: int
     ) -> None:
-        variant = Variant(name, tuple((constants | more).items()), card.current().arch if is_portable else HOPPER)
-        driver.launch_variant(variant, grid, threads, shared_bytes, args)
+        driver.launch_variant(variant_of(name, constants | more), grid, threads, shared_bytes, args)
 
     if num_tiles > NARROW_SPREAD_TILES:
         args = arguments(None, 1)
@@ -113,7 +112,8 @@ def attend(
         return
 
     num_residents = 1 if is_portable else _SPREAD_RESIDENTS
-    num_parts = min(max_blocks, max(num_residents * num_sms // num_tiles, 1))
+    fitting_parts = max(num_residents * num_sms // num_tiles, 1)
+    num_parts = min(max_blocks, fitting_parts)
     (partials,) = workspace.take((torch.uint8, (num_tiles, max_blocks, NARROW_PARTIAL_BYTES)))
     grid = num_tiles * num_parts
     args = arguments(partials, num_parts)

@@ -38,6 +38,18 @@ struct Tile {
         offset(args.offsets[row]) {}
 };
 
+// What a CUDA block takes in a grid of `num_parts` for each tile: every `step`-th block of one tile.
+struct Part {
+  int tile, first_block, step;
+
+  DEVICE explicit Part(const Args& args) {
+    const int num_tiles = args.num_rows * HEAD_TILES;
+    step = args.num_parts;
+    tile = num_tiles - 1 - blockIdx.x % num_tiles;
+    first_block = blockIdx.x / num_tiles;
+  }
+};
+
 // Finds an entry's cell in two steps, each with one load.
 struct Finder {
   const Args& args;

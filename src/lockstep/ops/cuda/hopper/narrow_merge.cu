@@ -12,7 +12,7 @@ struct Args {
 };
 
 KERNEL(128, 1) {
-  if constexpr (!PORTABLE) start_next_kernel();
+  if constexpr (OVERLAPS) start_next_kernel();
   const int warp = blockIdx.x * 4 + threadIdx.x / 32;
   const int tile = warp / (STRIPS * PIECES), strip = warp / PIECES % STRIPS, piece = warp % PIECES;
   const int row = tile / HEAD_TILES, head = tile % HEAD_TILES * TILE_HEADS + piece_head(piece);
@@ -21,7 +21,7 @@ KERNEL(128, 1) {
   Turn turns[2];
   args.out.find_turns(turns, args.magnitude, position, strip, piece);
   Softmax softmax(args.sinks, head);
-  if constexpr (!PORTABLE) await_inputs();
+  if constexpr (OVERLAPS) await_inputs();
 
   const Partial* partials = args.partials + i64{tile} * MAX_BLOCKS;
   float4 total{};
