@@ -11,15 +11,15 @@ import sys
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
-from typing import Any
 
 from msgspec import Struct
 
+from benchmarks.versus.rounds import address_of, decoding_seconds, stream_tokens
 from lockstep.cli import run_command
 from lockstep.cli.command_parser import CommandParser, positive
-from lockstep.client.connection import Address, Connection, connect
+from lockstep.client.connection import Connection, connect
 from lockstep.client.errors import ServerError
-from lockstep.client.generation import COMPLETIONS, Generation, generate
+from lockstep.client.generation import Generation
 from lockstep.client.reports import printable
 
 PROG = "python -m benchmarks.versus_offload"
@@ -84,8 +84,7 @@ async def _compare(url: str, verify_url: str, peer_urls: list[str], num_rounds: 
         return _Text(prompt, dict.fromkeys(prompt[:-_VERIFIED_ROWS], 50.0), math.ceil(num_steps / _VERIFIED_ROWS))
 
     async with AsyncExitStack() as stack:
-        # llama.cpp may close a connection after a stream, just as the next request is sent down it.
-        addresses = [Address(url=each.rstrip("/"), keep_alive=False) for each in (url, verify_url, *peer_urls)]
+        addresses = map(address_of, (url, verify_url, *peer_urls))
         ours, verifier, *peers = [await stack.enter_async_context(connect(address)) for address in addresses]
         decoders = [(server, _time_decoding) for server in (ours, *peers)]
         verifiers = [(verifier, _time_verifying), *((peer, _time_extending) for peer in peers)]
@@ -119,25 +118,23 @@ def _print_table(names: list[str], columns: list[list[float]]) -> None:
 
 async def _stream(server: Connection, text: _Text) -> Generation:
     # Only the biases should limit the draw, but llama.cpp is slow to sample from all tokens.
-    params: dict[str, Any] = {"temperature": 1, "top_k": len(text.biases) or 40, "top_p": 1, "min_p": 0}
-    params |= {"logit_bias": {str(token): bias for token, bias in text.biases.items()}}
-    params |= {"max_tokens": text.num_steps + 1, "ignore_eos": True}
-    reply = await generate(server, COMPLETIONS, text.prompt, params, stream=True)
-    if reply.output_tokens != text.num_steps + 1:
-        raise ServerError(f"{server.address.url} streamed {reply.output_tokens} tokens, not {text.num_steps + 1}")
-    return reply
+    top_k = len(text.biases) or 40
+    biases = {str(token): bias for token, bias in text.biases.items()}
+    return await stream_tokens(
+        server, text.prompt, text.num_steps + 1, temperature=1, top_k=top_k, top_p=1, min_p=0, logit_bias=biases
+    )
 
 
 async def _time_decoding(server: Connection, text: _Text) -> float:
     reply = await _stream(server, text)
-    return (reply.seconds - reply.first_token_seconds) / text.num_steps
+    return decoding_seconds(reply) / text.num_steps
 
 
 async def _time_verifying(server: Connection, text: _Text) -> float:
     reply = await _stream(server, text)
     if reply.verify_passes < text.num_steps / _VERIFIED_ROWS:
         raise ServerError(f"{server.address.url} does not speculate")
-    return (reply.seconds - reply.first_token_seconds) / reply.verify_passes
+    return decoding_seconds(reply) / reply.verify_passes
 
 
 async def _time_extending(peer: Connection, text: _Text) -> float:

@@ -8,9 +8,8 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 
-from benchmarks.versus.rounds import Figures, Server, Sizes, compare
+from benchmarks.versus.rounds import Figures, Server, Sizes, address_of, compare
 from lockstep.cli.command_parser import CommandParser, positive
-from lockstep.client.connection import Address
 from lockstep.client.reports import printable
 from lockstep.ops.cores import available_cores
 from lockstep.protocol.errors import SettingsError
@@ -87,7 +86,7 @@ def _gguf_servers(path: str, llama_server: str, num_threads: int) -> dict[str, S
     with ExitStack() as listeners:  # All stay open until the end, so that their ports differ.
         for prefix, command in commands.items():
             port = listeners.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
-            servers[prefix] = Server(_address(f"http://127.0.0.1:{port}"), f"{command} --port {port}")
+            servers[prefix] = Server(address_of(f"http://127.0.0.1:{port}"), f"{command} --port {port}")
     return servers
 
 
@@ -96,12 +95,7 @@ def _server(flag: str, url: str | None, command: str | None) -> Server | None:
         return None
     if url is None or not url.startswith(("http://", "https://")):
         raise SettingsError(f"{flag} must be given, with http:// or https://")
-    return Server(_address(url), command)
-
-
-def _address(url: str) -> Address:
-    # llama.cpp may close a connection after a stream, just as the next request is sent down it.
-    return Address(url=url.rstrip("/").removesuffix("/v1"), keep_alive=False)
+    return Server(address_of(url), command)
 
 
 def _rows(ours: Figures, peer: Figures, sizes: Sizes) -> Iterator[tuple[str, ...]]:

@@ -78,6 +78,11 @@ class _OpenServer:
     figures: Figures
 
 
+def address_of(url: str) -> Address:
+    # llama.cpp may close a connection after a stream, just as the next request is sent down it.
+    return Address(url=url.rstrip("/").removesuffix("/v1"), keep_alive=False)
+
+
 async def compare(
     ours: Server, peer: Server, sizes: Sizes, float32: Server | None = None, speculating: Server | None = None
 ) -> tuple[Figures, Figures]:
@@ -145,15 +150,17 @@ async def _open(stack: AsyncExitStack, server: Server) -> _OpenServer:
     return _OpenServer(connection, process, figures)
 
 
-async def _stream(server: Connection, prompt: list[int], num_tokens: int, **params: Any) -> Generation:
-    params |= {"max_tokens": num_tokens, "temperature": 0, "ignore_eos": True}
+async def stream_tokens(server: Connection, prompt: list[int], num_tokens: int, **params: Any) -> Generation:
+    """Exactly so many tokens, which are greedy unless `params` has a temperature."""
+    params.setdefault("temperature", 0)
+    params |= {"max_tokens": num_tokens, "ignore_eos": True}
     reply = await generate(server, COMPLETIONS, prompt, params, stream=True)
     if reply.output_tokens != num_tokens or not reply.arrivals:
         raise ServerError(f"{server.address.url} streamed {reply.output_tokens} tokens, not {num_tokens}")
     return reply
 
 
-def _decoding_seconds(reply: Generation) -> float:
+def decoding_seconds(reply: Generation) -> float:
     return reply.seconds - reply.first_token_seconds
 
 
@@ -161,11 +168,11 @@ async def _time_round(
     server: Connection, figures: Figures, prompt: list[int], batch: Sequence[list[int]], output_tokens: int
 ) -> None:
     await asyncio.sleep(_SETTLE_SECONDS)
-    reply = await _stream(server, prompt, output_tokens + 1)
+    reply = await stream_tokens(server, prompt, output_tokens + 1)
     figures.prefill.append(len(prompt) / reply.first_token_seconds)
-    figures.decode.append(output_tokens / _decoding_seconds(reply))
+    figures.decode.append(output_tokens / decoding_seconds(reply))
     began = time.perf_counter()
-    await asyncio.gather(*(_stream(server, short, _BATCH_OUTPUT_TOKENS) for short in batch))
+    await asyncio.gather(*(stream_tokens(server, short, _BATCH_OUTPUT_TOKENS) for short in batch))
     figures.batch.append(len(batch) * _BATCH_OUTPUT_TOKENS / (time.perf_counter() - began))
 
 
@@ -176,12 +183,12 @@ async def _time_verifying(
     await asyncio.sleep(_SETTLE_SECONDS)
     repeating = prompt[:-16] + prompt[-1:] * 16
     bias = {str(prompt[-1]): 100}
-    single = await _stream(plain, repeating, output_tokens + 1, logit_bias=bias)
-    verified = await _stream(verifier, repeating, 2 * output_tokens + 1, logit_bias=bias)
+    single = await stream_tokens(plain, repeating, output_tokens + 1, logit_bias=bias)
+    verified = await stream_tokens(verifier, repeating, 2 * output_tokens + 1, logit_bias=bias)
     if not verified.verify_passes:
         raise ServerError(f"{verifier.address.url} does not speculate")
-    step_seconds = _decoding_seconds(single) / output_tokens
-    figures.verify_steps.append(_decoding_seconds(verified) / verified.verify_passes / step_seconds)
+    step_seconds = decoding_seconds(single) / output_tokens
+    figures.verify_steps.append(decoding_seconds(verified) / verified.verify_passes / step_seconds)
     figures.verify_rows = 2 * output_tokens / verified.verify_passes
 
 
