@@ -21,7 +21,7 @@ from benchmarks.kernel_contest import shims
 from benchmarks.kernel_contest.problems import BF16, BLOCK, Bind, Call, Moe
 from lockstep.bench.ceilings import Burst
 
-_MOST_FLASHINFER_TACTICS = 1024
+_MOST_FLASHINFER_TACTICS = 1024  # A tactic is its number for a choice of tiles. Those that do not exist are refused.
 
 
 def _module(**tensors: Tensor) -> Any:
@@ -138,17 +138,20 @@ def flashinfer(problem: Moe) -> dict[str, Bind]:
     from flashinfer import fused_moe
 
     assert problem.limit is not None
-    parts = problem.stacked()
-    parts[:2] = [part.roll(problem.inner, 1) for part in parts[:2]]  # The up projection comes before the gate.
-    scales = [fused_moe.interleave_moe_scales_for_sm90_mixed_gemm(part).view(torch.int32) for part in parts[1::2]]
-    gate_up, down = map(fused_moe.interleave_moe_weights_for_sm90_mixed_gemm, parts[::2])
-    del parts
+    pack_codes = fused_moe.interleave_moe_weights_for_sm90_mixed_gemm
+    pack_scales = fused_moe.interleave_moe_scales_for_sm90_mixed_gemm
+    gate_up, gate_up_scales, down, down_scales = problem.stacked()
+    # FlashInfer wants the up projection before the gate.
+    gate_up = pack_codes(gate_up.roll(problem.inner, 1))
+    gate_up_scales = pack_scales(gate_up_scales.roll(problem.inner, 1))
+    down = pack_codes(down)
+    down_scales = pack_scales(down_scales)
     layer = partial(
         fused_moe.cutlass_fused_moe,
         fc1_expert_weights=gate_up,
         fc2_expert_weights=down,
         output_dtype=BF16,
-        quant_scales=scales,
+        quant_scales=[gate_up_scales.view(torch.int32), down_scales.view(torch.int32)],
         swiglu_limit=torch.full((problem.num_experts,), problem.limit, device=problem.device),
         use_w4_group_scaling=True,
     )

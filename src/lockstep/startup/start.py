@@ -262,9 +262,8 @@ def _build_runner(
 ) -> Runner:
     shape = memory.shape
     if ops.device.type == "cuda":
-        # Or small buffers would be cut from the large blocks that loading freed, and would keep them alive. The
-        # self-check's products have left cuBLAS's workspace in one of them.
-        torch._C._cuda_clearCublasWorkspaces()
+        torch._C._cuda_clearCublasWorkspaces()  # The self-check left one, which keeps a large block alive.
+        # Or small buffers would be cut from the large blocks that loading freed, and would keep them alive.
         torch.cuda.empty_cache()
     caches = Caches(memory.cache, memory.num_pages, shape.num_slots, shape.max_positions, ops.device, cache_memory)
     layout = models.target.layout

@@ -25,7 +25,7 @@ _HOST_RESERVE_BYTES = 4 << 30  # On each machine, for the processes themselves a
 _MARGIN_BYTES = 2 << 30
 _LEAST_MARGIN_SHARE = 1 / 64  # Of a large GPU,
 _MOST_MARGIN_SHARE = 1 / 6  # and of a small one.
-_PINNED_BYTES_PER_BYTE = 512  # The GPU's page table has 8 bytes for each 4,096 of pinned host memory.
+_PINNED_BYTES_PER_TABLE_BYTE = 512  # The GPU's page table has 8 bytes for each 4,096 of pinned host memory.
 _UNLIMITED_BYTES = 1 << 60
 _UNIT_BYTES = {"m": 2**20, "g": 2**30, "t": 2**40}
 
@@ -64,7 +64,9 @@ class MemoryBudget:
         if not self.is_dedicated:
             return 0
         margin = max(_MARGIN_BYTES, self.total_bytes * _LEAST_MARGIN_SHARE)
-        return int(min(margin, self.total_bytes * _MOST_MARGIN_SHARE)) + pinned_bytes // _PINNED_BYTES_PER_BYTE
+        margin = min(margin, self.total_bytes * _MOST_MARGIN_SHARE)
+        page_table_bytes = pinned_bytes // _PINNED_BYTES_PER_TABLE_BYTE
+        return int(margin) + page_table_bytes
 
     def after_joining(self, num_groups: int) -> "MemoryBudget":
         """An estimate of what is left once NCCL has connected so many groups of ranks. Start-up measures it."""
