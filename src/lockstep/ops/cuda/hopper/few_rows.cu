@@ -35,6 +35,8 @@ constexpr int SCALED_UNITS = FORMAT == FP8 ? ALL_UNITS : OWN_UNITS;  // FP8 term
 // Within so many bytes, the weights of a block's four warps follow one another.
 constexpr int RUN_BYTES = DECODED ? 2048 : UNIT_BYTES;
 constexpr int PIECE_BYTES = FOLD == 1 ? PACED_BYTES : RUN_BYTES / FOLD;
+constexpr int TEAM_BYTES = UNITS * UNIT_BYTES;
+static_assert(TEAM_BYTES % PIECE_BYTES == 0);
 
 // What one CUDA block gives another to add up. Only the rows that exist are sent.
 struct Message {
@@ -52,7 +54,8 @@ struct Shared {
   Message messages[2 * CLUSTER - 1];  // One from each rank, then those for the others.
   u8 scales[SCALED_UNITS][SCALE_BYTES ? SCALE_BYTES : 16];
   float gains[NORMED ? SPANS * 128 : 4], squares[NORMED ? ROWS : 1][SPANS];
-  Barrier fetched, received;
+  Barrier fetched[TEAMS];  // Each team's weights. All scales come with the first team's.
+  Barrier received;
   volatile int has_rows;
 
   DEVICE Message& message_for(int receiver, int own_rank) {
@@ -79,10 +82,10 @@ DEVICE void fetch_weights(const Args& args, Shared& shared, const Job& job) {
   const int lane = threadIdx.x % 32;
   const i64 block_start = i64{job.column} * ALL_UNITS, own_start = block_start + job.rank * OWN_UNITS;
   const u8* data = args.data + own_start * UNIT_BYTES + job.strip * PIECE_BYTES;
-  if (lane == 0) {
+  if (lane < TEAMS) shared.fetched[lane].arrive_expecting(TEAM_BYTES + (lane == 0 ? SCALED_UNITS * SCALE_BYTES : 0));
+  if (SCALE_BYTES && lane == 0) {
     const u8* scales = args.scales + (FORMAT == FP8 ? block_start : own_start) * SCALE_BYTES;
-    shared.fetched.arrive_expecting(sizeof shared.weights + SCALED_UNITS * SCALE_BYTES);
-    if (SCALE_BYTES) copy_bulk(shared.scales, scales, SCALED_UNITS * SCALE_BYTES, shared.fetched);
+    copy_bulk(shared.scales, scales, SCALED_UNITS * SCALE_BYTES, shared.fetched[0]);
   }
   constexpr int TOGETHER = PACED_BYTES / PIECE_BYTES, COUNT = sizeof shared.weights / PIECE_BYTES;
   _Pragma("unroll 1") for (int first = 0; first < COUNT; first += TOGETHER) {
@@ -90,8 +93,9 @@ DEVICE void fetch_weights(const Args& args, Shared& shared, const Job& job) {
     const int piece = first + lane;
     __syncwarp();
     if (lane < TOGETHER && piece < COUNT) {
-      copy_bulk(shared.weights[0] + piece * PIECE_BYTES, data + piece * FOLD * PIECE_BYTES, PIECE_BYTES, shared.fetched,
-                args.num_rows <= ROWS);
+      const int start_byte = piece * PIECE_BYTES;
+      Barrier& fetched = shared.fetched[start_byte / TEAM_BYTES];
+      copy_bulk(shared.weights[0] + start_byte, data + start_byte * FOLD, PIECE_BYTES, fetched, args.num_rows <= ROWS);
     }
     while (!shared.has_rows && cycles() - start < u32(args.pace)) continue;
   }
@@ -206,7 +210,7 @@ CLUSTER_KERNEL(THREADS + 32, CLUSTER) {
   start_next_kernel();
   if (threadIdx.x == 0) {
     shared.has_rows = false;
-    shared.fetched.init(1);
+    UNROLL for (int team = 0; team < TEAMS; team++) shared.fetched[team].init(1);
     shared.received.init(1);
     shared.received.arrive_expecting((CLUSTER - 1) * Message::num_bytes(job.num_rows));
     fence_async();
@@ -225,7 +229,9 @@ CLUSTER_KERNEL(THREADS + 32, CLUSTER) {
     shared.has_rows = true;
     load_inputs(args, shared, job);
     sync_threads(1, THREADS);
-    shared.fetched.wait(0);
+    // Where the weights are late, the first teams multiply while those of the last are still on their way.
+    if (DECODED) shared.fetched[0].wait(0);
+    shared.fetched[warp / 4].wait(0);
     if (FORMAT == FP8) {
       multiply_fp8(shared, job, warp / 4);
     } else {
