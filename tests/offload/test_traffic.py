@@ -12,7 +12,7 @@ from lockstep.experts.copier import Copier
 from lockstep.experts.usage import Usage
 from tests.engine.driving import request, run, start
 from tests.offload.depths import speedup
-from tests.offload.traces import ZIPF, Simulation, drifting, steady
+from tests.offload.traces import ZIPF, Simulation, by_token, drifting, steady
 from tests.server.process import SMALL, V4, Server
 
 EXPERT_BYTES = 13_056  # Of the toy V4, which has 4 layers of 16 and chooses 3.
@@ -30,6 +30,17 @@ def test_often_used_experts_move_to_the_device_and_follow_a_change():
         trace = steady(logits)
         simulation.run(trace, 1800)
         assert simulation.run(trace, 200).host_reads < most
+
+
+@pytest.mark.parametrize("num_random_steps", [150, 600])
+def test_swaps_die_down_after_routing_has_changed(num_random_steps):
+    """The best placement leaves a fifth of the reads on the host. At the limit, there is a swap for every 24 reads."""
+    simulation = Simulation(151)
+    simulation.run(steady(0), num_random_steps)
+    trace = by_token()
+    simulation.run(trace, 650)
+    traffic = simulation.run(trace, 300)
+    assert traffic.host_reads + 2 * traffic.swaps < 0.25
 
 
 def test_recently_used_experts_move_to_the_device():

@@ -27,6 +27,15 @@ def steady(logits, num_rows=1):
         yield np.any([choose(rng, logits) for _ in range(num_rows)], axis=0)
 
 
+def by_token(exponent=1.2, num_tokens=1024):
+    """As in `lockstep bench offload`: each token has its own random experts, and tokens are drawn by Zipf's law."""
+    rng = np.random.default_rng(1)
+    table = [choose(rng, 0) for _ in range(num_tokens)]
+    weights = np.arange(1, num_tokens + 1) ** -exponent
+    while True:
+        yield table[rng.choice(num_tokens, p=weights / weights.sum())]
+
+
 def drifting(num_steps, deviations=(2,) * NUM_LAYERS):
     """Each expert's logit wanders, and forgets its past in about so many steps."""
     rng = np.random.default_rng(0)
