@@ -32,8 +32,8 @@ class Split(NamedTuple):
         message_bytes = self.rows * (num_terms * (64 // self.fold // self.cluster + 1) * 4 + 16)
         scale_bytes = (all_units if format == "fp8" else own_units) * max(layout.SCALE_BYTES[format], 16)
         norm_bytes = own_units * 4 * (128 + self.rows if self.normed else 1)
-        barrier_bytes = 32 + 8 * self.teams
-        return operand_bytes + (2 * self.cluster - 1) * message_bytes + scale_bytes + norm_bytes + barrier_bytes
+        other_bytes = 56 + 8 * self.teams  # Barriers and padding.
+        return operand_bytes + (2 * self.cluster - 1) * message_bytes + scale_bytes + norm_bytes + other_bytes
 
     def grid(self, matrix: Matrix, num_rows: int) -> int:
         return (
