@@ -34,19 +34,19 @@ def test_often_used_experts_move_to_the_device_and_follow_a_change():
 
 @pytest.mark.parametrize("num_random_steps", [150, 600])
 def test_swaps_die_down_after_routing_has_changed(num_random_steps):
-    """The best placement leaves a fifth of the reads on the host. At the limit, there is a swap for every 24 reads."""
+    """The best placement leaves a fifth of the reads on the host. Swapping at the full rate would add 0.08."""
     simulation = Simulation(151)
     simulation.run(steady(0), num_random_steps)
     trace = by_token()
     simulation.run(trace, 650)
     traffic = simulation.run(trace, 300)
-    assert traffic.host_reads + 2 * traffic.swaps < 0.25
+    assert traffic.crossings < 0.25
 
 
 def test_recently_used_experts_move_to_the_device():
     """No expert is popular for long, so any fixed placement would read 62% from the host."""
     traffic = Simulation().run(drifting(128), 800)
-    assert traffic.host_reads + 2 * traffic.swaps < 0.4
+    assert traffic.crossings < 0.4
 
 
 def test_layers_whose_routing_is_random_leave_the_swaps_to_the_others():

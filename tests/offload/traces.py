@@ -29,11 +29,12 @@ def steady(logits, num_rows=1):
 
 def by_token(exponent=1.2, num_tokens=1024):
     """As in `lockstep bench offload`: each token has its own random experts, and tokens are drawn by Zipf's law."""
-    rng = np.random.default_rng(1)
+    rng = np.random.default_rng(1)  # With the seed of `steady`, the table would repeat that trace's steps.
     table = [choose(rng, 0) for _ in range(num_tokens)]
     weights = np.arange(1, num_tokens + 1) ** -exponent
+    probabilities = weights / weights.sum()
     while True:
-        yield table[rng.choice(num_tokens, p=weights / weights.sum())]
+        yield table[rng.choice(num_tokens, p=probabilities)]
 
 
 def drifting(num_steps, deviations=(2,) * NUM_LAYERS):
@@ -51,6 +52,11 @@ class Traffic(NamedTuple):
 
     host_reads: float
     swaps: float
+
+    @property
+    def crossings(self):
+        """Of the bus, for each read. A swap crosses it twice."""
+        return self.host_reads + 2 * self.swaps
 
 
 class Simulation:

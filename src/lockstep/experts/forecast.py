@@ -7,8 +7,8 @@ import numpy as np
 _HALF_LIVES_STEPS = (4, 32, 1024)  # Of the three averages of an expert's reads.
 _HORIZON_STEPS = 128  # The forecast discounts later steps, so that it counts this many in all.
 _DELAY_STEPS = 4  # From a step's reads to the first step that can gain from a swap chosen for them.
-# The half-life of what has been learnt. A change of topic teaches the fit to trust recent reads. If that lesson
-# outlasts the change, the swaps follow chance.
+# The half-life of the fit's statistics. A change of topic raises the weight of recent reads. If that weight stays high
+# once routing is steady again, noise in those reads causes swaps that gain nothing.
 _MEMORY_STEPS = 64
 _CAUTION = 1.0  # A ridge, which keeps the forecast near 0 until there is evidence.
 

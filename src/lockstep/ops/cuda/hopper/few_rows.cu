@@ -82,7 +82,8 @@ DEVICE void fetch_weights(const Args& args, Shared& shared, const Job& job) {
   const int lane = threadIdx.x % 32;
   const i64 block_start = i64{job.column} * ALL_UNITS, own_start = block_start + job.rank * OWN_UNITS;
   const u8* data = args.data + own_start * UNIT_BYTES + job.strip * PIECE_BYTES;
-  if (lane < TEAMS) shared.fetched[lane].arrive_expecting(TEAM_BYTES + (lane == 0 ? SCALED_UNITS * SCALE_BYTES : 0));
+  const int scale_bytes = lane == 0 ? SCALED_UNITS * SCALE_BYTES : 0;
+  if (lane < TEAMS) shared.fetched[lane].arrive_expecting(TEAM_BYTES + scale_bytes);
   if (SCALE_BYTES && lane == 0) {
     const u8* scales = args.scales + (FORMAT == FP8 ? block_start : own_start) * SCALE_BYTES;
     copy_bulk(shared.scales, scales, SCALED_UNITS * SCALE_BYTES, shared.fetched[0]);
@@ -229,8 +230,8 @@ CLUSTER_KERNEL(THREADS + 32, CLUSTER) {
     shared.has_rows = true;
     load_inputs(args, shared, job);
     sync_threads(1, THREADS);
-    // Where the weights are late, the first teams multiply while those of the last are still on their way.
-    if (DECODED) shared.fetched[0].wait(0);
+    if (DECODED) shared.fetched[0].wait(0);  // Decoding needs the scales. FP8 uses them only after the exchange.
+    // A team waits for its own weights alone, so it can multiply while the next team's are still on their way.
     shared.fetched[warp / 4].wait(0);
     if (FORMAT == FP8) {
       multiply_fp8(shared, job, warp / 4);
